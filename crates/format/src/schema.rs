@@ -1,0 +1,158 @@
+//! The tables and their columns. `docs/format.md` says what each means.
+//!
+//! A table's id is the number before its name, and a column's id is its position.
+//! Both are on disk: add at the end, and never reorder or remove.
+
+use crate::cell::StrId;
+use crate::table::tables;
+
+tables! {
+    /// Facts about a recorded process, one of its devices or one of its pools.
+    1 metadata {
+        key: StrId,
+        value: Option<StrId>,
+        device: Option<i64>,
+        layer: Option<StrId>,
+    }
+
+    /// Everything that was lost, skipped, repaired or assumed.
+    2 diagnostics {
+        severity: StrId,
+        code: StrId,
+        count: i64,
+        message: StrId,
+    }
+
+    /// The GPUs, numbered as the process saw them.
+    3 devices {
+        device: i64,
+        name: Option<StrId>,
+        uuid: Option<StrId>,
+        memory_bytes: Option<i64>,
+        compute_major: Option<i64>,
+        compute_minor: Option<i64>,
+        sm_count: Option<i64>,
+        threads_per_sm: Option<i64>,
+        blocks_per_sm: Option<i64>,
+        registers_per_sm: Option<i64>,
+        shared_memory_per_sm_bytes: Option<i64>,
+        l2_bytes: Option<i64>,
+        bandwidth_bytes_per_s: Option<i64>,
+        max_sm_clock_mhz: Option<i64>,
+        power_limit_w: Option<f64>,
+    }
+
+    /// Kernel runs. `name` is stored as the source gave it, and demangled on reading;
+    /// `raw_name` is stored only where the source gives both spellings.
+    4 kernels {
+        start_ns: i64,
+        end_ns: i64,
+        name: StrId,
+        raw_name: Option<StrId>,
+        device: Option<i64>,
+        stream: Option<i64>,
+        correlation: Option<i64>,
+        grid_x: Option<i64>,
+        grid_y: Option<i64>,
+        grid_z: Option<i64>,
+        block_x: Option<i64>,
+        block_y: Option<i64>,
+        block_z: Option<i64>,
+        registers: Option<i64>,
+        shared_memory_bytes: Option<i64>,
+        graph: Option<i64>,
+    }
+
+    /// Copies and memsets.
+    5 copies {
+        start_ns: i64,
+        end_ns: i64,
+        kind: StrId,
+        size_bytes: Option<i64>,
+        device: Option<i64>,
+        stream: Option<i64>,
+        correlation: Option<i64>,
+        pageable: Option<bool>,
+        graph: Option<i64>,
+    }
+
+    /// Calls to the CUDA runtime and driver.
+    6 api_calls {
+        start_ns: i64,
+        end_ns: i64,
+        name: StrId,
+        thread: Option<i64>,
+        correlation: Option<i64>,
+    }
+
+    /// Named spans of host time. A mark is a span of no length.
+    7 ranges {
+        start_ns: i64,
+        end_ns: i64,
+        name: StrId,
+        thread: Option<i64>,
+        depth: Option<i64>,
+        kind: Option<StrId>,
+    }
+
+    /// Allocations, frees and failures, in the driver and in the pools above it.
+    8 memory_events {
+        time_ns: i64,
+        action: StrId,
+        address: Option<i64>,
+        size_bytes: Option<i64>,
+        device: Option<i64>,
+        layer: Option<StrId>,
+        requested_bytes: Option<i64>,
+        stream: Option<i64>,
+        pool: Option<i64>,
+        stack: Option<i64>,
+        library: Option<StrId>,
+        thread: Option<i64>,
+        correlation: Option<i64>,
+        total_allocated_bytes: Option<i64>,
+        total_reserved_bytes: Option<i64>,
+        device_free_bytes: Option<i64>,
+    }
+
+    /// Readings of the board's sensors.
+    9 sensors {
+        time_ns: i64,
+        sensor: StrId,
+        value: f64,
+        device: Option<i64>,
+    }
+
+    /// Frames of call stacks. Depth 0 is the innermost frame.
+    10 stacks {
+        stack: i64,
+        depth: i64,
+        function: Option<StrId>,
+        file: Option<StrId>,
+        line: Option<i64>,
+        library: Option<StrId>,
+        offset: Option<i64>,
+    }
+
+    /// Hardware counters: a row per launch and metric, in base units.
+    11 counters {
+        launch: i64,
+        name: StrId,
+        metric: StrId,
+        value: Option<f64>,
+        section: Option<StrId>,
+        unit: Option<StrId>,
+        text: Option<StrId>,
+        device: Option<i64>,
+        correlation: Option<i64>,
+    }
+
+    /// Spans of memory that a GPU operation touched.
+    12 accesses {
+        time_ns: i64,
+        address: i64,
+        size_bytes: Option<i64>,
+        device: Option<i64>,
+        correlation: Option<i64>,
+    }
+}
