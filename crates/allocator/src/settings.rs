@@ -10,7 +10,11 @@ pub(crate) const MIN_BLOCK: u64 = 512;
 /// The largest block that the small pool serves.
 pub(crate) const SMALL_BLOCK: u64 = MIB;
 /// No request is taken to be larger, so that sums of sizes cannot overflow.
-pub(crate) const MAX_REQUEST: u64 = 1 << 56;
+pub(crate) const MAX_REQUEST: u64 = 1 << 47;
+/// The size of the small pool's segments and pages, and the step of every other segment's.
+pub const SMALL_SEGMENT: u64 = 2 * MIB;
+/// From this size, a request gets a segment cut to measure.
+const OWN_SEGMENT_FROM: u64 = 10 * MIB;
 const DEFAULT_LARGE_SEGMENT: u64 = 20 * MIB;
 const INTERVALS: usize = 16;
 
@@ -142,6 +146,17 @@ impl Settings {
     #[inline]
     pub fn is_small(rounded: u64) -> bool {
         rounded <= SMALL_BLOCK
+    }
+
+    /// The size of the segment that is made when no free block serves a rounded request.
+    pub fn segment_size(&self, rounded: u64) -> u64 {
+        if Self::is_small(rounded) {
+            SMALL_SEGMENT
+        } else if rounded < OWN_SEGMENT_FROM {
+            self.large_segment_size
+        } else {
+            rounded.next_multiple_of(SMALL_SEGMENT)
+        }
     }
 
     /// How much of a free block of `free` bytes, in a fixed segment, a rounded request takes.
