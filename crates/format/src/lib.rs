@@ -1,1 +1,30 @@
-//! The format crate.
+//! The gpuscope trace file: append-only chunks of columns, readable after a kill.
+//!
+//! `docs/format.md` is the specification. This crate knows nothing of CUDA or of any analysis.
+
+#![forbid(unsafe_code)]
+
+mod batch;
+mod cell;
+mod chunk;
+mod codec;
+mod columns;
+mod error;
+mod index;
+pub mod limits;
+pub mod schema;
+mod strings;
+mod table;
+pub mod word;
+mod writer;
+
+pub use batch::Batch;
+pub use cell::{Cell, Kind, NULL, StrId};
+pub use chunk::{Content, Header, MAGIC, VERSION};
+pub use codec::Compression;
+pub use columns::{EncodedChunk, Projection, decode_rows};
+pub use error::{Corrupt, OpenError};
+pub use index::{Chunk, Gap, Index, Source};
+pub use strings::decode_strings;
+pub use table::{Column, ColumnInfo, Record, Table, Timing};
+pub use writer::Writer;

@@ -1,0 +1,100 @@
+//! Rows of one table and one rank, held as a vector for each column.
+
+use crate::cell::{Cell, NULL};
+use crate::table::{Column, Record, Table};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Batch {
+    pub table: &'static Table,
+    pub rank: Option<i64>,
+    pub rows: usize,
+    /// One for each column of the table: `rows` cells, or none where it was not asked for.
+    pub columns: Vec<Vec<i64>>,
+}
+
+impl Batch {
+    pub fn new(table: &'static Table, rank: Option<i64>) -> Self {
+        let columns = vec![Vec::new(); table.columns.len()];
+        Batch { table, rank, rows: 0, columns }
+    }
+
+    #[inline]
+    pub fn push<R: Record>(&mut self, row: &R) {
+        debug_assert_eq!(R::TABLE, self.table);
+        row.append(&mut self.columns);
+        self.rows += 1;
+    }
+
+    /// The cells of a column that was asked for.
+    #[inline]
+    pub fn column(&self, column: Column) -> &[i64] {
+        debug_assert_eq!(self.columns[column].len(), self.rows);
+        &self.columns[column]
+    }
+
+    /// One cell, or null where the column was not asked for.
+    #[inline]
+    pub fn get<T: Cell>(&self, column: Column, row: usize) -> T {
+        T::from_cell(self.columns[column].get(row).copied().unwrap_or(NULL))
+    }
+
+    pub fn records<R: Record>(&self) -> impl ExactSizeIterator<Item = R> {
+        debug_assert_eq!(R::TABLE, self.table);
+        (0..self.rows).map(|row| R::read(self, row))
+    }
+
+    /// The given rows, in the given order.
+    pub fn take(&self, rows: &[usize]) -> Batch {
+        let pick = |cells: &Vec<i64>| match cells.is_empty() {
+            true => Vec::new(),
+            false => rows.iter().map(|&row| cells[row]).collect(),
+        };
+        Batch { rows: rows.len(), columns: self.columns.iter().map(pick).collect(), ..*self }
+    }
+
+    /// Keeps the rows for which `keep(self, row)` holds.
+    pub fn retain(&mut self, keep: impl Fn(&Batch, usize) -> bool) {
+        if !(0..self.rows).all(|row| keep(self, row)) {
+            let kept: Vec<usize> = (0..self.rows).filter(|&row| keep(self, row)).collect();
+            *self = self.take(&kept);
+        }
+    }
+
+    /// Orders the rows by their start. Ties keep their order.
+    pub fn sort_by_time(&mut self) {
+        let Some((start, _)) = self.table.time_columns() else { return };
+        let starts = &self.columns[start];
+        if !starts.is_sorted() {
+            let mut order: Vec<usize> = (0..self.rows).collect();
+            order.sort_by_key(|&row| starts[row]);
+            *self = self.take(&order);
+        }
+    }
+
+    /// Adds the rows of a batch that has the same columns.
+    pub fn append(&mut self, other: Batch) {
+        if self.rows == 0 {
+            self.columns = other.columns;
+        } else {
+            for (cells, more) in self.columns.iter_mut().zip(&other.columns) {
+                cells.extend_from_slice(more);
+            }
+        }
+        self.rows += other.rows;
+    }
+
+    /// Moves the rows from `at` on into a new batch.
+    pub fn split_off(&mut self, at: usize) -> Batch {
+        let split = |cells: &mut Vec<i64>| cells.split_off(at.min(cells.len()));
+        let columns = self.columns.iter_mut().map(split).collect();
+        let rest = Batch { rows: self.rows - at, columns, ..*self };
+        self.rows = at;
+        rest
+    }
+
+    /// The earliest start and the latest end, where the table has times and the batch has rows.
+    pub fn span(&self) -> Option<(i64, i64)> {
+        let (start, end) = self.table.time_columns()?;
+        Some((*self.columns[start].iter().min()?, *self.columns[end].iter().max()?))
+    }
+}
