@@ -52,6 +52,12 @@ impl Batch {
         Batch { rows: rows.len(), columns: self.columns.iter().map(pick).collect(), ..*self }
     }
 
+    /// A copy of some consecutive rows.
+    pub fn slice(&self, rows: std::ops::Range<usize>) -> Batch {
+        let pick = |cells: &Vec<i64>| cells.get(rows.clone()).unwrap_or_default().to_vec();
+        Batch { rows: rows.len(), columns: self.columns.iter().map(pick).collect(), ..*self }
+    }
+
     /// Keeps the rows for which `keep(self, row)` holds.
     pub fn retain(&mut self, keep: impl Fn(&Batch, usize) -> bool) {
         if !(0..self.rows).all(|row| keep(self, row)) {

@@ -1,0 +1,1 @@
+//! Finds the period of a job.

@@ -1,0 +1,25 @@
+//! Analyses. Each sees only tables, and streams over them in bounded memory.
+
+pub mod energy;
+pub mod gpu_time;
+pub mod iterations;
+mod median;
+pub mod memory;
+pub mod range_work;
+pub mod summary;
+pub mod work;
+
+use gpuscope_format::schema;
+
+use crate::{Frame, Result, Trace};
+
+/// All diagnostics, whichever analyses have run: it verifies every selected chunk,
+/// and has the analyses look for what they would have to skip or assume.
+pub fn diagnostics(trace: &Trace) -> Result<Frame> {
+    trace.memo("audit", || {
+        schema::ALL.iter().try_for_each(|table| trace.scan(table, &[]).count().map(drop))?;
+        memory::audit(trace)?;
+        energy::audit(trace)
+    })?;
+    trace.diagnostics_so_far()
+}

@@ -1,0 +1,68 @@
+//! Counts of what was lost, skipped, repaired or assumed.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use gpuscope_format::{StrId, Writer, word};
+
+use crate::Frame;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Diagnostic {
+    pub rank: Option<i64>,
+    pub code: String,
+    pub message: String,
+    /// `word::INFO`, `word::WARNING` or `word::ERROR`.
+    pub severity: StrId,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Diagnostics(BTreeMap<Diagnostic, i64>);
+
+impl Diagnostic {
+    pub fn new(severity: StrId, rank: Option<i64>, code: &str, message: impl Into<String>) -> Self {
+        Diagnostic { rank, code: code.into(), message: message.into(), severity }
+    }
+}
+
+impl Diagnostics {
+    pub fn add(&mut self, diagnostic: Diagnostic, count: i64) {
+        let total = self.0.entry(diagnostic).or_default();
+        *total = total.saturating_add(count);
+    }
+
+    /// Replaces the count, so that finding the same thing twice does not double it.
+    pub fn set(&mut self, diagnostic: Diagnostic, count: i64) {
+        self.0.insert(diagnostic, count);
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Diagnostic) -> bool) {
+        self.0.retain(|diagnostic, _| keep(diagnostic));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Diagnostic, i64)> {
+        self.0.iter().map(|(diagnostic, &count)| (diagnostic, count))
+    }
+
+    pub fn write(&self, writer: &mut Writer<impl Write>) {
+        for (found, count) in self.iter() {
+            writer.set_rank(found.rank);
+            writer.diagnostic(found.severity, &found.code, count, &found.message);
+        }
+    }
+
+    /// The gravest first.
+    pub fn frame(&self) -> Frame {
+        let mut rows: Vec<_> = self.iter().collect();
+        rows.sort_by_key(|(found, _)| {
+            (found.severity != word::ERROR, found.severity == word::INFO)
+        });
+        Frame::of(&rows)
+            .cells("severity", |row| row.0.severity)
+            .text("code", |row| row.0.code.clone())
+            .cells("count", |row| row.1)
+            .text("message", |row| row.0.message.clone())
+            .cells("rank", |row| row.0.rank)
+            .done()
+    }
+}

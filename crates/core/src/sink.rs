@@ -1,0 +1,98 @@
+//! Where importers put their rows.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+use std::path::{Path, PathBuf};
+
+use gpuscope_format::{Compression, Source, StrId, Writer};
+use tempfile::{SpooledData, SpooledTempFile};
+
+use crate::{Control, Error, Part, Result};
+
+/// Beyond this an import moves to an unnamed file in the temporary folder.
+const IN_MEMORY_BYTES: usize = 16 << 20;
+
+/// A [`Writer`] on scratch storage: use its `intern`, `push`, `metadata` and `set_rank`.
+///
+/// An import is thereby a native trace, and its size does not decide how much memory it needs.
+pub struct Sink {
+    writer: Writer<SpooledTempFile>,
+    path: PathBuf,
+    control: Control,
+    /// By code: the severity, the count and the first message.
+    notes: BTreeMap<&'static str, (StrId, i64, String)>,
+    /// The rank of the rows that were pushed without one. It may be set at any time.
+    pub default_rank: Option<i64>,
+    /// Added to every time. It may be set at any time.
+    pub time_offset_ns: i64,
+}
+
+impl Sink {
+    /// `path` names the input in messages.
+    pub fn new(path: impl Into<PathBuf>, control: &Control) -> Self {
+        Sink {
+            writer: Writer::new(SpooledTempFile::new(IN_MEMORY_BYTES), Compression::Fast),
+            path: path.into(),
+            control: control.clone(),
+            notes: BTreeMap::new(),
+            default_rank: None,
+            time_offset_ns: 0,
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn control(&self) -> &Control {
+        &self.control
+    }
+
+    /// An error that names the input.
+    pub fn error(&self, cause: impl std::fmt::Display) -> Error {
+        Error::read(&self.path, cause)
+    }
+
+    /// Counts something lost, skipped, repaired or assumed. A code keeps its first message.
+    pub fn note(
+        &mut self,
+        severity: StrId,
+        code: &'static str,
+        count: i64,
+        message: impl std::fmt::Display,
+    ) {
+        if count > 0 {
+            self.notes.entry(code).or_insert_with(|| (severity, 0, message.to_string())).1 += count;
+        }
+    }
+
+    pub fn finish(mut self) -> Result<Part> {
+        self.writer.set_rank(None);
+        for (code, (severity, count, message)) in &self.notes {
+            self.writer.diagnostic(*severity, code, *count, message);
+        }
+        let scratch = self.writer.finish().map_err(|error| {
+            let folder = std::env::temp_dir();
+            Error::write(folder, format!("{}: set TMPDIR to a folder with room", error.kind()))
+        })?;
+        let source: Box<dyn Source> = match scratch.into_inner() {
+            SpooledData::InMemory(bytes) => Box::new(bytes.into_inner()),
+            SpooledData::OnDisk(file) => Box::new(file),
+        };
+        Part::new(self.path, source)?.placed(self.default_rank, self.time_offset_ns)
+    }
+}
+
+impl Deref for Sink {
+    type Target = Writer<SpooledTempFile>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.writer
+    }
+}
+
+impl DerefMut for Sink {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.writer
+    }
+}

@@ -1,0 +1,217 @@
+//! An open trace: the chunks of one or more files, and a selection of them.
+
+mod batches;
+mod damage;
+mod ordered;
+mod part;
+mod ranks;
+mod save;
+mod scan;
+mod selection;
+
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use gpuscope_format::schema::{self, metadata};
+use gpuscope_format::{Projection, Record, StrId, Table, word};
+
+pub use self::batches::Batches;
+pub use self::ordered::{Ordered, Rows};
+pub use self::part::Part;
+pub use self::scan::Scan;
+pub use self::selection::{Selection, Window};
+use crate::diagnostics::{Diagnostic, Diagnostics};
+use crate::{Control, Error, Frame, Result, Strings};
+
+/// Cheap to clone. Nothing but chunk headers and strings is held in memory.
+#[derive(Clone)]
+pub struct Trace {
+    files: Arc<Files>,
+    view: Arc<View>,
+    control: Control,
+}
+
+struct Files {
+    parts: Vec<Part>,
+    strings: Strings,
+    /// What opening showed.
+    opening: Diagnostics,
+    /// Chunks that turned out to be bad when read, by part and position, with their row counts.
+    bad_chunks: Mutex<BTreeMap<(usize, usize), (Diagnostic, i64)>>,
+}
+
+/// A selection, and what analyses have found out about it.
+struct View {
+    selection: Selection,
+    notes: Mutex<Diagnostics>,
+    memos: Mutex<BTreeMap<String, Arc<dyn Any + Send + Sync>>>,
+}
+
+impl View {
+    fn new(selection: Selection) -> Arc<View> {
+        Arc::new(View { selection, notes: Mutex::default(), memos: Mutex::default() })
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Trace {
+    pub fn new(mut parts: Vec<Part>) -> Result<Trace> {
+        let mut strings = Strings::new();
+        let bad_strings: Vec<_> =
+            parts.iter_mut().map(|part| part.read_strings(&mut strings)).collect::<Result<_>>()?;
+        strings.demangle_all();
+        let mut opening = ranks::assign(&mut parts, &strings);
+        let mut bad_chunks = BTreeMap::new();
+        for (index, (part, bad)) in parts.iter().zip(bad_strings).enumerate() {
+            part.add_damage(&mut opening);
+            for (position, cause) in bad {
+                let found = part.bad_chunk(&part.index.chunks[position], &cause);
+                bad_chunks.insert((index, position), (found, 1));
+            }
+        }
+        let files = Arc::new(Files { parts, strings, opening, bad_chunks: Mutex::new(bad_chunks) });
+        Ok(Trace { files, view: View::new(Selection::ALL), control: Control::default() })
+    }
+
+    /// The part of this trace that is also in `selection`.
+    pub fn select(&self, selection: Selection) -> Trace {
+        Trace { view: View::new(self.view.selection.intersect(selection)), ..self.clone() }
+    }
+
+    /// This trace, with its scans reporting to `control`.
+    pub fn with_control(&self, control: &Control) -> Trace {
+        Trace { control: control.clone(), ..self.clone() }
+    }
+
+    pub fn control(&self) -> &Control {
+        &self.control
+    }
+
+    pub fn selection(&self) -> &Selection {
+        &self.view.selection
+    }
+
+    pub fn window(&self) -> Window {
+        self.view.selection.window
+    }
+
+    pub fn strings(&self) -> &Strings {
+        &self.files.strings
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.parts.iter().map(|part| part.path.as_path())
+    }
+
+    /// How messages name this trace.
+    pub fn label(&self) -> String {
+        let first = self.paths().next().map_or("the trace".into(), Path::to_string_lossy);
+        match self.files.parts.len() {
+            0 | 1 => first.into(),
+            count => format!("{first} (and {} more)", count - 1),
+        }
+    }
+
+    /// The error for an analysis that lacks its input, as in `missing("power readings", "...")`.
+    pub fn missing(&self, what: &str, how_to_record: &str) -> Error {
+        let scope = if self.view.selection == Selection::ALL { "" } else { " in this selection" };
+        Error::MissingData(format!("{} has no {what}{scope}. {how_to_record}", self.label()))
+    }
+
+    /// The selected ranks, in order.
+    pub fn ranks(&self) -> Vec<i64> {
+        let places = self.files.parts.iter().flat_map(|part| part.places.values());
+        let ranks: BTreeSet<i64> = places.map(|place| place.rank).collect();
+        ranks.into_iter().filter(|&rank| self.view.selection.has_rank(rank)).collect()
+    }
+
+    /// The first and last time of any event, cut to the window. It reads no rows.
+    pub fn span(&self) -> Option<(i64, i64)> {
+        let spans = schema::ALL.iter().filter_map(|table| self.scan(table, &[]).span());
+        spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+    }
+
+    /// Starts a pass over some columns of a table's selected rows.
+    pub fn scan(&self, table: &'static Table, columns: &[gpuscope_format::Column]) -> Scan {
+        Scan::new(self.clone(), table, Projection::of(columns))
+    }
+
+    /// Starts a pass over all the columns of a table's selected rows.
+    pub fn scan_all(&self, table: &'static Table) -> Scan {
+        Scan::new(self.clone(), table, Projection::ALL)
+    }
+
+    /// Every selected row of a small table such as `devices`, each with its rank.
+    pub fn records<R: Record>(&self) -> Result<Vec<(i64, R)>> {
+        let mut rows = Vec::new();
+        for batch in self.scan_all(R::TABLE).batches() {
+            let batch = batch?;
+            rows.extend(batch.records().map(|row| (batch.rank.unwrap_or_default(), row)));
+        }
+        Ok(rows)
+    }
+
+    /// The rows of `metadata` with this key, each with its rank.
+    pub fn metadata(&self, key: &str) -> Result<Vec<(i64, metadata::Row)>> {
+        let all = self.memo("metadata", || self.records::<metadata::Row>())?;
+        Ok(all.iter().filter(|(_, row)| self.strings().get(row.key) == key).copied().collect())
+    }
+
+    /// Computes a value once for this selection, so that analyses can share a pass.
+    pub fn memo<T: Any + Send + Sync>(
+        &self,
+        key: &str,
+        compute: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let known = lock(&self.view.memos).get(key).cloned();
+        if let Some(value) = known.and_then(|value| value.downcast().ok()) {
+            return Ok(value);
+        }
+        let value = Arc::new(compute()?);
+        lock(&self.view.memos).insert(key.into(), value.clone());
+        Ok(value)
+    }
+
+    /// Records what an analysis skipped or assumed. Saying the same again replaces the count.
+    pub fn note(&self, severity: StrId, rank: i64, code: &str, count: i64, message: &str) {
+        if count > 0 {
+            lock(&self.view.notes).set(Diagnostic::new(severity, Some(rank), code, message), count);
+        }
+    }
+
+    /// What is known so far to be wrong with the files themselves.
+    fn file_diagnostics(&self) -> Diagnostics {
+        let mut all = self.files.opening.clone();
+        for (found, count) in lock(&self.files.bad_chunks).values() {
+            all.add(found.clone(), *count);
+        }
+        all
+    }
+
+    /// The messages about damaged files, as far as reading has found them.
+    pub fn damage(&self) -> Vec<String> {
+        let all = self.file_diagnostics();
+        let grave = all.iter().filter(|(found, _)| found.severity != word::INFO);
+        grave.map(|(found, _)| found.message.clone()).collect()
+    }
+
+    /// The diagnostics stored in the files, and those that reading and analysis have added so far.
+    /// [`crate::analysis::diagnostics`] makes them complete first.
+    pub fn diagnostics_so_far(&self) -> Result<Frame> {
+        let stored = self.records::<schema::diagnostics::Row>()?;
+        let mut all = self.file_diagnostics();
+        for (rank, row) in stored {
+            let (code, message) = (self.strings().get(row.code), self.strings().get(row.message));
+            all.add(Diagnostic::new(row.severity, Some(rank), code, message), row.count);
+        }
+        // An exported trace already holds the notes that analysing it will add.
+        lock(&self.view.notes).iter().for_each(|(found, count)| all.set(found.clone(), count));
+        all.retain(|found| found.rank.is_none_or(|rank| self.view.selection.has_rank(rank)));
+        Ok(all.frame())
+    }
+}

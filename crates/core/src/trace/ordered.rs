@@ -1,0 +1,127 @@
+//! Merges the chunks of one rank into a stream that is ordered by time.
+
+use std::marker::PhantomData;
+
+use gpuscope_format::{Batch, Record};
+
+use super::scan::Planned;
+use super::{Batches, Scan};
+use crate::Result;
+
+/// A chunk's place in the files. It settles ties in time.
+type Origin = (usize, usize);
+
+/// A sorted chunk, of which the rows before `given` are already handed out.
+struct Run {
+    origin: Origin,
+    batch: Batch,
+    given: usize,
+}
+
+/// Batches whose rows, taken end to end, never go back in time.
+pub struct Ordered {
+    chunks: Batches<Batch>,
+    /// The chunks still to come, by their earliest start.
+    coming: std::iter::Peekable<std::vec::IntoIter<Planned>>,
+    open: Vec<Run>,
+}
+
+impl Ordered {
+    pub(super) fn new(scan: Scan) -> Ordered {
+        assert!(scan.table.time_columns().is_some(), "{} has no times", scan.table.name);
+        let mut plan = scan.start();
+        plan.sort_by_key(|chunk| chunk.earliest_ns);
+        let read = move |planned: &Planned| {
+            let mut batch = scan.read(planned)?;
+            batch.iter_mut().for_each(Batch::sort_by_time);
+            Ok(batch)
+        };
+        let coming = plan.clone().into_iter().peekable();
+        Ordered { chunks: Batches::new(plan, read), coming, open: Vec::new() }
+    }
+
+    /// The same rows, one at a time, for merging several tables.
+    pub fn rows<R: Record>(self) -> Rows<R> {
+        Rows { batches: self, batch: Batch::new(R::TABLE, None), row: 0, record: PhantomData }
+    }
+
+    /// Takes out the rows that no chunk still to come can precede.
+    fn release(&mut self) -> Option<Batch> {
+        let horizon = self.coming.peek().map(|next| (next.earliest_ns, (next.part, next.position)));
+        let mut out: Option<Batch> = None;
+        for run in &mut self.open {
+            let starts = &run.batch.columns[0][run.given..];
+            let safe = |&start: &i64| horizon.is_none_or(|horizon| (start, run.origin) < horizon);
+            let (from, to) = (run.given, run.given + starts.partition_point(safe));
+            let piece = match (from, to) {
+                _ if from == to => continue,
+                (0, _) if to * 2 >= run.batch.rows => {
+                    let rest = run.batch.split_off(to);
+                    std::mem::replace(&mut run.batch, rest)
+                }
+                _ => {
+                    run.given = to;
+                    run.batch.slice(from..to)
+                }
+            };
+            match &mut out {
+                Some(out) => out.append(piece),
+                None => out = Some(piece),
+            }
+        }
+        self.open.retain(|run| run.given < run.batch.rows);
+        out.iter_mut().for_each(Batch::sort_by_time);
+        out
+    }
+}
+
+impl Iterator for Ordered {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        loop {
+            let planned = self.coming.next()?;
+            match self.chunks.next_chunk()? {
+                Ok(Some(batch)) => {
+                    let origin = (planned.part, planned.position);
+                    let at = self.open.partition_point(|run| run.origin < origin);
+                    self.open.insert(at, Run { origin, batch, given: 0 });
+                }
+                Ok(None) => {}
+                Err(error) => return Some(Err(error)),
+            }
+            if let Some(batch) = self.release() {
+                return Some(Ok(batch));
+            }
+        }
+    }
+}
+
+/// A cursor over ordered rows.
+pub struct Rows<R> {
+    batches: Ordered,
+    batch: Batch,
+    row: usize,
+    record: PhantomData<R>,
+}
+
+impl<R: Record> Rows<R> {
+    /// When the next row starts, or `None` at the end.
+    #[inline]
+    pub fn next_start(&mut self) -> Result<Option<i64>> {
+        if self.row == self.batch.rows {
+            let Some(batch) = self.batches.next().transpose()? else { return Ok(None) };
+            (self.batch, self.row) = (batch, 0);
+        }
+        Ok(Some(self.batch.columns[0][self.row]))
+    }
+
+    /// The next row, if it starts at or before `time_ns`.
+    #[inline]
+    pub fn next_until(&mut self, time_ns: i64) -> Result<Option<R>> {
+        Ok(self.next_start()?.filter(|&start| start <= time_ns).map(|_| {
+            self.row += 1;
+            R::read(&self.batch, self.row - 1)
+        }))
+    }
+}

@@ -1,0 +1,204 @@
+//! A pass over one table: which chunks to read, and which of their rows and columns to keep.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use gpuscope_format::{Batch, NULL, Projection, Table, Timing};
+use rayon::prelude::*;
+
+use super::{Batches, Ordered, Trace, Window, lock};
+use crate::Result;
+
+/// Narrow it, then finish with `fold`, `batches`, `map` or `ordered`.
+///
+/// A bad chunk is skipped and becomes a diagnostic. Batches may have more columns than were
+/// asked for. Their rank is always set, and their strings are ids in [`Trace::strings`].
+#[derive(Clone)]
+pub struct Scan {
+    trace: Trace,
+    pub(super) table: &'static Table,
+    wanted: Projection,
+    window: Window,
+    rank: Option<i64>,
+    demangle: bool,
+}
+
+/// A chunk that a scan will read.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Planned {
+    pub part: usize,
+    pub position: usize,
+    pub earliest_ns: i64,
+    pub latest_ns: i64,
+    pub rows: u32,
+    bytes: u32,
+}
+
+impl Scan {
+    pub(super) fn new(trace: Trace, table: &'static Table, wanted: Projection) -> Scan {
+        Scan { window: trace.window(), trace, table, wanted, rank: None, demangle: true }
+    }
+
+    /// Only this rank.
+    pub fn rank(self, rank: i64) -> Scan {
+        Scan { rank: Some(rank), ..self }
+    }
+
+    /// This window in place of the trace's own. It may be wider.
+    pub fn window(self, window: Window) -> Scan {
+        Scan { window, ..self }
+    }
+
+    /// Gives each interval's length in the place of `end_ns`. That is cheaper than both ends.
+    pub fn durations(self) -> Scan {
+        Scan { wanted: self.wanted.with(1).with_durations(true), ..self }
+    }
+
+    /// Leaves names as they are stored.
+    pub(super) fn stored(self) -> Scan {
+        Scan { demangle: false, ..self }
+    }
+
+    /// The chunks to read, in the order of the files.
+    pub(super) fn plan(&self) -> Vec<Planned> {
+        let mut plan = Vec::new();
+        let timeless = self.table.timing() == Timing::Timeless;
+        for (index, part) in self.trace.files.parts.iter().enumerate() {
+            for (position, _, chunk) in part.row_chunks().filter(|found| found.1 == self.table) {
+                let rank = part.places[&chunk.header.rank].rank;
+                let (earliest_ns, latest_ns) = part.span(chunk);
+                if self.rank.is_none_or(|only| only == rank)
+                    && self.trace.selection().has_rank(rank)
+                    && (timeless || self.window.overlaps(earliest_ns, latest_ns + 1))
+                {
+                    let (rows, bytes) = (chunk.header.rows, chunk.header.body_bytes);
+                    plan.push(Planned {
+                        part: index,
+                        position,
+                        earliest_ns,
+                        latest_ns,
+                        rows,
+                        bytes,
+                    });
+                }
+            }
+        }
+        plan
+    }
+
+    /// The plan, with its size announced to whoever watches the progress.
+    pub(super) fn start(&self) -> Vec<Planned> {
+        let plan = self.plan();
+        self.trace.control.expect(plan.iter().map(|chunk| u64::from(chunk.bytes)).sum());
+        plan
+    }
+
+    /// At least as many rows as the scan will give. It reads none of them.
+    pub fn most_rows(&self) -> u64 {
+        self.plan().iter().map(|chunk| u64::from(chunk.rows)).sum()
+    }
+
+    /// The first and last time in the scan's chunks, cut to its window. It reads no rows.
+    pub fn span(&self) -> Option<(i64, i64)> {
+        self.table.time_columns()?;
+        let plan = self.plan();
+        let start = plan.iter().map(|chunk| chunk.earliest_ns).min()?.max(self.window.start_ns);
+        let end = plan.iter().map(|chunk| chunk.latest_ns).max()?.min(self.window.end_ns);
+        (start <= end).then_some((start, end))
+    }
+
+    /// Reads one chunk, and keeps its selected rows. Gives `None` if none is left.
+    pub(super) fn read(&self, planned: &Planned) -> Result<Option<Batch>> {
+        self.trace.control.advance(planned.bytes.into())?;
+        let whole =
+            self.window.start_ns <= planned.earliest_ns && planned.latest_ns < self.window.end_ns;
+        let times = self.table.time_columns().filter(|_| !whole);
+        let devices = self.trace.selection().devices.as_ref().zip(self.table.column("device"));
+        let mut wanted = self.wanted;
+        if let Some((start, end)) = times {
+            wanted = wanted.with(start).with(end);
+        }
+        if let Some((_, device)) = devices {
+            wanted = wanted.with(device);
+        }
+
+        let files = &self.trace.files;
+        let part = &files.parts[planned.part];
+        let chunk = &part.index.chunks[planned.position];
+        let strings = self.demangle.then_some(&files.strings);
+        let mut batch = match part.decode(self.table, chunk, wanted, strings) {
+            Ok(batch) => batch,
+            Err(cause) => {
+                let found = (part.bad_chunk(chunk, &cause), planned.rows.into());
+                lock(&files.bad_chunks).insert((planned.part, planned.position), found);
+                return Ok(None);
+            }
+        };
+
+        if let Some((start, end)) = times {
+            batch.retain(|batch, row| {
+                let (start, end) = (batch.columns[start][row], batch.columns[end][row]);
+                self.window
+                    .overlaps(start, if wanted.wants_durations() { start + end } else { end })
+            });
+        }
+        if let Some((devices, column)) = devices {
+            batch.retain(|batch, row| {
+                let device = batch.columns[column][row];
+                device == NULL || devices.contains(&device)
+            });
+        }
+        Ok((batch.rows > 0).then_some(batch))
+    }
+
+    /// Visits the batches on all threads, in no order. Each thread has its own accumulator.
+    pub fn fold<A: Send>(
+        &self,
+        new: impl Fn() -> A + Sync,
+        add: impl Fn(&mut A, &Batch) + Sync,
+        merge: impl Fn(&mut A, A),
+    ) -> Result<A> {
+        let plan = self.start();
+        let next = AtomicUsize::new(0);
+        let work = |_| {
+            let mut total = new();
+            while let Some(planned) = plan.get(next.fetch_add(1, Relaxed)) {
+                if let Some(batch) = self.read(planned)? {
+                    add(&mut total, &batch);
+                }
+            }
+            Ok(total)
+        };
+        let threads = rayon::current_num_threads().min(plan.len());
+        let totals: Vec<A> = (0..threads).into_par_iter().map(work).collect::<Result<_>>()?;
+        let merged = totals.into_iter().reduce(|mut total, other| {
+            merge(&mut total, other);
+            total
+        });
+        Ok(merged.unwrap_or_else(new))
+    }
+
+    /// The exact number of rows. It verifies every chunk, but decodes next to nothing.
+    pub fn count(&self) -> Result<u64> {
+        self.fold(|| 0, |total, batch| *total += batch.rows as u64, |total, other| *total += other)
+    }
+
+    /// The batches in the order of the files, decoded ahead on other threads.
+    pub fn batches(self) -> Batches<Batch> {
+        self.map(|batch| batch)
+    }
+
+    /// Like `batches`, with `work` done on each by the thread that decoded it.
+    pub fn map<T: Send + 'static>(
+        self,
+        work: impl Fn(Batch) -> T + Send + Sync + 'static,
+    ) -> Batches<T> {
+        let plan = self.start();
+        Batches::new(plan, move |planned| Ok(self.read(planned)?.map(&work)))
+    }
+
+    /// One rank's rows in the order of their start, with ties in the order of the files.
+    /// It holds only the chunks that overlap in time.
+    pub fn ordered(self, rank: i64) -> Ordered {
+        Ordered::new(Scan { wanted: self.wanted.with(0), ..self }.rank(rank))
+    }
+}

@@ -1,0 +1,37 @@
+//! Builds the collector, which the wheel carries beside the extension.
+//!
+//! One library cannot be both: a C program that loaded it would lack Python's symbols.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+const LIBRARY: &str = "libgpuscope_collector.so";
+
+fn main() {
+    println!("cargo::rerun-if-env-changed=PYO3_BUILD_EXTENSION_MODULE");
+    println!("cargo::rerun-if-env-changed=GPUSCOPE_SKIP_COLLECTOR");
+    let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
+    // Only a build for Python needs it, not a lint or a test. CUDA itself needs Linux.
+    if env::var_os("PYO3_BUILD_EXTENSION_MODULE").is_none()
+        || env::var_os("GPUSCOPE_SKIP_COLLECTOR").is_some()
+        || variable("CARGO_CFG_TARGET_OS") != "linux"
+    {
+        return;
+    }
+    for input in ["../collector", "../format", "../allocator", "../../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
+    // The outer cargo holds the lock on the usual target folder.
+    let status = Command::new(variable("CARGO"))
+        .args(["build", "--release", "--manifest-path", "../collector/Cargo.toml"])
+        .args(["--target", &target, "--target-dir"])
+        .arg(out.join("target"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .expect("cargo can be started");
+    assert!(status.success(), "the collector did not build");
+    let built = out.join("target").join(target).join("release").join(LIBRARY);
+    std::fs::copy(built, out.join(LIBRARY)).expect("the collector was built");
+}

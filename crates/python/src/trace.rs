@@ -1,0 +1,169 @@
+//! The open trace: its tables, and the analyses of time.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use gpuscope_core::analysis::{self, gpu_time, range_work, summary};
+use gpuscope_core::{Control, Frame, Part, Result, Selection, Trace, Window};
+use gpuscope_format::Table;
+use pyo3::exceptions::{PyKeyError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::arrow_out::{FrameStream, PyFrame, StringViews};
+use crate::run::run;
+
+pub fn table_named(name: &str) -> PyResult<&'static Table> {
+    Table::by_name(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))
+}
+
+/// One opened file. It can join one trace.
+#[pyclass(name = "Part", module = "gpuscope._core", frozen)]
+pub struct PyPart(Mutex<Option<Part>>);
+
+impl From<Part> for PyPart {
+    fn from(part: Part) -> Self {
+        PyPart(Mutex::new(Some(part)))
+    }
+}
+
+#[pyclass(name = "Trace", module = "gpuscope._core", frozen)]
+pub struct PyTrace {
+    trace: Trace,
+    views: Arc<OnceLock<Arc<StringViews>>>,
+}
+
+impl PyTrace {
+    /// Runs `work` with the GIL released, and with progress and Ctrl-C connected.
+    pub fn run<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&Trace) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let control = Control::default();
+        run(py, &control, || work(&self.trace.with_control(&control)))
+    }
+
+    /// Runs an analysis that gives a frame.
+    pub fn frame(
+        &self,
+        py: Python<'_>,
+        analyse: impl FnOnce(&Trace) -> Result<Frame> + Send,
+    ) -> PyResult<PyFrame> {
+        self.run(py, |trace| Ok(PyFrame::new(analyse(trace)?, self.views())))
+    }
+
+    /// Starts an analysis that gives a frame at a time.
+    pub fn stream<I: Iterator<Item = Result<Frame>> + Send + 'static>(
+        &self,
+        py: Python<'_>,
+        start: impl FnOnce(&Trace) -> Result<I> + Send,
+    ) -> PyResult<FrameStream> {
+        self.run(py, |trace| {
+            let views = self.views().clone();
+            let frames = start(trace)?.map(move |frame| Ok(PyFrame::new(frame?, &views)));
+            Ok(FrameStream::new(trace.control().clone(), frames))
+        })
+    }
+
+    fn views(&self) -> &Arc<StringViews> {
+        self.views.get_or_init(|| Arc::new(StringViews::new(self.trace.strings())))
+    }
+}
+
+#[pymethods]
+impl PyTrace {
+    #[new]
+    fn new(py: Python<'_>, parts: Vec<PyRef<'_, PyPart>>) -> PyResult<Self> {
+        let parts: Option<Vec<Part>> =
+            parts.iter().map(|part| part.0.lock().ok()?.take()).collect();
+        let parts = parts.ok_or_else(|| PyValueError::new_err("a part is already in a trace"))?;
+        let trace = run(py, &Control::default(), || Trace::new(parts))?;
+        Ok(PyTrace { trace, views: Arc::default() })
+    }
+
+    fn select(
+        &self,
+        start_ns: Option<i64>,
+        end_ns: Option<i64>,
+        ranks: Option<Vec<i64>>,
+        devices: Option<Vec<i64>>,
+    ) -> Self {
+        let selection = Selection { window: Window::new(start_ns, end_ns), ranks, devices };
+        PyTrace { trace: self.trace.select(selection), views: self.views.clone() }
+    }
+
+    fn paths(&self) -> Vec<PathBuf> {
+        self.trace.paths().map(PathBuf::from).collect()
+    }
+
+    fn label(&self) -> String {
+        self.trace.label()
+    }
+
+    fn ranks(&self) -> Vec<i64> {
+        self.trace.ranks()
+    }
+
+    fn span(&self) -> Option<(i64, i64)> {
+        self.trace.span()
+    }
+
+    fn damage(&self) -> Vec<String> {
+        self.trace.damage()
+    }
+
+    fn count(&self, py: Python<'_>, table: &str) -> PyResult<u64> {
+        let table = table_named(table)?;
+        self.run(py, |trace| trace.scan(table, &[]).count())
+    }
+
+    /// The named columns of a table's rows that touch a span of time.
+    fn table(
+        &self,
+        py: Python<'_>,
+        table: &str,
+        names: Vec<String>,
+        start_ns: Option<i64>,
+        end_ns: Option<i64>,
+    ) -> PyResult<FrameStream> {
+        let table = table_named(table)?;
+        let columns: Vec<_> = names.iter().filter_map(|name| table.column(name)).collect();
+        self.run(py, |trace| {
+            let window = trace.window().intersect(Window::new(start_ns, end_ns));
+            let views = self.views().clone();
+            let frames = trace.scan(table, &columns).window(window).map(move |batch| {
+                let frame = Frame::from_batch(batch, |name| names.iter().any(|n| n == name));
+                PyFrame::new(frame, &views)
+            });
+            Ok(FrameStream::new(trace.control().clone(), frames))
+        })
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.run(py, |trace| trace.save(&path))
+    }
+
+    fn diagnostics(&self, py: Python<'_>, complete: bool) -> PyResult<PyFrame> {
+        self.frame(py, if complete { analysis::diagnostics } else { Trace::diagnostics_so_far })
+    }
+
+    fn kernel_summary(&self, py: Python<'_>) -> PyResult<PyFrame> {
+        self.frame(py, summary::kernels)
+    }
+
+    fn api_summary(&self, py: Python<'_>) -> PyResult<PyFrame> {
+        self.frame(py, summary::api_calls)
+    }
+
+    fn copy_summary(&self, py: Python<'_>) -> PyResult<PyFrame> {
+        self.frame(py, summary::copies)
+    }
+
+    fn range_summary(&self, py: Python<'_>) -> PyResult<PyFrame> {
+        self.frame(py, range_work::range_summary)
+    }
+
+    fn gpu_time(&self, py: Python<'_>) -> PyResult<PyFrame> {
+        self.frame(py, gpu_time::gpu_time)
+    }
+}

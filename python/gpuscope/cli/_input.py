@@ -1,0 +1,125 @@
+"""How commands name and open their traces."""
+
+import argparse
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+
+import gpuscope
+from gpuscope.cli import _import_options
+from gpuscope.cli._progress import progress_bar
+from gpuscope.reports.text import printable
+
+_TIME = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)?")
+_UNIT_NS = {
+    "ns": 1,
+    "us": 10**3,
+    "µs": 10**3,
+    "ms": 10**6,
+    "s": 10**9,
+    "m": 60 * 10**9,
+    "h": 3600 * 10**9,
+}
+_MOST_WARNINGS = 12
+_MOST_NUMBERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Time:
+    """A time as the user gave it."""
+
+    ns: int
+    absolute: bool
+
+    def on(self, trace: gpuscope.Trace) -> int:
+        """The time on the clock of a trace from which nothing was selected yet."""
+        return self.ns if self.absolute else self.ns + origin_ns(trace)
+
+
+def origin_ns(trace: gpuscope.Trace) -> int:
+    return trace.span_ns[0] if trace.span_ns else 0
+
+
+def parse_time(text: str) -> Time:
+    # No one means thirty years when they give a bare number of seconds.
+    if re.fullmatch(r"@-?\d{1,19}|\d{10,19}", text):
+        return Time(int(text.removeprefix("@")), absolute=True)
+    if found := _TIME.fullmatch(text.strip()):
+        return Time(int(Decimal(found[1]) * _UNIT_NS[found[2] or "s"]), absolute=False)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2.5, 300ms or @1798171709")
+
+
+def _numbers(text: str) -> list[int]:
+    numbers: list[int] = []
+    for item in text.split(","):
+        found = re.fullmatch(r"\s*(\d{1,10})(?:-(\d{1,10}))?\s*", item)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not 0 < len(span) <= _MOST_NUMBERS:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0 or 0,2,4-7")
+        numbers += span
+    return numbers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("traces", nargs="+", metavar="TRACE", help="a file, a folder or a glob")
+    group = parser.add_argument_group("choosing a part of the trace")
+    group.add_argument(
+        "--from",
+        dest="start",
+        type=parse_time,
+        metavar="TIME",
+        help="seconds since the trace began (2.5), with a unit (300ms), or @ and a time_ns",
+    )
+    group.add_argument("--to", dest="end", type=parse_time, metavar="TIME", help="as for --from")
+    group.add_argument("--rank", type=_numbers, metavar="N", help="ranks, such as 0 or 0,2,4-7")
+    group.add_argument("--device", type=_numbers, metavar="N", help="devices, as for --rank")
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="default: the usable CPUs, up to 8"
+    )
+    _import_options.add_arguments(parser)
+
+
+def load(args: argparse.Namespace) -> gpuscope.Trace:
+    """The traces that the arguments name, before any selection."""
+    gpuscope.set_threads(args.threads)
+    return gpuscope.load(args.traces, **_import_options.keywords(args))
+
+
+def select(whole: gpuscope.Trace, args: argparse.Namespace) -> gpuscope.Trace:
+    start, end = (time and time.on(whole) for time in (args.start, args.end))
+    return whole.select(start_ns=start, end_ns=end, rank=args.rank, device=args.device)
+
+
+@contextmanager
+def opened(args: argparse.Namespace, *, warn: bool = True) -> Iterator[gpuscope.Trace]:
+    """The selected trace. Long work on it shows a progress bar, and its warnings follow."""
+    with warnings.catch_warnings(), progress_bar():
+        warnings.simplefilter("ignore", gpuscope.DamagedTraceWarning)
+        trace = select(load(args), args)
+        try:
+            yield trace
+        except gpuscope.MissingDataError:
+            # What is missing may well have been lost.
+            _print_warnings(trace)
+            raise
+    if warn:
+        _print_warnings(trace)
+
+
+def _print_warnings(trace: gpuscope.Trace) -> None:
+    found = trace.known_diagnostics().select("severity", "count", "message").iter_rows()
+    counts: dict[str, int] = {}
+    for severity, count, message in found:
+        if severity != "info":
+            counts[message] = counts.get(message, 0) + count
+    lines = [
+        message if count == 1 else f"{message} ({count:,})" for message, count in counts.items()
+    ]
+    if len(lines) > _MOST_WARNINGS:
+        lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more: see `gpuscope info`"]
+    for line in lines:
+        print(f"gpuscope: warning: {printable(line)}", file=sys.stderr)

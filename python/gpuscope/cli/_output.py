@@ -1,0 +1,57 @@
+"""How commands print their results."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from gpuscope import UsageError
+from gpuscope.reports import formats
+from gpuscope.reports.section import Section
+from gpuscope.reports.text import printable
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 18:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of rows")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument(
+        "--format",
+        choices=["table", "json", "csv", "markdown"],
+        default="table",
+        help="json and csv have every row and column, with full names and in base units",
+    )
+    group.add_argument("--top", type=_count, metavar="N", help="rows in each table; 0 for all")
+    group.add_argument("--section", metavar="NAME", help="only this table, by its key in JSON")
+
+
+def emit(sections: Sequence[Section], args: argparse.Namespace) -> None:
+    """Print sections to stdout. CSV holds one table: the first, unless another is asked for."""
+    keys = [section.key for section in sections]
+    if args.section is not None:
+        if args.section not in keys:
+            raise UsageError(f"no section is named {args.section!r}: choose from {', '.join(keys)}")
+        sections = [sections[keys.index(args.section)]]
+    match args.format:
+        case "table":
+            formats.write_table(sections, args.top)
+        case "markdown":
+            formats.write_markdown(sections, args.top)
+        case "json":
+            formats.write_json(sections, args.top)
+            _explain_empty(sections)
+        case "csv":
+            formats.write_csv(sections[0], args.top)
+            _explain_empty(sections[:1])
+            if len(sections) > 1:
+                others = ", ".join(keys[1:])
+                print(f"gpuscope: this is {keys[0]}; --section gives {others}", file=sys.stderr)
+
+
+def _explain_empty(sections: Sequence[Section]) -> None:
+    for section in sections:
+        for note in section.notes if section.frame.is_empty() else ():
+            print(f"gpuscope: {printable(note)}", file=sys.stderr)

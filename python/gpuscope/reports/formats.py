@@ -1,0 +1,141 @@
+"""Writes sections as a terminal table, JSON, CSV or Markdown."""
+
+import json
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import polars as pl
+import polars.selectors as cs
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from gpuscope.reports import text
+from gpuscope.reports.names import short_name
+from gpuscope.reports.section import Section
+
+_GAP = "  "
+_PIPED_WIDTH = 160
+_NARROWEST_TEXT = 24
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$]")
+
+
+@dataclass
+class _Grid:
+    """A section as the strings that people see."""
+
+    headings: list[str]
+    rows: list[list[str]]
+    numeric: list[bool]
+    notes: list[str]
+
+
+def _grid(section: Section, top: int | None) -> _Grid:
+    frame, notes = section.frame, [text.printable(note) for note in section.notes]
+    limit = section.top if top is None else top
+    if limit and frame.height > limit:
+        notes.insert(0, f"{frame.height - limit:,} more rows: --top 0 shows all.")
+        frame = frame.head(limit)
+    headings = section.columns or {name: name.replace("_", " ") for name in frame.columns}
+    # A column of nothing but unknowns only takes room.
+    names = [n for n in headings if n in frame.columns and frame[n].null_count() < frame.height]
+
+    def show(name: str, value: object) -> str:
+        if name == "name" and isinstance(value, str):
+            value = short_name(value)
+        return text.cell(name, value, section.origin_ns)
+
+    return _Grid(
+        headings=[text.printable(headings[name]) for name in names],
+        rows=[list(map(show, names, row)) for row in frame.select(names).iter_rows()],
+        numeric=[frame.schema[name].is_numeric() for name in names],
+        notes=notes,
+    )
+
+
+def _widths(grid: _Grid, room: int) -> list[int]:
+    """Numbers are never cut. The widest text gives way until the table fits."""
+    widths = [max(map(cell_len, column)) for column in zip(grid.headings, *grid.rows, strict=True)]
+    texts = [index for index, numeric in enumerate(grid.numeric) if not numeric]
+    widths = [min(w, room) if index in texts else w for index, w in enumerate(widths)]
+    for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - room):
+        widest = max(texts, key=widths.__getitem__, default=None)
+        if widest is None or widths[widest] <= _NARROWEST_TEXT:
+            break
+        widths[widest] -= 1
+    return widths
+
+
+def fit(cell: str, width: int, *, right: bool = False) -> str:
+    """`cell` padded or cut to `width` columns of a terminal."""
+    if (spare := width - cell_len(cell)) < 0:
+        return set_cell_size(cell, width - 1) + "…"
+    return " " * spare + cell if right else cell + " " * spare
+
+
+def _line(cells: list[str], widths: list[int], numeric: list[bool]) -> str:
+    columns = zip(cells, widths, numeric, strict=True)
+    return _GAP.join(fit(cell, width, right=right) for cell, width, right in columns).rstrip()
+
+
+def as_text(section: Section, width: int, top: int | None = None) -> Text:
+    """A section for a terminal of this width."""
+    grid = _grid(section, top)
+    lines = [Text(text.printable(section.title), "bold cyan")]
+    if grid.rows:
+        widths = _widths(grid, width)
+        lines.append(Text(_line(grid.headings, widths, grid.numeric), "bold"))
+        lines += [Text(_line(row, widths, grid.numeric)) for row in grid.rows]
+    console = Console(width=width)
+    for note in grid.notes:
+        lines += [Text(line.plain.rstrip(), "italic") for line in Text(note).wrap(console, width)]
+    return Text("\n").join(lines)
+
+
+def write_table(sections: Sequence[Section], top: int | None) -> None:
+    console = Console(highlight=False)
+    width = console.width if console.is_terminal else shutil.get_terminal_size((_PIPED_WIDTH, 0))[0]
+    blocks = Text("\n\n").join(as_text(section, width, top) for section in sections)
+    if console.is_terminal:
+        console.print(blocks, soft_wrap=True)
+    else:
+        print(blocks.plain)
+
+
+def write_markdown(sections: Sequence[Section], top: int | None) -> None:
+    def escape(cell: str) -> str:
+        return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", cell)
+
+    blocks = []
+    for section in sections:
+        grid = _grid(section, top)
+        blocks.append(f"## {escape(text.printable(section.title))}")
+        if grid.rows:
+            rule = ["--:" if numeric else "---" for numeric in grid.numeric]
+            rows = [map(escape, grid.headings), rule, *(map(escape, row) for row in grid.rows)]
+            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        blocks += map(escape, grid.notes)
+    print("\n\n".join(blocks))
+
+
+def write_json(sections: Sequence[Section], top: int | None) -> None:
+    """An object with a list of rows for each section."""
+    finite = pl.when(cs.float().is_finite()).then(cs.float())
+    tables = {s.key: s.frame.head(top or s.frame.height).with_columns(finite) for s in sections}
+    print(json.dumps({key: frame.to_dicts() for key, frame in tables.items()}, indent=1))
+
+
+def inert_for_csv(frame: pl.LazyFrame) -> pl.LazyFrame:
+    """Put a quote before any text that a spreadsheet would run as a formula."""
+    return frame.with_columns(cs.string().str.replace(r"^([=+\-@\t\r])", "'${1}"))
+
+
+def write_csv(section: Section, top: int | None) -> None:
+    frame = inert_for_csv(section.frame.lazy()).head(top or section.frame.height).collect()
+    if sys.stdout.isatty():
+        frame = frame.with_columns(cs.string().map_elements(text.printable, pl.String))
+    if frame.width:
+        sys.stdout.write(frame.write_csv())
