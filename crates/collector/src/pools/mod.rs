@@ -1,26 +1,75 @@
 //! Blocks inside the pools of frameworks, and the stacks that allocated them.
+//!
+//! The job's threads note raw events in the `inbox`, often while they hold an allocator's lock.
+//! So nothing here waits for Python's lock, or for the disk. The writer thread then turns the
+//! events into rows, in the `ledger`.
 
+mod api;
+mod elf;
+mod event;
+mod inbox;
+mod ledger;
+mod operators;
+mod rescue;
+mod stacks;
+mod torch;
+
+use std::sync::Mutex;
+
+use crate::os::{self, PerProcess};
 use crate::output::Output;
+use ledger::Ledger;
 
 /// The driver calls, without `_v2` or `_ptsz`, on whose entry `allocating` runs.
-pub const ALLOCATING_CALLS: &[&str] = &[];
+pub const ALLOCATING_CALLS: &[&str] = &[
+    "cuArray3DCreate",
+    "cuArrayCreate",
+    "cuMemAlloc",
+    "cuMemAllocAsync",
+    "cuMemAllocFromPoolAsync",
+    "cuMemAllocHost",
+    "cuMemAllocManaged",
+    "cuMemAllocPitch",
+    "cuMemCreate",
+    "cuMemHostAlloc",
+    "cuMipmappedArrayCreate",
+];
+
+/// Only the writer thread takes this lock.
+static LEDGER: PerProcess<Mutex<Ledger>> = PerProcess::new();
 
 /// This process will be recorded.
 pub fn arm() {}
 
 /// A file starts.
-pub fn begin() {}
+pub fn begin() {
+    stacks::prepare();
+    rescue::schedule();
+}
 
 /// Runs on the writer thread, many times a second and once more before the file ends.
-pub fn drain(_out: &mut Output) {}
+pub fn drain(out: &mut Output) {
+    os::lock(LEDGER.get()).drain(out);
+}
 
 /// The file has ended.
-pub fn end() {}
+pub fn end() {
+    inbox::clear();
+    *os::lock(LEDGER.get()) = Ledger::default();
+}
 
 /// Runs on the thread that is about to allocate.
-pub fn allocating(_correlation: u32) {}
+pub fn allocating(correlation: u32) {
+    let seen = stacks::look(u64::MAX);
+    inbox::with(|inbox| inbox.stacks.note_call(correlation, seen));
+}
 
 /// The stack that `allocating` saw.
-pub fn stack_of(_correlation: u32, _out: &mut Output) -> Option<i64> {
-    None
+pub fn stack_of(correlation: u32, out: &mut Output) -> Option<i64> {
+    let (stack, fresh) = inbox::visit(|inbox| {
+        let stacks = &mut inbox.stacks;
+        (stacks.take_call(correlation), stacks.take_fresh())
+    })?;
+    os::lock(LEDGER.get()).write_stacks(fresh, out);
+    stack.map(i64::from)
 }

@@ -1,0 +1,107 @@
+"""Hooks that run inside a recorded Python process. They are not public.
+
+That process may be any Python from 3.8 on, with no gpuscope installed. So this package uses only
+the standard library, imports little until a framework does, and imports itself relatively.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from . import _collector
+from ._imports import Watcher
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from types import ModuleType
+
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+# What `uninstall` has to do, last first.
+_undo: list[Callable[[], object]] = []
+
+
+def environment(
+    env: Mapping[str, str],
+    collector: str | os.PathLike[str],
+    *,
+    tensors: bool = True,
+    operators: bool = False,
+) -> dict[str, str]:
+    """A copy of `env` under which every Python that is started installs the hooks."""
+    result = {name: value for name, value in env.items() if not name.startswith("GPUSCOPE_HOOKS")}
+    result[_collector.VARIABLE] = os.path.abspath(collector)
+    if tensors or operators:
+        result["GPUSCOPE_HOOKS"] = os.path.join(_STARTUP, "_gpuscope_start.py")
+        result["GPUSCOPE_HOOKS_TENSORS"] = str(int(tensors))
+        result["GPUSCOPE_HOOKS_OPERATORS"] = str(int(operators))
+        # An empty entry would put the current folder on the job's path.
+        result["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, env.get("PYTHONPATH")]))
+    return result
+
+
+def install(
+    collector: str | os.PathLike[str], *, tensors: bool = True, operators: bool = False
+) -> None:
+    """Hook PyTorch and CuPy: now if they are imported, and otherwise when they are."""
+    uninstall()
+    if _collector.VARIABLE not in os.environ:
+        # `gpuscope.pool` and `gpuscope.h` find the collector by it.
+        os.environ[_collector.VARIABLE] = os.path.abspath(collector)
+        _undo.append(lambda: os.environ.pop(_collector.VARIABLE, None))
+    watcher = Watcher()
+    if tensors:
+        watcher.on_import("torch.cuda", _follow_torch)
+        watcher.on_import("cupy", _follow_cupy)
+    if operators:
+        watcher.on_import("torch.cuda", _follow_operators)
+    atexit.register(_at_exit)
+    _undo.extend([watcher.stop, lambda: atexit.unregister(_at_exit), _note_active_error])
+
+
+def uninstall() -> None:
+    """Take out all that `install` put in."""
+    while _undo:
+        _collector.attempt("Removing a hook", _undo.pop())
+    _collector.forget_warnings()
+
+
+def _follow_torch(cuda: ModuleType) -> None:
+    from . import _torch
+
+    _undo.append(_torch.Tensors(cuda).stop)
+
+
+def _follow_operators(cuda: ModuleType) -> None:
+    from . import _operators
+
+    _undo.append(_operators.Operators(cuda).stop)
+
+
+def _follow_cupy(cupy: ModuleType) -> None:
+    from . import _cupy
+
+    _undo.append(_cupy.follow(cupy))
+
+
+def _note_error(error: BaseException | None) -> None:
+    if isinstance(error, Exception):
+        _collector.metadata("fatal_error", type(error).__name__)
+
+
+def _note_active_error() -> None:
+    """An error that leaves `with gpuscope.record()` ends that recording."""
+    _note_error(sys.exc_info()[1])
+
+
+def _at_exit() -> None:
+    # Python keeps an uncaught error here, so the job's own `sys.excepthook` can stay. A prompt
+    # keeps them too, and runs on.
+    if not hasattr(sys, "ps1"):
+        _note_error(getattr(sys, "last_value", None))
+    library = _collector.library()
+    if library is not None:
+        library.gpuscope_hook_python_exits()
