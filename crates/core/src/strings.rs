@@ -9,17 +9,20 @@ use rayon::prelude::*;
 use crate::demangle::demangle;
 
 /// The words of `gpuscope_format::word` keep their ids here, so analyses compare against those.
+#[derive(Clone)]
 pub struct Strings {
     texts: Vec<Arc<str>>,
     ids: HashMap<Arc<str>, StrId>,
     demangled: Vec<StrId>,
+    /// How many of the texts have been through `demangle_new`.
+    tried: usize,
     bytes: usize,
 }
 
 impl Strings {
     pub(crate) fn new() -> Self {
         let (texts, ids, demangled) = Default::default();
-        let mut strings = Strings { texts, ids, demangled, bytes: 0 };
+        let mut strings = Strings { texts, ids, demangled, tried: 0, bytes: 0 };
         for word in word::ALL {
             strings.intern(word);
         }
@@ -42,10 +45,10 @@ impl Strings {
         Some(id)
     }
 
-    /// Adds the readable form of every mangled name.
-    pub(crate) fn demangle_all(&mut self) {
+    /// Adds the readable form of every mangled name that came since the last call.
+    pub(crate) fn demangle_new(&mut self) {
         // In blocks, so that the limit on text also bounds what is held in between.
-        for start in (0..self.texts.len()).step_by(1024) {
+        for start in (self.tried..self.texts.len()).step_by(1024) {
             let block = &self.texts[start..self.texts.len().min(start + 1024)];
             let readable: Vec<_> = block.par_iter().map(|text| demangle(text)).collect();
             for (index, text) in (start..).zip(readable) {
@@ -54,6 +57,7 @@ impl Strings {
                 }
             }
         }
+        self.tried = self.texts.len();
     }
 
     pub(crate) fn demangled(&self, id: StrId) -> StrId {

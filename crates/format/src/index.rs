@@ -64,7 +64,7 @@ pub struct Gap {
     pub bytes: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Index {
     pub version: u32,
     /// The file's size when it was indexed.

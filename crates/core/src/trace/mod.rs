@@ -59,23 +59,45 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Trace {
-    pub fn new(mut parts: Vec<Part>) -> Result<Trace> {
-        let mut strings = Strings::new();
-        let bad_strings: Vec<_> =
-            parts.iter_mut().map(|part| part.read_strings(&mut strings)).collect::<Result<_>>()?;
-        strings.demangle_all();
-        let mut opening = ranks::assign(&mut parts, &strings);
-        let mut bad_chunks = BTreeMap::new();
-        for (index, (part, bad)) in parts.iter().zip(bad_strings).enumerate() {
-            part.add_damage(&mut opening);
+impl Files {
+    fn add(&mut self, parts: Vec<Part>) -> Result<()> {
+        let first = self.parts.len();
+        let mut bad_strings = Vec::new();
+        for mut part in parts {
+            bad_strings.push(part.read_strings(&mut self.strings)?);
+            self.parts.push(part);
+        }
+        self.strings.demangle_new();
+        ranks::assign(&mut self.parts, &self.strings, &mut self.opening);
+        for ((index, part), bad) in self.parts.iter().enumerate().skip(first).zip(bad_strings) {
+            part.add_damage(&mut self.opening);
             for (position, cause) in bad {
                 let found = part.bad_chunk(&part.index.chunks[position], &cause);
-                bad_chunks.insert((index, position), (found, 1));
+                lock(&self.bad_chunks).insert((index, position), (found, 1));
             }
         }
-        let files = Arc::new(Files { parts, strings, opening, bad_chunks: Mutex::new(bad_chunks) });
-        Ok(Trace { files, view: View::new(Selection::ALL), control: Control::default() })
+        Ok(())
+    }
+}
+
+impl Trace {
+    pub fn new(parts: Vec<Part>) -> Result<Trace> {
+        let (opening, bad_chunks) = Default::default();
+        Trace::of(Files { parts: Vec::new(), strings: Strings::new(), opening, bad_chunks }, parts)
+    }
+
+    /// This trace with more parts. The ranks that it has already given stay as they are.
+    pub fn with(self, parts: Vec<Part>) -> Result<Trace> {
+        let Files { parts: known, strings, opening, bad_chunks } = &*self.files;
+        let (strings, opening) = (strings.clone(), opening.clone());
+        let bad_chunks = Mutex::new(lock(bad_chunks).clone());
+        Trace::of(Files { parts: known.clone(), strings, opening, bad_chunks }, parts)
+    }
+
+    fn of(mut files: Files, parts: Vec<Part>) -> Result<Trace> {
+        files.add(parts)?;
+        let (files, view) = (Arc::new(files), View::new(Selection::ALL));
+        Ok(Trace { files, view, control: Control::default() })
     }
 
     /// The part of this trace that is also in `selection`.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use gpuscope_format::schema::{counters, kernels, stacks};
 use gpuscope_format::{
@@ -28,9 +29,10 @@ pub(super) struct Place {
 }
 
 /// A native file, or the result of an import. [`crate::Trace::new`] joins parts.
+#[derive(Clone)]
 pub struct Part {
     pub(super) path: PathBuf,
-    pub(super) source: Box<dyn Source>,
+    pub(super) source: Arc<dyn Source>,
     pub(super) index: Index,
     pub(super) places: BTreeMap<Option<i64>, Place>,
     time_offset_ns: i64,
@@ -49,6 +51,7 @@ impl Part {
     pub fn new(path: PathBuf, source: Box<dyn Source>) -> Result<Part> {
         let index = Index::read(&*source).map_err(|error| Error::read(&path, error))?;
         let string_ids = (0..word::ALL.len() as u32).map(StrId).collect();
+        let source = source.into();
         Ok(Part { path, source, index, places: BTreeMap::new(), time_offset_ns: 0, string_ids })
     }
 

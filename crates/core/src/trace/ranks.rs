@@ -80,8 +80,8 @@ fn survey(parts: &[Part], strings: &Strings) -> Vec<Process> {
     processes.into_values().collect()
 }
 
-/// Fills in each part's `places`, and says where a rank had to be chosen.
-pub(super) fn assign(parts: &mut [Part], strings: &Strings) -> Diagnostics {
+/// Fills in the `places` of the parts that have none, and says where a rank had to be chosen.
+pub(super) fn assign(parts: &mut [Part], strings: &Strings, diagnostics: &mut Diagnostics) {
     let mut processes = survey(parts, strings);
     let mut telling = EVENT_TABLES.iter().fold(0, |bits, table| bits | 1 << table.id);
     if processes.iter().all(|process| process.tables & telling == 0) {
@@ -95,7 +95,13 @@ pub(super) fn assign(parts: &mut [Part], strings: &Strings) -> Diagnostics {
         peers.iter().all(|peer| !process.clashes(peer, telling))
     };
     let mut unplaced = Vec::new();
+    let placed = |process: &Process| parts[process.part].places.get(&process.declared);
     for process in &processes {
+        if let Some(place) = placed(process) {
+            ranks.entry(place.rank).or_default().push(process);
+        }
+    }
+    for process in processes.iter().filter(|process| placed(process).is_none()) {
         match process.declared.map(|rank| ranks.entry(rank).or_default()) {
             Some(peers) if fits(process, peers) => peers.push(process),
             _ => unplaced.push(process),
@@ -114,7 +120,6 @@ pub(super) fn assign(parts: &mut [Part], strings: &Strings) -> Diagnostics {
         chosen.push((process, rank));
     }
 
-    let mut diagnostics = Diagnostics::default();
     for (process, rank) in chosen {
         if ranks.len() > 1 && process.span.is_some() {
             let name = parts[process.part].name();
@@ -129,8 +134,7 @@ pub(super) fn assign(parts: &mut [Part], strings: &Strings) -> Diagnostics {
     for (&rank, peers) in &ranks {
         for (order, process) in (0..).zip(peers) {
             let place = Place { rank, stack_offset: order << 40 };
-            parts[process.part].places.insert(process.declared, place);
+            parts[process.part].places.entry(process.declared).or_insert(place);
         }
     }
-    diagnostics
 }
