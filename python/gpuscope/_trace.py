@@ -10,10 +10,11 @@ from gpuscope._energy import EnergyAnalyses
 from gpuscope._export import Exports
 from gpuscope._memory import MemoryAnalyses
 from gpuscope._time import TimeAnalyses
+from gpuscope._views import Views
 from gpuscope.errors import UsageError
 
 
-class Trace(TimeAnalyses, MemoryAnalyses, EnergyAnalyses, Exports):
+class Trace(TimeAnalyses, MemoryAnalyses, EnergyAnalyses, Views, Exports):
     """One or more recorded processes. Get one from `gpuscope.load` or `gpuscope.from_frames`.
 
     Tables are properties, and analyses are methods. Both read the files a chunk at a time.

@@ -16,6 +16,7 @@ mod sink;
 mod strings;
 pub mod threads;
 mod trace;
+pub mod view;
 
 pub use control::Control;
 pub use error::{Error, Result};

@@ -8,6 +8,7 @@ mod import;
 mod memory;
 mod run;
 mod trace;
+mod view;
 
 use std::num::NonZero;
 
@@ -49,11 +50,12 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arrow_out::FrameStream>()?;
     module.add_class::<trace::PyPart>()?;
     module.add_class::<trace::PyTrace>()?;
-    let submodules: [(&str, Register); 4] = [
+    let submodules: [(&str, Register); 5] = [
         ("energy", energy::register),
         ("export", export::register),
         ("importing", import::register),
         ("memory", memory::register),
+        ("view", view::register),
     ];
     let loaded = module.py().import("sys")?.getattr("modules")?;
     for (name, register) in submodules {

@@ -9,6 +9,7 @@ from . import energy as energy
 from . import export as export
 from . import importing as importing
 from . import memory as memory
+from . import view as view
 
 __all__ = [
     "DEBUG_BUILD",
@@ -23,6 +24,7 @@ __all__ = [
     "memory",
     "set_threads",
     "tables",
+    "view",
 ]
 
 DEBUG_BUILD: bool

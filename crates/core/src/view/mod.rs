@@ -1,0 +1,1 @@
+//! Reduces a trace to what a screen can show.

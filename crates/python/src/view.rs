@@ -1,0 +1,7 @@
+//! `gpuscope._core.view`.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}
