@@ -26,10 +26,23 @@ impl From<Part> for PyPart {
     }
 }
 
+impl PyPart {
+    pub fn take(&self) -> PyResult<Part> {
+        let part = self.0.lock().ok().and_then(|mut part| part.take());
+        part.ok_or_else(|| PyValueError::new_err("the part is already in a trace"))
+    }
+}
+
 #[pyclass(name = "Trace", module = "gpuscope._core", frozen)]
 pub struct PyTrace {
     trace: Trace,
     views: Arc<OnceLock<Arc<StringViews>>>,
+}
+
+impl From<Trace> for PyTrace {
+    fn from(trace: Trace) -> Self {
+        PyTrace { trace, views: Arc::default() }
+    }
 }
 
 impl PyTrace {
@@ -74,11 +87,8 @@ impl PyTrace {
 impl PyTrace {
     #[new]
     fn new(py: Python<'_>, parts: Vec<PyRef<'_, PyPart>>) -> PyResult<Self> {
-        let parts: Option<Vec<Part>> =
-            parts.iter().map(|part| part.0.lock().ok()?.take()).collect();
-        let parts = parts.ok_or_else(|| PyValueError::new_err("a part is already in a trace"))?;
-        let trace = run(py, &Control::default(), || Trace::new(parts))?;
-        Ok(PyTrace { trace, views: Arc::default() })
+        let parts = parts.iter().map(|part| part.take()).collect::<PyResult<_>>()?;
+        run(py, &Control::default(), || Trace::new(parts)).map(PyTrace::from)
     }
 
     fn select(
