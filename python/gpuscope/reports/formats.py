@@ -39,7 +39,8 @@ def _grid(section: Section, top: int | None) -> _Grid:
     if limit and frame.height > limit:
         notes.insert(0, f"{frame.height - limit:,} more rows: --top 0 shows all.")
         frame = frame.head(limit)
-    headings = section.columns or {name: name.replace("_", " ") for name in frame.columns}
+    plain = {name: name.replace("_", " ") for name in frame.columns}
+    headings = plain if section.columns is None else section.columns
     # A column of nothing but unknowns only takes room.
     names = [n for n in headings if n in frame.columns and frame[n].null_count() < frame.height]
 
@@ -50,10 +51,15 @@ def _grid(section: Section, top: int | None) -> _Grid:
 
     return _Grid(
         headings=[text.printable(headings[name]) for name in names],
-        rows=[list(map(show, names, row)) for row in frame.select(names).iter_rows()],
+        rows=[list(map(show, names, row)) for row in frame.select(names).iter_rows() if row],
         numeric=[frame.schema[name].is_numeric() for name in names],
         notes=notes,
     )
+
+
+def _shown(sections: Sequence[Section]) -> list[Section]:
+    """Scripts get every section. People get those that have something to say."""
+    return [section for section in sections if section.notes or not section.frame.is_empty()]
 
 
 def _widths(grid: _Grid, room: int) -> list[int]:
@@ -98,7 +104,7 @@ def as_text(section: Section, width: int, top: int | None = None) -> Text:
 def write_table(sections: Sequence[Section], top: int | None) -> None:
     console = Console(highlight=False)
     width = console.width if console.is_terminal else shutil.get_terminal_size((_PIPED_WIDTH, 0))[0]
-    blocks = Text("\n\n").join(as_text(section, width, top) for section in sections)
+    blocks = Text("\n\n").join(as_text(section, width, top) for section in _shown(sections))
     if console.is_terminal:
         console.print(blocks, soft_wrap=True)
     else:
@@ -110,7 +116,7 @@ def write_markdown(sections: Sequence[Section], top: int | None) -> None:
         return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", cell)
 
     blocks = []
-    for section in sections:
+    for section in _shown(sections):
         grid = _grid(section, top)
         blocks.append(f"## {escape(text.printable(section.title))}")
         if grid.rows:
