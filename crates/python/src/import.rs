@@ -2,19 +2,58 @@
 
 use std::path::PathBuf;
 
-use gpuscope_core::{Control, import};
+use gpuscope_core::Control;
+use gpuscope_core::import::{self, Input, Options};
 use pyo3::prelude::*;
 
-use crate::run::run;
-use crate::trace::PyPart;
+use crate::run::{run, to_python};
+use crate::trace::{PyPart, PyTrace};
 
-/// Opens one file of any known format.
+#[derive(FromPyObject)]
+enum PyInput<'py> {
+    Part(PyRef<'py, PyPart>),
+    /// A path, its name in messages, and whether it may be passed over.
+    File(PathBuf, PathBuf, bool),
+}
+
+/// Opens files of any known format, and parts that are open already, as one trace.
 #[pyfunction]
-fn open_file(py: Python<'_>, path: PathBuf) -> PyResult<PyPart> {
+fn load(
+    py: Python<'_>,
+    inputs: Vec<PyInput<'_>>,
+    timezone: Option<&str>,
+    interval_ms: Option<f64>,
+) -> PyResult<PyTrace> {
+    let options = Options::new(timezone, interval_ms).map_err(to_python)?;
+    let convert = |input| match input {
+        PyInput::Part(part) => part.take().map(Input::Part),
+        PyInput::File(path, name, optional) => Ok(Input::File { path, name, optional }),
+    };
+    let inputs = inputs.into_iter().map(convert).collect::<PyResult<_>>()?;
     let control = Control::default();
-    run(py, &control, || import::open(&path, &control)).map(PyPart::from)
+    run(py, &control, || import::load(inputs, &options, &control)).map(PyTrace::from)
+}
+
+/// If a file is a report that only NVIDIA's tools read, puts it in `folder` for them.
+#[pyfunction]
+fn stage_report(
+    py: Python<'_>,
+    path: PathBuf,
+    name: PathBuf,
+    folder: PathBuf,
+) -> PyResult<PathBuf> {
+    let control = Control::default();
+    run(py, &control, || import::stage_report(&path, &name, &folder, &control))
+}
+
+/// Whether a file is such a report.
+#[pyfunction]
+fn is_report(py: Python<'_>, path: PathBuf) -> bool {
+    py.detach(|| import::is_report(&path))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(open_file, module)?)
+    module.add_function(wrap_pyfunction!(load, module)?)?;
+    module.add_function(wrap_pyfunction!(is_report, module)?)?;
+    module.add_function(wrap_pyfunction!(stage_report, module)?)
 }

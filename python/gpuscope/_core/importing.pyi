@@ -1,7 +1,14 @@
-from os import PathLike
+from collections.abc import Sequence
+from pathlib import Path
 
-from . import Part
+from . import Part, Trace
 
-__all__ = ["open_file"]
+__all__ = ["is_report", "load", "stage_report"]
 
-def open_file(path: str | PathLike[str]) -> Part: ...
+def load(
+    inputs: Sequence[Part | tuple[Path, Path, bool]],
+    timezone: str | None,
+    interval_ms: float | None,
+) -> Trace: ...
+def is_report(path: Path) -> bool: ...
+def stage_report(path: Path, name: Path, folder: Path) -> Path: ...

@@ -6,8 +6,20 @@ from typing import Any
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options to a command that reads traces."""
+    group = parser.add_argument_group("logs of nvidia-smi and dcgmi")
+    group.add_argument(
+        "--timezone",
+        metavar="ZONE",
+        help="the zone of a log's timestamps: UTC, UTC-08:00, Europe/Berlin or local",
+    )
+    group.add_argument(
+        "--interval-ms",
+        type=float,
+        metavar="MS",
+        help="the time between the readings of a log that has no timestamps",
+    )
 
 
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments for `gpuscope.load`."""
-    return {}
+    return {"timezone": args.timezone, "interval_ms": args.interval_ms}

@@ -1,10 +1,200 @@
-//! Reads files of any known format into parts of a trace.
+//! Reads files of any known format into a trace.
+//!
+//! An importer reads a [`Source`] into a [`Sink`]. It fails with an `io::Error` that gives only the
+//! cause, and the file's name is added here.
 
-use std::path::Path;
+mod decimal;
+mod detect;
+mod kineto;
+mod ncu;
+mod notes;
+mod nsys;
+mod power;
+mod snapshot;
+mod source;
+mod text;
 
-use crate::{Control, Part, Result};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-/// Opens a file, whose format is known by its content.
-pub fn open(path: &Path, _control: &Control) -> Result<Part> {
-    Part::open(path)
+use gpuscope_format::word;
+use rayon::prelude::*;
+
+use self::detect::{Format, detect};
+pub use self::power::Options;
+use self::source::Source;
+use crate::{Control, Error, Part, Result, Sink, Trace};
+
+pub enum Input {
+    /// `name` is for messages. A file that is `optional` is passed over if its format is unknown.
+    File {
+        path: PathBuf,
+        name: PathBuf,
+        optional: bool,
+    },
+    Bytes {
+        bytes: Vec<u8>,
+        name: PathBuf,
+    },
+    Part(Part),
+}
+
+enum Opened {
+    Part(Part),
+    /// A log waits for the trace whose clock it will take.
+    Log(power::Log),
+    PassedOver(PathBuf, io::Error),
+}
+
+/// Opens the inputs as one trace.
+pub fn load(mut inputs: Vec<Input>, options: &Options, control: &Control) -> Result<Trace> {
+    control.expect(inputs.iter().map(Input::size).sum());
+    let (mut parts, mut logs, mut passed_over) = (Vec::new(), Vec::new(), Vec::new());
+    while !inputs.is_empty() {
+        // A few at a time: a thread that waits inside one import would otherwise start another.
+        let wave = inputs.par_drain(..inputs.len().min(rayon::current_num_threads()));
+        for opened in wave.map(|input| input.open(control)).collect::<Vec<_>>() {
+            match opened? {
+                Opened::Part(part) => parts.push(part),
+                Opened::Log(log) => logs.push(log),
+                Opened::PassedOver(path, why) => passed_over.push((path, why)),
+            }
+        }
+    }
+    let only_logs = parts.is_empty();
+    if let Some((path, why)) = passed_over.first() {
+        if only_logs && logs.is_empty() {
+            return Err(Error::read(path, why));
+        }
+        let mut sink = Sink::new(path.parent().unwrap_or(path), control);
+        for (path, why) in &passed_over {
+            sink.diagnostic(
+                word::WARNING,
+                "file-skipped",
+                1,
+                &format!("{} was skipped: {why}", path.display()),
+            );
+        }
+        parts.push(sink.finish()?);
+    }
+    if only_logs {
+        parts.splice(..0, power::import(logs, None, options)?);
+        return Trace::new(parts);
+    }
+    let trace = Trace::new(parts)?;
+    if logs.is_empty() {
+        return Ok(trace);
+    }
+    let logs = power::import(logs, Some(&trace), options)?;
+    trace.with(logs)
+}
+
+impl Input {
+    fn size(&self) -> u64 {
+        match self {
+            Input::File { path, .. } => path.metadata().map_or(0, |found| found.len()),
+            Input::Bytes { bytes, .. } => bytes.len() as u64,
+            Input::Part(_) => 0,
+        }
+    }
+
+    fn open(self, control: &Control) -> Result<Opened> {
+        let (source, name, optional) = match self {
+            Input::Part(part) => return Ok(Opened::Part(part)),
+            Input::Bytes { bytes, name } => {
+                (Source::new(Arc::new(bytes), name.clone(), control), name, false)
+            }
+            Input::File { path, name, optional } => {
+                (Source::open(&path, name.clone(), control), name, optional)
+            }
+        };
+        source.and_then(import).or_else(|error| match error.kind() {
+            io::ErrorKind::Unsupported if optional => Ok(Opened::PassedOver(name, error)),
+            _ => Err(named(&name, control, error)),
+        })
+    }
+}
+
+/// The error for "not a trace", as opposed to "a trace that cannot be read".
+fn foreign(cause: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, cause.into())
+}
+
+fn named(name: &Path, control: &Control, error: io::Error) -> Error {
+    match (control.check(), error.downcast::<Error>()) {
+        (Err(error), _) | (_, Ok(error)) => error,
+        (_, Err(error)) => Error::read(name, error),
+    }
+}
+
+fn import(source: Source) -> io::Result<Opened> {
+    let format = detect(&source.head).map_err(|error| match source.has_broken_gzip() {
+        true => io::Error::other(
+            "its gzip stream is cut or corrupt, and what comes before the break is not a trace",
+        ),
+        false => error,
+    })?;
+    let mut sink = source.sink();
+    match format {
+        Format::Native => {
+            let part = Part::new(source.name.clone(), source.seekable()?);
+            return part.map(Opened::Part).map_err(io::Error::other);
+        }
+        Format::PowerLog(layout) => return power::Log::open(source, layout).map(Opened::Log),
+        Format::Kineto(start) => {
+            let mut text = source.text()?;
+            io::copy(&mut text.by_ref().take(start as u64), &mut io::sink())?;
+            kineto::import(text, &mut sink, kineto::STRETCH_BYTES)?;
+        }
+        Format::Snapshot => {
+            snapshot::import(source.binary(), &mut sink).map_err(io::Error::other)?
+        }
+        Format::Sqlite => nsys::import(&source, &mut sink)?,
+        Format::NcuCsv => ncu::import(&source, &mut sink)?,
+        Format::NsysReport | Format::NcuReport => {
+            return Err(io::Error::other(
+                "only NVIDIA's tools read such a report; export it first",
+            ));
+        }
+    }
+    finish(&source, sink).map(Opened::Part)
+}
+
+fn finish(source: &Source, mut sink: Sink) -> io::Result<Part> {
+    let message = "the gzip stream is cut or corrupt; everything before the break was read";
+    sink.note(word::WARNING, "bad-gzip", source.has_broken_gzip().into(), message);
+    sink.finish().map_err(io::Error::other)
+}
+
+/// Whether a file is a report that only NVIDIA's tools read. [`load`] says why one is unreadable.
+pub fn is_report(path: &Path) -> bool {
+    let source = Source::open(path, path.into(), &Control::default());
+    let format = source.ok().and_then(|source| detect::by_magic(&source.head));
+    matches!(format, Some(Format::NsysReport | Format::NcuReport))
+}
+
+/// Puts a report in `folder` as its tool wants it: unzipped, and with the right extension.
+pub fn stage_report(path: &Path, name: &Path, folder: &Path, control: &Control) -> Result<PathBuf> {
+    let stage = || {
+        let source = Source::open(path, name.into(), control)?;
+        let staged = folder.join(match detect::by_magic(&source.head) {
+            Some(Format::NcuReport) => "report.ncu-rep",
+            _ => "report.nsys-rep",
+        });
+        match source.is_zipped() {
+            true => source.unzip_into(&mut std::fs::File::create(&staged)?)?,
+            false => std::os::unix::fs::symlink(std::path::absolute(path)?, &staged)?,
+        }
+        Ok(staged)
+    };
+    stage().map_err(|error| named(name, control, error))
+}
+
+/// Reads Kineto JSON in stretches of any size, so that small inputs cross many of their borders.
+#[doc(hidden)]
+pub fn kineto_in_stretches(json: &[u8], stretch_bytes: usize) -> Result<Trace> {
+    let mut sink = Sink::new("json", &Control::default());
+    kineto::import(json, &mut sink, stretch_bytes).map_err(|error| sink.error(error))?;
+    Trace::new(vec![sink.finish()?])
 }

@@ -1,0 +1,119 @@
+//! Knows a format by the start of its content. A file's name plays no part.
+
+use std::io::{self, Read};
+
+use gpuscope_format::MAGIC;
+
+use super::text::lines::decoded;
+use super::text::table::Table;
+use super::{foreign, kineto, ncu, power, snapshot};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Native,
+    /// The document starts after this many bytes of text.
+    Kineto(usize),
+    Snapshot,
+    Sqlite,
+    NcuCsv,
+    PowerLog(power::Layout),
+    /// Only NVIDIA's own tools read these two.
+    NsysReport,
+    NcuReport,
+}
+
+const KNOWN: &str = "gpuscope reads its own traces, PyTorch profiler JSON and memory snapshots, Nsight Systems \
+                     and Nsight Compute reports and exports, and logs of nvidia-smi and dcgmi";
+
+/// Other things that people hand to a profiler: where their magic is, the magic, and what to say.
+const OTHERS: [(usize, &[u8], &str); 9] = [
+    (
+        0,
+        b"PAR1",
+        "it is one Parquet file; open the folder that holds kernels.parquet and the other tables",
+    ),
+    (
+        0,
+        b"PK\x03\x04",
+        "it is a zip archive, such as a workbook or a checkpoint; unpack it, or save it as CSV",
+    ),
+    (
+        0,
+        b"\x28\xb5\x2f\xfd",
+        "it is compressed with zstd; unpack it first (only gzip is read directly)",
+    ),
+    (0, b"\xfd7zXZ\0", "it is compressed with xz; unpack it first (only gzip is read directly)"),
+    (4, b"1AY&SY", "it is compressed with bzip2; unpack it first (only gzip is read directly)"),
+    (257, b"ustar", "it is a tar archive; unpack it first, and open the folder"),
+    (
+        0,
+        b"\x89HDF",
+        "it is an HDF5 file; from Nsight Systems, export with `nsys export --type sqlite`",
+    ),
+    (0, b"\x7fELF", "it is a program, not a trace; record it with `gpuscope record -- PROGRAM`"),
+    (
+        0,
+        b"version https://git-lfs",
+        "it is a Git LFS pointer; fetch the real file with `git lfs pull`",
+    ),
+];
+
+pub const NVPROF: &str = "it is a profile from nvprof or the Visual Profiler, which gpuscope does not read; \
+                          record the job with `gpuscope record` or Nsight Systems";
+
+pub fn by_magic(head: &[u8]) -> Option<Format> {
+    let magics = [
+        (&MAGIC[..], Format::Native),
+        (b"SQLite format 3\0", Format::Sqlite),
+        (b"NVIDIA Tegra Profiler Report", Format::NsysReport),
+        (b"NVR\0", Format::NcuReport),
+    ];
+    magics.into_iter().find(|(magic, _)| head.starts_with(magic)).map(|(_, format)| format)
+}
+
+pub fn detect(head: &[u8]) -> io::Result<Format> {
+    if let Some(format) = by_magic(head) {
+        return Ok(format);
+    }
+    // The native reader has the better words for a file that ends inside its magic.
+    if !head.is_empty() && MAGIC.starts_with(head) {
+        return Ok(Format::Native);
+    }
+    if snapshot::sniff(head) {
+        return Ok(Format::Snapshot);
+    }
+    let has_magic = |at: usize, magic| head.get(at..).is_some_and(|rest| rest.starts_with(magic));
+    if let Some((.., cause)) = OTHERS.iter().find(|(at, magic, _)| has_magic(*at, magic)) {
+        return Err(foreign(*cause));
+    }
+    let mut text = Vec::new();
+    decoded(head)?.read_to_end(&mut text)?;
+    if let Some(start) = kineto::sniff(&text) {
+        return Ok(Format::Kineto(start));
+    }
+    if Table::find(&text[..], ncu::score)?.is_some() {
+        return Ok(Format::NcuCsv);
+    }
+    if let Some(layout) = power::sniff(&text)? {
+        return Ok(Format::PowerLog(layout));
+    }
+    Err(foreign(why_not(&text)))
+}
+
+fn why_not(text: &[u8]) -> String {
+    let has = |part: &str| memchr::memmem::find(text, part.as_bytes()).is_some();
+    if text.trim_ascii().is_empty() {
+        "it is empty".into()
+    } else if has("NVPROF is profiling") || has("== Profiling result:") {
+        NVPROF.into()
+    } else if has("==PROF==") || has("Section: GPU Speed Of Light") {
+        "it is the output of Nsight Compute, but holds no CSV table; run ncu with --csv".into()
+    } else if has("Total Time (ns)") {
+        "it is a summary from `nsys stats`; open the .nsys-rep or .sqlite file that it came from"
+            .into()
+    } else if has("NVIDIA-SMI") {
+        format!("it is nvidia-smi's overview, not a log; record one with `{}`", power::COMMAND)
+    } else {
+        format!("it is not a gpuscope trace, nor in another known format. {KNOWN}")
+    }
+}

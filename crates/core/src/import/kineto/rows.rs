@@ -1,0 +1,269 @@
+//! From events to rows. This runs on many threads, so names stay text until the rows are written.
+
+use std::borrow::Cow;
+
+use gpuscope_format::schema::{api_calls, copies, kernels, memory_events, ranges};
+use gpuscope_format::{StrId, word};
+
+use super::event::Event;
+use super::json::Scalar;
+use crate::Sink;
+use crate::import::decimal::scaled;
+use crate::import::notes::{Note, Notes};
+
+/// CUPTI reports a start of 0 for work that it failed to time, which then seems to last decades.
+const LONGEST_EVENT_NS: i64 = 365 * 86_400 * 1_000_000_000;
+
+pub const REPAIRED: Note = Note::warning(
+    "repaired-text",
+    "events with invalid UTF-8, raw control characters, or unescaped quotes or backslashes were repaired",
+);
+const TEXT_TIME: Note =
+    Note::info("text-timestamp", "timestamps written as strings were read as numbers");
+const NO_TIME: Note = Note::warning(
+    "zero-time",
+    "events whose ts and dur are both 0 were never timed, and were skipped",
+);
+const BAD_TIME: Note =
+    Note::warning("bad-time", "events whose ts or dur is missing, negative or absurd were skipped");
+const NO_NAME: Note = Note::warning("no-name", "events with no name are listed as (unknown)");
+const BAD_COPY: Note =
+    Note::warning("unknown-copy", "copies whose name gives no direction are listed as d2d");
+const BAD_MEMORY: Note =
+    Note::warning("bad-memory-event", "memory events with no size were skipped");
+const NOT_WORK: Note = Note::info(
+    "not-imported",
+    "waits, profiler overhead and GPU-side copies of annotations are not GPU work, and were left out",
+);
+const UNKNOWN: Note = Note::info(
+    "unknown-event",
+    "events of a category or phase that gpuscope has no table for were left out",
+);
+
+enum Row {
+    Kernel(Box<kernels::Row>),
+    Copy(Box<copies::Row>),
+    Memory(Box<memory_events::Row>),
+    Call(api_calls::Row),
+    Range(ranges::Row),
+}
+
+enum Category {
+    Kernel,
+    Copy,
+    Memset,
+    Call,
+    Range(StrId),
+}
+
+/// What a stretch of events gave.
+#[derive(Default)]
+pub struct Rows<'a> {
+    rows: Vec<(Row, Cow<'a, str>)>,
+    pub notes: Notes,
+    /// The latest start of any row, on the file's own clock.
+    pub latest_ns: i64,
+    pub pid: Option<i64>,
+}
+
+impl<'a> Rows<'a> {
+    /// `repaired` says that the event could be scanned only by guessing where its strings end.
+    pub fn add(&mut self, event: &Event<'a>, mut repaired: bool) {
+        let name = event.name.unwrap_or_default();
+        let row = match (event.phase, name.raw) {
+            (Some(b'X'), _) => self.span(event, name.raw),
+            (Some(b'i' | b'I'), b"[memory]" | b"[OutOfMemory]") => {
+                self.memory(event, name.raw == b"[memory]")
+            }
+            // Flows repeat the correlation ids, and the rest only labels the viewer's rows.
+            (Some(b's' | b't' | b'f' | b'M' | b'i' | b'I'), _) => None,
+            _ => self.skip(UNKNOWN),
+        };
+        if let Some(row) = row {
+            let (mut text, damaged) = name.text();
+            repaired |= damaged;
+            if name.is_null() {
+                self.notes.add(NO_NAME);
+                text = word::ALL[word::UNKNOWN.0 as usize].into();
+            }
+            self.rows.push((row, text));
+        }
+        self.notes.add_many(REPAIRED, repaired.into());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    pub fn write(&self, sink: &mut Sink) {
+        for (row, name) in &self.rows {
+            match row {
+                Row::Kernel(row) => {
+                    let name = sink.intern(name);
+                    sink.push(kernels::Row { name, ..**row });
+                }
+                Row::Call(row) => {
+                    let name = sink.intern(name);
+                    sink.push(api_calls::Row { name, ..*row });
+                }
+                Row::Range(row) => {
+                    let name = sink.intern(name);
+                    sink.push(ranges::Row { name, ..*row });
+                }
+                Row::Copy(row) => sink.push(**row),
+                Row::Memory(row) => sink.push(**row),
+            }
+        }
+    }
+
+    fn skip<T>(&mut self, why: Note) -> Option<T> {
+        self.notes.add(why);
+        None
+    }
+
+    fn start(&mut self, event: &Event) -> Option<i64> {
+        self.notes.add_many(TEXT_TIME, (event.ts.quoted || event.dur.quoted).into());
+        let start = scaled(event.ts.raw, 3).or_else(|| self.skip(BAD_TIME))?;
+        self.latest_ns = self.latest_ns.max(start);
+        Some(start)
+    }
+
+    fn span(&mut self, event: &Event, name: &[u8]) -> Option<Row> {
+        let category = category(event.category, name).map_err(|why| self.notes.add(why)).ok()?;
+        let start_ns = self.start(event)?;
+        let end_ns = match scaled(event.dur.raw, 3) {
+            Some(0) if start_ns == 0 => return self.skip(NO_TIME),
+            Some(duration @ 0..LONGEST_EVENT_NS) => start_ns.saturating_add(duration),
+            _ => return self.skip(BAD_TIME),
+        };
+        let args = &event.args;
+        let correlation = args.correlation;
+        let device = || args.device.or_else(|| id(event.pid));
+        let stream = || args.stream.or_else(|| id(event.tid));
+        let graph = args.graph.filter(|&graph| graph != 0);
+        let copy = |kind, pageable| {
+            let size_bytes = args.bytes.filter(|&bytes| bytes >= 0);
+            let (device, stream) = (device(), stream());
+            Row::Copy(Box::new(copies::Row {
+                start_ns,
+                end_ns,
+                kind,
+                size_bytes,
+                device,
+                stream,
+                correlation,
+                pageable,
+                graph,
+            }))
+        };
+        Some(match category {
+            Category::Kernel => {
+                let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) =
+                    (args.grid, args.block);
+                Row::Kernel(Box::new(kernels::Row {
+                    start_ns,
+                    end_ns,
+                    device: device(),
+                    stream: stream(),
+                    correlation,
+                    grid_x,
+                    grid_y,
+                    grid_z,
+                    block_x,
+                    block_y,
+                    block_z,
+                    registers: args.registers,
+                    shared_memory_bytes: args.shared_memory,
+                    graph,
+                    ..Default::default()
+                }))
+            }
+            Category::Memset => copy(word::SET, None),
+            Category::Copy => {
+                let has = |text: &str| memchr::memmem::find(name, text.as_bytes()).is_some();
+                let kind = direction(has).or_else(|| self.skip(BAD_COPY)).unwrap_or(word::D2D);
+                let known = has("Pinned") || has("(Device -> Device)");
+                copy(kind, if has("Pageable") { Some(true) } else { known.then_some(false) })
+            }
+            Category::Call => {
+                self.pid = self.pid.or_else(|| id(event.pid));
+                Row::Call(api_calls::Row {
+                    start_ns,
+                    end_ns,
+                    thread: id(event.tid),
+                    correlation,
+                    ..Default::default()
+                })
+            }
+            Category::Range(kind) => Row::Range(ranges::Row {
+                start_ns,
+                end_ns,
+                thread: id(event.tid),
+                kind: Some(kind),
+                ..Default::default()
+            }),
+        })
+    }
+
+    fn memory(&mut self, event: &Event, succeeded: bool) -> Option<Row> {
+        let args = &event.args;
+        let time_ns = self.start(event)?;
+        let bytes = args.bytes.or_else(|| self.skip(BAD_MEMORY))?;
+        let on_host = args.device_type == Some(0);
+        Some(Row::Memory(Box::new(memory_events::Row {
+            time_ns,
+            action: match (succeeded, bytes) {
+                (false, _) => word::OOM,
+                (true, 0..) => word::ALLOC,
+                (true, _) => word::FREE,
+            },
+            address: args.address.filter(|_| succeeded),
+            size_bytes: Some(bytes.saturating_abs()),
+            device: args.device.filter(|&device| !on_host && device >= 0),
+            layer: Some(if on_host { word::HOST } else { word::PYTORCH }),
+            thread: id(event.tid),
+            total_allocated_bytes: args.total_allocated.filter(|&bytes| bytes >= 0),
+            total_reserved_bytes: args.total_reserved.filter(|&bytes| bytes >= 0),
+            ..Default::default()
+        })))
+    }
+}
+
+fn category(category: &[u8], name: &[u8]) -> Result<Category, Note> {
+    Ok(match category {
+        b"kernel" | b"Kernel" => Category::Kernel,
+        b"gpu_memcpy" | b"Memcpy" => Category::Copy,
+        b"gpu_memset" | b"Memset" => Category::Memset,
+        b"cuda_runtime" | b"cuda_driver" | b"Runtime" | b"hip_runtime" => Category::Call,
+        b"user_annotation" => Category::Range(word::ANNOTATION),
+        // Older versions file annotations under the operators.
+        b"cpu_op" | b"Operator" if name.starts_with(b"ProfilerStep#") => {
+            Category::Range(word::ANNOTATION)
+        }
+        b"cpu_op" | b"Operator" => Category::Range(word::OPERATOR),
+        b"python_function" if name.starts_with(b"nn.Module: ") => Category::Range(word::MODULE),
+        b"python_function" => Category::Range(word::PYTHON),
+        b"cuda_sync" | b"gpu_user_annotation" | b"overhead" | b"Trace" => return Err(NOT_WORK),
+        _ => return Err(UNKNOWN),
+    })
+}
+
+fn direction(has: impl Fn(&str) -> bool) -> Option<StrId> {
+    // `A` is a CUDA array, which is on the device. The long forms are ROCm's.
+    let spellings: [(StrId, &[&str]); 5] = [
+        (word::H2D, &["HtoD", "HtoA", "HostToDevice", "H2D"]),
+        (word::D2H, &["DtoH", "AtoH", "DeviceToHost", "D2H"]),
+        (word::D2D, &["DtoD", "AtoA", "AtoD", "DtoA", "DeviceToDevice", "D2D"]),
+        (word::P2P, &["PtoP", "P2P"]),
+        (word::H2H, &["HtoH", "HostToHost", "H2H"]),
+    ];
+    spellings
+        .into_iter()
+        .find(|(_, texts)| texts.iter().any(|text| has(text)))
+        .map(|(kind, _)| kind)
+}
+
+/// A `pid` or `tid`: `7`, `"7"` or `"stream 7"`.
+fn id(value: Scalar) -> Option<i64> {
+    scaled(value.raw.strip_prefix(b"stream ").unwrap_or(value.raw), 0)
+}

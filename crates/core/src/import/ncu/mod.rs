@@ -1,0 +1,232 @@
+//! Nsight Compute's CSV: the details page, a row per metric, and the raw page, a column per metric.
+
+mod units;
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+
+use gpuscope_format::schema::{counters, devices};
+
+use super::notes::{BAD_ROW, GUESSED_NUMBER, Note, Notes};
+use super::source::Source;
+use super::text::number::{Locale, integer};
+use super::text::table::{Row, Table, simplified};
+use crate::Sink;
+
+const RULES: Note = Note::info(
+    "not-imported",
+    "the advice of Nsight Compute's rules is not a metric, and was left out",
+);
+const NO_UNITS: Note =
+    Note::warning("no-units", "the row of units is missing, so values are as the file has them");
+const NO_METRICS: Note = Note::warning("no-events", "the table holds no metrics");
+
+/// How much a row looks like the header.
+pub fn score(cells: &[String]) -> usize {
+    let has = |name| cells.iter().any(|cell| simplified(cell) == name);
+    usize::from(has("kernelname") && (has("id") || has("metricvalue")))
+}
+
+pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
+    let mut locale = Locale::default();
+    Page::open(source.preview()?)?.visit(|metric| locale.observe(metric.number()))?;
+
+    let mut gpus: BTreeMap<i64, devices::Row> = BTreeMap::new();
+    let (mut count, mut guessed) = (0, 0);
+    let mut notes = Page::open(source.text()?)?.visit(|metric| {
+        let (unit, exponent) = units::base(metric.unit);
+        let number = locale.read(metric.number(), exponent, exponent == 0 && unit != "%");
+        let mut optional = |text: &str| (!text.is_empty()).then(|| sink.intern(text));
+        let (section, unit) = (optional(metric.section), optional(&unit));
+        let text = optional(if number.is_some() { "" } else { metric.value });
+        let row = counters::Row {
+            launch: metric.launch,
+            name: sink.intern(metric.kernel),
+            metric: sink.intern(metric.name),
+            value: number.map(|number| number.value),
+            section,
+            unit,
+            text,
+            device: metric.device,
+            correlation: None,
+        };
+        sink.push(row);
+        if let Some(device) = metric.device {
+            describe(
+                gpus.entry(device).or_insert(devices::Row { device, ..Default::default() }),
+                &metric,
+                &row,
+            );
+        }
+        count += 1;
+        guessed += i64::from(number.is_some_and(|number| number.guessed));
+    })?;
+    gpus.into_values().for_each(|row| sink.push(row));
+    notes.add_many(GUESSED_NUMBER, guessed);
+    notes.add_many(NO_METRICS, (count == 0).into());
+    notes.write(sink);
+    sink.metadata("source", "ncu");
+    Ok(())
+}
+
+/// Fills in what a metric says of the GPU itself.
+fn describe(gpu: &mut devices::Row, metric: &Metric, row: &counters::Row) {
+    if gpu.compute_major.is_none() {
+        let (major, minor) =
+            metric.capability.split_once(['.', ',']).unwrap_or((metric.capability, "0"));
+        gpu.compute_major = major.parse().ok();
+        gpu.compute_minor = gpu.compute_major.and(minor.parse().ok());
+    }
+    let value = row.value.map(|value| value as i64);
+    match metric.name.strip_prefix("device__attribute_").unwrap_or(metric.name) {
+        "display_name" => gpu.name = row.text,
+        "total_memory" => gpu.memory_bytes = value,
+        "compute_capability_major" => gpu.compute_major = value,
+        "compute_capability_minor" => gpu.compute_minor = value,
+        "multiprocessor_count" | "# SMs" => gpu.sm_count = value,
+        "max_threads_per_multiprocessor" => gpu.threads_per_sm = value,
+        "max_blocks_per_multiprocessor" => gpu.blocks_per_sm = value,
+        "max_registers_per_multiprocessor" => gpu.registers_per_sm = value,
+        "max_shared_memory_per_multiprocessor" => gpu.shared_memory_per_sm_bytes = value,
+        "l2_cache_size" => gpu.l2_bytes = value,
+        "max_gpu_frequency_khz" => gpu.max_sm_clock_mhz = value.map(|khz| khz / 1000),
+        _ => {}
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Metric<'a> {
+    launch: i64,
+    kernel: &'a str,
+    device: Option<i64>,
+    capability: &'a str,
+    section: &'a str,
+    name: &'a str,
+    unit: &'a str,
+    value: &'a str,
+}
+
+impl Metric<'_> {
+    /// The value without the list that `--print-metric-instances` puts after it.
+    fn number(&self) -> &str {
+        self.value.split_once(" (").map_or(self.value, |(total, _)| total)
+    }
+}
+
+struct Page<R> {
+    table: Table<R>,
+    names: Vec<String>,
+    notes: Notes,
+    /// Appended runs each count their launches from 0, so later ones are moved past the earlier.
+    first_launch: i64,
+    next_launch: i64,
+    repeats: u64,
+}
+
+impl<R: Read> Page<R> {
+    fn open(input: R) -> io::Result<Self> {
+        let table = Table::find(input, score)?
+            .ok_or_else(|| io::Error::other("it has no table of metrics"))?;
+        let names = table.header.iter().map(|name| simplified(name)).collect();
+        Ok(Page {
+            table,
+            names,
+            notes: Notes::default(),
+            first_launch: 0,
+            next_launch: 0,
+            repeats: 0,
+        })
+    }
+
+    fn column(&self, name: &str) -> Option<usize> {
+        self.names.iter().position(|column| column == name)
+    }
+
+    fn visit(mut self, mut each: impl FnMut(Metric)) -> io::Result<Notes> {
+        let [id, kernel, device, capability, section, name, unit, value] = [
+            "id",
+            "kernelname",
+            "device",
+            "cc",
+            "sectionname",
+            "metricname",
+            "metricunit",
+            "metricvalue",
+        ]
+        .map(|name| self.column(name));
+        let raw = match (id, name, value) {
+            (None, ..) => {
+                return Err(io::Error::other("its table has no ID column to tell launches apart"));
+            }
+            (_, Some(_), Some(_)) => Vec::new(),
+            _ => self.raw_columns()?,
+        };
+        let needed = raw.last().copied().max(value).max(name).unwrap_or(0);
+        let mut units: Option<Row> = None;
+        while let Some(row) = self.table.next()? {
+            if row.cells[0].starts_with("==") {
+                continue;
+            }
+            if !raw.is_empty() && row.cell(id).is_empty() && row.cell(kernel).is_empty() {
+                units = Some(row);
+                continue;
+            }
+            let whole =
+                row.cells.len() > needed + usize::from(row.torn) && !row.cell(kernel).is_empty();
+            let Some(launch) = integer(row.cell(id)).filter(|&id| whole && id >= 0) else {
+                self.notes.add(BAD_ROW);
+                continue;
+            };
+            let metric = Metric {
+                launch: self.renumber(launch),
+                kernel: row.cell(kernel),
+                device: integer(row.cell(device)),
+                capability: row.cell(capability),
+                section: row.cell(section),
+                name: row.cell(name),
+                unit: row.cell(unit),
+                value: row.cell(value),
+            };
+            match (raw.is_empty(), metric.name.is_empty()) {
+                (true, true) => self.notes.add(RULES),
+                (true, false) => each(metric),
+                (false, _) => self.notes.add_many(NO_UNITS, units.is_none().into()),
+            }
+            for &column in &raw {
+                let unit = units.as_ref().map_or("", |units| units.cell(Some(column)));
+                each(Metric {
+                    name: &self.table.header[column],
+                    unit,
+                    value: &row.cells[column],
+                    ..metric
+                });
+            }
+        }
+        Ok(self.notes)
+    }
+
+    /// The columns of a raw page that hold metrics. No other column has such a name.
+    fn raw_columns(&self) -> io::Result<Vec<usize>> {
+        let is_metric =
+            |name: &str| !name.contains(' ') && (name.contains('_') || name.contains('.'));
+        let columns = self.table.header.iter().enumerate();
+        let columns: Vec<usize> =
+            columns.filter(|(_, name)| is_metric(name)).map(|(column, _)| column).collect();
+        if columns.is_empty() {
+            let cause = "its table has neither Metric Name and Metric Value nor a column for each metric; \
+                         export it with `ncu --import REPORT --csv --page raw`";
+            return Err(io::Error::other(cause));
+        }
+        Ok(columns)
+    }
+
+    fn renumber(&mut self, id: i64) -> i64 {
+        if std::mem::replace(&mut self.repeats, self.table.repeats) != self.table.repeats && id == 0
+        {
+            self.first_launch = self.next_launch;
+        }
+        let launch = self.first_launch.saturating_add(id);
+        self.next_launch = self.next_launch.max(launch.saturating_add(1));
+        launch
+    }
+}

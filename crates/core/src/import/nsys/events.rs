@@ -1,0 +1,336 @@
+//! The event tables of an export. Each exists only where the run had such events.
+
+use std::io;
+
+use foldhash::{HashMap, HashSet};
+use gpuscope_format::schema::{api_calls, copies, kernels, memory_events, ranges};
+use gpuscope_format::{NULL, word};
+
+use super::database::Database;
+use super::output::{Output, pid, tid};
+use crate::import::notes::Note;
+
+pub const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
+const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
+const MEMSETS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
+const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
+const NVTX: &str = "NVTX_EVENTS";
+const MEMORY: &str = "CUDA_GPU_MEMORY_USAGE_EVENTS";
+pub const TABLES: [&str; 6] = [KERNELS, COPIES, MEMSETS, CALLS, NVTX, MEMORY];
+
+// Values of ENUM_CUDA_MEM_KIND.
+const PAGEABLE: i64 = 0;
+const PINNED: i64 = 1;
+const UNKNOWN_MEMORY: i64 = 7;
+
+const BAD_COPY: Note = Note::warning("unknown-copy", "copies of an unknown kind are listed as d2d");
+const NESTED: Note = Note::info(
+    "nested-calls",
+    "this version of Nsight Systems records some calls twice, one inside the other; the inner keeps its _v suffix, and has no correlation",
+);
+const OPEN_RANGE: Note =
+    Note::info("open-range", "NVTX ranges that never ended were closed at the last NVTX event");
+const BAD_MEMORY: Note = Note::warning(
+    "bad-memory-event",
+    "memory events that are neither an allocation nor a free were skipped",
+);
+
+pub fn import(database: &Database, out: &mut Output) -> io::Result<()> {
+    [read_kernels, read_copies, read_memsets, read_calls, read_ranges, read_memory]
+        .into_iter()
+        .try_for_each(|read| read(database, out))
+}
+
+/// The writer skips and counts a row whose time is null.
+fn time(cell: Option<i64>) -> i64 {
+    cell.unwrap_or(NULL)
+}
+
+fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
+    #[rustfmt::skip]
+    let columns = [
+        "start", "end", "deviceId", "streamId", "correlationId", "globalPid", "demangledName", "shortName", "mangledName",
+        "registersPerThread", "gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ", "staticSharedMemory",
+        "dynamicSharedMemory", "graphNodeId", "graphId",
+    ];
+    database.scan(KERNELS, columns, |row| {
+        let [
+            start,
+            end,
+            device,
+            stream,
+            correlation,
+            process,
+            demangled,
+            short,
+            mangled,
+            rest @ ..,
+        ] = row.cells;
+        let [
+            registers,
+            grid_x,
+            grid_y,
+            grid_z,
+            block_x,
+            block_y,
+            block_z,
+            fixed,
+            dynamic,
+            node,
+            graph,
+        ] = rest;
+        let row = kernels::Row {
+            start_ns: time(start),
+            end_ns: time(end),
+            name: out.name(demangled.or(mangled).or(short)),
+            raw_name: mangled.filter(|id| out.names.contains_key(id)).map(|id| out.name(Some(id))),
+            device,
+            stream,
+            correlation,
+            grid_x,
+            grid_y,
+            grid_z,
+            block_x,
+            block_y,
+            block_z,
+            registers,
+            shared_memory_bytes: fixed.and_then(|fixed| fixed.checked_add(dynamic.unwrap_or(0))),
+            graph: graph.or(graph_of(node)).filter(|&graph| graph != 0),
+        };
+        out.push(process, row);
+    })
+}
+
+/// CUPTI keeps a graph's id in the upper half of the ids of its nodes.
+fn graph_of(node: Option<i64>) -> Option<i64> {
+    node.map(|node| node >> 32).filter(|&graph| graph > 0)
+}
+
+fn read_copies(database: &Database, out: &mut Output) -> io::Result<()> {
+    let columns = [
+        "start",
+        "end",
+        "deviceId",
+        "streamId",
+        "correlationId",
+        "globalPid",
+        "bytes",
+        "copyKind",
+        "srcKind",
+        "dstKind",
+        "graphNodeId",
+    ];
+    database.scan(COPIES, columns, |row| {
+        let [start, end, device, stream, correlation, process, size_bytes, kind, from, to, node] =
+            row.cells;
+        // ENUM_CUDA_MEMCPY_OPER also has kinds for arrays, which are on the device, and for migrations.
+        let kind = match kind {
+            Some(1 | 3 | 11) => word::H2D,
+            Some(2 | 4 | 12) => word::D2H,
+            Some(5..=8 | 13) => word::D2D,
+            Some(9) => word::H2H,
+            Some(10) => word::P2P,
+            _ => {
+                out.notes.add(BAD_COPY);
+                word::D2D
+            }
+        };
+        let known = [from, to].iter().all(|side| side.is_some_and(|side| side != UNKNOWN_MEMORY));
+        let pageable =
+            if [from, to].contains(&Some(PAGEABLE)) { Some(true) } else { known.then_some(false) };
+        let (start_ns, end_ns, graph) = (time(start), time(end), graph_of(node));
+        out.push(
+            process,
+            copies::Row {
+                start_ns,
+                end_ns,
+                kind,
+                size_bytes,
+                device,
+                stream,
+                correlation,
+                pageable,
+                graph,
+            },
+        );
+    })
+}
+
+fn read_memsets(database: &Database, out: &mut Output) -> io::Result<()> {
+    let columns = [
+        "start",
+        "end",
+        "deviceId",
+        "streamId",
+        "correlationId",
+        "globalPid",
+        "bytes",
+        "graphNodeId",
+    ];
+    database.scan(MEMSETS, columns, |row| {
+        let [start, end, device, stream, correlation, process, size_bytes, node] = row.cells;
+        let (start_ns, end_ns, kind, graph) = (time(start), time(end), word::SET, graph_of(node));
+        out.push(
+            process,
+            copies::Row {
+                start_ns,
+                end_ns,
+                kind,
+                size_bytes,
+                device,
+                stream,
+                correlation,
+                pageable: None,
+                graph,
+            },
+        );
+    })
+}
+
+/// A call's name as `nsys stats` shows it: without a version of four digits.
+fn without_version(name: &str) -> Option<&str> {
+    let (stem, version) = name.rsplit_once("_v")?;
+    (version.len() == 4 && version.bytes().all(|byte| byte.is_ascii_digit())).then_some(stem)
+}
+
+/// The ids of the versioned names whose calls the export also lists under the plain name.
+fn doubled_names(database: &Database, out: &Output) -> io::Result<HashSet<i64>> {
+    let versioned =
+        || out.names.iter().filter_map(|(&id, name)| Some((id, without_version(&name.text)?)));
+    let stems: HashSet<&str> = versioned().map(|(_, stem)| stem).collect();
+    // Backtraces put the plain names into StringIds too, so only the table itself can tell.
+    let plain: HashMap<i64, &str> = out
+        .names
+        .iter()
+        .map(|(&id, name)| (id, &*name.text))
+        .filter(|(_, text)| stems.contains(text))
+        .collect();
+    let mut called = HashSet::default();
+    if !plain.is_empty() {
+        database.scan(CALLS, ["nameId"], |row| {
+            called.extend(row.cells[0].and_then(|id| plain.get(&id).copied()))
+        })?;
+    }
+    Ok(versioned().filter(|(_, stem)| called.contains(stem)).map(|(id, _)| id).collect())
+}
+
+fn read_calls(database: &Database, out: &mut Output) -> io::Result<()> {
+    let doubled = doubled_names(database, out)?;
+    let mut names = HashMap::default();
+    let mut previous: HashMap<Option<i64>, Option<i64>> = HashMap::default();
+    database.scan(CALLS, ["start", "end", "globalTid", "correlationId", "nameId"], |row| {
+        let [start, end, global, mut correlation, id] = row.cells;
+        let stem = |out: &mut Output| {
+            let text = &out.names.get(id.as_ref().filter(|id| !doubled.contains(id))?)?.text;
+            without_version(text).map(|stem| out.sink.intern(stem))
+        };
+        let name = names.entry(id).or_insert_with(|| stem(out)).unwrap_or_else(|| out.name(id));
+        // A second row with the same correlation would double every kernel that is joined to it.
+        if !doubled.is_empty()
+            && previous.insert(global, correlation) == Some(correlation)
+            && correlation.is_some()
+        {
+            out.notes.add(NESTED);
+            correlation = None;
+        }
+        out.push(
+            global,
+            api_calls::Row {
+                start_ns: time(start),
+                end_ns: time(end),
+                name,
+                thread: global.map(tid),
+                correlation,
+            },
+        );
+    })
+}
+
+fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
+    let mut domains: HashMap<(Option<i64>, Option<i64>), String> = HashMap::default();
+    let (mut unended, mut latest_ns) = (Vec::new(), NULL);
+    database.scan(
+        NVTX,
+        ["start", "end", "eventType", "globalTid", "domainId", "textId", "$text"],
+        |row| {
+            let [start, end, kind, global, domain, id, inline] = row.cells;
+            latest_ns = latest_ns.max(time(start)).max(time(end));
+            let text = id
+                .and_then(|id| out.names.get(&id))
+                .map(|name| &*name.text)
+                .or(row.text(inline))
+                .unwrap_or_default();
+            let domain = (global.map(pid), domain);
+            // ENUM_NSYS_EVENT_TYPE: marks, then ranges, then the creation of a domain. The rest name things.
+            let end = match kind {
+                Some(34 | 65) => start,
+                Some(59 | 60 | 70 | 71) => end,
+                Some(75) => return drop(domains.insert(domain, text.to_owned())),
+                _ => return,
+            };
+            let name = match domains.get(&domain) {
+                Some(domain) => out.sink.intern(&format!("{domain}:{text}")),
+                None => out.sink.intern(text),
+            };
+            let thread = global.map(tid);
+            let row = ranges::Row {
+                start_ns: time(start),
+                end_ns: time(end),
+                name,
+                thread,
+                depth: None,
+                kind: Some(word::ANNOTATION),
+            };
+            if end.is_some() { out.push(global, row) } else { unended.push((global, row)) }
+        },
+    )?;
+    out.notes.add_many(OPEN_RANGE, unended.len() as i64);
+    unended
+        .into_iter()
+        .for_each(|(global, row)| out.push(global, ranges::Row { end_ns: latest_ns, ..row }));
+    Ok(())
+}
+
+fn read_memory(database: &Database, out: &mut Output) -> io::Result<()> {
+    #[rustfmt::skip]
+    let columns = [
+        "start", "globalPid", "deviceId", "address", "bytes", "memKind", "memoryOperationType", "correlationId",
+        "streamId", "localMemoryPoolAddress", "localMemoryPoolSize",
+    ];
+    database.scan(MEMORY, columns, |row| {
+        let [
+            start,
+            process,
+            device,
+            address,
+            size_bytes,
+            kind,
+            operation,
+            correlation,
+            stream,
+            pool,
+            pool_bytes,
+        ] = row.cells;
+        let action = match operation {
+            Some(0) => word::ALLOC,
+            Some(1) => word::FREE,
+            _ => return out.notes.add(BAD_MEMORY),
+        };
+        let on_host = matches!(kind, Some(PAGEABLE | PINNED));
+        let pool = pool.filter(|&pool| pool != 0);
+        let row = memory_events::Row {
+            time_ns: time(start),
+            action,
+            address,
+            size_bytes,
+            device: device.filter(|_| !on_host),
+            layer: Some(if on_host { word::HOST } else { word::DRIVER }),
+            stream: pool.and(stream),
+            pool,
+            correlation,
+            total_reserved_bytes: pool.and(pool_bytes),
+            ..Default::default()
+        };
+        out.push(process, row);
+    })
+}

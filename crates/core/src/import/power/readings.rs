@@ -1,0 +1,181 @@
+//! The second pass over a log, which writes its readings.
+
+use std::io;
+
+use gpuscope_format::schema::sensors;
+use gpuscope_format::{StrId, word};
+
+use super::Log;
+use super::clock::Clock;
+use super::fields::{self, Field};
+use super::rows::{self, Row};
+use super::stamp::SECOND;
+use super::survey::Stamps;
+use super::targets::Claim;
+use crate::Sink;
+use crate::import::notes::{BAD_ROW, GUESSED_NUMBER, Note, Notes};
+
+/// More rows than this under one timestamp are not readings in turn.
+const MAX_ROWS_IN_TICK: usize = 1 << 16;
+
+const NO_VALUE: Note =
+    Note::info("no-reading", "cells that hold no reading, such as [N/A], were skipped");
+const TURNS: Note = Note::warning(
+    "gpus-assumed",
+    "the log names no GPU, but its rows come in bursts, so they were read as several GPUs in turn; add index to --query-gpu",
+);
+const SPREAD: Note = Note::warning(
+    "coarse-timestamps",
+    "rows that share a whole-second or whole-minute timestamp were spread evenly over it",
+);
+const BACKWARDS: Note = Note::warning(
+    "clock-stepped",
+    "the log's times go backwards; if that is the end of summer time, name its zone with --timezone (timezone= in Python)",
+);
+const UNUSED_GPU: Note =
+    Note::info("gpu-not-in-trace", "rows of GPUs that the trace did not use were left out");
+const SUPERSEDED: Note = Note::info(
+    "sensor-superseded",
+    "readings that the trace or a finer log also has were left out",
+);
+
+/// Where the readings of one GPU go.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub rank: Option<i64>,
+    pub device: Option<i64>,
+    /// Subtracted from every time.
+    pub zero_ns: i64,
+}
+
+type Values = Vec<(StrId, f64)>;
+
+/// The state of one GPU's rows.
+#[derive(Clone, Default)]
+struct Series {
+    count: i64,
+    /// The rows that share the latest time.
+    waiting: Vec<Values>,
+    latest_ns: Option<i64>,
+    sensors: Vec<StrId>,
+}
+
+struct Writer<'a> {
+    log: &'a Log,
+    routes: &'a [Option<Route>],
+    claims: &'a [Claim],
+    sink: &'a mut Sink,
+    notes: Notes,
+    series: Vec<Series>,
+}
+
+/// Writes the readings that no claim covers, and returns the sensors of each GPU.
+pub fn write(
+    log: &Log,
+    clock: &Clock,
+    routes: &[Option<Route>],
+    claims: &[Claim],
+    sink: &mut Sink,
+) -> io::Result<Vec<Vec<StrId>>> {
+    let survey = &log.survey;
+    let series = vec![Series::default(); routes.len()];
+    let mut writer = Writer { log, routes, claims, sink, notes: Notes::default(), series };
+    let mut stamps = match clock {
+        Clock::Stamped(stamped) => Some((Stamps::new(stamped.timeline.order), stamped)),
+        Clock::Counted { .. } => None,
+    };
+    let mut turns = (0..routes.len()).cycle();
+    let visited = rows::visit(log.layout, log.source.text()?, |row| {
+        let gpu = if survey.take_turns { turns.next() } else { survey.gpu_of(row) };
+        let time_ns = gpu.and_then(|gpu| match (clock, &mut stamps) {
+            (Clock::Counted { interval_ns }, _) => {
+                writer.series[gpu].count.checked_mul(*interval_ns)
+            }
+            (_, Some((stamps, stamped))) => {
+                stamped.to_unix(stamps.read(&row.stamp()?)?, writer.series[gpu].latest_ns)
+            }
+            (_, None) => None,
+        });
+        match gpu.zip(time_ns) {
+            Some((gpu, time_ns)) => writer.add(gpu, time_ns, row),
+            None => writer.notes.add(BAD_ROW),
+        }
+    })?;
+    (0..routes.len()).for_each(|gpu| writer.flush(gpu));
+
+    let Writer { sink, mut notes, series, .. } = writer;
+    notes.merge(visited.notes);
+    notes.add_many(TURNS, survey.take_turns.into());
+    sink.set_rank(None);
+    notes.write(sink);
+    let unread = visited.unread_columns;
+    let message = format!(
+        "columns that gpuscope has no sensor for were left out: {}",
+        unread[..unread.len().min(24)].join(", ")
+    );
+    sink.note(word::INFO, "not-imported", unread.len() as i64, message);
+    Ok(series.into_iter().map(|series| series.sensors).collect())
+}
+
+impl Writer<'_> {
+    fn add(&mut self, gpu: usize, time_ns: i64, row: &Row) {
+        let mut values = Values::new();
+        for (field, cell) in row.fields() {
+            let Field::Sensor(sensor) = field else { continue };
+            match fields::value(field, cell, &self.log.survey.locale) {
+                _ if values.iter().any(|&(known, _)| known == sensor) => {}
+                Some(number) => {
+                    self.notes.add_many(GUESSED_NUMBER, number.guessed.into());
+                    values.push((sensor, number.value));
+                }
+                None => self.notes.add(NO_VALUE),
+            }
+        }
+        let series = &self.series[gpu];
+        self.notes.add_many(
+            BACKWARDS,
+            series.latest_ns.is_some_and(|latest| time_ns < latest - SECOND).into(),
+        );
+        if series.latest_ns != Some(time_ns) || series.waiting.len() == MAX_ROWS_IN_TICK {
+            self.flush(gpu);
+        }
+        let series = &mut self.series[gpu];
+        series.waiting.push(values);
+        series.latest_ns = Some(time_ns);
+        series.count += 1;
+    }
+
+    fn flush(&mut self, gpu: usize) {
+        let series = &mut self.series[gpu];
+        let (count, start_ns) = (series.waiting.len() as i64, series.latest_ns.unwrap_or_default());
+        let Some(Route { rank, device, zero_ns }) = self.routes[gpu] else {
+            series.waiting.clear();
+            return self.notes.add_many(UNUSED_GPU, count);
+        };
+        let tick_ns = self.log.survey.tick_ns.filter(|_| count > 1).unwrap_or(0);
+        self.notes.add_many(SPREAD, if tick_ns > 0 { count } else { 0 });
+        self.sink.set_rank(rank);
+        for (order, values) in (0..).zip(series.waiting.drain(..)) {
+            let time_ns = start_ns.saturating_add(tick_ns * order / count);
+            for (sensor, value) in values {
+                let covers = |claim: &Claim| {
+                    (Some(claim.rank), claim.device, claim.sensor) == (rank, device, sensor)
+                        && (claim.start_ns..=claim.end_ns).contains(&time_ns)
+                };
+                if self.claims.iter().any(covers) {
+                    self.notes.add(SUPERSEDED);
+                    continue;
+                }
+                if !series.sensors.contains(&sensor) {
+                    series.sensors.push(sensor);
+                }
+                self.sink.push(sensors::Row {
+                    time_ns: time_ns.saturating_sub(zero_ns),
+                    sensor,
+                    value,
+                    device,
+                });
+            }
+        }
+    }
+}

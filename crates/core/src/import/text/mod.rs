@@ -1,0 +1,5 @@
+//! What the importers of text tables share.
+
+pub mod lines;
+pub mod number;
+pub mod table;

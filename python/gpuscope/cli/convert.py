@@ -1,0 +1,23 @@
+"""`gpuscope convert`."""
+
+import argparse
+import sys
+
+from gpuscope.cli import _destination, _input
+from gpuscope.reports import text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    _destination.add_arguments(parser, "the trace to write")
+    _input.add_arguments(parser)
+    parser.epilog = "Several inputs, such as the ranks of a job and its power log, become one file."
+
+
+def run(args: argparse.Namespace) -> int:
+    _destination.check_free(args)
+    with _input.opened(args) as trace:
+        _destination.check_not_input(args, trace)
+        trace.save(args.output)
+    size = text.cell("size_bytes", args.output.stat().st_size, 0)
+    print(f"gpuscope: wrote {text.printable(str(args.output))} ({size})", file=sys.stderr)
+    return 0
