@@ -1,3 +1,4 @@
+import os
 import subprocess
 from pathlib import Path
 
@@ -6,6 +7,11 @@ import pytest
 from gpuscope.cli import main
 
 ROOT = Path(__file__).parents[1]
+
+
+def pytest_configure():
+    # No test may be served by an earlier run, nor fill the user's own cache.
+    os.environ["GPUSCOPE_NO_CACHE"] = "1"
 
 
 @pytest.fixture(scope="session")

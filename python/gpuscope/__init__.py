@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gpuscope.errors import (
     DamagedTraceWarning,
     GpuscopeError,
+    MemoryLimitError,
     MissingDataError,
     ReadError,
     UsageError,
@@ -18,7 +19,7 @@ from gpuscope.errors import (
 if TYPE_CHECKING:
     from gpuscope._frames import from_frames
     from gpuscope._loading import load
-    from gpuscope._progress import set_threads, watch_progress
+    from gpuscope._resources import set_limits, watch_progress
     from gpuscope._trace import Trace
 
 __version__ = "0.1.0"
@@ -27,13 +28,14 @@ _HOMES = {
     "Trace": "_trace",
     "from_frames": "_frames",
     "load": "_loading",
-    "set_threads": "_progress",
-    "watch_progress": "_progress",
+    "set_limits": "_resources",
+    "watch_progress": "_resources",
 }
 
 __all__ = [
     "DamagedTraceWarning",
     "GpuscopeError",
+    "MemoryLimitError",
     "MissingDataError",
     "ReadError",
     "Trace",
@@ -41,7 +43,7 @@ __all__ = [
     "WriteError",
     "from_frames",
     "load",
-    "set_threads",
+    "set_limits",
     "watch_progress",
 ]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from gpuscope import _core
+from gpuscope import _core, _resources  # noqa: F401 (it sizes the thread pool)
 from gpuscope._lazy import Request, lazy_frame
 from gpuscope.errors import DamagedTraceWarning
 

@@ -3,11 +3,13 @@
 import polars as pl
 
 from gpuscope._base import TraceBase
+from gpuscope._cache import cached
 
 
 class TimeAnalyses(TraceBase):
     """Summaries pool all selected ranks and devices, and put the longest total first."""
 
+    @cached
     def kernel_summary(self) -> pl.DataFrame:
         """A row for each kernel name: its count, and statistics of its durations.
 
@@ -15,10 +17,12 @@ class TimeAnalyses(TraceBase):
         """
         return self._frame(self._handle.kernel_summary())
 
+    @cached
     def api_summary(self) -> pl.DataFrame:
         """A row for each CUDA function, with the columns of `kernel_summary`."""
         return self._frame(self._handle.api_summary())
 
+    @cached
     def copy_summary(self) -> pl.DataFrame:
         """A row for each kind of copy: statistics of its durations, its bytes and its rate.
 
@@ -26,6 +30,7 @@ class TimeAnalyses(TraceBase):
         """
         return self._frame(self._handle.copy_summary())
 
+    @cached
     def gpu_time(self) -> pl.DataFrame:
         """A row for each rank and device: how its wall time divides.
 

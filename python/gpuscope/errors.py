@@ -17,6 +17,10 @@ class MissingDataError(GpuscopeError):
     """The trace lacks what an analysis needs. The message says how to record it."""
 
 
+class MemoryLimitError(GpuscopeError):
+    """An analysis was stopped because the process went over the limit that was set for it."""
+
+
 class UsageError(GpuscopeError, ValueError):
     """An argument or a setting makes no sense."""
 

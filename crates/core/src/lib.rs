@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod analysis;
+pub mod cache;
 mod control;
 mod demangle;
 mod diagnostics;

@@ -4,24 +4,27 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-/// A login node has many cores and many users, so take only a few unless asked.
-const POLITE_THREADS: usize = 8;
 /// Demangling and the parsers recurse, up to their stated limits.
 const STACK_BYTES: usize = 16 << 20;
 
 struct Workers {
-    wanted: Option<usize>,
+    count: usize,
     /// The pool, and the process that made it: a forked child has none of its threads.
     pool: Option<(u32, Arc<ThreadPool>)>,
 }
 
-static WORKERS: Mutex<Workers> = Mutex::new(Workers { wanted: None, pool: None });
+static WORKERS: Mutex<Workers> = Mutex::new(Workers { count: 1, pool: None });
 
-/// Sets how many threads later work uses. `None` follows CPU affinity and cgroup quotas.
-pub fn set(count: Option<usize>) {
+/// How many CPUs this process may use, by its affinity and its cgroup's quota.
+pub fn available() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Sets how many threads later work uses.
+pub fn set(count: usize) {
     let mut workers = WORKERS.lock().unwrap_or_else(PoisonError::into_inner);
-    if workers.wanted != count {
-        workers.wanted = count;
+    if workers.count != count {
+        workers.count = count;
         workers.pool.take_if(|(pid, _)| *pid == std::process::id());
     }
 }
@@ -34,9 +37,8 @@ pub fn pool() -> Result<Arc<ThreadPool>, rayon::ThreadPoolBuildError> {
     if let Some((_, pool)) = &workers.pool {
         return Ok(pool.clone());
     }
-    let available = std::thread::available_parallelism().map_or(1, usize::from);
     let pool = ThreadPoolBuilder::new()
-        .num_threads(workers.wanted.unwrap_or(available.min(POLITE_THREADS)))
+        .num_threads(workers.count)
         .stack_size(STACK_BYTES)
         .thread_name(|index| format!("gpuscope-{index}"))
         .build()?;

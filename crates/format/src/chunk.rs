@@ -36,7 +36,8 @@ pub struct Header {
     pub body_bytes: u32,
     pub earliest_ns: i64,
     pub latest_ns: i64,
-    checksum: u32,
+    /// Of the body.
+    pub checksum: u32,
 }
 
 impl Header {

@@ -12,6 +12,7 @@ mod view;
 
 use std::num::NonZero;
 
+use gpuscope_core::{cache, threads};
 use gpuscope_format::{Kind, schema};
 use pyo3::prelude::*;
 
@@ -34,8 +35,18 @@ fn tables() -> Vec<(&'static str, Columns)> {
 }
 
 #[pyfunction]
-fn set_threads(count: Option<NonZero<usize>>) {
-    gpuscope_core::threads::set(count.map(usize::from));
+fn set_threads(count: NonZero<usize>) {
+    threads::set(count.into());
+}
+
+#[pyfunction]
+fn available_cpus() -> usize {
+    threads::available()
+}
+
+#[pyfunction]
+fn enable_cache(build: &str) {
+    cache::enable(build);
 }
 
 type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
@@ -45,6 +56,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DEBUG_BUILD", cfg!(debug_assertions))?;
     module.add_function(wrap_pyfunction!(tables, module)?)?;
     module.add_function(wrap_pyfunction!(set_threads, module)?)?;
+    module.add_function(wrap_pyfunction!(available_cpus, module)?)?;
+    module.add_function(wrap_pyfunction!(enable_cache, module)?)?;
     module.add_class::<arrow_in::Builder>()?;
     module.add_class::<arrow_out::PyFrame>()?;
     module.add_class::<arrow_out::FrameStream>()?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use gpuscope_core::analysis::{self, gpu_time, range_work, summary};
+use gpuscope_core::analysis::{self, gpu_time, range_work, ranks, summary};
 use gpuscope_core::{Control, Frame, Part, Result, Selection, Trace, Window};
 use gpuscope_format::Table;
 use pyo3::exceptions::{PyKeyError, PyValueError};
@@ -153,6 +153,17 @@ impl PyTrace {
         self.run(py, |trace| trace.save(&path))
     }
 
+    fn recall(&self, py: Python<'_>, key: &str) -> PyResult<Option<Vec<u8>>> {
+        self.run(py, |trace| Ok(trace.recall(key)))
+    }
+
+    fn keep(&self, py: Python<'_>, key: &str, value: &[u8]) -> PyResult<()> {
+        self.run(py, |trace| {
+            trace.keep(key, &value);
+            Ok(())
+        })
+    }
+
     fn diagnostics(&self, py: Python<'_>, complete: bool) -> PyResult<PyFrame> {
         self.frame(py, if complete { analysis::diagnostics } else { Trace::diagnostics_so_far })
     }
@@ -175,5 +186,13 @@ impl PyTrace {
 
     fn gpu_time(&self, py: Python<'_>) -> PyResult<PyFrame> {
         self.frame(py, gpu_time::gpu_time)
+    }
+
+    fn rank_waits(&self, py: Python<'_>) -> PyResult<PyFrame> {
+        self.frame(py, ranks::waits)
+    }
+
+    fn stragglers(&self, py: Python<'_>, edges_ns: Option<Vec<i64>>) -> PyResult<PyFrame> {
+        self.frame(py, |trace| ranks::stragglers(trace, edges_ns.as_deref()))
     }
 }

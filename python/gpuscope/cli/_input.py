@@ -11,6 +11,7 @@ from decimal import Decimal
 
 import gpuscope
 from gpuscope.cli import _import_options
+from gpuscope.cli._limits import add_limits, apply_limits
 from gpuscope.cli._progress import progress_bar
 from gpuscope.reports.text import printable
 
@@ -77,15 +78,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--to", dest="end", type=parse_time, metavar="TIME", help="as for --from")
     group.add_argument("--rank", type=_numbers, metavar="N", help="ranks, such as 0 or 0,2,4-7")
     group.add_argument("--device", type=_numbers, metavar="N", help="devices, as for --rank")
-    parser.add_argument(
-        "--threads", type=int, metavar="N", help="default: the usable CPUs, up to 8"
-    )
+    add_limits(parser)
     _import_options.add_arguments(parser)
 
 
 def load(args: argparse.Namespace) -> gpuscope.Trace:
     """The traces that the arguments name, before any selection."""
-    gpuscope.set_threads(args.threads)
+    apply_limits(args)
     return gpuscope.load(args.traces, **_import_options.keywords(args))
 
 

@@ -46,7 +46,11 @@ def tables(trace: Trace) -> Section:
 def processes(trace: Trace) -> Section:
     value = pl.col("value")
     facts = (
-        value.filter(pl.col("key") == key).unique(maintain_order=True).str.join(", ").replace("", None).alias(key)
+        value.filter(pl.col("key") == key)
+        .unique(maintain_order=True)
+        .str.join(", ")
+        .replace("", None)
+        .alias(key)
         for key in _PROCESS_KEYS
     )
     frame = trace.metadata.group_by("rank").agg(facts).sort("rank").collect()
@@ -56,7 +60,9 @@ def processes(trace: Trace) -> Section:
 def devices(trace: Trace) -> Section:
     columns = {"rank": "rank", "device": "device", "name": "GPU", "sm_count": "SMs"}
     columns |= {"memory_bytes": "memory", "power_limit_w": "power limit"}
-    return Section("devices", "Devices", trace.devices.sort("rank", "device").collect(), columns, 16)
+    return Section(
+        "devices", "Devices", trace.devices.sort("rank", "device").collect(), columns, 16
+    )
 
 
 def diagnostics(frame: pl.DataFrame) -> Section:

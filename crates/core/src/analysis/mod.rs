@@ -6,6 +6,7 @@ pub mod iterations;
 mod median;
 pub mod memory;
 pub mod range_work;
+pub mod ranks;
 pub mod summary;
 pub mod work;
 
@@ -16,7 +17,7 @@ use crate::{Frame, Result, Trace};
 /// All diagnostics, whichever analyses have run: it verifies every selected chunk,
 /// and has the analyses look for what they would have to skip or assume.
 pub fn diagnostics(trace: &Trace) -> Result<Frame> {
-    trace.memo("audit", || {
+    trace.cached("audit", || {
         schema::ALL.iter().try_for_each(|table| trace.scan(table, &[]).count().map(drop))?;
         memory::audit(trace)?;
         energy::audit(trace)

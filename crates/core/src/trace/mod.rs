@@ -2,6 +2,7 @@
 
 mod batches;
 mod damage;
+mod memo;
 mod ordered;
 mod part;
 mod ranks;
@@ -12,7 +13,7 @@ mod selection;
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gpuscope_format::schema::{self, metadata};
 use gpuscope_format::{Projection, Record, StrId, Table, word};
@@ -22,6 +23,7 @@ pub use self::ordered::{Ordered, Rows};
 pub use self::part::Part;
 pub use self::scan::Scan;
 pub use self::selection::{Selection, Window};
+use crate::cache::Key;
 use crate::diagnostics::{Diagnostic, Diagnostics};
 use crate::{Control, Error, Frame, Result, Strings};
 
@@ -30,6 +32,8 @@ use crate::{Control, Error, Frame, Result, Strings};
 pub struct Trace {
     files: Arc<Files>,
     view: Arc<View>,
+    /// The view that selects everything.
+    whole: Arc<View>,
     control: Control,
 }
 
@@ -47,11 +51,13 @@ struct View {
     selection: Selection,
     notes: Mutex<Diagnostics>,
     memos: Mutex<BTreeMap<String, Arc<dyn Any + Send + Sync>>>,
+    fingerprint: OnceLock<Key>,
 }
 
 impl View {
     fn new(selection: Selection) -> Arc<View> {
-        Arc::new(View { selection, notes: Mutex::default(), memos: Mutex::default() })
+        let (notes, memos, fingerprint) = Default::default();
+        Arc::new(View { selection, notes, memos, fingerprint })
     }
 }
 
@@ -97,12 +103,20 @@ impl Trace {
     fn of(mut files: Files, parts: Vec<Part>) -> Result<Trace> {
         files.add(parts)?;
         let (files, view) = (Arc::new(files), View::new(Selection::ALL));
-        Ok(Trace { files, view, control: Control::default() })
+        Ok(Trace { files, whole: view.clone(), view, control: Control::default() })
     }
 
     /// The part of this trace that is also in `selection`.
     pub fn select(&self, selection: Selection) -> Trace {
-        Trace { view: View::new(self.view.selection.intersect(selection)), ..self.clone() }
+        match self.view.selection.intersect(selection) {
+            same if same == self.view.selection => self.clone(),
+            narrower => Trace { view: View::new(narrower), ..self.clone() },
+        }
+    }
+
+    /// This trace with nothing left out. What is remembered on it serves every selection.
+    pub fn whole(&self) -> Trace {
+        Trace { view: self.whole.clone(), ..self.clone() }
     }
 
     /// This trace, with its scans reporting to `control`.
@@ -182,21 +196,6 @@ impl Trace {
     pub fn metadata(&self, key: &str) -> Result<Vec<(i64, metadata::Row)>> {
         let all = self.memo("metadata", || self.records::<metadata::Row>())?;
         Ok(all.iter().filter(|(_, row)| self.strings().get(row.key) == key).copied().collect())
-    }
-
-    /// Computes a value once for this selection, so that analyses can share a pass.
-    pub fn memo<T: Any + Send + Sync>(
-        &self,
-        key: &str,
-        compute: impl FnOnce() -> Result<T>,
-    ) -> Result<Arc<T>> {
-        let known = lock(&self.view.memos).get(key).cloned();
-        if let Some(value) = known.and_then(|value| value.downcast().ok()) {
-            return Ok(value);
-        }
-        let value = Arc::new(compute()?);
-        lock(&self.view.memos).insert(key.into(), value.clone());
-        Ok(value)
     }
 
     /// Records what an analysis skipped or assumed. Saying the same again replaces the count.

@@ -11,6 +11,7 @@ use gpuscope_format::{
     Table, decode_rows, decode_strings, limits, word,
 };
 
+use crate::cache::Key;
 use crate::{Error, Result, Strings};
 
 /// Columns that may hold mangled C++ names.
@@ -35,7 +36,9 @@ pub struct Part {
     pub(super) source: Arc<dyn Source>,
     pub(super) index: Index,
     pub(super) places: BTreeMap<Option<i64>, Place>,
-    time_offset_ns: i64,
+    pub(super) time_offset_ns: i64,
+    /// Changes whenever the file does. Scratch storage, which nothing else can change, has none.
+    pub(super) identity: Option<Key>,
     /// The trace's id for each id of this file.
     string_ids: Vec<StrId>,
 }
@@ -44,7 +47,8 @@ impl Part {
     /// Opens a native trace file.
     pub fn open(path: &Path) -> Result<Part> {
         let file = File::open(path).map_err(|error| Error::read(path, error))?;
-        Part::new(path.into(), Box::new(file))
+        let identity = Some(Key::of_file(&file).map_err(|error| Error::read(path, error))?);
+        Ok(Part { identity, ..Part::new(path.into(), Box::new(file))? })
     }
 
     /// Opens a native trace from any source. `path` names it in messages.
@@ -52,7 +56,15 @@ impl Part {
         let index = Index::read(&*source).map_err(|error| Error::read(&path, error))?;
         let string_ids = (0..word::ALL.len() as u32).map(StrId).collect();
         let source = source.into();
-        Ok(Part { path, source, index, places: BTreeMap::new(), time_offset_ns: 0, string_ids })
+        Ok(Part {
+            path,
+            source,
+            index,
+            places: BTreeMap::new(),
+            time_offset_ns: 0,
+            identity: None,
+            string_ids,
+        })
     }
 
     pub(crate) fn placed(mut self, default_rank: Option<i64>, time_offset_ns: i64) -> Result<Part> {

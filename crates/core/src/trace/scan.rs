@@ -1,5 +1,6 @@
 //! A pass over one table: which chunks to read, and which of their rows and columns to keep.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use gpuscope_format::{Batch, NULL, Projection, Table, Timing};
@@ -20,13 +21,17 @@ pub struct Scan {
     window: Window,
     rank: Option<i64>,
     demangle: bool,
+    filter: Option<Arc<Filter>>,
 }
+
+type Filter = dyn Fn(&Batch, usize) -> bool + Send + Sync;
 
 /// A chunk that a scan will read.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Planned {
     pub part: usize,
     pub position: usize,
+    rank: i64,
     pub earliest_ns: i64,
     pub latest_ns: i64,
     pub rows: u32,
@@ -35,7 +40,15 @@ pub(super) struct Planned {
 
 impl Scan {
     pub(super) fn new(trace: Trace, table: &'static Table, wanted: Projection) -> Scan {
-        Scan { window: trace.window(), trace, table, wanted, rank: None, demangle: true }
+        Scan {
+            window: trace.window(),
+            trace,
+            table,
+            wanted,
+            rank: None,
+            demangle: true,
+            filter: None,
+        }
     }
 
     /// Only this rank.
@@ -48,6 +61,11 @@ impl Scan {
         Scan { window, ..self }
     }
 
+    /// Only the rows for which `keep(batch, row)` holds. It runs on the thread that decodes them.
+    pub fn filter(self, keep: impl Fn(&Batch, usize) -> bool + Send + Sync + 'static) -> Scan {
+        Scan { filter: Some(Arc::new(keep)), ..self }
+    }
+
     /// Gives each interval's length in the place of `end_ns`. That is cheaper than both ends.
     pub fn durations(self) -> Scan {
         Scan { wanted: self.wanted.with(1).with_durations(true), ..self }
@@ -58,7 +76,7 @@ impl Scan {
         Scan { demangle: false, ..self }
     }
 
-    /// The chunks to read, in the order of the files.
+    /// The chunks to read: by rank, then in the order of the files.
     pub(super) fn plan(&self) -> Vec<Planned> {
         let mut plan = Vec::new();
         let timeless = self.table.timing() == Timing::Timeless;
@@ -74,6 +92,7 @@ impl Scan {
                     plan.push(Planned {
                         part: index,
                         position,
+                        rank,
                         earliest_ns,
                         latest_ns,
                         rows,
@@ -82,6 +101,7 @@ impl Scan {
                 }
             }
         }
+        plan.sort_by_key(|chunk| chunk.rank);
         plan
     }
 
@@ -147,6 +167,9 @@ impl Scan {
                 device == NULL || devices.contains(&device)
             });
         }
+        if let Some(keep) = &self.filter {
+            batch.retain(&**keep);
+        }
         Ok((batch.rows > 0).then_some(batch))
     }
 
@@ -182,7 +205,7 @@ impl Scan {
         self.fold(|| 0, |total, batch| *total += batch.rows as u64, |total, other| *total += other)
     }
 
-    /// The batches in the order of the files, decoded ahead on other threads.
+    /// The batches by rank, then in the order of the files, decoded ahead on other threads.
     pub fn batches(self) -> Batches<Batch> {
         self.map(|batch| batch)
     }

@@ -1,7 +1,7 @@
 //! The part of a trace that is looked at.
 
 /// A span of time that includes its start and not its end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Window {
     pub start_ns: i64,
     pub end_ns: i64,
@@ -39,7 +39,7 @@ impl Window {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Selection {
     pub window: Window,
     pub ranks: Option<Vec<i64>>,

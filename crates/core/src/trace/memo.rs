@@ -1,0 +1,99 @@
+//! What a trace remembers: within a process, and between runs through the cache.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Instant;
+
+use gpuscope_format::StrId;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Part, Trace, lock};
+use crate::Result;
+use crate::cache::{Cache, Key, WORTH_KEEPING};
+use crate::diagnostics::Diagnostic;
+
+/// Severity, rank, code, message and count.
+type Note = (u32, Option<i64>, String, String, i64);
+
+impl Part {
+    /// The headers hold the checksum of every body, so they stand for the content.
+    fn fingerprint(&self) -> Key {
+        let headers = self.index.chunks.iter().map(|chunk| &chunk.header);
+        let content = headers.fold(Key::of(self.time_offset_ns), |key, header| {
+            Key::of((key, header.checksum, header.rows, header.rank, header.earliest_ns))
+        });
+        let ranks: Vec<i64> = self.places.values().map(|place| place.rank).collect();
+        Key::of((self.identity, content, ranks, &self.path))
+    }
+}
+
+impl Trace {
+    /// Computes a value once for this selection, so that analyses can share a pass.
+    pub fn memo<T: Any + Send + Sync>(
+        &self,
+        key: &str,
+        compute: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        // No lock is held meanwhile: a worker that waited on one could be asked to do the work.
+        let known = lock(&self.view.memos).get(key).cloned();
+        if let Some(value) = known.and_then(|value| value.downcast().ok()) {
+            return Ok(value);
+        }
+        let value = Arc::new(compute()?);
+        lock(&self.view.memos).insert(key.into(), value.clone());
+        Ok(value)
+    }
+
+    /// Like `memo`, and a value that was slow to compute also serves later runs.
+    pub fn cached<T: Any + Send + Sync + Serialize + DeserializeOwned>(
+        &self,
+        key: &str,
+        compute: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        self.memo(key, || {
+            if let Some(value) = self.recall(key) {
+                return Ok(value);
+            }
+            let began = Instant::now();
+            let value = compute()?;
+            if began.elapsed() >= WORTH_KEEPING {
+                self.keep(key, &value);
+            }
+            Ok(value)
+        })
+    }
+
+    fn cache_key(&self, key: &str) -> Key {
+        let parts = || self.files.parts.iter().map(Part::fingerprint).collect::<Vec<_>>();
+        let files = *self.whole.fingerprint.get_or_init(|| Key::of(parts()));
+        Key::of((files, self.selection(), key))
+    }
+
+    /// Puts a value for this selection in the cache, with the notes that analyses have made.
+    /// String ids in it stay good, since the same files always give the same ids.
+    pub fn keep(&self, key: &str, value: &impl Serialize) {
+        // A damaged file is read again each time, so that the damage is reported each time.
+        let Some(cache) = Cache::find().filter(|_| lock(&self.files.bad_chunks).is_empty()) else {
+            return;
+        };
+        let note = |(found, count): (&Diagnostic, i64)| -> Note {
+            (found.severity.0, found.rank, found.code.clone(), found.message.clone(), count)
+        };
+        let notes: Vec<Note> = lock(&self.view.notes).iter().map(note).collect();
+        if let Ok(bytes) = postcard::to_stdvec(&(notes, value)) {
+            cache.put(self.cache_key(key), &bytes);
+        }
+    }
+
+    /// The value that `keep` was given for this selection, if the cache still has it.
+    pub fn recall<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        let bytes = Cache::find()?.get(self.cache_key(key))?;
+        let (notes, value): (Vec<Note>, T) = postcard::from_bytes(&bytes).ok()?;
+        for (severity, rank, code, message, count) in notes {
+            lock(&self.view.notes)
+                .set(Diagnostic::new(StrId(severity), rank, &code, message), count);
+        }
+        Some(value)
+    }
+}

@@ -1,0 +1,105 @@
+"""Control over the core's long work: its threads, its memory, and who watches it."""
+
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuscope import _core
+from gpuscope.errors import MemoryLimitError, UsageError
+
+# A login node has many cores and many users, so take only a few unless asked.
+_POLITE_THREADS = 8
+_MOST_THREADS = 1024
+# What Python and polars hold, and the chunks that one thread has in hand.
+_BASE_BYTES = 128 << 20
+_THREAD_BYTES = 128 << 20
+
+
+@dataclass
+class _Limits:
+    threads: int | None = None
+    memory_bytes: int | None = None
+
+
+_limits = _Limits()
+_watcher: ContextVar[Callable[[int, int], None] | None] = ContextVar("watcher", default=None)
+
+
+def set_limits(*, threads: int | None = None, memory_bytes: int | None = None) -> None:
+    """Set how many threads analyses use, and how much memory this process may hold during one.
+
+    By default they use the CPUs that affinity and cgroups allow, up to 8, and fewer if the
+    memory limit or the cgroup's calls for it. An analysis that finds the process over
+    `memory_bytes` all the same stops with `MemoryLimitError`.
+    """
+    if threads is not None and not 1 <= threads <= _MOST_THREADS:
+        raise UsageError(f"the number of threads must be from 1 to {_MOST_THREADS}, not {threads}")
+    if memory_bytes is not None and memory_bytes < _BASE_BYTES:
+        raise UsageError(f"a memory limit must be {_BASE_BYTES >> 20} MiB or more")
+    _limits.threads, _limits.memory_bytes = threads, memory_bytes
+    _core.set_threads(thread_count())
+
+
+def thread_count() -> int:
+    if _limits.threads:
+        return _limits.threads
+    limits = [limit for limit in (_limits.memory_bytes, *cgroup_memory_limits()) if limit]
+    fitting = ((limit - _BASE_BYTES) // _THREAD_BYTES for limit in limits)
+    return max(1, min(_POLITE_THREADS, _core.available_cpus(), *fitting))
+
+
+def cgroup_memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """The limits of this process's cgroup and of those above it, in either version of cgroups."""
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            mount = root / "sys/fs/cgroup" / controllers
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            inner = Path(group.lstrip("/"))
+            for folder in (inner, *inner.parents):
+                with suppress(OSError, ValueError):
+                    yield int((mount / folder / name).read_text())
+
+
+def _held_bytes() -> int:
+    """Resident memory that no file backs. It is 0 where the system does not say."""
+    with suppress(OSError):
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        return (resident - shared) * mmap.PAGESIZE
+    return 0
+
+
+@contextmanager
+def watch_progress(watcher: Callable[[int, int], None]) -> Iterator[None]:
+    """Call `watcher(done, total)`, in bytes, several times a second during long work.
+
+    It applies to work that this thread starts. An exception from `watcher` stops that work.
+    """
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def current_watcher() -> Callable[[int, int], None] | None:
+    return _watcher.get()
+
+
+def report(done: int, total: int) -> None:
+    """The extension calls this during long work, and stops the work if it raises."""
+    if _limits.memory_bytes and _held_bytes() > _limits.memory_bytes:
+        raise MemoryLimitError(
+            f"this needs more than the memory limit of {_limits.memory_bytes >> 20:,} MiB. "
+            "Raise the limit, use fewer threads, or choose fewer ranks or a shorter time"
+        )
+    if watcher := _watcher.get():
+        watcher(done, total)
+
+
+set_limits()

@@ -1,0 +1,35 @@
+"""The options that keep a command polite on a shared machine."""
+
+import argparse
+import os
+import re
+
+import gpuscope
+from gpuscope._resources import thread_count
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """`2G` and `2GiB` are powers of two, as in Slurm, and `2GB` is a power of ten."""
+    if not (found := _SIZE.fullmatch(text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 2G, 500MB or 1.5GiB")
+    base = 1000 if found[3] == "b" else 1024
+    return int(float(found[1]) * base ** " kmgt".index(found[2] or " "))
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("resources")
+    group.add_argument("--threads", type=int, metavar="N", help="default: the usable CPUs, up to 8")
+    group.add_argument(
+        "--memory-limit",
+        type=parse_size,
+        metavar="SIZE",
+        help="such as 2G: use fewer threads to stay under it, and stop rather than exceed it",
+    )
+
+
+def apply_limits(args: argparse.Namespace) -> None:
+    gpuscope.set_limits(threads=args.threads, memory_bytes=args.memory_limit)
+    # polars reads this when it first needs its own threads.
+    os.environ.setdefault("POLARS_MAX_THREADS", str(thread_count()))
