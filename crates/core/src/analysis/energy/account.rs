@@ -1,0 +1,274 @@
+//! Divides a board's measured energy among the work that ran on it.
+
+use gpuscope_format::{StrId, word};
+
+use super::boards::{Board, Host, Place, note};
+use super::coverage::Coverage;
+use super::fit::{Evidence, Fit, Period, fit};
+use super::meter::Meter;
+use super::series::{Origin, Series, Spread};
+use super::sweep::Class;
+use super::usage::{Bins, Usage};
+use super::{excerpts, resting};
+use crate::{Result, Trace, Window};
+
+/// How far the measured energy of a period may scale what the model gives its work.
+const CORRECTION: (f64, f64) = (0.5, 1.5);
+
+/// The work of one class, and its energy if the board has a fit.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Entry {
+    pub class: Class,
+    pub count: i64,
+    pub total_ns: i64,
+    pub seconds: f64,
+    pub share: f64,
+    pub joules: f64,
+    pub above_idle_j: f64,
+    /// The part of `joules` from periods in which the sensors were not read, or made no sense.
+    pub doubtful_j: f64,
+}
+
+/// What a board's sensors measured.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Totals {
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub joules: f64,
+    pub power: Spread,
+    pub idle_w: Option<f64>,
+    pub sensor: StrId,
+}
+
+#[derive(Default)]
+pub(super) struct Account {
+    pub users: Vec<Place>,
+    pub entries: Vec<Entry>,
+    pub totals: Option<Totals>,
+    pub fit: Option<Fit>,
+    /// The prior variance of the energy of all the classes that share a column.
+    pub pool_variance: f64,
+}
+
+/// One board of a host, with what is needed to account for it.
+pub(super) struct Books<'a> {
+    pub trace: &'a Trace,
+    pub host: &'a Host,
+    pub index: usize,
+    pub origin: Origin,
+    pub bins: Option<Bins>,
+}
+
+impl Account {
+    /// The account of work whose energy is unknown.
+    pub fn unmetered(users: Vec<Place>, classes: &[(Class, Usage)]) -> Account {
+        let entry = |(class, usage): &(Class, Usage)| Entry {
+            class: *class,
+            count: usage.count,
+            total_ns: usage.total_ns,
+            seconds: usage.seconds(),
+            share: usage.share(),
+            joules: 0.0,
+            above_idle_j: 0.0,
+            doubtful_j: 0.0,
+        };
+        Account { users, entries: classes.iter().map(entry).collect(), ..Account::default() }
+    }
+
+    /// Gives each period's measured energy to its work and its idle time, in the proportions of
+    /// the fit. Returns the energy of all periods, and the seconds with far too much of it.
+    fn settle(&mut self, classes: &[(Class, Usage)], fit: &Fit, periods: &[Period]) -> (f64, f64) {
+        let mut expected: Vec<f64> = periods.iter().map(|p| fit.idle_w * (p.to - p.from)).collect();
+        for ((_, usage), watts) in classes.iter().zip(&fit.watts) {
+            for stay in &usage.stays {
+                let bin = stay.bin as usize;
+                expected[bin] += watts * fit.gains[bin] * f64::from(stay.seconds);
+            }
+        }
+        let ratio = |bin: usize| periods[bin].joules.map(|j| j / expected[bin].max(1e-12));
+        for ((entry, (_, usage)), watts) in self.entries.iter_mut().zip(classes).zip(&fit.watts) {
+            for stay in &usage.stays {
+                let bin = stay.bin as usize;
+                let ratio = ratio(bin);
+                // Never more than was measured, so that the idle energy stays positive.
+                let factor = ratio.map_or(1.0, |ratio| ratio.min(CORRECTION.1));
+                let baseline = fit.idle_w * f64::from(stay.share);
+                let dynamic = watts * fit.gains[bin] * f64::from(stay.seconds);
+                let joules = factor * (baseline + dynamic);
+                entry.joules += joules;
+                entry.above_idle_j += (joules - baseline).max(0.0);
+                if !ratio.is_some_and(|ratio| (CORRECTION.0..CORRECTION.1).contains(&ratio)) {
+                    entry.doubtful_j += joules;
+                }
+            }
+        }
+        let bins = || 0..periods.len();
+        let excess = bins().filter(|&bin| ratio(bin).is_some_and(|ratio| ratio > 1.3));
+        (
+            bins().map(|bin| periods[bin].joules.unwrap_or(expected[bin])).sum(),
+            excess.map(|bin| periods[bin].to - periods[bin].from).sum(),
+        )
+    }
+}
+
+impl Books<'_> {
+    fn board(&self) -> &Board {
+        &self.host.boards[self.index]
+    }
+
+    fn note(&self, severity: StrId, code: &str, message: &str) {
+        note(self.trace, severity, self.board().users[0], code, message);
+    }
+
+    fn selected(&self) -> (f64, f64) {
+        let Window { start_ns, end_ns } = self.trace.window();
+        (self.origin.seconds(start_ns), self.origin.seconds(end_ns))
+    }
+
+    /// The selected time for which the board has readings.
+    fn metered(&self, meter: &Meter) -> (f64, f64) {
+        (meter.span.0.max(self.selected().0), meter.span.1.min(self.selected().1))
+    }
+
+    fn totals(&self, meter: &Meter, (from, to): (f64, f64), joules: f64) -> Totals {
+        let mean = if to > from { joules / (to - from) } else { meter.power.at(to) };
+        Totals {
+            start_ns: self.origin.nanoseconds(from),
+            end_ns: self.origin.nanoseconds(to),
+            joules,
+            power: Spread::around(mean, meter.power.between(from, to)),
+            idle_w: None,
+            sensor: meter.sensor,
+        }
+    }
+
+    /// The totals of a board on which the trace has no work.
+    fn totals_alone(&self, meter: &Meter) -> Option<Totals> {
+        let (from, to) = Some(self.metered(meter)).filter(|(from, to)| from < to)?;
+        let idle_w = resting::idle_power(meter, self.board().sensors.get(word::SM_UTILIZATION_PCT));
+        Some(Totals { idle_w, ..self.totals(meter, (from, to), meter.joules(from, to)) })
+    }
+
+    pub fn account(&self, classes: &[(Class, Usage)]) -> Result<Account> {
+        let board = self.board();
+        board.note_faults(self.trace);
+        let mut account = Account::unmetered(board.users.clone(), classes);
+        let Some(meter) = &board.meter else { return Ok(account) };
+        let Some(bins) = self.bins.filter(|_| !classes.is_empty()) else {
+            return Ok(Account { totals: self.totals_alone(meter), ..account });
+        };
+        let limit_w =
+            board.facts.and_then(|row| row.power_limit_w).filter(|w| (1.0..1e5).contains(w));
+        let Some(coverage) = Coverage::new(meter, limit_w, &bins, self.origin, self.selected())
+        else {
+            let message = "its power readings and its work are from different times, so the work \
+                           has no energy. For a power log, check --timezone";
+            self.note(word::WARNING, "power-elsewhere", message);
+            return Ok(account);
+        };
+
+        let [start_ns, end_ns] =
+            [coverage.known.0, coverage.known.1].map(|time| self.origin.nanoseconds(time));
+        let known = Window { start_ns, end_ns };
+        let windows = excerpts::choose(self.trace, self.host, &bins, classes, known)?;
+        let this = (self.host, self.index);
+        let evidence = Evidence {
+            meter,
+            clock: board.sensors.get(word::SM_CLOCK_MHZ),
+            limit_w,
+            classes,
+            fills: &excerpts::fills(self.trace, this, &windows)?,
+            excerpts: &excerpts::read(self.trace, this, classes, &windows, self.origin)?,
+            periods: &coverage.periods,
+        };
+        let fit = fit(&evidence, self.trace.control())?;
+        let (inside_j, excess_s) = account.settle(classes, &fit, &coverage.periods);
+
+        let work = (self.origin.seconds(bins.start_ns), self.origin.seconds(bins.end_ns));
+        let metered = self.metered(meter);
+        let mut span = (metered.0.min(work.0), metered.1.max(work.1));
+        if self.busy_outside(meter, &fit, span, coverage.span())? {
+            span = coverage.span();
+        }
+        let (first, last) = coverage.span();
+        let outside_j =
+            coverage.joules(meter, span.0, first) + coverage.joules(meter, last, span.1);
+        let work_j: f64 = account.entries.iter().map(|entry| entry.joules).sum();
+        let totals = self.totals(meter, span, (inside_j + outside_j).max(work_j));
+        account.totals = Some(Totals { idle_w: Some(fit.idle_w), ..totals });
+        self.note_doubts(&account, &fit, &coverage.periods, excess_s);
+        Ok(account.with_fit(fit))
+    }
+
+    /// Whether the totals must keep to the work's own time, because the readings go on beyond it
+    /// and show work that the trace lacks. That energy is not idle energy.
+    fn busy_outside(
+        &self,
+        meter: &Meter,
+        fit: &Fit,
+        span: (f64, f64),
+        work: (f64, f64),
+    ) -> Result<bool> {
+        let memory = fit.response.memory() + meter.interval;
+        let outside =
+            [meter.power.between(span.0, work.0), meter.power.between(work.1 + memory, span.1)];
+        let busy_w = meter.spread(work.0, work.1).mean;
+        let threshold = (1.5 * fit.idle_w).max((fit.idle_w + busy_w) / 2.0);
+        let readings =
+            outside.iter().copied().flatten().filter(|point| point.1 > threshold).count();
+        if (readings as f64 * meter.interval) < (0.02 * (work.1 - work.0)).max(0.25) {
+            return Ok(false);
+        }
+        // Our own recordings have all the process's work, so this is another's.
+        let rank = self.board().users[0].0;
+        let own = |(of, row): &(i64, gpuscope_format::schema::metadata::Row)| {
+            *of == rank && row.value.is_some_and(|id| self.trace.strings().get(id) == "gpuscope")
+        };
+        let recorded = self.trace.metadata("source")?.iter().any(own);
+        if recorded {
+            let message = "it drew power before or after the recorded work, as if something else \
+                           used it. That energy is counted as idle";
+            self.note(word::WARNING, "foreign-load", message);
+        } else {
+            let message = "the power readings show work outside the trace, so the energy totals \
+                           keep to the trace's own time";
+            self.note(word::INFO, "power-outlasts-trace", message);
+        }
+        Ok(!recorded)
+    }
+
+    fn note_doubts(&self, account: &Account, fit: &Fit, periods: &[Period], excess_s: f64) {
+        let board = self.board();
+        let length = |period: &Period| period.to - period.from;
+        let unread: f64 = periods.iter().filter(|p| p.joules.is_none()).map(length).sum();
+        if unread > 0.0 {
+            let message =
+                format!("{unread:.1} s have no power readings, and are priced by the fit");
+            self.note(word::WARNING, "power-missing", &message);
+        }
+        let (from, to) = (periods[0].from, periods[periods.len() - 1].to);
+        let most = |series: &Series| series.spread_held(from, to).map_or(0.0, |spread| spread.max);
+        let others = most(board.sensors.get(word::PROCESS_COUNT)) - board.users.len() as f64;
+        let mean_w = account.totals.map_or(0.0, |totals| totals.power.mean);
+        let cause = if others >= 1.0 {
+            Some(format!("{others} more processes used it than the trace has"))
+        } else if excess_s > 0.03 * (to - from) {
+            Some(format!("for {excess_s:.0} s it drew far more power than its work explains"))
+        } else {
+            (fit.residual_w > 0.15 * mean_w).then(|| "its power does not follow its work".into())
+        };
+        if let Some(cause) = cause {
+            let message = format!(
+                "{cause}. The sensors measure the whole board, so its kernels may be charged \
+                 with another process's energy"
+            );
+            self.note(word::WARNING, "foreign-load", &message);
+        }
+        if board.users.len() > 1 {
+            let ranks: Vec<_> = board.users.iter().map(|user| user.0.to_string()).collect();
+            let message =
+                format!("ranks {} share it, and its idle energy evenly", ranks.join(", "));
+            self.note(word::INFO, "shared-gpu", &message);
+        }
+    }
+}

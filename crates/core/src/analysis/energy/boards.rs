@@ -1,0 +1,111 @@
+//! Works out which processes used which physical GPU, and whose sensors speak for it.
+
+use std::collections::BTreeMap;
+
+use gpuscope_format::schema::devices;
+use gpuscope_format::{StrId, word};
+
+use super::meter::{Fault, Meter};
+use super::sensors::{self, Sensors};
+use super::series::Origin;
+use crate::{Result, Trace};
+
+/// A rank, and a device as that rank numbers it.
+pub(crate) type Place = (i64, Option<i64>);
+
+/// One physical GPU.
+#[derive(Debug, Default)]
+pub(crate) struct Board {
+    pub users: Vec<Place>,
+    pub facts: Option<devices::Row>,
+    pub meter: Option<Meter>,
+    pub sensors: Sensors,
+    pub faults: Vec<Fault>,
+}
+
+/// Ranks that share GPUs, directly or through one another, with those GPUs.
+pub(crate) struct Host {
+    pub ranks: Vec<i64>,
+    pub boards: Vec<Board>,
+}
+
+/// The selected ranks, in groups such that no GPU is used by two groups.
+pub(crate) fn sharing(trace: &Trace) -> Result<Vec<Vec<i64>>> {
+    let mut group_of: BTreeMap<i64, i64> = trace.ranks().iter().map(|&rank| (rank, rank)).collect();
+    let mut first_user = BTreeMap::new();
+    for (rank, row) in trace.records::<devices::Row>()? {
+        let Some(uuid) = row.uuid else { continue };
+        let (mine, theirs) = (group_of[&rank], group_of[first_user.entry(uuid).or_insert(rank)]);
+        if mine != theirs {
+            let joined = group_of.values_mut().filter(|group| **group == mine.max(theirs));
+            joined.for_each(|group| *group = mine.min(theirs));
+        }
+    }
+    let mut groups = BTreeMap::<i64, Vec<i64>>::new();
+    group_of.into_iter().for_each(|(rank, group)| groups.entry(group).or_default().push(rank));
+    Ok(groups.into_values().collect())
+}
+
+impl Host {
+    /// Reads the power sensors and the `further` ones. Boards with no power readings are left out.
+    pub fn read(trace: &Trace, ranks: Vec<i64>, origin: Origin, further: &[StrId]) -> Result<Host> {
+        let all = trace.memo("energy devices", || trace.records::<devices::Row>())?;
+        let facts: BTreeMap<Place, devices::Row> = (all.iter())
+            .filter(|(rank, _)| ranks.contains(rank))
+            .map(|&(rank, row)| ((rank, Some(row.device)), row))
+            .collect();
+        let identity = |place: Place| facts.get(&place).and_then(|row| row.uuid).ok_or(place);
+        let mut boards = BTreeMap::<_, Board>::new();
+        for &rank in &ranks {
+            for (device, found) in sensors::read(trace, rank, origin, further)? {
+                if found.has_power() {
+                    let board = boards.entry(identity((rank, device))).or_default();
+                    board.users.push((rank, device));
+                    if board.users.len() == 1 || found.seconds() > board.sensors.seconds() {
+                        board.sensors = found;
+                    }
+                }
+            }
+        }
+        for (&place, &row) in &facts {
+            if let Some(board) = boards.get_mut(&identity(place)) {
+                board.facts = Some(row);
+                if !board.users.contains(&place) {
+                    board.users.push(place);
+                }
+            }
+        }
+        let mut boards: Vec<Board> = boards.into_values().collect();
+        for board in &mut boards {
+            board.meter = Meter::new(&mut board.sensors, &mut board.faults);
+        }
+        boards.sort_by_key(|board| board.users[0]);
+        Ok(Host { ranks, boards })
+    }
+
+    /// The board on which work ran. An unknown device matches only if there is no choice.
+    pub fn board_of(&self, (rank, device): Place) -> Option<usize> {
+        let used = |index: &usize| self.boards[*index].users.iter().any(|user| user.0 == rank);
+        let own: Vec<usize> = (0..self.boards.len()).filter(used).collect();
+        let has = |index: usize, device| self.boards[index].users.contains(&(rank, device));
+        match own[..] {
+            [only] if device.is_none() || has(only, None) => Some(only),
+            _ => own.into_iter().find(|&index| has(index, device)),
+        }
+    }
+}
+
+impl Board {
+    /// Puts what is wrong with this board among the trace's diagnostics.
+    pub fn note_faults(&self, trace: &Trace) {
+        for (code, message) in &self.faults {
+            note(trace, word::WARNING, self.users[0], code, message);
+        }
+    }
+}
+
+/// Adds a diagnostic about one device.
+pub(crate) fn note(trace: &Trace, severity: StrId, place: Place, code: &str, message: &str) {
+    let device = place.1.map_or("GPU".into(), |device| format!("GPU {device}"));
+    trace.note(severity, place.0, code, 1, &format!("{device}: {message}"));
+}

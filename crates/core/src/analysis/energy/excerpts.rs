@@ -1,0 +1,160 @@
+//! Keeps a few stretches of a board's work in full detail, for the fit.
+//!
+//! Beyond a minute or so of readings the model's own error outweighs the noise, so the excerpts
+//! have a fixed size. The rest of a trace enters the fit through its bins.
+
+use foldhash::HashMap;
+use gpuscope_format::StrId;
+use gpuscope_format::schema::kernels::{self, col};
+use rayon::prelude::*;
+
+use super::boards::Host;
+use super::series::Origin;
+use super::sweep::{Class, size_of, sweep};
+use super::usage::{Bins, Usage, most_rows};
+use crate::{Result, Trace, Window};
+
+/// A run of up to this length is kept whole.
+const WHOLE_S: f64 = 80.0;
+const EXCERPT_S: f64 = 16.0;
+const MOST_EXCERPTS: usize = 4;
+const MOST_SPANS: usize = 2_400_000;
+/// How many chunks of an excerpt are looked at for launch shapes.
+const SHAPE_CHUNKS: usize = 2;
+/// Stands in where the trace does not say how large the GPU is.
+const USUAL_SM_COUNT: i64 = 100;
+/// An SM needs about this many threads to keep its pipelines busy.
+const BUSY_THREADS: f64 = 128.0;
+
+/// One run of a kernel or copy. `class` is a position in the board's list.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub start: f64,
+    pub seconds: f32,
+    pub class: u32,
+}
+
+/// All the work between two times.
+#[derive(Debug)]
+pub(super) struct Excerpt {
+    pub start: f64,
+    pub end: f64,
+    pub spans: Vec<Span>,
+}
+
+/// How much of the GPU the launches of a name and size can fill, from 0 to 1.
+pub(super) type Fills = HashMap<(StrId, u32), f64>;
+
+/// The times at which `record --separate-energy` began to pace launches.
+fn paced_from(trace: &Trace, host: &Host) -> Result<Option<i64>> {
+    let rows = trace.metadata("paced_from_ns")?;
+    let own = rows.iter().filter(|(rank, _)| host.ranks.contains(rank));
+    Ok(own.filter_map(|(_, row)| trace.strings().get(row.value?).parse().ok()).min())
+}
+
+/// Spreads the excerpts evenly over the busy time. `known` is the time whose work is all known.
+pub(super) fn choose(
+    trace: &Trace,
+    host: &Host,
+    bins: &Bins,
+    classes: &[(Class, Usage)],
+    known: Window,
+) -> Result<Vec<Window>> {
+    let seconds = known.end_ns.saturating_sub(known.start_ns) as f64 / 1e9;
+    if seconds <= WHOLE_S && most_rows(trace, &host.ranks) <= MOST_SPANS as u64 {
+        return Ok(vec![known]);
+    }
+    let mut busy = vec![0.0; bins.count];
+    for stay in classes.iter().flat_map(|(_, usage)| &usage.stays) {
+        busy[stay.bin as usize] += f64::from(stay.share);
+    }
+    let total: f64 = busy.iter().sum();
+    // The idle time before the first work is the best view of the baseline.
+    let first = busy.iter().position(|&seconds| seconds > 0.0).filter(|&bin| bin > 0);
+    let mut starts = vec![first.map_or(known.start_ns, |bin| bins.edge_ns(bin))];
+    for part in 1..MOST_EXCERPTS {
+        let mut left = total * part as f64 / MOST_EXCERPTS as f64;
+        let reached = busy.iter().position(|seconds| {
+            left -= seconds;
+            left < 0.0
+        });
+        starts.extend(reached.map(|bin| bins.edge_ns(bin)));
+    }
+    let length_ns = (EXCERPT_S * 1e9) as i64;
+    if let Some(paced) = paced_from(trace, host)?.filter(|&time| known.overlaps(time, time)) {
+        starts.retain(|start| start.abs_diff(paced) >= length_ns as u64);
+        starts.push(paced);
+    }
+    starts.sort_unstable();
+    starts.dedup();
+    let ends = starts[1..].iter().chain([&known.end_ns]);
+    let window = |(&start_ns, &next): (&i64, &i64)| Window {
+        start_ns,
+        end_ns: next.min(start_ns.saturating_add(length_ns)),
+    };
+    Ok(starts.iter().zip(ends).map(window).collect())
+}
+
+/// The work of one board in each window. An excerpt ends early if it has too much.
+pub(super) fn read(
+    trace: &Trace,
+    (host, board): (&Host, usize),
+    classes: &[(Class, Usage)],
+    windows: &[Window],
+    origin: Origin,
+) -> Result<Vec<Excerpt>> {
+    let numbered = || classes.iter().zip(0..).map(|((class, _), position)| (*class, position));
+    // Cutting work at an excerpt's edge can change its crowding to one that no whole run had.
+    let mut positions: HashMap<Class, u32> = numbered().map(|(c, at)| (c.alone(), at)).collect();
+    positions.extend(numbered());
+    let room = MOST_SPANS / windows.len().max(1);
+    let excerpt = |&window: &Window| {
+        let (mut spans, mut end_ns) = (Vec::new(), window.end_ns);
+        sweep(trace, host, window, |found, piece| {
+            if found != board {
+                return;
+            }
+            if spans.len() == room {
+                end_ns = end_ns.min(piece.start_ns);
+            } else if let Some(&class) =
+                positions.get(&piece.class).or_else(|| positions.get(&piece.class.alone()))
+            {
+                let seconds = ((piece.end_ns - piece.start_ns) as f64 / 1e9) as f32;
+                spans.push(Span { start: origin.seconds(piece.start_ns), seconds, class });
+            }
+        })?;
+        Ok(Excerpt { start: origin.seconds(window.start_ns), end: origin.seconds(end_ns), spans })
+    };
+    windows.par_iter().map(excerpt).collect()
+}
+
+/// The mean fill of the launches at the start of each window.
+pub(super) fn fills(
+    trace: &Trace,
+    (host, board): (&Host, usize),
+    windows: &[Window],
+) -> Result<Fills> {
+    use col::{block_x, block_y, block_z, end_ns, grid_x, grid_y, grid_z, name, start_ns};
+    let columns = [start_ns, end_ns, name, grid_x, grid_y, grid_z, block_x, block_y, block_z];
+    let board = &host.boards[board];
+    let sms = board.facts.and_then(|row| row.sm_count).unwrap_or(USUAL_SM_COUNT).max(1) as f64;
+    let volume = |x: Option<i64>, y: Option<i64>, z: Option<i64>| {
+        Some(x? as f64 * y.unwrap_or(1) as f64 * z.unwrap_or(1) as f64).filter(|&size| size > 0.0)
+    };
+    let mut sums = HashMap::<_, (f64, f64)>::default();
+    for (&(rank, _), &window) in
+        board.users.iter().flat_map(|u| windows.iter().map(move |w| (u, w)))
+    {
+        let scan = trace.scan(kernels::TABLE, &columns).rank(rank).window(window);
+        for batch in scan.batches().take(SHAPE_CHUNKS) {
+            for row in batch?.records::<kernels::Row>() {
+                let Some(blocks) = volume(row.grid_x, row.grid_y, row.grid_z) else { continue };
+                let threads = volume(row.block_x, row.block_y, row.block_z).unwrap_or(BUSY_THREADS);
+                let fill = (blocks / sms * (threads / BUSY_THREADS).min(1.0)).min(1.0);
+                let sum = sums.entry((row.name, size_of(row.end_ns - row.start_ns))).or_default();
+                *sum = (sum.0 + fill, sum.1 + 1.0);
+            }
+        }
+    }
+    Ok(sums.into_iter().map(|(key, (sum, count))| (key, sum / count)).collect())
+}

@@ -1,0 +1,287 @@
+//! Finds the power of each class of work from the readings of a slow sensor.
+//!
+//! The board draws an idle power, plus a power for each kernel or copy that is running. The
+//! powers and the sensor's response are fitted in turn, each given the other.
+
+mod bounded;
+pub mod matrix;
+mod prior;
+mod regression;
+mod response;
+mod shutter;
+mod view;
+
+use gpuscope_format::word;
+
+use self::matrix::Matrix;
+pub use self::prior::{IDLE, Placement};
+use self::prior::{Levels, Prior};
+use self::regression::{Noise, Row, Solution};
+use self::response::Observed;
+pub use self::response::Response;
+use self::shutter::{FINE_STEP, Leftover};
+pub use self::view::AWAKE_S;
+use self::view::{View, rasterize};
+use super::excerpts::{Excerpt, Fills};
+use super::meter::Meter;
+use super::series::{Series, quantile};
+use super::sweep::Class;
+use super::usage::Usage;
+use crate::{Control, Result};
+
+const MOST_ROUNDS: usize = 4;
+/// A power limit holds the mean over many milliseconds. A single kernel can draw this much more.
+const OVER_LIMIT: f64 = 1.5;
+/// Where the limit is unknown, the most that a kernel draws over the highest level seen.
+const OVER_SEEN: f64 = 1.9;
+
+/// A bin of time, and the energy that the sensors show for it if they were read throughout.
+#[derive(Clone, Copy, Debug)]
+pub struct Period {
+    pub from: f64,
+    pub to: f64,
+    pub joules: Option<f64>,
+}
+
+/// All that is known about one board.
+pub struct Evidence<'a> {
+    pub meter: &'a Meter,
+    pub clock: &'a Series,
+    pub limit_w: Option<f64>,
+    pub classes: &'a [(Class, Usage)],
+    pub fills: &'a Fills,
+    pub excerpts: &'a [Excerpt],
+    pub periods: &'a [Period],
+}
+
+pub struct Fit {
+    pub idle_w: f64,
+    pub ceiling_w: f64,
+    /// Each class's power above idle, at the usual clock.
+    pub watts: Vec<f64>,
+    pub placements: Vec<Placement>,
+    /// For each period, how much more work draws at its clock than at the usual one.
+    pub gains: Vec<f64>,
+    /// Of the columns: under the prior, and knowing only the bounds.
+    pub covariance: Matrix,
+    pub flat_covariance: Matrix,
+    pub response: Response,
+    pub shutter_hz: Option<f64>,
+    pub residual_w: f64,
+}
+
+impl Evidence<'_> {
+    fn levels(&self) -> Levels {
+        let (first, last) = (self.periods[0].from, self.periods[self.periods.len() - 1].to);
+        let near = self.meter.power.between(first - AWAKE_S, last + AWAKE_S);
+        let level = |q| quantile(near.iter().map(|p| p.1), q).unwrap_or(self.meter.power.at(last));
+        let (low, high) = (level(0.01), level(0.99).max(1.0));
+        let rested = low < 0.6 * high || self.limit_w.is_some_and(|limit| low < 0.25 * limit);
+        let idle_w = if rested { low } else { 0.3 * low };
+        let mut busy = vec![0.0; self.periods.len()];
+        for stay in self.classes.iter().flat_map(|(_, usage)| &usage.stays) {
+            busy[stay.bin as usize] += f64::from(stay.share);
+        }
+        let (mut dynamic_j, mut busy_s) = (0.0, 1e-9);
+        for (period, busy) in self.periods.iter().zip(busy).filter(|(_, busy)| *busy > 0.0) {
+            let seconds = period.to - period.from;
+            dynamic_j += period.joules.unwrap_or(level(0.5) * seconds) - idle_w * seconds;
+            busy_s += busy;
+        }
+        // Sparse work draws more than any reading shows, but with a wrong idle level it only seems to.
+        let busy_w = (idle_w + dynamic_j / busy_s).min(6.0 * high);
+        let ceiling_w = match self.limit_w {
+            Some(limit) => (OVER_LIMIT * limit).max(1.2 * high),
+            None => OVER_SEEN * high.max(busy_w),
+        };
+        let idle_deviation = if rested { 0.4 * idle_w } else { 0.3 * low }.max(1.0);
+        Levels { idle_w, idle_deviation, ceiling_w, dynamic_j }
+    }
+}
+
+struct Fitter<'a> {
+    evidence: &'a Evidence<'a>,
+    prior: Prior,
+    views: Vec<View<'a>>,
+    response: Response,
+    /// Power above idle goes as the clock to this power.
+    exponent: i32,
+    usual_clock: f64,
+    solution: Solution,
+}
+
+impl Fitter<'_> {
+    fn gain(&self, time: f64, exponent: i32) -> f64 {
+        let clock = self.evidence.clock.held(time).unwrap_or(self.usual_clock);
+        (clock / self.usual_clock).powi(exponent).clamp(0.1, 3.0)
+    }
+
+    fn gains(&self, view: &View, exponent: i32) -> Vec<f64> {
+        view.readings.iter().map(|reading| self.gain(reading.time, exponent)).collect()
+    }
+
+    /// The clock is lowest when nothing runs, so a period's work has one of its higher clocks.
+    fn period_gain(&self, period: &Period) -> f64 {
+        let times = (0..16).map(|i| period.from + (period.to - period.from) * f64::from(i) / 15.0);
+        quantile(times.map(|time| self.gain(time, self.exponent)), 0.7).unwrap_or(1.0)
+    }
+
+    /// A row for each period with work that the readings of the excerpts do not already cover.
+    fn period_rows(&self) -> Vec<Row> {
+        let Evidence { periods, classes, meter, .. } = self.evidence;
+        let mut seconds = vec![vec![0.0; self.prior.mean.len()]; periods.len()];
+        for ((_, usage), place) in classes.iter().zip(&self.prior.placements) {
+            for stay in &usage.stays {
+                seconds[stay.bin as usize][place.column] += place.scale * f64::from(stay.seconds);
+            }
+        }
+        let row = |(period, mut duties): (&Period, Vec<f64>)| {
+            let length = period.to - period.from;
+            let readings = self.views.iter().flat_map(|view| &view.readings);
+            let mut inside =
+                readings.map(|r| r.time).filter(|t| (period.from..period.to).contains(t));
+            let covered = inside.next().zip(inside.next_back()).map_or(0.0, |(a, b)| b - a);
+            if covered >= length / 2.0 || duties.iter().all(|&seconds| seconds == 0.0) {
+                return None;
+            }
+            let factor = self.period_gain(period) / length;
+            duties.iter_mut().for_each(|duty| *duty *= factor);
+            duties[IDLE] = 1.0;
+            let blur = (meter.interval + self.response.age()) / length;
+            let noise = Noise::Mean { relative: (0.2 * blur.min(1.0)).hypot(0.01) };
+            Some(Row { duties, watts: period.joules? / length, noise })
+        };
+        periods.iter().zip(seconds).filter_map(row).collect()
+    }
+
+    fn solve(&mut self, rounds: usize) {
+        let mut rows = Vec::new();
+        let block_s = (8.0 * self.evidence.meter.interval).max(1.0);
+        for view in &self.views {
+            let duties = view.duties(&self.response, &self.prior);
+            rows.extend(duties.into_iter().zip(&view.readings).map(|(duties, reading)| {
+                let noise = Noise::Reading { block: (reading.time / block_s) as i64 as u32 };
+                Row { duties, watts: reading.watts, noise }
+            }));
+        }
+        rows.append(&mut self.period_rows());
+        for _ in 0..rounds {
+            self.solution = regression::solve(&rows, &self.prior, &self.solution);
+        }
+    }
+
+    /// Each view with the weights of its readings.
+    fn weighted(&self) -> impl Iterator<Item = (&View<'_>, &[f64])> {
+        let mut rest = &self.solution.weights[..];
+        self.views.iter().map(move |view| {
+            let own;
+            (own, rest) = rest.split_at(view.readings.len());
+            (view, own)
+        })
+    }
+
+    /// Fits the response and the clock's effect to the powers. Says whether either changed.
+    fn refit_sensor(&mut self) -> bool {
+        let watts = self.prior.by_class(&self.solution.powers);
+        let observe = |(view, weights)| {
+            let view: &View = view;
+            let signal = view.signal(&watts, view.shutter.as_ref());
+            Observed { signal, readings: &view.readings, weights, gains: view.gains.clone() }
+        };
+        let mut observed: Vec<_> = self.weighted().map(observe).collect();
+        let better = self.response.improved(&observed, self.evidence.meter.interval);
+        let response = better.unwrap_or(self.response);
+
+        let mut misfit = |exponent| {
+            for (part, view) in observed.iter_mut().zip(&self.views) {
+                part.gains = self.gains(view, exponent);
+            }
+            response.misfit(&observed)
+        };
+        let mut best = (0.9 * misfit(self.exponent), self.exponent);
+        for exponent in 0..=3 {
+            best = std::cmp::min_by(best, (misfit(exponent), exponent), |a, b| a.0.total_cmp(&b.0));
+        }
+        let changed = better.is_some() || best.1 != self.exponent;
+        (self.response, self.exponent) = (response, best.1);
+        for index in 0..self.views.len() {
+            self.views[index].gains = self.gains(&self.views[index], self.exponent);
+        }
+        changed
+    }
+
+    /// Looks for the sensor's shutter in each excerpt. Says whether it was found in any.
+    fn refit_shutters(&mut self) -> bool {
+        let watts = self.prior.by_class(&self.solution.powers);
+        let find = |(view, weights): (&View, &[f64])| {
+            let seen = view.signal(&watts, None).seen(&self.response, &view.readings);
+            let residuals = (view.readings.iter().zip(seen).zip(&view.gains))
+                .map(|((read, seen), gain)| (read.watts - self.solution.powers[IDLE]) / gain - seen)
+                .collect();
+            let leftover = Leftover {
+                start: view.excerpt.start,
+                watts: rasterize(view.excerpt, FINE_STEP, &watts, None),
+                response: self.response,
+                readings: &view.readings,
+                residuals,
+                weights,
+            };
+            let known = view.shutter.as_ref().map(|shutter| shutter.hertz);
+            leftover.shutter(known.or_else(|| leftover.rate())?)
+        };
+        let shutters: Vec<_> = self.weighted().map(find).collect();
+        let involved = shutters.iter().chain(self.views.iter().map(|view| &view.shutter));
+        let changed = involved.flatten().count() > 0;
+        self.views.iter_mut().zip(shutters).for_each(|(view, shutter)| view.shutter = shutter);
+        changed
+    }
+}
+
+pub fn fit(evidence: &Evidence, control: &Control) -> Result<Fit> {
+    let Evidence { meter, clock, classes, fills, excerpts, periods, .. } = *evidence;
+    let levels = evidence.levels();
+    let prior = Prior::new(classes, fills, levels);
+    let response = Response::usual(meter.sensor);
+    let mut views: Vec<_> = excerpts.iter().map(|e| View::new(e, meter, &response)).collect();
+    views.retain(|view| !view.readings.is_empty());
+    let starts = excerpts.iter().flat_map(|excerpt| excerpt.spans.iter().step_by(64));
+    let clocks = starts.filter_map(|span| clock.held(span.start));
+    let usual_clock = quantile(clocks, 0.5).unwrap_or(1.0).max(1.0);
+    let solution = Solution::unfitted(&prior);
+    let mut fitter =
+        Fitter { evidence, prior, views, response, exponent: 0, usual_clock, solution };
+
+    fitter.solve(3);
+    for _ in 0..MOST_ROUNDS {
+        control.check()?;
+        if fitter.views.is_empty() || !fitter.refit_sensor() {
+            break;
+        }
+        fitter.solve(2);
+    }
+    // Only the samples have timestamps good enough to find the shutter by.
+    for round in 0..3 {
+        control.check()?;
+        if meter.sensor != word::POWER_SAMPLE_W || !fitter.refit_shutters() {
+            break;
+        }
+        if round == 1 {
+            fitter.refit_sensor();
+        }
+        fitter.solve(2);
+    }
+
+    let Fitter { prior, solution, views, .. } = &fitter;
+    Ok(Fit {
+        idle_w: solution.powers[IDLE],
+        ceiling_w: levels.ceiling_w,
+        watts: prior.by_class(&solution.powers),
+        placements: prior.placements.clone(),
+        gains: periods.iter().map(|period| fitter.period_gain(period)).collect(),
+        covariance: solution.information.plus(&prior.precision).inverse(),
+        flat_covariance: solution.information.plus(&prior.flat_precision).inverse(),
+        response: fitter.response,
+        shutter_hz: views.iter().find_map(|view| Some(view.shutter.as_ref()?.hertz)),
+        residual_w: solution.residual_w,
+    })
+}

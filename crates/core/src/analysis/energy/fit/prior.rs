@@ -1,0 +1,122 @@
+//! What is believed of each class's power before the readings are looked at.
+
+use gpuscope_format::word;
+
+use super::super::excerpts::Fills;
+use super::super::sweep::Class;
+use super::super::usage::Usage;
+use super::matrix::Matrix;
+
+/// The classes that ran longest get a power each. The rest share one.
+const MOST_COLUMNS: usize = 190;
+/// The columns of the idle power, and of the classes that share one.
+pub const IDLE: usize = 0;
+const POOL: usize = 1;
+
+/// Deviations, as parts of the room between idle and the ceiling: of all kernels together,
+/// of a name, and of one size of a name.
+const COMMON: f64 = 0.3;
+const OF_NAME: f64 = 0.31;
+const OF_CLASS: f64 = 0.1;
+/// The deviation that stands for knowing only the bounds.
+const BOUNDS_ALONE: f64 = 0.4;
+/// A launch spends about this long starting and draining, with the GPU half empty.
+const RAMP_S: f64 = 2e-6;
+
+/// How a class's power above idle follows from the fitted ones.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    pub column: usize,
+    pub scale: f64,
+    /// How far a class that shares its column may lie from the rest, in watts.
+    pub own_deviation: f64,
+}
+
+/// What the readings show at a glance.
+#[derive(Clone, Copy, Debug)]
+pub struct Levels {
+    pub idle_w: f64,
+    pub idle_deviation: f64,
+    /// No kernel draws more, not even for microseconds.
+    pub ceiling_w: f64,
+    /// Energy above idle during all the work.
+    pub dynamic_j: f64,
+}
+
+pub struct Prior {
+    pub placements: Vec<Placement>,
+    pub mean: Vec<f64>,
+    pub ceilings: Vec<f64>,
+    pub precision: Matrix,
+    /// The precision of someone who knows the bounds and nothing else.
+    pub flat_precision: Matrix,
+}
+
+/// The power expected of a class, as a part of a full-size kernel's, and how wrong that may be.
+fn activity(class: Class, usage: &Usage, fills: &Fills) -> (f64, f64) {
+    if !class.is_kernel() {
+        let on_device = [word::D2D, word::SET].contains(&class.name);
+        return if on_device { (0.7, 1.0) } else { (0.1, 0.3) };
+    }
+    let seconds = usage.seconds();
+    let fill = fills.get(&(class.name, class.size())).copied().unwrap_or(1.0);
+    let steady = seconds / (seconds + RAMP_S * usage.count.max(1) as f64);
+    // Kernels that overlap may add their powers, or take turns on the SMs: expect between.
+    let room = if seconds > 0.0 { (usage.share() / seconds).sqrt() } else { 1.0 };
+    ((fill * steady * room).max(0.01), (0.15 + fill).min(1.0))
+}
+
+impl Prior {
+    pub fn new(classes: &[(Class, Usage)], fills: &Fills, levels: Levels) -> Prior {
+        let room = levels.ceiling_w - levels.idle_w;
+        let seconds: Vec<f64> = classes.iter().map(|(_, usage)| usage.seconds()).collect();
+        let activities: Vec<_> =
+            classes.iter().map(|(c, usage)| activity(*c, usage, fills)).collect();
+        let full_seconds: f64 = seconds.iter().zip(&activities).map(|(s, a)| s * a.0).sum();
+        let typical = (levels.dynamic_j / full_seconds.max(1e-12)).clamp(0.05 * room, 0.7 * room);
+
+        let mut longest: Vec<usize> = (0..classes.len()).collect();
+        longest.sort_by(|&a, &b| seconds[b].total_cmp(&seconds[a]));
+        longest.truncate(MOST_COLUMNS);
+        let pooled = |&(scale, doubt): &(f64, f64)| Placement {
+            column: POOL,
+            scale,
+            own_deviation: OF_NAME.hypot(OF_CLASS) * doubt * room,
+        };
+        let mut placements: Vec<_> = activities.iter().map(pooled).collect();
+        let mut columns = vec![None, None];
+        for &index in &longest {
+            placements[index] = Placement { column: columns.len(), scale: 1.0, own_deviation: 0.0 };
+            columns.push(Some(index));
+        }
+
+        let size = columns.len();
+        let (mut covariance, mut flat_precision) = (Matrix::zeros(size), Matrix::zeros(size));
+        let of = |column: usize| columns[column].map_or((1.0, 1.0), |index| activities[index]);
+        let class = |column: usize| columns[column].map(|index| classes[index].0);
+        for a in POOL..size {
+            for b in POOL..size {
+                let mut sum = COMMON * COMMON * of(a).0 * of(b).0;
+                if class(a).map(|class| class.name) == class(b).map(|class| class.name) {
+                    sum += OF_NAME * OF_NAME * of(a).1 * of(b).1;
+                }
+                covariance[a][b] = sum * room * room;
+            }
+            let crowded = class(a).is_some_and(|class| class != class.alone());
+            let own = OF_CLASS * if crowded { 2.0 } else { 1.0 };
+            covariance[a][a] += (own * of(a).1 * room).powi(2);
+            flat_precision[a][a] = (BOUNDS_ALONE * room).powi(-2);
+        }
+        covariance[IDLE][IDLE] = levels.idle_deviation.powi(2);
+        flat_precision[IDLE][IDLE] = (BOUNDS_ALONE * levels.ceiling_w).powi(-2);
+        let mut mean: Vec<f64> = (0..size).map(|column| typical * of(column).0).collect();
+        mean[IDLE] = levels.idle_w;
+        let precision = covariance.inverse();
+        Prior { placements, mean, ceilings: vec![room; size], precision, flat_precision }
+    }
+
+    /// Each class's power above idle, given the power of each column.
+    pub fn by_class(&self, powers: &[f64]) -> Vec<f64> {
+        self.placements.iter().map(|place| place.scale * powers[place.column]).collect()
+    }
+}

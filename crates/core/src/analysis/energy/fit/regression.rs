@@ -1,0 +1,153 @@
+//! Fits the powers to the readings, with errors that are uneven, correlated and partly systematic.
+
+use super::super::series::quantile;
+use super::bounded;
+use super::matrix::{Matrix, add_scaled, dot};
+use super::prior::{IDLE, Prior};
+
+/// An error of this part of the power above idle is allowed to line up with any one pattern in
+/// the work. It does not average out, so a mix that hardly varies never seems to tell much.
+const SYSTEMATIC: f64 = 0.002;
+/// That error is taken to stay the same for at most this many readings.
+const SYSTEMATIC_READINGS: f64 = 1000.0;
+/// The least relative drift of the power above idle from one block of readings to the next.
+const LEAST_DRIFT: f64 = 0.005;
+/// Residuals beyond this many deviations count for less.
+const OUTLIER: f64 = 2.5;
+
+/// One measurement of power.
+pub struct Row {
+    pub duties: Vec<f64>,
+    pub watts: f64,
+    pub noise: Noise,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Noise {
+    /// A single reading. Those of one block share a drift.
+    Reading { block: u32 },
+    /// The mean over a bin, with this error as a part of the power above idle.
+    Mean { relative: f64 },
+}
+
+pub struct Solution {
+    pub powers: Vec<f64>,
+    /// What the rows tell, as a precision.
+    pub information: Matrix,
+    /// For each row, one over the variance of its noise.
+    pub weights: Vec<f64>,
+    /// How many of the powers the rows decide.
+    freedom: f64,
+    /// The root mean square of the readings' residuals.
+    pub residual_w: f64,
+}
+
+impl Solution {
+    /// Where to start from: the prior alone.
+    pub fn unfitted(prior: &Prior) -> Solution {
+        let (powers, information) = (prior.mean.clone(), Matrix::zeros(prior.mean.len()));
+        Solution { powers, information, weights: Vec::new(), freedom: 0.0, residual_w: 0.0 }
+    }
+}
+
+/// A row against the powers found so far.
+struct Error<'a> {
+    row: &'a Row,
+    dynamic: f64,
+    residual: f64,
+    variance: f64,
+}
+
+impl Error<'_> {
+    fn is_reading(&self) -> bool {
+        matches!(self.row.noise, Noise::Reading { .. })
+    }
+}
+
+/// The rows with their variances: a floor, plus a part that grows with the load.
+fn errors<'a>(rows: &'a [Row], last: &Solution) -> Vec<Error<'a>> {
+    let idle = last.powers[IDLE];
+    let error = |row: &'a Row| {
+        let fitted = dot(&row.duties, &last.powers);
+        Error {
+            row,
+            dynamic: (fitted - idle).max(0.0),
+            residual: row.watts - fitted,
+            variance: 0.0,
+        }
+    };
+    let mut errors: Vec<_> = rows.iter().map(error).collect();
+    let readings = || errors.iter().filter(|error| error.is_reading());
+    let count = readings().count() as f64;
+    let mean_dynamic = (readings().map(|e| e.dynamic).sum::<f64>() / count.max(1.0)).max(1e-3);
+    let quiet = readings().filter(|e| e.dynamic < 0.02 * mean_dynamic).map(|e| e.residual.abs());
+    let quiet = 1.48 * quantile(quiet, 0.5).unwrap_or(0.0);
+    let floor = quiet.max(0.005 * (idle + mean_dynamic)).max(0.01).powi(2);
+    // Three readings' worth of a pessimistic guess stand in where there are few.
+    let excess: f64 = readings().map(|e| e.residual.powi(2) - floor).sum();
+    let guess = 3.0 * (0.2 * mean_dynamic).powi(2);
+    let slope = (excess.max(0.0) + guess) / ((count - last.freedom).max(0.0) + 3.0) / mean_dynamic;
+    for error in &mut errors {
+        error.variance = floor
+            + match error.row.noise {
+                Noise::Reading { .. } => slope * error.dynamic,
+                Noise::Mean { relative } => (relative * error.dynamic).powi(2),
+            };
+        error.variance *= (error.residual.abs() / error.variance.sqrt() / OUTLIER).max(1.0);
+    }
+    errors
+}
+
+fn blocks<'a, 'b>(errors: &'a [Error<'b>]) -> impl Iterator<Item = &'a [Error<'b>]> {
+    errors.chunk_by(|a, b| a.is_reading() && a.row.noise == b.row.noise)
+}
+
+/// The variance of the blocks' relative drift, and how much the correlation that is left
+/// between neighbouring readings inflates their noise.
+fn correlation(errors: &[Error]) -> (f64, f64) {
+    let (mut excess, mut total) = (0.0, f64::MIN_POSITIVE);
+    let (mut products, mut squares) = (0.0, f64::MIN_POSITIVE);
+    for block in blocks(errors).filter(|block| block.len() > 1) {
+        let pull: f64 = block.iter().map(|e| e.dynamic * e.residual / e.variance).sum();
+        let stiffness: f64 = block.iter().map(|e| e.dynamic * e.dynamic / e.variance).sum();
+        let drift = pull / (stiffness + 1.0);
+        (excess, total) = (excess + pull * drift - 1.0, total + stiffness);
+        let left = |e: &Error| (e.residual - drift * e.dynamic) / e.variance.sqrt();
+        products += block.windows(2).map(|pair| left(&pair[0]) * left(&pair[1])).sum::<f64>();
+        squares += block.iter().map(|e| left(e).powi(2)).sum::<f64>();
+    }
+    let next = (products / squares).clamp(0.0, 0.9);
+    ((excess / total).clamp(LEAST_DRIFT * LEAST_DRIFT, 1.0), (1.0 + next) / (1.0 - next))
+}
+
+/// One round: weighs the rows by their errors under the `last` solution, and solves again.
+pub fn solve(rows: &[Row], prior: &Prior, last: &Solution) -> Solution {
+    let errors = errors(rows, last);
+    let (drift, inflation) = correlation(&errors);
+    let repeats = (rows.len() as f64).min(SYSTEMATIC_READINGS);
+    let size = prior.mean.len();
+    let (mut information, mut pull) = (Matrix::zeros(size), prior.precision.times(&prior.mean));
+    for block in blocks(&errors) {
+        let (mut along, mut along_watts, mut stiffness) = (vec![0.0; size], 0.0, 1.0 / drift);
+        for Error { row, dynamic, variance, .. } in block {
+            let weight = (variance * inflation + repeats * (SYSTEMATIC * dynamic).powi(2)).recip();
+            information.add_outer(weight, &row.duties);
+            add_scaled(&mut pull, weight * row.watts, &row.duties);
+            add_scaled(&mut along, weight * dynamic, &row.duties);
+            along_watts += weight * dynamic * row.watts;
+            stiffness += weight * dynamic * dynamic;
+        }
+        // The block's own drift is integrated out.
+        information.add_outer(-1.0 / stiffness, &along);
+        add_scaled(&mut pull, -along_watts / stiffness, &along);
+    }
+    let covariance = information.plus(&prior.precision).inverse();
+    let freedom = covariance.trace_with(&information);
+    let powers = bounded::mean(covariance.times(&pull), covariance, &prior.ceilings);
+    let readings = || errors.iter().filter(|error| error.is_reading());
+    let squares: f64 =
+        readings().map(|e| (e.row.watts - dot(&e.row.duties, &powers)).powi(2)).sum();
+    let residual_w = (squares / readings().count().max(1) as f64).sqrt();
+    let weights = errors.iter().map(|error| error.variance.recip()).collect();
+    Solution { powers, information, weights, freedom, residual_w }
+}

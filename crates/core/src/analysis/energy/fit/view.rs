@@ -1,0 +1,138 @@
+//! An excerpt of work as the sensor saw it.
+
+use super::super::excerpts::{Excerpt, Span};
+use super::super::meter::{Meter, Reading};
+use super::prior::{IDLE, Prior};
+use super::response::{Response, STEP, Signal};
+use super::shutter::Shutter;
+
+/// A board may fall to a deeper idle state after this long with no work.
+pub const AWAKE_S: f64 = 1.5;
+/// More readings a second than this add nothing to the fit.
+const MOST_READINGS_PER_S: f64 = 100.0;
+
+pub struct View<'a> {
+    pub excerpt: &'a Excerpt,
+    /// The readings that depend only on this excerpt's work.
+    pub readings: Vec<Reading>,
+    /// For each, how much more the work draws at that moment's clock than at the usual one.
+    pub gains: Vec<f64>,
+    pub shutter: Option<Shutter>,
+}
+
+impl Span {
+    #[inline]
+    fn end(&self) -> f64 {
+        self.start + f64::from(self.seconds)
+    }
+}
+
+#[inline]
+fn exposure_until(shutter: Option<&Shutter>, time: f64) -> f64 {
+    shutter.map_or(time, |shutter| shutter.exposure_until(time))
+}
+
+/// The mean power in each `step` of an excerpt, given the power of each class.
+pub fn rasterize(
+    excerpt: &Excerpt,
+    step: f64,
+    watts: &[f64],
+    shutter: Option<&Shutter>,
+) -> Vec<f64> {
+    let mut cells = vec![0.0; ((excerpt.end - excerpt.start) / step) as usize + 1];
+    let per_step = step.recip();
+    for span in &excerpt.spans {
+        let mut cell = ((span.start - excerpt.start) * per_step) as usize;
+        let mut exposed = exposure_until(shutter, span.start);
+        while let Some(sum) = cells.get_mut(cell) {
+            cell += 1;
+            let edge = excerpt.start + cell as f64 * step;
+            let until = exposure_until(shutter, edge.min(span.end()));
+            *sum += watts[span.class as usize] * (until - exposed) * per_step;
+            exposed = until;
+            if edge >= span.end() {
+                break;
+            }
+        }
+    }
+    cells
+}
+
+impl<'a> View<'a> {
+    pub fn new(excerpt: &'a Excerpt, meter: &Meter, response: &Response) -> Self {
+        const COARSE: f64 = 0.1;
+        let mut worked = vec![false; ((excerpt.end - excerpt.start) / COARSE) as usize + 1];
+        let last = worked.len() - 1;
+        let cell = |time: f64| (((time - excerpt.start) / COARSE) as usize).min(last);
+        for span in &excerpt.spans {
+            worked[cell(span.start)..=cell(span.end())].fill(true);
+        }
+        let mut readings = meter.readings(excerpt.start - meter.interval, excerpt.end);
+        readings.dedup_by(|next, kept| next.time - kept.time < 0.5 / MOST_READINGS_PER_S);
+        readings.retain(|reading| {
+            let oldest = reading.time - reading.covers - response.memory();
+            let near = cell(oldest - AWAKE_S)..=cell(reading.time + AWAKE_S);
+            oldest >= excerpt.start && worked[near].contains(&true)
+        });
+        View { excerpt, gains: vec![1.0; readings.len()], readings, shutter: None }
+    }
+
+    /// The power above idle that the sensor was shown, given that of each class.
+    pub fn signal(&self, watts: &[f64], shutter: Option<&Shutter>) -> Signal {
+        Signal { start: self.excerpt.start, watts: rasterize(self.excerpt, STEP, watts, shutter) }
+    }
+
+    /// For each reading, how many watts it gains for each watt of each column.
+    pub fn duties(&self, response: &Response, prior: &Prior) -> Vec<Vec<f64>> {
+        let (columns, lag) = (prior.mean.len(), response.lag);
+        let windows: Vec<_> = self.readings.iter().map(|r| response.window(r)).collect();
+        let mut times: Vec<f64> = windows.iter().flat_map(|&(from, to)| [from, to]).collect();
+        times.sort_by(f64::total_cmp);
+
+        // For each time and column: the exposure since the time before, and the part of it
+        // that the lag still holds back.
+        let mut sums = vec![[0.0; 2]; times.len() * columns];
+        let mut next = 0;
+        for span in &self.excerpt.spans {
+            let place = prior.placements[span.class as usize];
+            if times.get(next).is_none_or(|&time| time <= span.start)
+                || next > 0 && times[next - 1] > span.start
+            {
+                next = times.partition_point(|&time| time <= span.start);
+            }
+            let mut from = span.start;
+            for (index, &time) in times.iter().enumerate().skip(next) {
+                let to = time.min(span.end());
+                let [start, end] = [from, to].map(|t| exposure_until(self.shutter.as_ref(), t));
+                let (exposed, length) = (place.scale * (end - start), (to - from) / lag);
+                let faded =
+                    if length < 0.05 { 1.0 - length / 2.0 } else { -(-length).exp_m1() / length };
+                let sum = &mut sums[index * columns + place.column];
+                sum[0] += exposed;
+                sum[1] += exposed * faded * ((to - time) / lag).exp();
+                from = to;
+                if to >= span.end() {
+                    break;
+                }
+            }
+        }
+        for index in 1..times.len() {
+            let keep = ((times[index - 1] - times[index]) / lag).exp();
+            let (before, now) = sums[(index - 1) * columns..].split_at_mut(columns);
+            for (now, before) in now.iter_mut().zip(before) {
+                let held = if before[1].abs() < 1e-12 { 0.0 } else { keep * before[1] };
+                *now = [now[0] + before[0], now[1] + held];
+            }
+        }
+
+        let at = |time: f64| &sums[times.partition_point(|&t| t < time) * columns..][..columns];
+        let row = |(&(from, to), gain): (&(f64, f64), &f64)| {
+            let passed = |(a, b): (&[f64; 2], &[f64; 2])| (b[0] - a[0]) - (b[1] - a[1]);
+            let changes = at(from).iter().zip(at(to)).map(passed);
+            let mut duties: Vec<f64> = changes.map(|sum| gain * sum / (to - from)).collect();
+            duties[IDLE] = 1.0;
+            duties
+        };
+        windows.iter().zip(&self.gains).map(row).collect()
+    }
+}

@@ -1,0 +1,181 @@
+//! What the sensors show with no model: power over time, and each sensor between marks.
+
+use gpuscope_format::schema::{kernels, ranges};
+use gpuscope_format::{StrId, word};
+use rayon::prelude::*;
+
+use super::boards::{Board, Host, Place, sharing};
+use super::meter::Meter;
+use super::series::{Origin, Spread};
+use super::{no_power, origin, resting};
+use crate::{Error, Frame, Result, Trace};
+
+pub const MOST_BUCKETS: usize = 1 << 20;
+/// Beyond this many, marks are left out of the summary, with a diagnostic.
+const MOST_MARKS: usize = 100_000;
+
+/// The sensors that are summarised beside power, with the names of their columns.
+const OTHERS: [(StrId, [&str; 3]); 5] = [
+    (
+        word::SM_UTILIZATION_PCT,
+        ["min_sm_utilization_pct", "mean_sm_utilization_pct", "max_sm_utilization_pct"],
+    ),
+    (
+        word::MEMORY_UTILIZATION_PCT,
+        ["min_memory_utilization_pct", "mean_memory_utilization_pct", "max_memory_utilization_pct"],
+    ),
+    (word::SM_CLOCK_MHZ, ["min_sm_clock_mhz", "mean_sm_clock_mhz", "max_sm_clock_mhz"]),
+    (
+        word::MEMORY_CLOCK_MHZ,
+        ["min_memory_clock_mhz", "mean_memory_clock_mhz", "max_memory_clock_mhz"],
+    ),
+    (word::TEMPERATURE_C, ["min_temperature_c", "mean_temperature_c", "max_temperature_c"]),
+];
+
+/// The rows that `of` gives for each user of each board, in the order of ranks and devices.
+fn by_place<R: Send>(
+    trace: &Trace,
+    further: &[StrId],
+    of: impl Fn(&Board, Place) -> Result<Vec<R>> + Sync,
+) -> Result<Vec<(Place, R)>> {
+    let of_host = |ranks| {
+        let mut rows = Vec::new();
+        for board in &Host::read(trace, ranks, origin(trace), further)?.boards {
+            board.note_faults(trace);
+            for &place in &board.users {
+                rows.extend(of(board, place)?.into_iter().map(|row| (place, row)));
+            }
+        }
+        Ok(rows)
+    };
+    let hosts: Vec<_> = sharing(trace)?.into_par_iter().map(of_host).collect::<Result<_>>()?;
+    let mut rows: Vec<_> = hosts.into_iter().flatten().collect();
+    rows.sort_by_key(|row| row.0);
+    if rows.is_empty() { Err(no_power(trace)) } else { Ok(rows) }
+}
+
+/// A row for each rank, device and equal part of the selection's time that has readings.
+pub fn power_timeline(trace: &Trace, buckets: usize) -> Result<Frame> {
+    if !(1..=MOST_BUCKETS).contains(&buckets) {
+        return Err(Error::Usage(format!("buckets must be from 1 to {MOST_BUCKETS}")));
+    }
+    let (start_ns, end_ns) = trace.span().ok_or_else(|| no_power(trace))?;
+    let (origin, length) = (origin(trace), i128::from(end_ns) - i128::from(start_ns));
+    let buckets = (buckets as i128).min(length.max(1));
+    let edge = |bucket: i128| (i128::from(start_ns) + length * bucket / buckets) as i64;
+    let bucket = |meter: &Meter, bucket| {
+        let (first, last) = meter.reach();
+        let from = origin.seconds(edge(bucket)).max(first);
+        let to = origin.seconds(edge(bucket + 1)).min(last);
+        let read = from <= to
+            && (meter.covers(from, to, 0.0) || !meter.power.between(from, to).is_empty());
+        read.then(|| (edge(bucket), meter.spread(from, to)))
+    };
+    let rows = by_place(trace, &[], |board, _| {
+        let of = |meter| (0..buckets).filter_map(|index| bucket(meter, index)).collect();
+        Ok(board.meter.as_ref().map_or_else(Vec::new, of))
+    })?;
+    Ok(Frame::of(&rows)
+        .cells("rank", |row| row.0.0)
+        .cells("device", |row| row.0.1)
+        .cells("time_ns", |row| row.1.0)
+        .cells("min_power_w", |row| row.1.1.min)
+        .cells("mean_power_w", |row| row.1.1.mean)
+        .cells("max_power_w", |row| row.1.1.max)
+        .done())
+}
+
+/// A named stretch of time. With no name it is the whole run.
+#[derive(Clone, Copy)]
+struct Phase {
+    name: Option<StrId>,
+    start_ns: i64,
+    end_ns: i64,
+}
+
+/// The whole run, then each mark until the next one. With no kernels, each range too.
+fn phases(trace: &Trace, rank: i64) -> Result<Vec<Phase>> {
+    use ranges::col::{end_ns, name};
+    let mut phases = vec![Phase { name: None, start_ns: i64::MIN, end_ns: i64::MAX }];
+    let ranges_too = trace.scan(kernels::TABLE, &[]).rank(rank).most_rows() == 0;
+    let (mut open_mark, mut skipped) = (None::<usize>, 0);
+    let scan = trace.scan(ranges::TABLE, &[end_ns, name]).window(trace.window().with_history());
+    for batch in scan.ordered(rank) {
+        for row in batch?.records::<ranges::Row>() {
+            let is_mark = row.start_ns == row.end_ns;
+            if is_mark && let Some(mark) = open_mark.take() {
+                phases[mark].end_ns = row.start_ns;
+            }
+            if !is_mark && !ranges_too {
+                continue;
+            } else if phases.len() > MOST_MARKS {
+                skipped += 1;
+                continue;
+            }
+            open_mark = is_mark.then_some(phases.len()).or(open_mark);
+            let until = if is_mark { i64::MAX } else { row.end_ns };
+            phases.push(Phase { name: Some(row.name), start_ns: row.start_ns, end_ns: until });
+        }
+    }
+    let message = format!("the sensor summary has only the first {MOST_MARKS} marks and ranges");
+    trace.note(word::WARNING, rank, "too-many-marks", skipped, &message);
+    Ok(phases)
+}
+
+struct Measures {
+    phase: Phase,
+    power: Option<Spread>,
+    joules: Option<f64>,
+    above_idle_j: Option<f64>,
+    others: [Option<Spread>; OTHERS.len()],
+}
+
+fn measure(trace: &Trace, origin: Origin, board: &Board, rank: i64) -> Result<Vec<Measures>> {
+    let meter = board.meter.as_ref();
+    let others = OTHERS.map(|(sensor, _)| board.sensors.get(sensor));
+    let spans = others.iter().filter_map(|series| series.span());
+    let read = meter.map(|m| m.span).or_else(|| spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))));
+    let Some((first, last)) = read else { return Ok(Vec::new()) };
+    let idle_w = meter.and_then(|meter| resting::idle_power(meter, others[0]));
+    let window = trace.window();
+    let measures = |phase: Phase| {
+        let from = origin.seconds(phase.start_ns.max(window.start_ns)).max(first);
+        let to = origin.seconds(phase.end_ns.min(window.end_ns)).min(last);
+        (from < to).then(|| {
+            let joules = meter.map(|meter| meter.joules(from, to));
+            let [start_ns, end_ns] = [from, to].map(|time| origin.nanoseconds(time));
+            Measures {
+                phase: Phase { start_ns, end_ns, ..phase },
+                power: meter.map(|meter| meter.spread(from, to)),
+                joules,
+                above_idle_j: joules.zip(idle_w).map(|(j, w)| (j - w * (to - from)).max(0.0)),
+                others: others.map(|series| series.spread_held(from, to)),
+            }
+        })
+    };
+    Ok(phases(trace, rank)?.into_iter().filter_map(measures).collect())
+}
+
+/// For each rank and device, a row for the whole run and one for each mark.
+pub fn sensor_summary(trace: &Trace) -> Result<Frame> {
+    let origin = origin(trace);
+    let further = OTHERS.map(|(sensor, _)| sensor);
+    let rows = by_place(trace, &further, |board, place| measure(trace, origin, board, place.0))?;
+    let mut frame = Frame::of(&rows)
+        .cells("rank", |row| row.0.0)
+        .cells("device", |row| row.0.1)
+        .cells("mark", |row| row.1.phase.name)
+        .cells("start_ns", |row| row.1.phase.start_ns)
+        .cells("end_ns", |row| row.1.phase.end_ns)
+        .cells("energy_j", |row| row.1.joules)
+        .cells("above_idle_j", |row| row.1.above_idle_j);
+    let power = (None, ["min_power_w", "mean_power_w", "max_power_w"]);
+    let others = OTHERS.iter().enumerate().map(|(index, other)| (Some(index), other.1));
+    for (index, [min, mean, max]) in [power].into_iter().chain(others) {
+        let spread = |row: &(Place, Measures)| index.map_or(row.1.power, |at| row.1.others[at]);
+        frame = (frame.cells(min, |row| Some(spread(row)?.min)))
+            .cells(mean, |row| Some(spread(row)?.mean))
+            .cells(max, |row| Some(spread(row)?.max));
+    }
+    Ok(frame.done())
+}

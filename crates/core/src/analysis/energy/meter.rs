@@ -1,0 +1,227 @@
+//! Makes one energy meter from whichever power sensors a board has, and finds their faults.
+
+use gpuscope_format::{StrId, word};
+
+use super::sensors::{POWER, Sensors};
+use super::series::{Series, Spread};
+
+/// A sensor that gives one value this many times in a row may be stuck.
+const STUCK_READINGS: usize = 20;
+/// A sensor that never changes is stuck after this long.
+const ALWAYS_STUCK_S: f64 = 2.0;
+/// One that also changes is stuck after this long on one value.
+const FROZEN_S: f64 = 30.0;
+/// An idle board can keep one whole number of watts for long.
+const FROZEN_WHOLE_WATTS_S: f64 = 600.0;
+/// A counter that rises faster than this has jumped.
+const MOST_WATTS: f64 = 1e5;
+/// A counter is read late by some milliseconds, so shorter steps say little about power.
+const SHORTEST_STEP_S: f64 = 0.08;
+
+/// Something wrong with the sensors: a diagnostic's code and message.
+pub(crate) type Fault = (&'static str, String);
+
+/// What a sensor reported, and for a counter, the time since its previous value.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reading {
+    pub time: f64,
+    pub covers: f64,
+    pub watts: f64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Meter {
+    /// The sensor that follows the load best, and its readings in watts.
+    pub sensor: StrId,
+    pub power: Series,
+    /// The usual time between its readings.
+    pub interval: f64,
+    /// The first and last time that the sensor behind the totals was read.
+    pub span: (f64, f64),
+    /// Joules so far, by the board's own counter.
+    counter: Series,
+    /// The counter's joules for each joule under `power`.
+    scale: f64,
+    /// Long stretches with no reading.
+    holes: Vec<(f64, f64)>,
+}
+
+fn name(sensor: StrId) -> &'static str {
+    word::ALL[sensor.0 as usize]
+}
+
+/// Takes out the stretches in which a sensor was stuck.
+fn unstick(sensor: StrId, series: &mut Series, faults: &mut Vec<Fault>) {
+    let everything = series.0.len();
+    let mut kept = Vec::with_capacity(everything);
+    let (mut stuck_s, mut stuck_at) = (0.0, 0.0);
+    for run in series.0.chunk_by(|a, b| a.1 == b.1) {
+        let (seconds, value) = (run[run.len() - 1].0 - run[0].0, run[0].1);
+        let limit = match (run.len() == everything, value.fract() == 0.0) {
+            (true, _) => ALWAYS_STUCK_S,
+            (false, true) if sensor != word::ENERGY_J => FROZEN_WHOLE_WATTS_S,
+            (false, _) => FROZEN_S,
+        };
+        let dead = run.len() == everything && everything > 1 && sensor == word::ENERGY_J;
+        if dead || (run.len() >= STUCK_READINGS && seconds >= limit) {
+            (stuck_s, stuck_at) = (stuck_s + seconds, value);
+            kept.extend((run.len() < everything).then_some(run[0]));
+        } else {
+            kept.extend_from_slice(run);
+        }
+    }
+    if stuck_s > 0.0 {
+        let message = format!(
+            "{} was stuck at {stuck_at} for {stuck_s:.1} s, and those readings were not used",
+            name(sensor)
+        );
+        faults.push(("sensor-stuck", message));
+    }
+    series.0 = kept;
+}
+
+/// A counter from zero that only rises. Across a reset it goes on at its previous rate.
+fn steady_counter(raw: &Series, faults: &mut Vec<Fault>) -> Series {
+    let mut points = raw.0.clone();
+    // Polling outruns the counter, and a value belongs to the time it was first seen.
+    points.dedup_by_key(|point| point.1);
+    let (mut joules, mut watts, mut jumps) = (0.0, 0.0, 0);
+    let mut steady: Vec<_> = points.first().map(|first| (first.0, 0.0)).into_iter().collect();
+    for pair in points.windows(2) {
+        let (seconds, rise) = (pair[1].0 - pair[0].0, pair[1].1 - pair[0].1);
+        if rise < 0.0 || rise > MOST_WATTS * seconds.max(1.0) {
+            jumps += 1;
+        } else {
+            watts = rise / seconds;
+        }
+        joules += watts * seconds;
+        steady.push((pair[1].0, joules));
+    }
+    if jumps > 0 {
+        let message = format!("energy_j was reset or jumped {jumps} times, which was bridged");
+        faults.push(("counter-reset", message));
+    }
+    Series(steady)
+}
+
+/// The mean power over each step of a counter, at the step's end.
+fn counter_power(counter: &Series) -> Series {
+    let mut points = counter.0.clone();
+    points.dedup_by(|next, kept| next.0 - kept.0 < SHORTEST_STEP_S);
+    if points.len() < 2 {
+        points.clone_from(&counter.0);
+    }
+    let step = |pair: &[(f64, f64)]| (pair[1].0, (pair[1].1 - pair[0].1) / (pair[1].0 - pair[0].0));
+    let mut power: Vec<_> = points.windows(2).map(step).collect();
+    if let Some(&(_, watts)) = power.first() {
+        power.insert(0, (points[0].0, watts));
+    }
+    Series(power)
+}
+
+impl Meter {
+    /// Gives `None` if no sensor is usable.
+    pub fn new(sensors: &mut Sensors, faults: &mut Vec<Fault>) -> Option<Meter> {
+        let mut all = POWER.map(|sensor| {
+            let mut series = sensors.take(sensor);
+            unstick(sensor, &mut series, faults);
+            series
+        });
+        // A sensor that gave out early would hide the rest of the run.
+        let longest = all.iter().map(Series::seconds).fold(0.0, f64::max);
+        for series in &mut all {
+            if series.seconds() <= longest / 2.0 {
+                series.0.clear();
+            }
+        }
+        let [samples, counter, instant, average] = all;
+        let mut counter = steady_counter(&counter, faults);
+        if counter.0.len() < 2 {
+            counter.0.clear();
+        }
+        let (sensor, power) = [
+            (word::POWER_SAMPLE_W, samples),
+            (word::POWER_INSTANT_W, instant),
+            (word::ENERGY_J, counter_power(&counter)),
+            (word::POWER_AVERAGE_W, average),
+        ]
+        .into_iter()
+        .find(|(_, series)| series.0.len() > 1)?;
+        let (interval, read) = (power.interval()?, power.span()?);
+
+        let mut scale = 1.0;
+        if let Some((first, last)) = counter.span().filter(|_| sensor != word::ENERGY_J) {
+            let (from, to) = (first.max(read.0), last.min(read.1));
+            let ratio = (counter.at(to) - counter.at(from)) / power.integral(from, to);
+            if to - from >= 1.0 && ratio.is_normal() {
+                scale = ratio;
+            }
+            if to - from >= 5.0 && (scale - 1.0).abs() > 0.1 {
+                let message = format!(
+                    "energy_j counted {scale:.2} times what {} adds up to, and totals follow it",
+                    name(sensor)
+                );
+                faults.push(("sensors-disagree", message));
+            }
+        }
+        let gaps = power.0.windows(2).map(|pair| (pair[0].0, pair[1].0));
+        let hole =
+            |&(from, to): &(f64, f64)| counter.0.is_empty() && to - from > 3.0 + 10.0 * interval;
+        let holes: Vec<_> = gaps.filter(hole).collect();
+        if let Some(seconds) = holes.iter().map(|(from, to)| to - from).reduce(|a, b| a + b) {
+            let message = format!("power has no readings for {seconds:.1} s, which were estimated");
+            faults.push(("sensor-gap", message));
+        }
+        let span = counter.span().unwrap_or(read);
+        Some(Meter { sensor, power, interval, span, counter, scale, holes })
+    }
+
+    /// The energy that the sensors show between two times, with no allowance for their lag.
+    pub fn joules(&self, from: f64, to: f64) -> f64 {
+        let under = |from, to| self.scale * self.power.integral(from, to);
+        let (first, last) = (from.max(self.span.0), to.min(self.span.1));
+        // The samples place energy in time better than the counter, unless some are missing.
+        let sampled = self.sensor == word::POWER_SAMPLE_W
+            && self.power.between(from, to).len() as f64 + 2.0 >= 0.9 * (to - from) / self.interval;
+        if sampled || self.counter.0.is_empty() || first >= last {
+            return under(from, to);
+        }
+        under(from, first) + self.counter.at(last) - self.counter.at(first) + under(last, to)
+    }
+
+    /// The lowest and highest reading between two times, and the mean power.
+    pub fn spread(&self, from: f64, to: f64) -> Spread {
+        let mean = if to > from { self.joules(from, to) / (to - from) } else { self.power.at(to) };
+        Spread::around(mean, self.power.between(from, to))
+    }
+
+    /// The first and last time that any of its sensors was read.
+    pub fn reach(&self) -> (f64, f64) {
+        let (first, last) = self.power.span().unwrap_or(self.span);
+        (first.min(self.span.0), last.max(self.span.1))
+    }
+
+    /// Whether there are readings throughout, but for `slack` seconds at the ends.
+    pub fn covers(&self, from: f64, to: f64, slack: f64) -> bool {
+        let (first, last) = self.reach();
+        first - slack <= from
+            && to <= last + slack
+            && !self.holes.iter().any(|hole| hole.0 < to && from < hole.1)
+    }
+
+    /// The new values between two times: a log repeats each until the sensor has the next.
+    pub(super) fn readings(&self, from: f64, to: f64) -> Vec<Reading> {
+        let (polled, counted) =
+            (self.sensor != word::POWER_SAMPLE_W, self.sensor == word::ENERGY_J);
+        let mut readings: Vec<Reading> = Vec::new();
+        for pair in self.power.between(from, to).windows(2) {
+            let (time, watts) = pair[1];
+            let since = time - readings.last().map_or(from, |last| last.time);
+            if !polled || counted || watts != pair[0].1 || since > 0.25 {
+                let covers = if counted { time - pair[0].0 } else { 0.0 };
+                readings.push(Reading { time, covers, watts });
+            }
+        }
+        readings
+    }
+}
