@@ -46,6 +46,10 @@ pub fn close() {
     OPEN.store(false, Relaxed);
 }
 
+pub fn has_room(bytes: usize) -> bool {
+    QUEUE.get().bytes.load(Relaxed) + 2 * bytes <= CAPACITY_BYTES
+}
+
 /// Hands work that holds `bytes` of memory to the writer thread, and never waits for it.
 /// Returns false when nothing is being recorded, or when the queue is full, which is counted.
 pub fn submit(bytes: usize, work: impl FnOnce(&mut Output) + Send + 'static) -> bool {

@@ -1,0 +1,21 @@
+//! CUPTI: finding it, turning it on and off, and decoding what it delivers.
+
+mod api;
+mod buffers;
+mod callbacks;
+mod calls;
+mod decode;
+mod find;
+mod records;
+mod tracing;
+
+pub use buffers::take_discarded;
+pub use decode::release_calls;
+pub use tracing::Tracing;
+
+/// The version and the path of the libcupti that a recording would use.
+pub fn probe(packages: &[std::path::PathBuf]) -> Result<String, String> {
+    let cupti = api::Cupti::load(packages)?;
+    let path = cupti.library.path("cuptiGetVersion").unwrap_or_default();
+    Ok(format!("{} at {}", cupti.version, path.display()))
+}

@@ -1,0 +1,206 @@
+//! Turns CUPTI's records on, and leaves CUPTI as it was found.
+
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+use std::{ptr, thread};
+
+use gpuscope_format::word;
+
+use super::api::Cupti;
+use super::buffers;
+use super::callbacks::Subscription;
+use super::calls::{self, DRIVER, RUNTIME};
+use super::records::kind;
+use crate::dynamic::{ABSENT, fetch};
+use crate::gpus::driver;
+use crate::options::{Mode, Options};
+use crate::os::{self, SECOND_NS};
+use crate::{intercept, queue, session};
+
+const SYSTEM_THREAD_IDS: u32 = 1;
+const MULTIPLE_SUBSCRIBERS: c_int = 39;
+
+pub struct Tracing {
+    cupti: &'static Cupti,
+    subscription: Option<Subscription>,
+    kinds: Vec<u32>,
+    thread_ids: Option<u32>,
+    work_enabled: bool,
+}
+
+/// A diagnostic's code, and the reason.
+pub type Refusal = (&'static str, String);
+
+impl Tracing {
+    pub fn start(options: &Options) -> Result<Tracing, Refusal> {
+        if options.mode == Mode::InProcess {
+            driver::library().map_err(|why| ("no-driver", why))?;
+        }
+        let cupti = Cupti::load(&options.packages).map_err(|why| ("no-cupti", why))?;
+        let api = &cupti.api;
+        // SAFETY: x
+        let probe = unsafe { api.cuptiActivityFlushAll(0) };
+        queue::submit(0, move |out| out.metadata("x_probe", &probe.to_string(), None, None));
+        let subscription = Subscription::new(cupti, options.separate_energy_s.is_some());
+        // Inside a running program the subscriber may be a profiler that has long finished.
+        if options.mode == Mode::Injected
+            && subscription.as_ref().err() == Some(&MULTIPLE_SUBSCRIBERS)
+        {
+            return Err((
+                "stepped-aside",
+                "another profiler is using CUPTI, which serves only one.".into(),
+            ));
+        }
+        // SAFETY: the pointers are writable, and the callbacks have CUPTI's signatures.
+        let mut tracing = unsafe {
+            let thread_ids = fetch(|kind| api.cuptiGetThreadIdType(kind));
+            api.cuptiSetThreadIdType(SYSTEM_THREAD_IDS);
+            // PyTorch's profiler leaves a clock of its own behind, and WSL has another by default.
+            let is_unix = |time: u64| (time as i64 - os::now_ns()).abs() < SECOND_NS;
+            if options.mode == Mode::InProcess
+                || !fetch(|time| api.cuptiGetTimestamp(time)).is_some_and(is_unix)
+            {
+                api.cuptiActivityRegisterTimestampCallback(unix_clock);
+            }
+            Tracing {
+                cupti,
+                subscription: subscription.ok(),
+                kinds: Vec::new(),
+                thread_ids,
+                work_enabled: false,
+            }
+        };
+        // SAFETY: as above.
+        let status = match unsafe {
+            api.cuptiActivityRegisterCallbacks(buffers::requested, buffers::completed)
+        } {
+            0 => tracing.enable(kind::MEMORY),
+            status => status,
+        };
+        if status != 0 {
+            let (version, error) = (cupti.version, cupti.explain(status));
+            return Err((
+                "no-cupti",
+                format!("CUPTI {version} does not start ({error}). Try `gpuscope doctor`."),
+            ));
+        }
+        // Memory is followed during a delay too, to know what is held when the window opens.
+        tracing.enable(kind::MEMORY_POOL);
+        tracing.enable(kind::CONTEXT);
+        // SAFETY: it takes no pointer.
+        unsafe { api.cuptiActivityEnableAllocationSource(1) };
+        if os::now_ns() >= options.window.start_ns {
+            tracing.enable_work();
+        }
+        intercept::other_profilers(cupti.library);
+        queue::submit(0, |out| {
+            out.metadata("cupti_version", &cupti.version.to_string(), None, None)
+        });
+        Ok(tracing)
+    }
+
+    fn enable(&mut self, kind: u32) -> c_int {
+        // SAFETY: it takes no pointer.
+        let status = unsafe { self.cupti.api.cuptiActivityEnable(kind) };
+        if status == 0 {
+            self.kinds.push(kind);
+        }
+        status
+    }
+
+    /// Starts on kernels, copies and calls, unless it has already.
+    pub fn enable_work(&mut self) {
+        if std::mem::replace(&mut self.work_enabled, true) {
+            return;
+        }
+        // Calls come first, so that no kernel lacks its launch.
+        if !self.switch_calls(1) {
+            self.enable(kind::RUNTIME);
+            self.enable(kind::DRIVER);
+        }
+        for kind in [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET] {
+            self.enable(kind);
+        }
+        if let status @ 1.. = self.enable(kind::CONCURRENT_KERNEL) {
+            let error = self.cupti.explain(status);
+            session::complain(
+                "no-cupti",
+                format!("kernels are not recorded: CUPTI refuses ({error})"),
+            );
+        }
+    }
+
+    /// Returns false before CUPTI 12.5, which records all calls or none.
+    fn switch_calls(&self, on: u8) -> bool {
+        let Cupti { api, calls, .. } = self.cupti;
+        let ids = |domain| calls.ids(domain, calls::is_recorded);
+        // SAFETY: neither takes a pointer.
+        unsafe {
+            ids(RUNTIME).all(|id| api.cuptiActivityEnableRuntimeApi(id, on) != ABSENT)
+                && ids(DRIVER).all(|id| api.cuptiActivityEnableDriverApi(id, on) != ABSENT)
+        }
+    }
+
+    /// Says whether there was a subscription to give up.
+    pub fn unsubscribe(&mut self) -> bool {
+        self.subscription.take().is_some()
+    }
+
+    /// Collects the buffers whose work has ended.
+    pub fn flush(&self) {
+        self.collect(0);
+        buffers::adapt();
+    }
+
+    fn collect(&self, forced: u32) {
+        let api = &self.cupti.api;
+        // SAFETY: this is none of CUPTI's callbacks, and the count is writable.
+        let dropped = unsafe {
+            api.cuptiActivityFlushAll(forced);
+            fetch(|count| api.cuptiActivityGetNumDroppedRecords(ptr::null_mut(), 0, count))
+        };
+        if let Some(count @ 1..) = dropped {
+            session::note(
+                word::WARNING,
+                "cupti-dropped",
+                count as i64,
+                "CUPTI dropped records".into(),
+            );
+        }
+    }
+
+    /// Waits for the work launched so far. Synchronising the device would do that too, but it
+    /// breaks a graph capture, and never returns from a kernel that waits for another rank.
+    pub fn settle(&self, grace: Duration) {
+        let (settled, started) = (buffers::all_returned(), Instant::now());
+        self.collect(0);
+        while !settled() && started.elapsed() < grace {
+            thread::sleep(Duration::from_millis(5));
+            self.collect(0);
+        }
+        let ms = started.elapsed().as_millis();
+        queue::submit(0, move |out| out.metadata("x_settle", &ms.to_string(), None, None));
+    }
+}
+
+impl Drop for Tracing {
+    fn drop(&mut self) {
+        self.subscription = None;
+        let api = &self.cupti.api;
+        for &kind in self.kinds.iter().rev() {
+            // SAFETY: it takes no pointer.
+            unsafe { api.cuptiActivityDisable(kind) };
+        }
+        self.switch_calls(0);
+        self.collect(1);
+        // SAFETY: neither takes a pointer.
+        unsafe {
+            api.cuptiActivityEnableAllocationSource(0);
+            self.thread_ids.map(|kind| api.cuptiSetThreadIdType(kind));
+        }
+    }
+}
+
+extern "C" fn unix_clock() -> u64 {
+    os::now_ns() as u64
+}

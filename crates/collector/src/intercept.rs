@@ -1,0 +1,80 @@
+//! The calls of the job that we must hear of before they happen.
+
+use std::ffi::CStr;
+use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use crate::dynamic::Library;
+use crate::redirect::{self, Redirect};
+use crate::session::{self, Request};
+
+/// Every function here takes at most four integers or pointers, so one signature passes all on.
+type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> usize;
+
+/// Makes a stand-in for each function, which runs `$before` and then the function itself.
+macro_rules! watched {
+    ($find:expr; $($name:literal => $before:expr,)*) => {
+        [$({
+            static REAL: AtomicUsize = AtomicUsize::new(0);
+            unsafe extern "C" fn stand_in(a: usize, b: usize, c: usize, d: usize) -> usize {
+                $before;
+                // SAFETY: `REAL` is set before anything points here, and the arguments are the caller's.
+                unsafe { std::mem::transmute::<usize, Function>(REAL.load(SeqCst))(a, b, c, d) }
+            }
+            $find($name).map(|real| {
+                REAL.store(real, SeqCst);
+                Redirect { name: $name, real, replacement: stand_in as Function as usize }
+            })
+        }),*].into_iter().flatten().collect::<Vec<_>>()
+    };
+}
+
+/// `_exit` and `exec` skip exit handlers, and Python's forked workers all end by `_exit`.
+pub fn exits() {
+    static DONE: Once = Once::new();
+    DONE.call_once(|| {
+        // SAFETY: `name` is a C string.
+        let find = |name: &CStr| match unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
+            as usize
+        {
+            0 => None,
+            address => Some(address),
+        };
+        let redirects = watched! { find;
+            c"_exit" => session::at_exit(),
+            c"_Exit" => session::at_exit(),
+            c"quick_exit" => session::at_exit(),
+            c"execv" => session::ask(Request::Checkpoint),
+            c"execve" => session::ask(Request::Checkpoint),
+            c"execvp" => session::ask(Request::Checkpoint),
+            c"execvpe" => session::ask(Request::Checkpoint),
+        };
+        // SAFETY: see `Function`.
+        unsafe { redirect::callers(&redirects, true) };
+    });
+}
+
+/// CUPTI has one client. If a second one arrives while it holds a buffer of ours, both lose
+/// every record, so we must be gone before that client's first call.
+pub fn other_profilers(cupti: Library) {
+    static DONE: Once = Once::new();
+    DONE.call_once(|| {
+        let find = |name: &CStr| cupti.address(name.to_str().ok()?);
+        let redirects = watched! { find;
+            c"cuptiSubscribe" => session::ask(Request::Unsubscribe),
+            c"cuptiSubscribe_v2" => session::ask(Request::Unsubscribe),
+            c"cuptiActivityEnable" => session::ask(Request::StepAside),
+            c"cuptiActivityRegisterCallbacks" => session::ask(Request::StepAside),
+            c"cuptiActivityRegisterCallbacks_v2" => session::ask(Request::StepAside),
+            c"cuptiActivityRegisterTimestampCallback" => session::ask(Request::StepAside),
+            c"cuptiActivitySetAttribute" => session::ask(Request::StepAside),
+            c"cuptiSetThreadIdType" => session::ask(Request::StepAside),
+            c"cuptiFinalize" => session::ask(Request::StepAside),
+        };
+        // SAFETY: see `Function`. A `Library` is never closed.
+        unsafe {
+            redirect::lookups(&redirects);
+            redirect::callers(&redirects, false);
+        }
+    });
+}

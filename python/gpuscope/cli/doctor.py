@@ -1,0 +1,37 @@
+"""`gpuscope doctor`."""
+
+import argparse
+import textwrap
+
+from gpuscope.recording import _doctor
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=["table", "json", "csv", "markdown"], default="table")
+
+
+def run(args: argparse.Namespace) -> int:
+    checks = _doctor.checks()
+    if args.format != "table":
+        _emit(checks, args.format)
+        return 0
+    # Plain text, so that it works on a GPU node that has nothing but the recorder.
+    for check in checks:
+        print(f"{'ok' if check.ok else 'NO'}  {check.subject:<10} {check.detail}")
+        if check.advice:
+            print(textwrap.indent(textwrap.fill(check.advice, 80), " " * 15))
+    print(f"\n{_doctor.verdict(checks)}")
+    return 0
+
+
+def _emit(checks: list[_doctor.Check], format: str) -> None:
+    import polars as pl
+
+    from gpuscope.cli import _output
+    from gpuscope.reports.section import Section
+
+    schema = dict(
+        zip(_doctor.Check._fields, [pl.String, pl.Boolean, pl.String, pl.String], strict=True)
+    )
+    section = Section("checks", "Checks", pl.DataFrame(checks, schema, orient="row"))
+    _output.emit([section], argparse.Namespace(format=format, top=0, section=None))

@@ -1,0 +1,83 @@
+"""Recording a block of a running program."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from gpuscope import hooks
+from gpuscope.errors import UsageError
+from gpuscope.recording import _library, _ranges
+from gpuscope.recording._paths import Target
+
+# The process that is inside a block. A forked child inherits the variable but not the block.
+_recording_pid: int | None = None
+
+
+@contextmanager
+def record(
+    path: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    tensors: bool = True,
+    operators: bool = False,
+) -> Iterator[None]:
+    """Record what this process does on its GPUs during a `with` block.
+
+    The block's end waits up to 30 seconds for the kernels that it launched. If recording is not
+    possible, a warning goes to stderr and the block runs all the same.
+
+    Args:
+        path: The trace to write. `%h`, `%p` and `%r` become the host, process id and rank.
+        force: Replace a trace that is there already.
+        tensors: Follow the blocks in PyTorch's and CuPy's pools, with their stacks.
+        operators: Add a range for each PyTorch operator and module.
+    """
+    if _recording_pid == os.getpid():
+        raise UsageError("gpuscope.record() is running already, and cannot be nested")
+    target = Target(path)
+    with ExitStack() as stack:
+        if _library.is_launched():
+            _library.warn(
+                f"this job runs under `gpuscope record`, so {target.given} is not written"
+            )
+            stack.enter_context(_ranges.range(target.given))
+        elif trouble := _start(target, force):
+            _library.warn(f"{target.given} is not written: {trouble}")
+        else:
+            stack.callback(_stop)
+            stack.callback(hooks.uninstall)
+            hooks.install(_library.path(), tensors=tensors, operators=operators)
+        yield
+
+
+def _start(target: Target, force: bool) -> str | None:
+    global _recording_pid
+    if tool := _library.other_tool() or _running_profiler():
+        return f"another profiler is running ({tool}), and CUPTI serves only one"
+    collector = _library.path()
+    try:
+        target.prepare(force=force, how_to_force="pass force=True")
+    except OSError as error:
+        return error.strerror
+    # Each library reads this once, at its first range, so it stays set for later blocks.
+    os.environ.setdefault("NVTX_INJECTION64_PATH", str(collector))
+    settings = {"GPUSCOPE_OUTPUT": target.pattern, "GPUSCOPE_PACKAGES": _library.packages()}
+    trouble = _library.start(settings)
+    if trouble is None:
+        _recording_pid = os.getpid()
+    return trouble
+
+
+def _stop() -> None:
+    global _recording_pid
+    _recording_pid = None
+    _library.stop()
+
+
+def _running_profiler() -> str | None:
+    torch_is_profiling = getattr(sys.modules.get("torch.autograd"), "_profiler_enabled", bool)
+    jax_state = getattr(sys.modules.get("jax._src.profiler"), "_profile_state", None)
+    if torch_is_profiling():
+        return "torch.profiler"
+    return "jax.profiler" if getattr(jax_state, "profile_session", None) else None

@@ -1,0 +1,113 @@
+/* A stand-in for the CUDA driver, with two GPUs. Jobs call the `gpu_` functions. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include "standin.h"
+
+static const Tool *tool;
+static _Atomic int started;
+static _Atomic uint32_t correlations;
+static uint64_t busy_until_ns;
+
+void standin_attach(const Tool *attached) { tool = attached; }
+static void emit(Record record, uint64_t ends_ns) { if (tool) tool->emit(&record, ends_ns); }
+
+int cuInit(unsigned flags) {
+  const char *path = getenv("CUDA_INJECTION64_PATH");
+  if (!started && path) {
+    void *library = dlopen(path, RTLD_NOW);
+    if (!library) return fprintf(stderr, "%s\n", dlerror()), 999;
+    ((int (*)(void))dlsym(library, "InitializeInjection"))();
+  }
+  started = 1;
+  return 0;
+}
+
+int cuDriverGetVersion(int *version) { return *version = setting("STANDIN_CUDA_VERSION", 13000), 0; }
+int cuDeviceGetCount(int *count) { return started ? (*count = 2, 0) : 3; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Stand-in %d", device), 0; }
+int cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, 0xa0 + device, 16), 0; }
+int cuDeviceTotalMem_v2(size_t *bytes, int device) { return *bytes = 80ull << 30, 0; }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  static const int values[128] = {[13] = 1980000, [16] = 132, [36] = 2619000, [37] = 5120, [38] = 50 << 20,
+                                  [39] = 2048, [75] = 9, [81] = 233472, [82] = 65536, [106] = 32};
+  return *value = values[attribute], 0;
+}
+
+static void call(uint32_t kind, uint32_t id, uint32_t correlation, uint64_t start_ns) {
+  static __thread uint32_t thread;
+  if (!thread) thread = syscall(SYS_gettid);
+  Record record = record_of(kind);
+  PUT(record, 4, uint32_t, id), PUT(record, 8, uint64_t, start_ns), PUT(record, 16, uint64_t, now_ns());
+  PUT(record, 28, uint32_t, thread), PUT(record, 32, uint32_t, correlation);
+  emit(record, 0);
+}
+
+static Record work(uint32_t kind, uint64_t duration_ns) {
+  const uint64_t now = now_ns(), start = busy_until_ns > now ? busy_until_ns : now;
+  Record record = record_of(kind);
+  PUT(record, 16, uint64_t, start), PUT(record, 24, uint64_t, busy_until_ns = start + duration_ns);
+  return record;
+}
+
+void gpu_start(void) { cuInit(0), emit(record_of(CONTEXT), 0); }
+
+/* `name` must outlive the process. Through the runtime, a launch nests a driver call. */
+void gpu_launch(const char *name, int64_t count, int64_t duration_ns, int64_t device, int64_t through_runtime, int64_t graph) {
+  while (count--) {
+    const uint64_t start = now_ns();
+    if (through_runtime) call(RUNTIME, CUDA_GET_DEVICE, ++correlations, start);
+    const uint32_t correlation = ++correlations;
+    if (tool) tool->enter(CU_LAUNCH_KERNEL, correlation);
+    Record kernel = work(KERNEL, duration_ns);
+    PUT(kernel, 6, uint16_t, 40), PUT(kernel, 40, uint32_t, device), PUT(kernel, 48, uint32_t, 7);
+    memcpy(kernel.bytes + 52, (int32_t[]){1, 2, 3, 32, 4, 5, 1000, 24}, 32);
+    PUT(kernel, 92, uint32_t, correlation), PUT(kernel, 104, const char *, name), PUT(kernel, 156, uint32_t, graph);
+    emit(kernel, busy_until_ns);
+    call(DRIVER, CU_LAUNCH_KERNEL, correlation, start + 1);
+    if (through_runtime) call(RUNTIME, CUDA_LAUNCH_KERNEL, correlation, start);
+  }
+}
+
+void gpu_call(int64_t domain, int64_t id) { call(domain == 1 ? DRIVER : RUNTIME, id, ++correlations, now_ns()); }
+
+void gpu_transfer(int64_t kind, int64_t direction, int64_t source_kind, int64_t bytes) {
+  Record record = work(kind, 1000);
+  PUT(record, 4, uint8_t, direction), PUT(record, 5, uint8_t, source_kind), PUT(record, 6, uint8_t, 3);
+  PUT(record, 8, uint64_t, bytes), PUT(record, 32, uint32_t, 0), PUT(record, 40, uint32_t, 7);
+  PUT(record, kind == PEER ? 60 : 44, uint32_t, ++correlations), PUT(record, kind == PEER ? 80 : 72, uint32_t, 0);
+  emit(record, busy_until_ns);
+}
+
+/* `operation` is 1 to allocate and 2 to free. With `pool_bytes`, the block is in a pool of that size. */
+void gpu_memory(int64_t operation, int64_t address, int64_t bytes, int64_t memory_kind, int64_t pool_bytes) {
+  const uint32_t correlation = ++correlations;
+  const uint64_t start = now_ns();
+  if (tool && operation == 1) tool->enter(CU_MEM_ALLOC, correlation);
+  Record record = record_of(MEMORY);
+  PUT(record, 4, uint32_t, operation), PUT(record, 8, uint32_t, memory_kind), PUT(record, 12, uint32_t, correlation);
+  PUT(record, 16, uint64_t, address), PUT(record, 24, uint64_t, bytes), PUT(record, 32, uint64_t, start);
+  PUT(record, 52, uint32_t, 0), PUT(record, 60, uint32_t, 7), PUT(record, 72, uint32_t, pool_bytes > 0);
+  PUT(record, 80, uint32_t, pool_bytes > 0), PUT(record, 88, uint64_t, 0x9000), PUT(record, 104, uint64_t, pool_bytes);
+  if (setting("STANDIN_CUPTI_VERSION", 130001) >= 24) PUT(record, 120, const char *, "/usr/lib/libnccl.so.2");
+  emit(record, 0);
+  if (operation == 1) call(RUNTIME, CUDA_MALLOC, correlation, start);
+}
+
+void gpu_trim_pool(int64_t bytes) {
+  Record record = record_of(POOL);
+  PUT(record, 4, uint32_t, 3), PUT(record, 8, uint32_t, 1), PUT(record, 12, uint32_t, ++correlations);
+  PUT(record, 20, uint32_t, 0), PUT(record, 32, uint64_t, 0x9000), PUT(record, 40, uint64_t, bytes);
+  PUT(record, 56, uint64_t, now_ns());
+  emit(record, 0);
+}
+
+void gpu_synchronize(void) {
+  const uint64_t start = now_ns();
+  while (now_ns() <= busy_until_ns) usleep(100);
+  call(RUNTIME, CUDA_SYNCHRONIZE, ++correlations, start);
+}

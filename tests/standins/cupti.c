@@ -1,0 +1,130 @@
+/* A stand-in for libcupti, with the habits of the real one that a collector has to survive:
+ * one client, one subscriber, and buffers that are held until their kernels have ended. */
+#include <dlfcn.h>
+#include <pthread.h>
+#include "standin.h"
+
+typedef void (*Requested)(uint8_t **, size_t *, size_t *);
+typedef void (*Completed)(void *, uint32_t, uint8_t *, size_t, size_t);
+typedef void (*Callback)(void *, uint32_t, uint32_t, const void *);
+typedef struct Buffer { uint8_t *bytes; size_t size, used; uint64_t ends_ns; struct Buffer *next; } Buffer;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Requested requested;
+static Completed completed;
+static Buffer *oldest, *newest;
+static Callback callback;
+static uint8_t kinds[64], calls[3][1024], callbacks[1024];
+static size_t dropped;
+static uint32_t thread_id_type;
+
+static size_t size_of(const uint8_t *record) {
+  switch (*(const uint32_t *)record) {
+  case KERNEL: return 216;
+  case DRIVER: case RUNTIME: case CONTEXT: return 40;
+  default: return 128;
+  }
+}
+
+/* Hands over buffers in order, as far as their work has ended. */
+static void deliver(int with_newest, int forced) {
+  uint64_t now = now_ns();
+  while (oldest && (oldest != newest || with_newest) && (forced || oldest->ends_ns <= now)) {
+    Buffer *buffer = oldest;
+    for (uint8_t *at = buffer->bytes; forced && at < buffer->bytes + buffer->used; at += size_of(at))
+      if (*(uint32_t *)at == KERNEL && *(uint64_t *)(at + 24) > now) memset(at + 16, 0, 16);
+    if (!(oldest = buffer->next)) newest = NULL;
+    completed(NULL, 0, buffer->bytes, buffer->size, buffer->used);
+    free(buffer);
+  }
+}
+
+static void emit(const Record *record, uint64_t ends_ns) {
+  const uint32_t kind = *(const uint32_t *)record->bytes, id = *(const uint32_t *)(record->bytes + 4);
+  const size_t size = size_of(record->bytes);
+  pthread_mutex_lock(&lock);
+  if (requested && (kinds[kind] || ((kind == DRIVER || kind == RUNTIME) && calls[kind - 3][id]))) {
+    if (!newest || newest->used + size > newest->size) {
+      Buffer *buffer = calloc(1, sizeof *buffer);
+      size_t most;
+      requested(&buffer->bytes, &buffer->size, &most);
+      *(newest ? &newest->next : &oldest) = buffer;
+      newest = buffer;
+      deliver(0, 0);
+    }
+    memcpy(newest->bytes + newest->used, record, size);
+    newest->used += size;
+    if (ends_ns > newest->ends_ns) newest->ends_ns = ends_ns;
+  }
+  pthread_mutex_unlock(&lock);
+}
+
+static void enter(uint32_t id, uint32_t correlation) {
+  Record data = record_of(0);
+  PUT(data, 64, uint32_t, correlation);
+  Callback subscriber = callback;
+  if (subscriber && callbacks[id]) subscriber(NULL, 1, id, &data);
+}
+
+void standin_attach(const Tool *tool);
+__attribute__((constructor)) static void attach(void) {
+  static const Tool tool = {emit, enter};
+  dropped = setting("STANDIN_DROPPED", 0);
+  standin_attach(&tool);
+}
+
+int cuptiGetVersion(uint32_t *version) { return *version = setting("STANDIN_CUPTI_VERSION", 130001), 0; }
+int cuptiGetTimestamp(uint64_t *time) { return *time = now_ns(), 0; }
+int cuptiGetThreadIdType(uint32_t *type) { return *type = thread_id_type, 0; }
+int cuptiSetThreadIdType(uint32_t type) { return thread_id_type = type, 0; }
+int cuptiActivityDisable(uint32_t kind) { return kinds[kind] = 0; }
+int cuptiActivityEnable(uint32_t kind) {
+  int status = setting("STANDIN_CUPTI_ERROR", 0);
+  return kinds[kind] = !status, status;
+}
+
+#ifndef BEFORE_12_5
+int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) { return calls[1][id] = on, 0; }
+int cuptiActivityEnableRuntimeApi(uint32_t id, uint8_t on) { return calls[2][id] = on, 0; }
+#endif
+
+int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
+  static int (*real)(uint32_t, uint32_t, const char **);
+  const char *path = getenv("STANDIN_NAMES_FROM");
+  if (path && !real) real = dlsym(dlopen(path, RTLD_LAZY), "cuptiGetCallbackName");
+  if (real) return real(domain, id, name);
+  static const char *names[3][1024] = {
+      [1] = {[CU_MEM_ALLOC] = "cuMemAlloc_v2", [CU_LAUNCH_KERNEL] = "cuLaunchKernel"},
+      [2] = {[CUDA_GET_DEVICE] = "cudaGetDevice_v3020", [CUDA_MALLOC] = "cudaMalloc_v3020",
+             [CUDA_SYNCHRONIZE] = "cudaDeviceSynchronize_v3020", [CUDA_LAUNCH_KERNEL] = "cudaLaunchKernel_v7000"}};
+  return !(id < 1024 && (*name = names[domain][id]));
+}
+
+/* As in the real one, buffers that are out go to whoever registered last. */
+int cuptiActivityRegisterCallbacks(Requested on_request, Completed on_completion) {
+  pthread_mutex_lock(&lock);
+  requested = on_request, completed = on_completion;
+  return pthread_mutex_unlock(&lock);
+}
+
+int cuptiActivityFlushAll(uint32_t forced) {
+  if (!completed) return 7;
+  pthread_mutex_lock(&lock);
+  deliver(1, forced);
+  return pthread_mutex_unlock(&lock);
+}
+
+int cuptiActivityGetNextRecord(uint8_t *buffer, size_t size, uint8_t **record) {
+  uint8_t *next = *record ? *record + size_of(*record) : buffer;
+  return next < buffer + size ? (*record = next, 0) : 12;
+}
+
+int cuptiActivityGetNumDroppedRecords(void *context, uint32_t stream, size_t *count) {
+  return *count = dropped, dropped = 0;
+}
+
+int cuptiSubscribe(void **handle, Callback subscriber, void *data) {
+  return callback ? 39 : (*handle = &callback, callback = subscriber, 0);
+}
+int cuptiUnsubscribe(void *handle) { return callback = NULL, memset(callbacks, 0, sizeof callbacks), 0; }
+int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) { return callbacks[id] = on, 0; }
