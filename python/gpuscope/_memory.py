@@ -1,7 +1,162 @@
-"""Where the memory went."""
+"""Where the memory went. `docs/memory.md` defines every figure."""
 
+import operator
+from collections.abc import Iterator
+
+import polars as pl
+
+from gpuscope._core import memory as core
+from gpuscope._lazy import Request, lazy_frame
 from gpuscope._tables import Tables
+from gpuscope.errors import UsageError
+
+
+def _schema(columns: str) -> pl.Schema:
+    text = ("name", "call_site", "layer")
+    return pl.Schema(
+        {name: pl.String() if name in text else pl.Int64() for name in columns.split()}
+    )
+
+
+_LIVENESS = _schema(
+    "address size_bytes start_ns end_ns requested_bytes call_site stack stream pool"
+    " layer device rank"
+)
+_BY_RANGE = _schema(
+    "name start_ns end_ns allocated_bytes requested_bytes free_bytes reserved_bytes change_bytes"
+    " peak_allocated_bytes peak_reserved_bytes device_used_bytes device_total_bytes thread"
+    " layer device rank"
+)
+
+
+def _whole(name: str, value: int) -> int:
+    """Takes 80e9 as readily as 80_000_000_000."""
+    try:
+        number = int(value) if isinstance(value, float) else operator.index(value)
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"{name} must be a number, not {value!r}") from None
+    if abs(number) >= 2**63:
+        raise UsageError(f"{name} must fit 64 bits, which {value!r} does not")
+    return number
+
+
+def _optional(name: str, value: int | None) -> int | None:
+    return None if value is None else _whole(name, value)
 
 
 class MemoryAnalyses(Tables):
-    """Analyses of `memory_events`."""
+    """Analyses of `memory_events`.
+
+    They describe each device's main pool, such as `"pytorch"`, or else the `"driver"`. Pass
+    `layer` for another. Where they take a `time_ns`, the default is each device's peak.
+    """
+
+    def memory_summary(self, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each rank and device: peak and final requested, allocated and reserved bytes.
+
+        `peak_driver_bytes` is the most that the process took from the driver, pools included.
+        """
+        return self._frame(core.summary(self._handle, layer))
+
+    def memory_timeline(self, buckets: int = 200, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each rank, device and span of time, with the highest levels in that span."""
+        return self._frame(core.timeline(self._handle, _whole("buckets", buckets), layer))
+
+    def fragmentation(self, buckets: int = 200, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each rank, device and span of time, with the waste at its end, `time_ns`.
+
+        `fragmentation` is the share of the cached free bytes that is not in their longest run.
+        """
+        return self._frame(core.fragmentation(self._handle, _whole("buckets", buckets), layer))
+
+    def liveness(self, *, layer: str | None = None) -> pl.LazyFrame:
+        """A row for each allocation of every layer, or of `layer`, in the order that they end.
+
+        `end_ns` is null for a block that is never freed.
+        """
+        core.liveness(self._handle, [], layer)  # Any error comes now, and not from a query.
+
+        def source(request: Request) -> Iterator[pl.DataFrame]:
+            frames = map(pl.DataFrame, core.liveness(self._handle, request.columns, layer))
+            if "call_site" in request.columns:
+                names = pl.DataFrame(core.call_sites(self._handle)).to_series()
+                frames = (_with_names(frame, names) for frame in frames)
+            yield from frames
+            self._warn_of_damage()
+
+        return lazy_frame(_LIVENESS, source)
+
+    def memory_at(self, time_ns: int | None = None, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each live allocation, largest first, with its call site, range and kind."""
+        return self._frame(core.memory_at(self._handle, _optional("time_ns", time_ns), layer))
+
+    def memory_ledger(
+        self, time_ns: int | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """A row for each rank and device: what makes up the memory that `nvidia-smi` shows.
+
+        Requested, rounding, free, other and remainder bytes add up to `device_used_bytes`.
+        """
+        return self._frame(core.ledger(self._handle, _optional("time_ns", time_ns), layer))
+
+    def memory_map(self, time_ns: int | None = None, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each block and each gap in a pool's segments, in order of address.
+
+        `pinned_bytes` is a block's share of the free bytes that its segment cannot give back.
+        """
+        return self._frame(core.address_map(self._handle, _optional("time_ns", time_ns), layer))
+
+    def memory_by_range(self, *, layer: str | None = None) -> pl.LazyFrame:
+        """A row for each range and device: the levels at its end, its change and its peak."""
+        core.by_range(self._handle, layer)  # Any error comes now, and not from a query.
+        return self._lazy(_BY_RANGE, lambda _: core.by_range(self._handle, layer))
+
+    def memory_growth(self, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each call site whose live bytes climb as the run goes on."""
+        return self._frame(core.growth(self._handle, layer))
+
+    def replay(
+        self,
+        settings: str | None = "",
+        capacity_bytes: int | None = None,
+        *,
+        layer: str | None = None,
+    ) -> pl.DataFrame:
+        """A row for each rank and device: how the same requests fare under other settings.
+
+        `settings` is in the syntax of `PYTORCH_ALLOC_CONF`, where `backend` may also be `cub` or
+        `cmssw`. `""` is PyTorch's defaults, and `None` the recorded settings. The default
+        capacity is the one that the job ran under. `match_share` says how much of the recording
+        a replay of its own settings repeats.
+        """
+        capacity = _optional("capacity_bytes", capacity_bytes)
+        return self._frame(core.replay(self._handle, settings, capacity, layer))
+
+    def memory_advice(
+        self, capacity_bytes: int | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """The rows of `replay` for each setting that is worth trying, the best first."""
+        capacity = _optional("capacity_bytes", capacity_bytes)
+        return self._frame(core.advise(self._handle, capacity, layer))
+
+    def explain_oom(
+        self, capacity_bytes: int | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """A row for each failed allocation: its cause, the numbers behind it, and advice.
+
+        `settings` is null unless a replay under them serves the request. `capacity_bytes` is the
+        process's cap or the device's size, for a trace that lacks it, as snapshots do.
+        """
+        capacity = _optional("capacity_bytes", capacity_bytes)
+        return self._frame(core.explain_oom(self._handle, capacity, layer))
+
+    def _range_memory(self) -> pl.DataFrame:
+        """The memory columns of `range_summary`, by name."""
+        return self._frame(core.by_range_name(self._handle))
+
+
+def _with_names(frame: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
+    """The core numbers call sites, since a string for each row would cost more than the walk."""
+    return frame.replace_column(
+        frame.get_column_index("call_site"), names.gather(frame["call_site"])
+    )

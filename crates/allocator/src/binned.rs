@@ -128,11 +128,7 @@ impl Binned {
     }
 
     fn note(&mut self, change: Change, Block { address, size, .. }: Block) {
-        self.log.push(SegmentEvent {
-            change,
-            address,
-            size,
-        });
+        self.log.push(SegmentEvent { change, address, size });
     }
 
     fn release(&mut self, id: u32) {
@@ -170,7 +166,7 @@ impl Allocator for Binned {
         let bin = self.sizes.partition_point(|&size| size < request.size);
         let cached = self.cached.get_mut(bin).and_then(VecDeque::pop_front);
         let id = cached.or_else(|| self.grow(request, bin, limits))?;
-        self.usage.allocate(self.blocks[id].size);
+        self.usage.allocated += self.blocks[id].size;
         Some(BlockId(id))
     }
 
@@ -193,6 +189,10 @@ impl Allocator for Binned {
 
     fn address(&self, BlockId(id): BlockId) -> u64 {
         self.blocks[id].address
+    }
+
+    fn size(&self, BlockId(id): BlockId) -> u64 {
+        self.blocks[id].size
     }
 
     fn usage(&self) -> Usage {

@@ -10,6 +10,7 @@ mod config;
 mod model;
 mod options;
 mod pytorch;
+mod segments;
 mod settings;
 mod sizer;
 
@@ -18,5 +19,6 @@ pub use config::Config;
 pub use model::{Allocator, BlockId, Change, Limits, Request, SegmentEvent, Usage};
 pub use options::SettingsError;
 pub use pytorch::{Caching, Ties};
+pub use segments::{Segment, Segments};
 pub use settings::{MIB, SMALL_SEGMENT, Settings};
 pub use sizer::Sizer;

@@ -30,21 +30,14 @@ pub struct Limits {
 pub struct Usage {
     pub allocated: u64,
     pub reserved: u64,
-    pub peak_allocated: u64,
     pub peak_reserved: u64,
     /// How often the whole cache was released to make room, which waits for the GPU.
     pub retries: u64,
 }
 
 impl Usage {
-    #[inline]
-    pub(crate) fn allocate(&mut self, size: u64) {
-        self.allocated = self.allocated.wrapping_add(size);
-        self.peak_allocated = self.peak_allocated.max(self.allocated);
-    }
-
     pub(crate) fn reserve(&mut self, size: u64) {
-        self.reserved = self.reserved.wrapping_add(size);
+        self.reserved += size;
         self.peak_reserved = self.peak_reserved.max(self.reserved);
     }
 
@@ -77,6 +70,7 @@ pub trait Allocator: Send {
     /// Gives back all that it can, as `torch.cuda.empty_cache()` does.
     fn empty_cache(&mut self);
     fn address(&self, block: BlockId) -> u64;
+    fn size(&self, block: BlockId) -> u64;
     fn usage(&self) -> Usage;
     /// The segment events so far. The caller empties it as it goes.
     fn log(&mut self) -> &mut Vec<SegmentEvent>;
@@ -100,10 +94,7 @@ pub(crate) struct Slab<T> {
 
 impl<T> Slab<T> {
     pub fn new() -> Self {
-        Self {
-            items: Vec::new(),
-            vacant: Vec::new(),
-        }
+        Self { items: Vec::new(), vacant: Vec::new() }
     }
 
     #[inline]

@@ -10,11 +10,7 @@ pub enum SettingsError {
     #[error("unknown allocator setting `{key}`; those that can be replayed here are {known}")]
     Unknown { key: String, known: &'static str },
     #[error("allocator setting `{key}` must be {expected}, not `{found}`")]
-    Value {
-        key: String,
-        expected: &'static str,
-        found: String,
-    },
+    Value { key: String, expected: &'static str, found: String },
     #[error("allocator setting `{0}` is not of the form name:value")]
     Syntax(String),
 }
@@ -36,28 +32,18 @@ pub(crate) fn pairs(text: &str) -> impl Iterator<Item = Result<Pair<'_>, Setting
     .map(str::trim)
     .filter(|item| !item.is_empty())
     .map(|item| match item.split_once(':') {
-        Some((key, value)) => Ok(Pair {
-            key: key.trim(),
-            value: value.trim(),
-        }),
+        Some((key, value)) => Ok(Pair { key: key.trim(), value: value.trim() }),
         None => Err(SettingsError::Syntax(item.to_owned())),
     })
 }
 
 impl Pair<'_> {
     pub fn refuse(self, expected: &'static str) -> SettingsError {
-        SettingsError::Value {
-            key: self.key.to_owned(),
-            expected,
-            found: self.value.to_owned(),
-        }
+        SettingsError::Value { key: self.key.to_owned(), expected, found: self.value.to_owned() }
     }
 
     pub fn unknown(self, known: &'static str) -> SettingsError {
-        SettingsError::Unknown {
-            key: self.key.to_owned(),
-            known,
-        }
+        SettingsError::Unknown { key: self.key.to_owned(), known }
     }
 
     pub fn number<T: FromStr>(
@@ -71,8 +57,7 @@ impl Pair<'_> {
 
     /// A size in MiB, as bytes.
     pub fn mebibytes(self) -> Result<u64, SettingsError> {
-        self.number("a whole number of MiB", |_| true)
-            .map(|count: u64| count.saturating_mul(MIB))
+        self.number("a whole number of MiB", |_| true).map(|count: u64| count.saturating_mul(MIB))
     }
 
     /// PyTorch takes only these two spellings, so advice in any other would not work.

@@ -68,11 +68,8 @@ impl Default for Settings {
 
 impl Settings {
     /// The variables that PyTorch reads. The first that is set wins.
-    pub const VARIABLES: [&str; 3] = [
-        "PYTORCH_CUDA_ALLOC_CONF",
-        "PYTORCH_HIP_ALLOC_CONF",
-        "PYTORCH_ALLOC_CONF",
-    ];
+    pub const VARIABLES: [&str; 3] =
+        ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
 
     /// Reads settings that a user typed, and refuses what PyTorch would refuse.
     pub fn parse(text: &str) -> Result<Self, SettingsError> {
@@ -84,9 +81,8 @@ impl Settings {
     /// Returns what was understood, and what was not.
     pub fn parse_lenient(text: &str) -> (Self, Vec<SettingsError>) {
         let mut settings = Self::default();
-        let mut errors: Vec<_> = pairs(text)
-            .filter_map(|pair| pair.and_then(|pair| settings.set(pair)).err())
-            .collect();
+        let mut errors: Vec<_> =
+            pairs(text).filter_map(|pair| pair.and_then(|pair| settings.set(pair)).err()).collect();
         let limits = [
             ("max_split_size_mb", Some(settings.max_split_size)),
             ("max_non_split_rounding_mb", settings.max_non_split_rounding),
@@ -173,9 +169,7 @@ fn divisions(pair: Pair) -> Result<[u64; INTERVALS], SettingsError> {
     let refuse = || pair.refuse("a power of two, or a list of them such as [256:1,512:2,>:8]");
     let power = |text: &str| {
         let number = text.parse::<u64>().ok();
-        number
-            .filter(|number| number.count_ones() <= 1)
-            .ok_or_else(refuse)
+        number.filter(|number| number.count_ones() <= 1).ok_or_else(refuse)
     };
     let Some(list) = pair.value.strip_prefix('[') else {
         return Ok([power(pair.value)?; INTERVALS]);

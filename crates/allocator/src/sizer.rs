@@ -22,10 +22,7 @@ pub struct Sizer {
 
 impl Sizer {
     pub fn new(settings: Settings) -> Self {
-        Self {
-            settings,
-            ..Self::default()
-        }
+        Self { settings, ..Self::default() }
     }
 
     /// Applies to later requests: a job may change its settings as it runs.

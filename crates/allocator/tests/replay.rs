@@ -22,12 +22,7 @@ impl Job {
     }
 
     fn ask(&mut self, size: u64, stream: i64, pool: i64) -> Option<BlockId> {
-        let request = Request {
-            size,
-            stream,
-            pool,
-            ..Request::default()
-        };
+        let request = Request { size, stream, pool, ..Request::default() };
         self.allocator.alloc(&request, self.limits)
     }
 
@@ -78,10 +73,7 @@ fn one_oversize_block_is_released_before_the_whole_cache() {
         job.free(block);
     }
     job.mib(40).unwrap();
-    assert_eq!(
-        (job.reserved_mib(), job.allocator.usage().retries),
-        (152, 0)
-    );
+    assert_eq!((job.reserved_mib(), job.allocator.usage().retries), (152, 0));
 }
 
 #[test]
@@ -106,11 +98,7 @@ fn adopted_pages_and_blocks_keep_their_places() {
     let mut job = Job::new("expandable_segments:True", None);
     for address in [100 * MIB, 160 * MIB] {
         let (change, size) = (Change::Map, 40 * MIB);
-        let pages = SegmentEvent {
-            change,
-            address,
-            size,
-        };
+        let pages = SegmentEvent { change, address, size };
         job.allocator.adopt_segment(pages, 0, 0, false);
     }
     assert!(job.allocator.adopt_block(105 * MIB, 10 * MIB).is_some());
@@ -148,10 +136,7 @@ fn settings_of_bins_are_checked() {
     let text = "backend:cub,bin_growth:2,max_bin:20";
     assert_eq!(Config::parse(text).unwrap().to_string(), text);
     for (text, named) in [
-        (
-            "backend:cub,expandable_segments:True",
-            "expandable_segments",
-        ),
+        ("backend:cub,expandable_segments:True", "expandable_segments"),
         ("backend:cmssw,max_bin:99", "max_bin"),
         ("bin_growth:2", "bin_growth"),
     ] {
@@ -237,10 +222,7 @@ fn under_pressure_live_blocks_never_overlap_and_all_memory_goes_back() {
             let size = random.u64(1..1 << bits);
             if let Some(block) = job.ask(size, random.i64(0..2), 0) {
                 let start = job.allocator.address(block);
-                assert!(
-                    live.iter()
-                        .all(|&(_, at, end)| end <= start || start + size <= at)
-                );
+                assert!(live.iter().all(|&(_, at, end)| end <= start || start + size <= at));
                 live.push((block, start, start + size));
             }
         }

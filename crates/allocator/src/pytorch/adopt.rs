@@ -61,12 +61,10 @@ impl Caching {
         let id = self.heap.carve(id, address - start, size, State::Free);
         for side in [self.heap.blocks[id].prev, self.heap.blocks[id].next] {
             if side != EDGE && self.heap.blocks[side].state == State::Free {
-                self.adopted
-                    .free
-                    .insert(self.heap.blocks[side].address, side);
+                self.adopted.free.insert(self.heap.blocks[side].address, side);
             }
         }
-        self.usage.allocate(size);
+        self.usage.allocated += size;
         Some(id)
     }
 

@@ -123,10 +123,7 @@ mod tests {
             let expected: Vec<_> = set.range(Key::first_of(size)..).take(2).copied().collect();
             assert_eq!(list.get(at), expected.first().map(|key| key.id()));
             if let Some(&key) = expected.first() {
-                assert_eq!(
-                    list.get(list.after(at)),
-                    expected.get(1).map(|key| key.id())
-                );
+                assert_eq!(list.get(list.after(at)), expected.get(1).map(|key| key.id()));
                 list.remove(key);
                 set.remove(&key);
             }

@@ -81,13 +81,7 @@ impl Heap {
             state: State::Live,
             expandable: false,
         });
-        Self {
-            blocks,
-            pools: Vec::new(),
-            searches: 0,
-            by_key: HashMap::default(),
-            recent: [0; 2],
-        }
+        Self { blocks, pools: Vec::new(), searches: 0, by_key: HashMap::default(), recent: [0; 2] }
     }
 
     #[inline]
@@ -96,11 +90,7 @@ impl Heap {
         let last = self.pools.get(*recent as usize);
         if last.is_none_or(|pool| pool.key != key) {
             *recent = *self.by_key.entry(key).or_insert_with(|| {
-                self.pools.push(Pool {
-                    key,
-                    free: FreeList::new(),
-                    unmapped: BTreeSet::new(),
-                });
+                self.pools.push(Pool { key, free: FreeList::new(), unmapped: BTreeSet::new() });
                 (self.pools.len() - 1) as u32
             });
         }

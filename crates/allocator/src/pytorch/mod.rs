@@ -140,11 +140,7 @@ impl Caching {
             Change::Alloc | Change::Map => self.usage.reserve(size),
             Change::Free | Change::Unmap => self.usage.reserved -= size,
         }
-        self.log.push(SegmentEvent {
-            change,
-            address,
-            size,
-        });
+        self.log.push(SegmentEvent { change, address, size });
     }
 }
 
@@ -170,7 +166,7 @@ impl Allocator for Caching {
             false => self.settings.taken(size, block.size),
         };
         self.heap.trim(id, size, State::Free);
-        self.usage.allocate(size);
+        self.usage.allocated += size;
         Some(BlockId(id))
     }
 
@@ -191,6 +187,11 @@ impl Allocator for Caching {
         self.heap.blocks[id].address
     }
 
+    fn size(&self, BlockId(id): BlockId) -> u64 {
+        self.heap.blocks[id].size
+    }
+
+    #[inline]
     fn usage(&self) -> Usage {
         self.usage
     }
@@ -205,11 +206,7 @@ impl Allocator for Caching {
     }
 
     fn adopt_segment(&mut self, segment: SegmentEvent, stream: i64, private: i64, small: bool) {
-        let pool = self.heap.pool(PoolKey {
-            private,
-            small,
-            stream,
-        });
+        let pool = self.heap.pool(PoolKey { private, small, stream });
         self.place_segment(pool, segment);
     }
 

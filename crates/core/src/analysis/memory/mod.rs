@@ -1,8 +1,113 @@
-//! Where the memory went.
+//! Where the memory went. `docs/memory.md` defines every figure.
+//!
+//! Each analysis walks a rank's events in order, and holds only the live set. `layer` names the
+//! layer to describe: by default each device's main pool, or else the driver.
 
-use crate::{Result, Trace};
+mod growth;
+mod instant;
+mod kinds;
+mod live;
+mod liveness;
+mod ranges;
+mod replay;
+mod sites;
+mod state;
+mod summary;
+mod timeline;
 
-/// Notes on the trace whatever the memory analyses have to skip or assume.
-pub(super) fn audit(_trace: &Trace) -> Result<()> {
-    Ok(())
+use std::collections::BTreeSet;
+
+use gpuscope_format::schema::memory_events::{TABLE, col};
+use gpuscope_format::{Cell, StrId, word};
+use rayon::prelude::*;
+
+pub use self::growth::growth;
+pub use self::instant::{address_map, ledger};
+pub use self::live::memory_at;
+pub use self::liveness::Liveness;
+pub use self::ranges::{RangeMemory, by_range_name, peaks_between};
+pub use self::replay::{advise, explain_oom, replay};
+pub use self::sites::call_sites;
+pub use self::state::Levels;
+pub(super) use self::summary::audit;
+pub use self::summary::summary;
+pub use self::timeline::{for_each_level, fragmentation, timeline};
+use crate::{Error, Result, Trace};
+
+const HOW_TO_RECORD: &str = "Record them with `gpuscope record`, \
+    `torch.profiler.profile(profile_memory=True)` or `nsys profile --cuda-memory-usage=true`.";
+
+/// Checks that there are memory events, and finds the layer that the user named.
+fn choose(trace: &Trace, layer: Option<&str>) -> Result<Option<StrId>> {
+    let scan = trace.scan(TABLE, &[col::layer]).window(trace.window().with_history());
+    if scan.most_rows() == 0 {
+        return Err(trace.missing("memory events", HOW_TO_RECORD));
+    }
+    let Some(layer) = layer else { return Ok(None) };
+    let layers = trace.memo("memory layers", || {
+        let add = |layers: &mut BTreeSet<_>, batch: &gpuscope_format::Batch| {
+            let runs = batch.column(col::layer).chunk_by(PartialEq::eq);
+            layers.extend(runs.map(|run| Option::from_cell(run[0]).unwrap_or(word::DRIVER)));
+        };
+        scan.fold(BTreeSet::new, add, |layers, more| layers.extend(more))
+    })?;
+    trace.strings().find(layer).filter(|id| layers.contains(id)).map(Some).ok_or_else(|| {
+        let names: Vec<_> = layers.iter().map(|&id| trace.strings().get(id)).collect();
+        let (label, names) = (trace.label(), names.join(", "));
+        Error::Usage(format!("{label} has no memory layer named {layer:?}. It has: {names}."))
+    })
+}
+
+/// The rows of every rank, in order of rank.
+fn each_rank<R: Send>(
+    trace: &Trace,
+    rows: impl Fn(i64) -> Result<Vec<R>> + Sync,
+) -> Result<Vec<R>> {
+    let ranks: Vec<_> = trace.ranks().into_par_iter().map(&rows).collect::<Result<_>>()?;
+    Ok(ranks.into_iter().flatten().collect())
+}
+
+/// For the analyses that describe a device, when all the events are the host's.
+fn no_device_events(trace: &Trace) -> Error {
+    let advice = format!("{HOW_TO_RECORD} Host memory, if there is any, is the layer \"host\".");
+    trace.missing("memory events of a GPU", &advice)
+}
+
+/// Which space a row describes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Place {
+    rank: i64,
+    device: Option<i64>,
+    layer: StrId,
+}
+
+impl Place {
+    fn of(rank: i64, space: &state::Space) -> Place {
+        Place { rank, device: space.device, layer: space.layer }
+    }
+
+    /// A value of `metadata` for this space: the last of those that name it most closely.
+    fn metadata<'a>(&self, trace: &'a Trace, key: &str) -> Result<Option<&'a str>> {
+        let rows = trace.metadata(key)?.into_iter().filter(|(rank, row)| {
+            *rank == self.rank
+                && row.device.is_none_or(|device| Some(device) == self.device)
+                && row.layer.is_none_or(|layer| layer == self.layer)
+        });
+        let best = rows.max_by_key(|(_, row)| (row.device.is_some(), row.layer.is_some()));
+        Ok(best.and_then(|(_, row)| row.value).map(|value| trace.strings().get(value)))
+    }
+
+    /// Whether the first events only restate what the history found in place.
+    fn starts_mid_run(&self, trace: &Trace) -> Result<bool> {
+        Ok(self.metadata(trace, "history")? == Some("partial"))
+    }
+}
+
+/// Ends a frame with the columns that say whose its rows are.
+fn placed<R>(frame: crate::frame::Builder<R>, place: impl Fn(&R) -> Place) -> crate::Frame {
+    frame
+        .cells("layer", |row| place(row).layer)
+        .cells("device", |row| place(row).device)
+        .cells("rank", |row| place(row).rank)
+        .done()
 }

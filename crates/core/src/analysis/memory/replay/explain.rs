@@ -1,0 +1,201 @@
+//! Why each request failed, and what a replay says would have served it.
+
+use gpuscope_allocator::Settings;
+
+use super::super::placed;
+use super::super::sites::Sites;
+use super::candidates;
+use super::failure::{Blame, Cause, Failure};
+use super::recorded::Recorded;
+use super::study::{Question, Study, Trial};
+use crate::{Frame, Result, Trace};
+
+struct Verdict<'a> {
+    study: &'a Study,
+    failure: &'a Failure,
+    cause: Cause,
+    fatal: bool,
+    /// What the allocator could hold with the device to itself.
+    room: Option<u64>,
+    fix: Option<&'a Trial>,
+}
+
+/// A row for each failed allocation in the window.
+pub fn explain_oom(
+    trace: &Trace,
+    capacity_bytes: Option<i64>,
+    layer: Option<&str>,
+) -> Result<Frame> {
+    // Only PyTorch's allocator can be given other settings without changing the program.
+    let configs =
+        &|recorded: &Recorded| recorded.settings().map_or(Vec::new(), |_| candidates(recorded));
+    let studies = Question { layer, capacity_bytes, of_failures: true, configs }.ask(trace)?;
+    let sites = Sites::of(trace)?;
+    let mut rows = Vec::new();
+    for study in &studies {
+        let failures = study.take.facts.failures.iter().enumerate();
+        for (at, failure) in failures.filter(|(_, f)| f.time_ns >= trace.window().start_ns) {
+            let room =
+                capacity_bytes.map(|bytes| bytes as u64).or(study.take.recorded.device_bytes);
+            let (cause, fatal) = (failure.cause(room), study.take.fatal() == Some(at));
+            rows.push(Verdict { study, failure, cause, fatal, room, fix: fix(study, at) });
+        }
+    }
+    let limit = |row: &Verdict| {
+        let shown = row.study.take.recorded.capacity(&row.study.take.facts).limits.cap;
+        let cap = capacity_bytes.map(|bytes| bytes as u64).or(shown);
+        row.failure.device_limit().or(cap).map(|bytes| bytes as i64)
+    };
+    let assumed = |row: &Verdict| {
+        row.failure.capped && capacity_bytes.is_none() && row.study.take.recorded.cap.is_none()
+    };
+    let frame = Frame::of(&rows)
+        .cells("time_ns", |row| row.failure.time_ns)
+        .cells("request_bytes", |row| row.failure.request)
+        .text("cause", |row| row.cause.name().to_owned())
+        .text("advice", |row| row.advice(&sites, assumed(row)))
+        .text("settings", |row| row.fix.map(|fix| fix.config.to_string()))
+        .cells("fatal", |row| row.fatal)
+        .text("limit", |row| if row.failure.capped { "cap" } else { "device" }.to_owned())
+        .cells("capacity_bytes", limit)
+        .cells("capacity_assumed", assumed)
+        .cells("allocated_bytes", |row| row.failure.levels.allocated)
+        .cells("reserved_bytes", |row| row.failure.levels.reserved)
+        .cells("free_bytes", |row| row.failure.own_free)
+        .cells("largest_free_bytes", |row| row.failure.largest_free)
+        .cells("other_free_bytes", |row| row.failure.all_free - row.failure.own_free)
+        .cells("device_free_bytes", |row| row.failure.device_free)
+        .cells("outside_bytes", Verdict::outside)
+        .text("call_site", |row| sites.call_site(row.rank(), row.failure.stack))
+        .cells("stream", |row| row.failure.stream);
+    Ok(placed(frame, |row| row.study.take.recorded.place))
+}
+
+/// The first candidate under which failure `at`, and every request before it, is served.
+fn fix(study: &Study, at: usize) -> Option<&Trial> {
+    let serves = |trial: &&Trial| trial.outcome.served.get(at) == Some(&true);
+    let (own, others) = study.trials.split_first()?;
+    // Blocks that are packed afresh flatter every setting. Only that of expandable segments
+    // works by more than the luck of placement, so only it is then believed.
+    let flattered = serves(&own) || study.take.recorded.starts_mid_run || study.take.has_totals;
+    let expandable = study.take.recorded.settings().is_some_and(|own| own.expandable_segments);
+    let believed = if flattered { usize::from(!expandable) } else { others.len() };
+    others.iter().take(believed).find(serves)
+}
+
+impl Verdict<'_> {
+    fn rank(&self) -> i64 {
+        self.study.take.recorded.place.rank
+    }
+
+    /// What others held on a full device.
+    fn outside(&self) -> Option<i64> {
+        let used = self.room.filter(|_| !self.failure.capped)? as i64 - self.failure.device_free?;
+        Some((used - self.failure.levels.reserved).max(0))
+    }
+
+    fn advice(&self, sites: &Sites, assumed: bool) -> String {
+        let mut sentences = Vec::new();
+        if !self.fatal {
+            sentences.push("The job survived this failure.".to_owned());
+        }
+        match self.fix {
+            Some(fix) => sentences.extend(self.confirmed(fix, assumed)),
+            None => sentences.extend(self.unfixed(sites)),
+        }
+        if self.cause == Cause::OutsideAllocator {
+            let amount = self.outside().map_or("Memory".to_owned(), size);
+            sentences.push(format!(
+                "{amount} of the device was held outside this allocator, by other libraries or \
+                 processes. Without that, the request would have fitted."
+            ));
+        } else if self.cause == Cause::Capacity {
+            sentences.extend(self.list("The most is held by", &self.failure.holders, sites));
+        }
+        sentences.join(" ")
+    }
+
+    fn confirmed(&self, fix: &Trial, assumed: bool) -> Vec<String> {
+        let variable = Settings::VARIABLES[0];
+        let action = match fix.config.to_string().as_str() {
+            "" => format!("Run with {variable} and {} unset.", Settings::VARIABLES[2]),
+            settings => format!("Set {variable}={settings} and run again."),
+        };
+        let limit = fix.capacity.bytes().map_or(String::new(), |bytes| {
+            format!(
+                " within {} {}",
+                if assumed { "an assumed" } else { "the same" },
+                size(bytes as i64)
+            )
+        });
+        let mut sentences =
+            vec![action, format!("In a replay, this request and all before it then fit{limit}.")];
+        if !fix.doubts.is_empty() {
+            sentences.push(format!("That is an estimate: {}.", fix.doubts.join("; ")));
+        }
+        if self.fatal {
+            sentences.push("The trace ends here, so later requests are untested.".to_owned());
+        }
+        sentences
+    }
+
+    fn unfixed(&self, sites: &Sites) -> Vec<String> {
+        let failure = self.failure;
+        let tried =
+            (!self.study.trials.is_empty()).then(|| "No replay served this request.".to_owned());
+        match self.cause {
+            Cause::OutsideAllocator => Vec::new(),
+            Cause::Fragmentation => {
+                let pinners =
+                    self.list("The free space is pinned by blocks from", &failure.pinners, sites);
+                let found = format!("{} was free, but in pieces.", size(failure.own_free));
+                [Some(found), tried, pinners].into_iter().flatten().collect()
+            }
+            Cause::OtherPool => {
+                let elsewhere = size(failure.all_free - failure.own_free);
+                let found = format!("{elsewhere} was free, but kept for other streams or pools.");
+                let pinners = self.list("It is pinned by blocks from", &failure.pinners, sites);
+                [Some(found), tried, pinners].into_iter().flatten().collect()
+            }
+            Cause::Capacity => {
+                let (held, request) = (size(failure.levels.allocated), size(failure.request));
+                let mut sentences = vec![format!(
+                    "The job held {held} and asked for {request} more: it must hold less at once."
+                )];
+                if failure.capped {
+                    sentences
+                        .push("The limit was the process's own cap, not the device.".to_owned());
+                } else if self.room.is_none() {
+                    let hint = "The device's size is not in the trace: give it as the capacity \
+                                to learn whether others held part of it.";
+                    sentences.push(hint.to_owned());
+                }
+                sentences
+            }
+        }
+    }
+
+    fn list(&self, lead: &str, blame: &Blame, sites: &Sites) -> Option<String> {
+        let item = |&(stack, bytes): &(i64, i64)| {
+            let (site, origin) =
+                (sites.call_site(self.rank(), stack), sites.origin(self.rank(), stack));
+            let origin = origin.filter(|origin| site.as_ref() != Some(origin));
+            let inner = origin.as_deref().and_then(|origin| origin.rsplit("-packages/").next());
+            let inner = inner.map_or(String::new(), |inner| format!(" in {inner}"));
+            format!("{}{inner}, {}", site.as_deref().unwrap_or("code with no stack"), size(bytes))
+        };
+        let items: Vec<_> = blame.iter().map(item).collect();
+        let named = blame.iter().any(|&(stack, _)| sites.get(self.rank(), stack).is_some());
+        named.then(|| format!("{lead}: {}.", items.join("; ")))
+    }
+}
+
+fn size(bytes: i64) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let Some((shift, unit)) = units.into_iter().find(|(shift, _)| bytes >> shift > 0) else {
+        return format!("{bytes} B");
+    };
+    let value = bytes as f64 / (1i64 << shift) as f64;
+    let decimals = 2 - (value.log10() as usize).min(2);
+    format!("{value:.decimals$} {unit}")
+}

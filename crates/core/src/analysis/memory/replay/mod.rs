@@ -1,0 +1,125 @@
+//! Replays the recorded requests under other allocator settings, and explains failures by it.
+
+mod explain;
+mod failure;
+mod player;
+mod recorded;
+mod script;
+mod stage;
+mod study;
+
+use gpuscope_allocator::{Config, MIB, Settings};
+
+pub use self::explain::explain_oom;
+use self::recorded::Recorded;
+use self::study::{Question, Study, Trial};
+use super::placed;
+use crate::{Error, Frame, Result, Trace};
+
+/// A row for each rank and device. With no settings, it replays the recorded ones.
+pub fn replay(
+    trace: &Trace,
+    settings: Option<&str>,
+    capacity_bytes: Option<i64>,
+    layer: Option<&str>,
+) -> Result<Frame> {
+    let config = settings.map(Config::parse).transpose();
+    let config = config.map_err(|error| Error::Usage(error.to_string()))?;
+    let configs = &|recorded: &Recorded| {
+        let config = config.as_ref().or(recorded.config.as_ref()).cloned();
+        vec![config.unwrap_or(Config::PyTorch(Settings::default()))]
+    };
+    let studies = Question { layer, capacity_bytes, of_failures: false, configs }.ask(trace)?;
+    Ok(frame(&studies))
+}
+
+/// A row for each rank, device and candidate setting, the best of a device first.
+pub fn advise(trace: &Trace, capacity_bytes: Option<i64>, layer: Option<&str>) -> Result<Frame> {
+    let question = Question { layer, capacity_bytes, of_failures: false, configs: &candidates };
+    let mut studies = question.ask(trace)?;
+    for study in &mut studies {
+        let mut trials = std::mem::take(&mut study.trials);
+        trials.sort_by_key(|trial| {
+            let outcome = &trial.outcome;
+            let reached = std::cmp::Reverse(failed_ns(study, trial).unwrap_or(i64::MAX));
+            (reached, outcome.peak_reserved, outcome.retries)
+        });
+        study.trials = trials;
+    }
+    Ok(frame(&studies))
+}
+
+/// The recorded configuration, and then those worth trying in its place, the safest first.
+fn candidates(recorded: &Recorded) -> Vec<Config> {
+    let mut all: Vec<_> = recorded.config.iter().cloned().collect();
+    let others: Vec<_> = match recorded.settings() {
+        Some(settings) => pytorch_candidates(settings, recorded).map(Config::PyTorch).collect(),
+        None => {
+            let texts = ["expandable_segments:True", "", "backend:cub", "backend:cmssw"];
+            texts.into_iter().flat_map(Config::parse).collect()
+        }
+    };
+    all.extend(others.into_iter().filter(|config| recorded.config.as_ref() != Some(config)));
+    all
+}
+
+fn pytorch_candidates(own: &Settings, recorded: &Recorded) -> impl Iterator<Item = Settings> {
+    let plain = Settings { memory_fraction: own.memory_fraction, ..Settings::default() };
+    let splits = [32, 64, 128, 256, 512, 1024]
+        .map(|size| Settings { max_split_size: size * MIB, ..plain.clone() });
+    let roundups =
+        [2, 4, 8, 16].map(|count| Settings { roundup_divisions: [count; _], ..plain.clone() });
+    let collections = [0.6, 0.8]
+        .map(|share| Settings { garbage_collection_threshold: Some(share), ..plain.clone() });
+    // PyTorch collects garbage only under a cap.
+    let collections = collections.into_iter().filter(|_| recorded.cap.is_some());
+    let expandable = Settings { expandable_segments: true, ..plain.clone() };
+    [expandable, plain].into_iter().chain(splits).chain(roundups).chain(collections)
+}
+
+/// When the job would have died under a trial, if it would have.
+fn failed_ns(study: &Study, trial: &Trial) -> Option<i64> {
+    let fatal = study.take.fatal().filter(|&at| trial.outcome.served.get(at) != Some(&true));
+    trial.outcome.stopped_ns.or(fatal.map(|at| study.take.facts.failures[at].time_ns))
+}
+
+/// No allocator can reserve less than the requests that are live together.
+fn lower_bound(study: &Study) -> i64 {
+    let take = &study.take;
+    let fatal = take.fatal().map(|at| &take.facts.failures[at]);
+    let live =
+        |levels: super::Levels| if take.has_totals { levels.allocated } else { levels.requested };
+    live(take.peak).max(fatal.map_or(0, |fatal| live(fatal.levels) + fatal.request))
+}
+
+fn note(trial: &Trial) -> Option<String> {
+    let assumed = "the cap is assumed to be the most that the job was seen to get";
+    let all: Vec<_> =
+        trial.doubts.iter().copied().chain(trial.capacity.assumed.then_some(assumed)).collect();
+    (!all.is_empty()).then(|| all.join("; "))
+}
+
+fn frame(studies: &[Study]) -> Frame {
+    let rows =
+        studies.iter().flat_map(|study| study.trials.iter().map(move |trial| (study, trial)));
+    let rows: Vec<_> = rows.collect();
+    let frame = Frame::of(&rows)
+        .text("settings", |(_, trial)| trial.config.to_string())
+        .cells("peak_reserved_bytes", |(_, trial)| trial.outcome.peak_reserved as i64)
+        .cells("peak_allocated_bytes", |(_, trial)| trial.outcome.peak_allocated as i64)
+        .cells("fits", |(study, trial)| failed_ns(study, trial).is_none())
+        .cells("failure_time_ns", |(study, trial)| failed_ns(study, trial))
+        .cells("retries", |(_, trial)| trial.outcome.retries as i64)
+        .cells("capacity_bytes", |(_, trial)| trial.capacity.bytes().map(|bytes| bytes as i64))
+        .cells("lower_bound_bytes", |(study, _)| lower_bound(study))
+        .cells("estimate", |(_, trial)| !trial.doubts.is_empty())
+        .cells("peak_reserved_low_bytes", |(_, trial)| trial.bounds.0 as i64)
+        .cells("peak_reserved_high_bytes", |(_, trial)| trial.bounds.1 as i64)
+        .text("note", |(_, trial)| note(trial))
+        .text("recorded_settings", |(study, _)| {
+            study.take.recorded.config.as_ref().map(Config::to_string)
+        })
+        .cells("recorded_reserved_bytes", |(study, _)| study.take.peak.reserved)
+        .cells("match_share", |(study, _)| study.match_share);
+    placed(frame, |(study, _)| study.take.recorded.place)
+}

@@ -1,0 +1,115 @@
+//! What a trace says of the allocator that it recorded, and the limits that a replay gets.
+
+use gpuscope_allocator::{Config, Limits, Settings};
+use gpuscope_format::schema::devices;
+use gpuscope_format::word;
+
+use super::super::Place;
+use super::script::Facts;
+use crate::{Result, Trace};
+
+#[derive(Clone, Debug)]
+pub(super) struct Recorded {
+    pub place: Place,
+    /// `None` for an allocator whose rules are not known.
+    pub config: Option<Config>,
+    pub cap: Option<u64>,
+    pub device_bytes: Option<u64>,
+    pub starts_mid_run: bool,
+    /// Whether the job is known to have died of an out-of-memory error, or known not to have.
+    pub died: Option<bool>,
+}
+
+/// The limits of a replay.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Capacity {
+    pub limits: Limits,
+    /// They may have changed during the job, so they yield to what it was seen to hold.
+    pub yields: bool,
+    /// The trace shows that there was a cap, but not what it was.
+    pub assumed: bool,
+}
+
+impl Capacity {
+    pub fn bytes(&self) -> Option<u64> {
+        self.limits.cap.into_iter().chain(self.limits.device).min()
+    }
+}
+
+impl Recorded {
+    pub fn of(trace: &Trace, place: Place) -> Result<Recorded> {
+        let text = place.metadata(trace, "allocator_settings")?;
+        let config = if place.layer == word::PYTORCH {
+            let (settings, unknown) = Settings::parse_lenient(text.unwrap_or(""));
+            for error in unknown {
+                let message = format!("replays ignore one of the job's settings: {error}");
+                trace.note(word::WARNING, place.rank, "replay-unknown-setting", 1, &message);
+            }
+            Some(Config::PyTorch(settings))
+        } else {
+            let config = text.and_then(|text| Config::parse(text).ok());
+            config.filter(|config| matches!(config, Config::Binned(_)))
+        };
+        let devices = trace.memo("memory devices", || trace.records::<devices::Row>())?;
+        let own =
+            |row: &&(i64, devices::Row)| (row.0, Some(row.1.device)) == (place.rank, place.device);
+        let device_bytes = devices.iter().filter(own).find_map(|(_, row)| row.memory_bytes);
+        let device_bytes = device_bytes.and_then(|bytes| bytes.try_into().ok());
+        let cap = place.metadata(trace, "capacity_bytes")?.and_then(|text| text.parse().ok());
+        let error = place.metadata(trace, "fatal_error")?;
+        let succeeded = place.metadata(trace, "exit_status")? == Some("0");
+        Ok(Recorded {
+            place,
+            cap: cap.or_else(|| fraction_cap(config.as_ref()?, device_bytes)),
+            config,
+            device_bytes,
+            starts_mid_run: place.starts_mid_run(trace)?,
+            died: match error {
+                Some(error) if error.contains("OutOfMemory") => Some(true),
+                _ => succeeded.then_some(false),
+            },
+        })
+    }
+
+    pub fn settings(&self) -> Option<&Settings> {
+        match &self.config {
+            Some(Config::PyTorch(settings)) => Some(settings),
+            _ => None,
+        }
+    }
+
+    /// How much the allocator asks the driver for, when its cache cannot serve `size`.
+    pub fn needed(&self, size: u64) -> u64 {
+        self.settings().map_or(size, |settings| settings.segment_size(settings.round(size)))
+    }
+
+    /// The reserved bytes above which it collects garbage, if it does.
+    pub fn collects_above(&self) -> Option<u64> {
+        Some((self.settings()?.garbage_collection_threshold? * self.cap? as f64) as u64)
+    }
+
+    /// The limits that the job ran under, as far as the trace shows them.
+    pub fn capacity(&self, facts: &Facts) -> Capacity {
+        let full = facts.failures.iter().filter_map(|failure| failure.device_limit()).min();
+        let capped = facts.failures.iter().any(|failure| failure.capped);
+        // Releases show a limit only if the job never went on to hold more than it was refused.
+        let pressed = full.is_none() && facts.refused.is_some_and(|bytes| bytes > facts.allowed);
+        let assumed = self.cap.is_none() && (capped || pressed);
+        let cap = self.cap.or(assumed.then_some(facts.allowed));
+        Capacity {
+            limits: Limits { cap, device: full.or(self.device_bytes) },
+            yields: true,
+            assumed,
+        }
+    }
+}
+
+/// The cap that `per_process_memory_fraction` sets.
+pub(super) fn fraction_cap(config: &Config, device_bytes: Option<u64>) -> Option<u64> {
+    match config {
+        Config::PyTorch(settings) => {
+            Some((settings.memory_fraction? * device_bytes? as f64) as u64)
+        }
+        Config::Binned(_) => None,
+    }
+}

@@ -1,0 +1,288 @@
+//! Turns a space's events into what the program asked for, apart from what its allocator did.
+
+use gpuscope_allocator::{Change, Limits, SegmentEvent};
+use gpuscope_format::schema::memory_events::col;
+use gpuscope_format::{NULL, word};
+
+use super::super::sites::Sites;
+use super::super::state::{Block, Event, Space};
+use super::failure::Failure;
+use super::recorded::Recorded;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ask {
+    pub slot: u32,
+    pub time_ns: i64,
+    pub size: u64,
+    pub stream: i64,
+    pub pool: i64,
+    /// Where the recorded allocator put it.
+    pub address: u64,
+}
+
+/// What the recorded allocator did with the driver, for one request or one `empty_cache()`.
+#[derive(Debug, Default)]
+pub(super) struct Dealings {
+    pub events: Vec<SegmentEvent>,
+    /// What it was then shown to be allowed to hold.
+    pub allowed: u64,
+    /// Limits that would have made it act so.
+    pub limits: Limits,
+}
+
+/// The segments and blocks that a history found in place.
+#[derive(Debug, Default)]
+pub(super) struct Start {
+    /// Each with its stream, its pool and whether it is of the small pool.
+    pub segments: Vec<(SegmentEvent, i64, i64, bool)>,
+    /// Each with its block's size.
+    pub blocks: Vec<(Ask, u64)>,
+}
+
+#[derive(Debug)]
+pub(super) enum Op {
+    Alloc(Ask),
+    /// A request that the recorded allocator refused.
+    Fail(Ask),
+    /// The program let go of the block in this slot, but it is not free yet.
+    Defer(u32),
+    Free(u32),
+    /// It belongs to the next request.
+    Dealings(Box<Dealings>),
+    EmptyCache(Box<Dealings>),
+    ClosePool(i64),
+    Start(Box<Start>),
+    /// Bytes that were allocated before the trace, in blocks of which nothing is known.
+    Hold(u64),
+}
+
+/// What a pass shows about the job and its limits.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Facts {
+    pub failures: Vec<Failure>,
+    /// The most that the allocator was allowed. Any constant limit is at least this.
+    pub allowed: u64,
+    /// The least that it seems to have been refused, judging by its releases.
+    pub refused: Option<u64>,
+    pub deferred_frees: bool,
+}
+
+pub(super) struct Script<'a> {
+    pub ops: Vec<Op>,
+    pub facts: Facts,
+    pub recorded: Recorded,
+    /// With them, each failure is given its call sites.
+    sites: Option<&'a Sites>,
+    /// Whether the events so far only restate what was in place.
+    restating: bool,
+    /// The segment events since the last request, and the reserved bytes before them.
+    waiting: Vec<SegmentEvent>,
+    reserved_before: u64,
+    release_stack: i64,
+    started: bool,
+}
+
+fn ask(block: &Block) -> Ask {
+    Ask {
+        slot: block.slot,
+        time_ns: block.start_ns,
+        size: block.requested_or_size() as u64,
+        stream: or_zero(block.stream),
+        pool: or_zero(block.pool),
+        address: block.address as u64,
+    }
+}
+
+pub(super) fn or_zero(cell: i64) -> i64 {
+    if cell == NULL { 0 } else { cell }
+}
+
+fn is_release(event: &SegmentEvent) -> bool {
+    matches!(event.change, Change::Free | Change::Unmap)
+}
+
+impl<'a> Script<'a> {
+    /// `allowed` is what an earlier pass found, or 0.
+    pub fn new(recorded: Recorded, sites: Option<&'a Sites>, allowed: u64) -> Self {
+        Script {
+            ops: Vec::new(),
+            facts: Facts { allowed, ..Facts::default() },
+            restating: recorded.starts_mid_run,
+            recorded,
+            sites,
+            waiting: Vec::new(),
+            reserved_before: 0,
+            release_stack: NULL,
+            started: false,
+        }
+    }
+
+    #[inline]
+    pub fn coming(&mut self, space: &Space, event: Event) {
+        if !self.started {
+            self.start(space, Some(event));
+        }
+    }
+
+    #[cold]
+    fn start(&mut self, space: &Space, event: Option<Event>) {
+        if !self.restating {
+            self.started = true;
+            let before = event.and_then(|event| {
+                let (total, size) = (col::total_allocated_bytes, col::size_bytes);
+                let size = event.bytes(size).filter(|_| event.action() == word::ALLOC);
+                Some(event.bytes(total)? - size.unwrap_or(0))
+            });
+            self.ops.extend(before.filter(|&bytes| bytes > 0).map(|bytes| Op::Hold(bytes as u64)));
+        } else if event.is_none_or(|event| event.time_ns() > space.first_ns) {
+            (self.started, self.restating) = (true, false);
+            let segments = space.regions().into_iter().map(|region| {
+                let own = region.segment;
+                let change = if own.expandable { Change::Map } else { Change::Alloc };
+                let (address, size) = (own.address as u64, own.size as u64);
+                let event = SegmentEvent { change, address, size };
+                (event, or_zero(own.stream), or_zero(own.pool), region.small == Some(true))
+            });
+            let blocks = space.blocks().into_iter().map(|block| (ask(&block), block.size as u64));
+            let start = Start { segments: segments.collect(), blocks: blocks.collect() };
+            self.ops.push(Op::Start(Box::new(start)));
+            self.reserved_before = space.levels().reserved as u64;
+            self.facts.allowed = self.facts.allowed.max(self.reserved_before);
+        }
+    }
+
+    #[inline]
+    pub fn allocated(&mut self, space: &Space, block: &Block) {
+        if self.restating {
+            return;
+        }
+        let ask = ask(block);
+        if !self.waiting.is_empty() {
+            self.deal(space, ask.size, block.stack, None);
+        }
+        self.ops.push(Op::Alloc(ask));
+    }
+
+    #[inline]
+    pub fn freed(&mut self, space: &Space, block: &Block) {
+        if self.restating {
+            return;
+        }
+        // Pending frees complete in the middle of making room, so they do not end it.
+        if !self.waiting.is_empty() && !block.pending {
+            self.empty_cache(space);
+        }
+        self.ops.push(Op::Free(block.slot));
+    }
+
+    pub fn deferred(&mut self, block: &Block) {
+        self.facts.deferred_frees = true;
+        if !self.restating {
+            self.ops.push(Op::Defer(block.slot));
+        }
+    }
+
+    pub fn failed(&mut self, space: &Space, event: Event) {
+        let failure = Failure::new(space, event, &self.recorded, self.sites);
+        self.deal(space, failure.request as u64, failure.stack, Some(&failure));
+        self.ops.push(Op::Fail(Ask {
+            slot: 0,
+            time_ns: failure.time_ns,
+            size: event.bytes(col::requested_bytes).unwrap_or(failure.request) as u64,
+            stream: or_zero(failure.stream),
+            pool: or_zero(failure.pool),
+            address: 0,
+        }));
+        self.facts.failures.push(failure);
+    }
+
+    /// A private pool gives memory back only once it has no owner.
+    pub fn releasing(&mut self, pool: i64) {
+        if or_zero(pool) != 0 {
+            self.ops.push(Op::ClosePool(pool));
+        }
+    }
+
+    pub fn resized(&mut self, event: Event) {
+        let change = match event.action() {
+            _ if self.restating => return,
+            word::SEGMENT_ALLOC => Change::Alloc,
+            word::SEGMENT_FREE => Change::Free,
+            word::SEGMENT_MAP => Change::Map,
+            _ => Change::Unmap,
+        };
+        let size = event.bytes(col::size_bytes).unwrap_or(0) as u64;
+        let found = SegmentEvent { change, address: event.cell(col::address) as u64, size };
+        if is_release(&found) {
+            self.release_stack = event.cell(col::stack);
+        }
+        self.waiting.push(found);
+    }
+
+    pub fn finish(&mut self, space: &Space) {
+        if self.restating {
+            self.start(space, None);
+        }
+        self.empty_cache(space);
+    }
+
+    /// Takes the waiting releases for a call of `empty_cache()`.
+    #[cold]
+    fn empty_cache(&mut self, space: &Space) {
+        let events: Vec<_> = self.waiting.extract_if(.., |event| is_release(event)).collect();
+        if !events.is_empty() {
+            let grown: u64 = self.waiting.iter().map(|event| event.size).sum();
+            self.reserved_before = (space.levels().reserved as u64).saturating_sub(grown);
+            let allowed = self.reserved_before;
+            let dealings = Dealings { events, allowed, limits: Limits::default() };
+            self.ops.push(Op::EmptyCache(Box::new(dealings)));
+        }
+    }
+
+    /// Settles the waiting events as those of a request for `size` bytes.
+    ///
+    /// Releases before it are the allocator making room, which another allocator might not need
+    /// to, or the program's own `empty_cache()`, which every replay must repeat.
+    #[cold]
+    fn deal(&mut self, space: &Space, size: u64, stack: i64, failure: Option<&Failure>) {
+        let recorded = &self.recorded;
+        let needed = recorded.needed(size);
+        let reserved = space.levels().reserved as u64;
+        let growth = self.waiting.iter().filter(|event| !is_release(event));
+        let grown: u64 = growth.map(|event| event.size).sum();
+        let wanted = self.reserved_before.saturating_add(needed);
+        let same_call = self.release_stack == NULL || self.release_stack == stack;
+        let over_limit = wanted > recorded.cap.unwrap_or(self.facts.allowed);
+        let collected = recorded.collects_above().is_some_and(|level| self.reserved_before > level);
+        let released = self.waiting.iter().any(is_release);
+        let pressed = failure.is_some() || released && grown > 0 && same_call && over_limit;
+        let mut limits = Limits { cap: recorded.collects_above().and(recorded.cap), device: None };
+        if !(pressed || collected && same_call && grown > 0) {
+            self.empty_cache(space);
+        }
+
+        // A cap is tested before any page is mapped. A full device may give some pages first.
+        let mapped_first = self.waiting.first().is_some_and(|event| !is_release(event));
+        let tested = reserved.saturating_sub(grown).saturating_add(needed);
+        if pressed && mapped_first {
+            let first = self.waiting.iter().take_while(|event| !is_release(event));
+            let most = self.reserved_before + first.map(|event| event.size).sum::<u64>();
+            limits.device = Some(most.max(reserved));
+        } else if pressed && limits.cap.is_none_or(|cap| wanted <= cap) {
+            limits.cap = Some(tested - u64::from(failure.is_some()).min(tested));
+        }
+        let allowed = match failure {
+            Some(failure) => failure.device_limit().unwrap_or(reserved),
+            None if grown > 0 && !(pressed && mapped_first) => reserved.max(tested),
+            None => reserved,
+        };
+        if failure.is_none() {
+            self.facts.allowed = self.facts.allowed.max(allowed);
+            let refused = self.facts.refused.into_iter().chain(pressed.then_some(wanted));
+            self.facts.refused = refused.min();
+        }
+        let events = std::mem::take(&mut self.waiting);
+        self.ops.push(Op::Dealings(Box::new(Dealings { events, allowed, limits })));
+        self.reserved_before = reserved;
+    }
+}

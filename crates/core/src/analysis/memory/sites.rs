@@ -1,0 +1,190 @@
+//! Reduces each call stack to the two frames worth showing, and to what the program was doing.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use gpuscope_format::schema::stacks;
+use gpuscope_format::{NULL, StrId};
+
+use super::kinds::Phase;
+use crate::{ByName, Frame, Result, Strings, Trace};
+
+/// Code under these paths was installed, and is not the user's to edit.
+const INSTALLED: [&str; 12] = [
+    "site-packages/",
+    "dist-packages/",
+    "/lib/python3",
+    "/lib64/python3",
+    "/Lib/",
+    "/torch/",
+    "/gpuscope/hooks/",
+    "/torchinductor_",
+    "/usr/include/",
+    "/usr/lib/",
+    "/usr/local/cuda",
+    "/include/c++/",
+];
+/// Libraries that every allocation passes through.
+const PLUMBING: [&str; 5] = ["libcuda.", "libcudart", "libcupti", "libgpuscope", "libc10"];
+
+/// How much a frame says about who allocated. Of equals, the innermost is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Worth {
+    Plumbing,
+    Native,
+    InstalledSource,
+    InstalledPython,
+    OwnSource,
+    OwnPython,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Site {
+    /// The innermost frame of the user's own code, or the nearest thing to one.
+    call_site: u32,
+    /// The innermost frame with source, whoever wrote it.
+    origin: u32,
+    pub phase: Option<Phase>,
+}
+
+impl Site {
+    /// Equal for stacks that have the same call site and origin.
+    pub fn frames(&self) -> (u32, u32) {
+        (self.call_site, self.origin)
+    }
+}
+
+pub(super) struct Sites {
+    names: Vec<String>,
+    by_stack: HashMap<(i64, i64), Site>,
+}
+
+/// The best frames of a stack so far.
+struct Choice {
+    call_site: (Worth, stacks::Row),
+    origin: (Worth, stacks::Row),
+    phase: Option<Phase>,
+}
+
+impl Sites {
+    pub fn of(trace: &Trace) -> Result<Arc<Sites>> {
+        trace.memo("memory sites", || Sites::read(trace))
+    }
+
+    fn read(trace: &Trace) -> Result<Sites> {
+        let text = |id: Option<StrId>| id.map_or("", |id| trace.strings().get(id));
+        let mut choices: HashMap<(i64, i64), Choice> = HashMap::default();
+        let mut paths = ByName::default();
+        let mut verdicts = HashMap::default();
+        for batch in trace.scan_all(stacks::TABLE).batches() {
+            let batch = batch?;
+            for frame in batch.records::<stacks::Row>() {
+                let has_line = frame.line.is_some_and(|line| line > 0);
+                let key = (frame.file, frame.function, frame.library, has_line);
+                let &mut (worth, phase) = verdicts.entry(key).or_insert_with(|| {
+                    let slashed = || format!("/{}", text(frame.file).replace('\\', "/"));
+                    let path = paths.get_or(frame.file.unwrap_or_default(), slashed);
+                    let worth = worth(path, has_line, text(frame.library));
+                    (worth, Phase::of_frame(path, text(frame.function)))
+                });
+                let source = match worth {
+                    Worth::OwnPython => Worth::InstalledPython,
+                    Worth::OwnSource => Worth::InstalledSource,
+                    other => other,
+                };
+                let new = Choice { call_site: (worth, frame), origin: (source, frame), phase };
+                let stack = (batch.rank.unwrap_or_default(), frame.stack);
+                choices.entry(stack).and_modify(|old| old.improve(&new)).or_insert(new);
+            }
+        }
+        let mut choices: Vec<_> = choices.into_iter().collect();
+        choices.sort_unstable_by_key(|(stack, _)| *stack);
+        let (mut names, mut numbers) = (Vec::new(), HashMap::default());
+        let mut number = |frame: &stacks::Row| {
+            *numbers.entry(describe(frame, trace.strings())).or_insert_with_key(|name| {
+                names.push(name.clone());
+                names.len() as u32 - 1
+            })
+        };
+        let site = |(stack, Choice { call_site, origin, phase })| {
+            (stack, Site { call_site: number(&call_site.1), origin: number(&origin.1), phase })
+        };
+        let by_stack = choices.into_iter().map(site).collect();
+        Ok(Sites { names, by_stack })
+    }
+
+    #[inline]
+    pub fn get(&self, rank: i64, stack: i64) -> Option<&Site> {
+        (stack != NULL).then(|| self.by_stack.get(&(rank, stack)))?
+    }
+
+    /// Stacks with the same call site have the same number.
+    #[inline]
+    pub fn number(&self, rank: i64, stack: i64) -> Option<u32> {
+        self.get(rank, stack).map(|site| site.call_site)
+    }
+
+    /// The numbers of the call sites of a column of stacks.
+    pub fn numbers(&self, rank: i64, stacks: &[i64]) -> Vec<i64> {
+        stacks.iter().map(|&stack| self.number(rank, stack).map_or(NULL, i64::from)).collect()
+    }
+
+    pub fn name(&self, number: Option<u32>) -> Option<String> {
+        number.map(|number| self.names[number as usize].clone())
+    }
+
+    pub fn call_site(&self, rank: i64, stack: i64) -> Option<String> {
+        self.name(self.number(rank, stack))
+    }
+
+    pub fn origin(&self, rank: i64, stack: i64) -> Option<String> {
+        self.name(self.get(rank, stack).map(|site| site.origin))
+    }
+}
+
+impl Choice {
+    fn improve(&mut self, other: &Choice) {
+        for (mine, theirs) in
+            [(&mut self.call_site, other.call_site), (&mut self.origin, other.origin)]
+        {
+            if theirs.0 > mine.0 || theirs.0 == mine.0 && theirs.1.depth < mine.1.depth {
+                *mine = theirs;
+            }
+        }
+        self.phase = self.phase.max(other.phase);
+    }
+}
+
+fn worth(path: &str, has_line: bool, library: &str) -> Worth {
+    let python = path.ends_with(".py") || path.starts_with("/<");
+    let generated = path.starts_with("/<frozen") || path.starts_with("/<eval_with_key");
+    let installed = generated || INSTALLED.iter().any(|part| path.contains(part));
+    match (python, installed) {
+        (true, false) => Worth::OwnPython,
+        (true, true) => Worth::InstalledPython,
+        _ if PLUMBING.iter().any(|name| library.contains(name)) => Worth::Plumbing,
+        _ if !has_line || path == "/" || path == "/??" => Worth::Native,
+        (false, false) => Worth::OwnSource,
+        (false, true) => Worth::InstalledSource,
+    }
+}
+
+/// As in `train.py:18 (step)`, or `libnccl.so.2+0x4f10 (ncclCommInitRank)`.
+fn describe(frame: &stacks::Row, strings: &Strings) -> String {
+    let text =
+        |id: Option<StrId>| id.map(|id| strings.get(id)).filter(|t| !matches!(*t, "" | "??"));
+    let place = match (text(frame.file), frame.line, text(frame.library), frame.offset) {
+        (Some(file), Some(line @ 1..), ..) => Some(format!("{file}:{line}")),
+        (.., Some(library), Some(offset)) => Some(format!("{library}+{offset:#x}")),
+        (file, _, library, _) => library.or(file).map(str::to_owned),
+    };
+    match (place, text(frame.function)) {
+        (Some(place), Some(function)) => format!("{place} ({function})"),
+        (place, function) => place.unwrap_or_else(|| function.unwrap_or("(unknown)").to_owned()),
+    }
+}
+
+/// The names of the call sites, in the order of their numbers.
+pub fn call_sites(trace: &Trace) -> Result<Frame> {
+    Ok(Frame::of(&Sites::of(trace)?.names).text("call_site", String::clone).done())
+}

@@ -1,0 +1,89 @@
+//! Sets what the device reports as used beside what the events account for.
+
+use std::collections::BTreeMap;
+
+use gpuscope_format::schema::{devices, sensors};
+use gpuscope_format::word;
+
+use super::space::Space;
+use super::walk::{Moment, Observer, Walk, main_spaces};
+use crate::{Result, Rows, Trace};
+
+/// Where a device's used memory is. The parts add up to `device_used`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ledger {
+    /// The sizes of the space's live blocks, and what they were asked for.
+    pub held: i64,
+    pub requested: Option<i64>,
+    pub cached: i64,
+    /// What the process took from the driver outside this space.
+    pub other: Option<i64>,
+    /// The context, loaded code and other processes, as of the last reading.
+    pub remainder: Option<i64>,
+    pub device_used: Option<i64>,
+    pub device_total: Option<i64>,
+}
+
+/// Drives a walk, and stops it at each reading of the devices' used memory.
+///
+/// Readings are far rarer than allocations. So a reading fixes only the remainder, which
+/// changes slowly, and the events supply the rest at any instant.
+pub struct Gauge {
+    readings: Rows<sensors::Row>,
+    remainders: BTreeMap<Option<i64>, i64>,
+    totals: BTreeMap<Option<i64>, i64>,
+}
+
+impl Gauge {
+    pub fn new(trace: &Trace, rank: i64) -> Result<Gauge> {
+        let scan = trace.scan_all(sensors::TABLE).window(trace.window().with_history());
+        let devices = trace.records::<devices::Row>()?.into_iter().filter(|row| row.0 == rank);
+        let totals = devices.filter_map(|(_, row)| Some((Some(row.device), row.memory_bytes?)));
+        let (readings, totals) = (scan.ordered(rank).rows(), totals.collect());
+        Ok(Gauge { readings, remainders: BTreeMap::new(), totals })
+    }
+
+    pub fn run(&mut self, walk: &mut Walk, until: Moment, seen: &mut impl Observer) -> Result<()> {
+        while let Some(reading) = self.readings.next_until(until.time_ns)? {
+            if reading.sensor == word::MEMORY_USED_BYTES && (0.0..1e18).contains(&reading.value) {
+                walk.run(Moment::after(reading.time_ns).min(until), seen)?;
+                let known = accounted(walk.spaces(), reading.device);
+                self.remainders.insert(reading.device, (reading.value as i64 - known).max(0));
+            }
+        }
+        walk.run(until, seen)
+    }
+
+    pub fn ledger(&self, spaces: &[Space], space: &Space) -> Ledger {
+        let (levels, held) = (space.levels(), space.held());
+        let own = Ledger {
+            held,
+            requested: space.knows_requests().then_some(levels.requested),
+            cached: levels.reserved - held,
+            ..Ledger::default()
+        };
+        if space.layer == word::HOST {
+            return own;
+        }
+        let known = accounted(spaces, space.device).max(levels.reserved);
+        let remainder = self.remainders.get(&space.device).copied();
+        let sees_driver =
+            spaces.iter().any(|other| other.layer == word::DRIVER && other.device == space.device);
+        Ledger {
+            other: sees_driver.then_some(known - levels.reserved),
+            remainder,
+            device_used: remainder.map(|remainder| remainder + known),
+            device_total: self.totals.get(&space.device).copied(),
+            ..own
+        }
+    }
+}
+
+/// All that the process is known to hold on a device. A pool's segments are driver blocks too.
+fn accounted(spaces: &[Space], device: Option<i64>) -> i64 {
+    let reserved = |layer| {
+        let mut main = main_spaces(spaces, layer).into_iter();
+        main.find(|space| space.device == device).map_or(0, |space| space.levels().reserved)
+    };
+    reserved(Some(word::DRIVER)).max(reserved(None))
+}

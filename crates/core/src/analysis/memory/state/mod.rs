@@ -1,0 +1,13 @@
+//! The state of a process's memory, as its events change it. Every memory analysis walks it.
+
+mod event;
+mod gauge;
+mod layout;
+mod space;
+mod walk;
+
+pub use self::event::Event;
+pub use self::gauge::{Gauge, Ledger};
+pub use self::layout::{Region, Span};
+pub use self::space::{Block, Levels, Space};
+pub use self::walk::{Moment, Observer, Walk, main_spaces};

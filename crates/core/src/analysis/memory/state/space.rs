@@ -1,0 +1,373 @@
+//! One layer of one device: its live blocks, its segments and its totals.
+
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+use gpuscope_allocator::{Segment, Segments};
+use gpuscope_format::schema::memory_events::col;
+use gpuscope_format::{NULL, StrId, word};
+
+use super::event::Event;
+use super::walk::{Moment, Observer};
+
+/// A live allocation. Its cells are null where the event's were.
+#[derive(Clone, Copy, Debug)]
+pub struct Block {
+    pub address: i64,
+    pub size: i64,
+    pub requested: i64,
+    pub start_ns: i64,
+    pub stream: i64,
+    pub pool: i64,
+    pub stack: i64,
+    pub thread: i64,
+    /// A small number that no other live block of the space has.
+    pub slot: u32,
+    /// The program let go of it, but another stream still uses it.
+    pub pending: bool,
+    /// It lies in no known segment, so it counts as reserved by itself.
+    loose: bool,
+    /// It took the address of a block whose free had not come yet.
+    usurper: bool,
+}
+
+impl Block {
+    #[inline]
+    pub fn requested_or_size(&self) -> i64 {
+        if self.requested == NULL { self.size } else { self.requested }
+    }
+}
+
+/// The three figures of PyTorch's `memory_stats()`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Levels {
+    pub requested: i64,
+    pub allocated: i64,
+    pub reserved: i64,
+}
+
+impl Levels {
+    pub fn max(self, other: Levels) -> Levels {
+        Levels {
+            requested: self.requested.max(other.requested),
+            allocated: self.allocated.max(other.allocated),
+            reserved: self.reserved.max(other.reserved),
+        }
+    }
+}
+
+/// Counts of events that could not be taken as they came.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Oddities {
+    pub unmatched_frees: i64,
+    pub reused_addresses: i64,
+    pub unmatched_segments: i64,
+    pub no_address: i64,
+    pub no_size: i64,
+    pub unknown_actions: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Space {
+    pub device: Option<i64>,
+    pub layer: StrId,
+    /// Its position among the walk's spaces.
+    pub index: usize,
+    pub first_ns: i64,
+    pub allocations: i64,
+    pub failures: i64,
+    pub oddities: Oddities,
+    pub(super) segments: Segments,
+    /// Whether the pool reports its segments itself.
+    pub has_segments: bool,
+    slots: HashMap<i64, u32>,
+    blocks: Vec<Block>,
+    vacant: Vec<u32>,
+    /// The sums over live blocks: of requests, of sizes, of pending sizes and of loose sizes.
+    requested: i64,
+    held: i64,
+    pub pending: i64,
+    loose: i64,
+    /// The balance of the events that have no address.
+    anonymous: i64,
+    saw_requested: bool,
+    /// The allocator's own totals: one of allocated bytes, and the size of each pool.
+    reported_allocated: Option<i64>,
+    reported_pools: BTreeMap<i64, i64>,
+    reported_reserved: i64,
+    /// Since `take_peak` was last called.
+    peak: Levels,
+    pub peak_at: Moment,
+    earlier_peak: Levels,
+}
+
+impl Space {
+    pub(super) fn new(device: Option<i64>, layer: StrId, index: usize, now: Moment) -> Space {
+        Space {
+            device,
+            layer,
+            index,
+            first_ns: now.time_ns,
+            allocations: 0,
+            failures: 0,
+            oddities: Oddities::default(),
+            segments: Segments::default(),
+            has_segments: false,
+            slots: HashMap::default(),
+            blocks: Vec::new(),
+            vacant: Vec::new(),
+            requested: 0,
+            held: 0,
+            pending: 0,
+            loose: 0,
+            anonymous: 0,
+            saw_requested: false,
+            reported_allocated: None,
+            reported_pools: BTreeMap::new(),
+            reported_reserved: 0,
+            peak: Levels::default(),
+            peak_at: now,
+            earlier_peak: Levels::default(),
+        }
+    }
+
+    #[inline]
+    pub fn is_pool(&self) -> bool {
+        self.layer != word::DRIVER && self.layer != word::HOST
+    }
+
+    /// Whether the source gives the allocator's totals, which cover blocks older than the trace.
+    pub fn has_totals(&self) -> bool {
+        self.reported_allocated.is_some()
+    }
+
+    /// Whether some of its reserved memory is in pools whose segments are not known.
+    pub fn hides_segments(&self) -> bool {
+        self.reported_reserved > self.segments.bytes
+    }
+
+    /// The driver gives what it is asked for. What a pool was asked for is known only if it says.
+    pub fn knows_requests(&self) -> bool {
+        self.saw_requested || !self.is_pool() && !self.has_totals()
+    }
+
+    /// What a block was asked for, if that is known.
+    #[inline]
+    pub fn request_of(&self, block: &Block) -> Option<i64> {
+        let known = block.requested != NULL || !self.is_pool() && !self.has_totals();
+        known.then(|| block.requested_or_size())
+    }
+
+    /// The bytes that cannot serve a request: allocated ones, and those whose free is pending.
+    #[inline]
+    pub fn held(&self) -> i64 {
+        self.reported_allocated.map_or(self.held + self.anonymous, |total| total + self.pending)
+    }
+
+    #[inline]
+    pub fn levels(&self) -> Levels {
+        let held = self.held();
+        let backed = self.segments.bytes.max(self.reported_reserved) + self.loose;
+        Levels {
+            requested: self.requested + self.anonymous,
+            allocated: held - self.pending,
+            reserved: backed.max(held),
+        }
+    }
+
+    /// The highest levels since the last call, the state at that call included.
+    pub fn take_peak(&mut self, now: Moment) -> Levels {
+        let levels = self.levels();
+        let peak = std::mem::replace(&mut self.peak, levels);
+        self.earlier_peak = self.earlier_peak.max(peak);
+        self.peak_at = now;
+        peak
+    }
+
+    pub fn peak(&self) -> Levels {
+        self.peak
+    }
+
+    pub fn peak_ever(&self) -> Levels {
+        self.earlier_peak.max(self.peak)
+    }
+
+    /// The live blocks, by address.
+    pub fn blocks(&self) -> Vec<Block> {
+        let live = self.slots.values().map(|&slot| self.blocks[slot as usize]);
+        let mut blocks: Vec<_> = live.collect();
+        blocks.sort_unstable_by_key(|block| block.address);
+        blocks
+    }
+
+    /// Whether an allocation would lie in no segment that is known so far.
+    #[inline]
+    pub(super) fn lacks_segment(&self, event: Event) -> bool {
+        !self.has_segments
+            && event.cell(col::total_reserved_bytes) == NULL
+            && (!self.is_pool() || self.segments.holding(event.cell(col::address)).is_none())
+    }
+
+    #[inline(always)]
+    pub(super) fn apply(&mut self, event: Event, now: Moment, observer: &mut impl Observer) {
+        match event.action() {
+            word::ALLOC => self.alloc(event, observer),
+            word::FREE => self.free(event, observer),
+            _ => self.other(event, observer),
+        }
+        if let Some(total) = event.bytes(col::total_allocated_bytes) {
+            self.reported_allocated = Some(total);
+        }
+        if let Some(total) = event.bytes(col::total_reserved_bytes) {
+            self.report_pool(event.cell(col::pool), total);
+        }
+        let levels = self.levels();
+        if levels.allocated > self.peak.allocated {
+            self.peak_at = now;
+        }
+        self.peak = self.peak.max(levels);
+    }
+
+    #[inline(always)]
+    fn alloc(&mut self, event: Event, observer: &mut impl Observer) {
+        let (address, start_ns) = (event.cell(col::address), event.time_ns());
+        let requested = event.bytes(col::requested_bytes);
+        let Some(size) = event.bytes(col::size_bytes).or(requested) else {
+            self.oddities.no_size += 1;
+            return;
+        };
+        self.allocations += 1;
+        if address == NULL {
+            self.oddities.no_address += 1;
+            self.anonymous += size;
+            return;
+        }
+        let mut block = Block {
+            address,
+            size,
+            requested: requested.unwrap_or(NULL),
+            start_ns,
+            stream: event.cell(col::stream),
+            pool: event.cell(col::pool),
+            stack: event.cell(col::stack),
+            thread: event.cell(col::thread),
+            slot: 0,
+            pending: false,
+            loose: self.lacks_segment(event),
+            usurper: false,
+        };
+        match self.slots.entry(address) {
+            Entry::Vacant(entry) => {
+                block.slot = *entry.insert(self.vacant.pop().unwrap_or(self.blocks.len() as u32));
+            }
+            Entry::Occupied(entry) => {
+                (block.slot, block.usurper) = (*entry.get(), true);
+                self.oddities.reused_addresses += 1;
+                self.retire(block.slot, start_ns, observer);
+            }
+        }
+        match self.blocks.get_mut(block.slot as usize) {
+            Some(slot) => *slot = block,
+            None => self.blocks.push(block),
+        }
+        self.saw_requested |= requested.is_some();
+        self.requested += block.requested_or_size();
+        self.held += size;
+        self.loose += if block.loose { size } else { 0 };
+        observer.allocated(self, &block);
+    }
+
+    #[inline(always)]
+    fn free(&mut self, event: Event, observer: &mut impl Observer) {
+        let (address, time_ns) = (event.cell(col::address), event.time_ns());
+        let Some(slot) = self.slots.remove(&address) else { return self.free_unknown(event) };
+        let block = &mut self.blocks[slot as usize];
+        if block.usurper && block.start_ns == time_ns {
+            // The clock could not order this free and the next allocation. It is the old block's.
+            block.usurper = false;
+            self.oddities.reused_addresses -= 1;
+            self.slots.insert(address, slot);
+            return;
+        }
+        self.vacant.push(slot);
+        self.retire(slot, time_ns, observer);
+    }
+
+    #[cold]
+    fn free_unknown(&mut self, event: Event) {
+        let size = event.bytes(col::size_bytes).filter(|&size| size <= self.anonymous);
+        match size.filter(|_| event.cell(col::address) == NULL) {
+            Some(size) => self.anonymous -= size,
+            None => self.oddities.unmatched_frees += 1,
+        }
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, slot: u32, time_ns: i64, observer: &mut impl Observer) {
+        let block = &self.blocks[slot as usize];
+        self.requested -= block.requested_or_size();
+        self.held -= block.size;
+        self.pending -= if block.pending { block.size } else { 0 };
+        self.loose -= if block.loose { block.size } else { 0 };
+        observer.freed(self, block, time_ns);
+    }
+
+    #[inline(never)]
+    fn other(&mut self, event: Event, observer: &mut impl Observer) {
+        let (action, address) = (event.action(), event.cell(col::address));
+        let size = event.bytes(col::size_bytes).filter(|_| address != NULL);
+        let matched = match (action, size) {
+            (word::FREE_REQUESTED, _) => return self.defer(address, observer),
+            (word::POOL_RESIZE, _) => return,
+            (word::OOM, _) => {
+                self.failures += 1;
+                return observer.failed(self, event);
+            }
+            (word::SEGMENT_ALLOC | word::SEGMENT_MAP, Some(size)) => {
+                self.has_segments = true;
+                self.segments.add(Segment {
+                    address,
+                    size,
+                    stream: event.cell(col::stream),
+                    pool: event.cell(col::pool),
+                    expandable: action == word::SEGMENT_MAP,
+                    first_size: size,
+                })
+            }
+            (word::SEGMENT_FREE | word::SEGMENT_UNMAP, _) => {
+                let Some(&old) = self.segments.holding(address) else {
+                    self.oddities.unmatched_segments += 1;
+                    return;
+                };
+                observer.releasing(self, old.pool);
+                match size.filter(|_| action == word::SEGMENT_UNMAP) {
+                    Some(size) => self.segments.cut(address, size) == size,
+                    None => self.segments.remove(address).is_some(),
+                }
+            }
+            (word::SEGMENT_ALLOC | word::SEGMENT_MAP, None) => return self.oddities.no_size += 1,
+            _ => return self.oddities.unknown_actions += 1,
+        };
+        self.oddities.unmatched_segments += i64::from(!matched);
+        observer.resized(self, event);
+    }
+
+    fn defer(&mut self, address: i64, observer: &mut impl Observer) {
+        let Some(&slot) = self.slots.get(&address) else { return };
+        let block = &mut self.blocks[slot as usize];
+        if !std::mem::replace(&mut block.pending, true) {
+            self.pending += block.size;
+            observer.deferred(self, &self.blocks[slot as usize]);
+        }
+    }
+
+    fn report_pool(&mut self, pool: i64, total: i64) {
+        // Only the driver reports each of its pools apart.
+        if self.layer == word::DRIVER {
+            self.reported_reserved += total - self.reported_pools.insert(pool, total).unwrap_or(0);
+        } else {
+            self.reported_reserved = total;
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Takes one rank's memory events in order of time, and keeps a [`Space`] for each layer.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use gpuscope_allocator::Segment;
+use gpuscope_format::schema::memory_events::{TABLE, col};
+use gpuscope_format::{Batch, Cell, Column, NULL, StrId, word};
+
+use super::event::{Columns, Event};
+use super::space::{Block, Space};
+use crate::{Ordered, Result, Trace, Window};
+
+/// What the totals of every space depend on.
+const ALWAYS: [Column; 9] = [
+    col::action,
+    col::address,
+    col::size_bytes,
+    col::device,
+    col::layer,
+    col::requested_bytes,
+    col::pool,
+    col::total_allocated_bytes,
+    col::total_reserved_bytes,
+];
+
+/// A point between two events. Several events can share a time, so it also counts them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment {
+    pub time_ns: i64,
+    /// How many of the rank's events come before it, at most.
+    pub events: u64,
+}
+
+impl Moment {
+    pub const END: Moment = Moment::after(i64::MAX);
+
+    /// After every event of this time.
+    pub const fn after(time_ns: i64) -> Moment {
+        Moment { time_ns, events: u64::MAX }
+    }
+
+    /// Before every event of this time.
+    pub const fn before(time_ns: i64) -> Moment {
+        Moment::after(time_ns.saturating_sub(1))
+    }
+}
+
+/// Is told of each change, with the space as the change left it.
+#[allow(unused_variables)]
+pub trait Observer {
+    /// Before any event is applied.
+    #[inline]
+    fn coming(&mut self, space: &Space, event: Event) {}
+    #[inline]
+    fn allocated(&mut self, space: &Space, block: &Block) {}
+    #[inline]
+    fn freed(&mut self, space: &Space, block: &Block, time_ns: i64) {}
+    fn deferred(&mut self, space: &Space, block: &Block) {}
+    fn failed(&mut self, space: &Space, event: Event) {}
+    /// Before memory of this pool goes back to the driver.
+    fn releasing(&mut self, space: &Space, pool: i64) {}
+    /// After any segment event.
+    fn resized(&mut self, space: &Space, event: Event) {}
+    /// After any event, once its totals are in.
+    #[inline]
+    fn settled(&mut self, space: &Space, time_ns: i64) {}
+}
+
+impl Observer for () {}
+
+pub struct Walk {
+    pub rank: i64,
+    pub window: Window,
+    state: State,
+    batches: Ordered,
+    batch: Batch,
+    row: usize,
+    events: u64,
+}
+
+#[derive(Default)]
+struct State {
+    spaces: Vec<Space>,
+    /// By the cells of device and layer.
+    indices: HashMap<(i64, i64), usize>,
+    /// The sizes of the driver's blocks, kept once a pool needs them as its segments.
+    driver_blocks: Option<BTreeMap<i64, i64>>,
+}
+
+impl Walk {
+    /// It starts at the first event, since the state inside a window comes from before it.
+    /// Blocks have null in the columns that are not asked for.
+    pub fn new(trace: &Trace, rank: i64, more: &[Column]) -> Walk {
+        let scan = trace.scan(TABLE, &[&ALWAYS[..], more].concat());
+        Walk {
+            rank,
+            window: trace.window(),
+            state: State::default(),
+            batches: scan.window(trace.window().with_history()).ordered(rank),
+            batch: Batch::new(TABLE, None),
+            row: 0,
+            events: 0,
+        }
+    }
+
+    pub fn spaces(&self) -> &[Space] {
+        &self.state.spaces
+    }
+
+    pub fn spaces_mut(&mut self) -> &mut [Space] {
+        &mut self.state.spaces
+    }
+
+    /// Goes to the start of the window, and forgets the peaks before it.
+    pub fn enter_window(&mut self, observer: &mut impl Observer) -> Result<()> {
+        self.run(Moment::before(self.window.start_ns), observer)?;
+        let now = Moment { time_ns: self.window.start_ns, events: self.events };
+        self.state.spaces.iter_mut().for_each(|space| _ = space.take_peak(now));
+        Ok(())
+    }
+
+    pub fn run(&mut self, until: Moment, observer: &mut impl Observer) -> Result<()> {
+        while self.step(until, observer)? {}
+        Ok(())
+    }
+
+    /// Applies up to a batch of events. Returns false once there are none left before `until`.
+    pub fn step(&mut self, until: Moment, observer: &mut impl Observer) -> Result<bool> {
+        if self.row == self.batch.rows {
+            let Some(batch) = self.batches.next().transpose()? else { return Ok(false) };
+            (self.batch, self.row) = (batch, 0);
+        }
+        let times = &self.batch.column(col::time_ns)[self.row..];
+        if times[0] > until.time_ns || self.events >= until.events {
+            return Ok(false);
+        }
+        let due = times.partition_point(|&time_ns| time_ns <= until.time_ns);
+        let due = (due as u64).min(until.events - self.events) as usize;
+        let columns = &Columns::of(&self.batch);
+        let mut current = None;
+        for row in self.row..self.row + due {
+            let event = Event { columns, row };
+            self.events += 1;
+            let now = Moment { time_ns: event.time_ns(), events: self.events };
+            let key = (event.cell(col::device), event.cell(col::layer));
+            let index = match current {
+                Some((known, index)) if known == key => index,
+                _ => current.insert((key, self.state.index_of(key, now))).1,
+            };
+            self.state.apply(index, event, now, observer);
+        }
+        self.row += due;
+        Ok(true)
+    }
+}
+
+impl State {
+    fn index_of(&mut self, (device, layer): (i64, i64), now: Moment) -> usize {
+        let layer = Option::from_cell(layer).unwrap_or(word::DRIVER);
+        *self.indices.entry((device, layer.to_cell())).or_insert_with(|| {
+            let index = self.spaces.len();
+            self.spaces.push(Space::new(Option::from_cell(device), layer, index, now));
+            index
+        })
+    }
+
+    #[inline(always)]
+    fn apply(&mut self, index: usize, event: Event, now: Moment, observer: &mut impl Observer) {
+        let space = &self.spaces[index];
+        observer.coming(space, event);
+        if !space.has_segments && (space.is_pool() || self.driver_blocks.is_some()) {
+            self.share_segments(index, event);
+        }
+        self.spaces[index].apply(event, now, observer);
+        observer.settled(&self.spaces[index], now.time_ns);
+    }
+
+    /// A pool that reports no segments has the driver's blocks as its segments:
+    /// from when one first holds a block of the pool, until the driver frees it.
+    #[inline(never)]
+    fn share_segments(&mut self, index: usize, event: Event) {
+        let (space, address) = (&self.spaces[index], event.cell(col::address));
+        match (space.layer, event.action(), &mut self.driver_blocks) {
+            (word::DRIVER, word::ALLOC, Some(blocks)) => {
+                blocks.insert(address, event.bytes(col::size_bytes).unwrap_or(0));
+            }
+            (word::DRIVER, word::FREE, Some(blocks)) => {
+                blocks.remove(&address);
+                for pool in self.spaces.iter_mut().filter(|pool| !pool.has_segments) {
+                    pool.segments.remove(address);
+                }
+            }
+            (_, word::ALLOC, blocks) if space.is_pool() && space.lacks_segment(event) => {
+                let blocks = blocks.get_or_insert_with(|| {
+                    let drivers = self.spaces.iter().filter(|space| space.layer == word::DRIVER);
+                    let blocks = drivers.flat_map(Space::blocks);
+                    blocks.map(|block| (block.address, block.size)).collect()
+                });
+                if let Some((&start, &size)) = blocks.range(..=address).next_back()
+                    && address != NULL
+                    && address < start.saturating_add(size)
+                {
+                    self.spaces[index].segments.add(Segment {
+                        address: start,
+                        size,
+                        stream: NULL,
+                        pool: NULL,
+                        expandable: false,
+                        first_size: size,
+                    });
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The space that stands for each device, in order of device: that of `layer` if one is given,
+/// else the pool that reserved the most, else the driver's.
+pub fn main_spaces(spaces: &[Space], layer: Option<StrId>) -> Vec<&Space> {
+    let weight = |space: &Space| (space.is_pool(), space.peak_ever().reserved);
+    let mut best = BTreeMap::new();
+    for space in spaces {
+        if layer.map_or(space.layer != word::HOST, |layer| layer == space.layer) {
+            let known = best.entry(space.device).or_insert(space);
+            if weight(space) > weight(known) {
+                *known = space;
+            }
+        }
+    }
+    best.into_values().collect()
+}

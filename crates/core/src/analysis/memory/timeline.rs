@@ -1,0 +1,147 @@
+//! Memory over time, in buckets of equal length.
+
+use gpuscope_format::schema::memory_events::col;
+use gpuscope_format::{StrId, word};
+
+use super::state::{Levels, Moment, Observer, Space, Walk, main_spaces};
+use super::{Place, choose, each_rank, no_device_events, placed};
+use crate::{Error, Frame, Result, Trace};
+
+const MAX_BUCKETS: i64 = 10_000_000;
+
+/// The first and last nanosecond of each bucket. They cover the whole trace, or its window.
+fn buckets(trace: &Trace, count: i64) -> Result<Vec<(i64, i64)>> {
+    if !(1..=MAX_BUCKETS).contains(&count) {
+        return Err(Error::Usage(format!("buckets must be from 1 to 10,000,000, not {count}")));
+    }
+    let window = trace.window();
+    let (first, last) = trace.span().unwrap_or((window.start_ns, window.start_ns));
+    let first = if window.start_ns == i64::MIN { first } else { window.start_ns };
+    let length = i128::from(last.min(window.end_ns - 1).max(first)) - i128::from(first) + 1;
+    let count = length.min(count.into());
+    let edge = |bucket: i128| (i128::from(first) + length * bucket / count) as i64;
+    Ok((0..count).map(|bucket| (edge(bucket), edge(bucket + 1) - 1)).collect())
+}
+
+/// A space, and what `read` made of it at the end of each bucket since its first event.
+struct Series<T> {
+    place: Place,
+    readings: Vec<Option<T>>,
+    /// The same for the driver's space on its device.
+    driver: Option<Vec<Option<T>>>,
+    knows_requests: bool,
+    /// Whether it is known to have been empty before its first event.
+    starts_empty: bool,
+}
+
+fn sample<T: Clone + Send>(
+    trace: &Trace,
+    layer: Option<&str>,
+    buckets: &[(i64, i64)],
+    read: impl Fn(&mut Space, Moment) -> T + Sync,
+) -> Result<Vec<Series<T>>> {
+    let layer = choose(trace, layer)?;
+    let series = each_rank(trace, |rank| {
+        let mut walk = Walk::new(trace, rank, &[col::stream]);
+        let mut readings: Vec<Vec<Option<T>>> = Vec::new();
+        walk.enter_window(&mut ())?;
+        for (bucket, &(_, last_ns)) in buckets.iter().enumerate() {
+            walk.run(Moment::after(last_ns), &mut ())?;
+            readings.resize_with(walk.spaces().len(), || vec![None; bucket]);
+            for (space, readings) in walk.spaces_mut().iter_mut().zip(&mut readings) {
+                readings.push(Some(read(space, Moment::after(last_ns))));
+            }
+            trace.control().check()?;
+        }
+        let drivers = main_spaces(walk.spaces(), Some(word::DRIVER));
+        let series = |space: &Space| {
+            let place = Place::of(rank, space);
+            let driver = drivers.iter().find(|driver| driver.device == space.device);
+            let driver = driver.filter(|_| space.layer != word::HOST);
+            Ok(Series {
+                place,
+                readings: readings[space.index].clone(),
+                driver: driver.map(|driver| readings[driver.index].clone()),
+                knows_requests: space.knows_requests(),
+                starts_empty: !space.has_totals() && !place.starts_mid_run(trace)?,
+            })
+        };
+        main_spaces(walk.spaces(), layer).into_iter().map(series).collect()
+    })?;
+    if series.is_empty() { Err(no_device_events(trace)) } else { Ok(series) }
+}
+
+/// Each space's buckets in turn, with the reading of each.
+fn rows<T: Copy>(series: &[Series<T>], empty: T) -> Vec<(&Series<T>, usize, Option<T>)> {
+    let mut rows = Vec::new();
+    for series in series {
+        let empty = series.starts_empty.then_some(empty);
+        let readings = series.readings.iter().enumerate();
+        rows.extend(readings.map(|(bucket, reading)| (series, bucket, reading.or(empty))));
+    }
+    rows
+}
+
+/// A row for each rank, device and bucket, with the highest levels in it. `time_ns` is its start.
+pub fn timeline(trace: &Trace, count: i64, layer: Option<&str>) -> Result<Frame> {
+    let buckets = buckets(trace, count)?;
+    let series = sample(trace, layer, &buckets, Space::take_peak)?;
+    let rows = rows(&series, Levels::default());
+    let frame = Frame::of(&rows)
+        .cells("time_ns", |row| buckets[row.1].0)
+        .cells("requested_bytes", |row| row.2.filter(|_| row.0.knows_requests).map(|l| l.requested))
+        .cells("allocated_bytes", |row| row.2.map(|levels| levels.allocated))
+        .cells("reserved_bytes", |row| row.2.map(|levels| levels.reserved))
+        .cells("driver_bytes", |row| {
+            row.0.driver.as_ref().map(|driver| driver[row.1].unwrap_or_default().reserved)
+        });
+    Ok(placed(frame, |row| row.0.place))
+}
+
+/// Calls `visit` with the time, device, layer and levels after each of a rank's events in the
+/// window, for every layer. What was there before the window comes first, at its start.
+pub fn for_each_level(
+    trace: &Trace,
+    rank: i64,
+    visit: impl FnMut(i64, Option<i64>, StrId, Levels),
+) -> Result<()> {
+    struct Visitor<F>(F);
+    impl<F: FnMut(i64, Option<i64>, StrId, Levels)> Observer for Visitor<F> {
+        fn settled(&mut self, space: &Space, time_ns: i64) {
+            self.0(time_ns, space.device, space.layer, space.levels());
+        }
+    }
+    let (mut walk, mut visitor) = (Walk::new(trace, rank, &[]), Visitor(visit));
+    walk.enter_window(&mut ())?;
+    walk.spaces().iter().for_each(|space| visitor.settled(space, walk.window.start_ns));
+    walk.run(Moment::END, &mut visitor)
+}
+
+#[derive(Clone, Copy)]
+struct Waste {
+    free: i64,
+    largest_free: Option<i64>,
+    rounding: i64,
+}
+
+/// A row for each rank, device and bucket, with the state at `time_ns`, its last nanosecond.
+pub fn fragmentation(trace: &Trace, count: i64, layer: Option<&str>) -> Result<Frame> {
+    let buckets = buckets(trace, count)?;
+    let series = sample(trace, layer, &buckets, |space, _| Waste {
+        free: space.free_bytes(),
+        largest_free: space.largest_free(),
+        rounding: space.held() - space.levels().requested,
+    })?;
+    let rows = rows(&series, Waste { free: 0, largest_free: Some(0), rounding: 0 });
+    let share = |waste: Waste| match waste.free {
+        0 => Some(0.0),
+        free => Some(1.0 - waste.largest_free? as f64 / free as f64),
+    };
+    let frame = Frame::of(&rows)
+        .cells("time_ns", |row| buckets[row.1].1)
+        .cells("free_bytes", |row| row.2.map(|waste| waste.free))
+        .cells("largest_free_bytes", |row| row.2.and_then(|waste| waste.largest_free))
+        .cells("fragmentation", |row| row.2.and_then(share))
+        .cells("rounding_bytes", |row| row.2.filter(|_| row.0.knows_requests).map(|w| w.rounding));
+    Ok(placed(frame, |row| row.0.place))
+}
