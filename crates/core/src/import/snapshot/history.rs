@@ -1,0 +1,231 @@
+//! Writes a device's history as memory events that lead from nothing to its final state.
+//!
+//! The history is a ring buffer, and may start mid-run. Undoing it from the final state gives
+//! what was in place at its start, which is written first.
+
+use gpuscope_allocator::{Segment, Settings, Sizer};
+use gpuscope_format::schema::memory_events::Row;
+use gpuscope_format::{Cell, NULL, StrId, word};
+
+use super::device::{Block, Clock, Device, Entry, State};
+use super::fact;
+use crate::Sink;
+
+/// Returns the state before the first entry, and the entries with what the final state adds to
+/// them: the pool of each segment, and the size of each block that is still there.
+fn rewind(device: &Device) -> (State, Vec<(Entry, Option<i64>)>) {
+    let mut state = device.end.clone();
+    // PyTorch can be told to leave out an action.
+    let completes = device.entries.iter().any(|entry| entry.action == word::FREE);
+    let mut entries: Vec<_> = device.entries.iter().map(|&entry| (entry, None)).collect();
+    for (entry, size) in entries.iter_mut().rev() {
+        let address = entry.address.unwrap_or_default();
+        let pending = || state.blocks.get(&address).is_some_and(|block| block.pending);
+        if entry.action == word::FREE_REQUESTED && !completes && !pending() {
+            entry.action = word::FREE;
+        }
+        match entry.action {
+            word::ALLOC => *size = state.blocks.remove(&address).and_then(|block| block.size),
+            word::FREE => {
+                let (requested, stream) = (Some(entry.size), entry.stream);
+                state.blocks.insert(address, Block { requested, stream, ..Block::default() });
+            }
+            word::FREE_REQUESTED => {
+                state.blocks.entry(address).and_modify(|block| block.pending = false);
+            }
+            word::SEGMENT_ALLOC | word::SEGMENT_MAP => {
+                entry.pool = entry.pool.or(pool_at(&state, address));
+                state.segments.cut(address, entry.size);
+            }
+            word::SEGMENT_FREE | word::SEGMENT_UNMAP => _ = state.segments.add(segment(entry)),
+            _ => {}
+        }
+    }
+    (state, entries)
+}
+
+fn pool_at(state: &State, address: i64) -> Option<i64> {
+    Option::from_cell(state.segments.holding(address)?.pool)
+}
+
+fn segment(entry: &Entry) -> Segment {
+    Segment {
+        address: entry.address.unwrap_or_default(),
+        size: entry.size,
+        stream: entry.stream.to_cell(),
+        pool: entry.pool.to_cell(),
+        expandable: matches!(entry.action, word::SEGMENT_MAP | word::SEGMENT_UNMAP),
+        first_size: entry.size,
+    }
+}
+
+/// Writes events, and follows the state that they make.
+struct Events<'a> {
+    sink: &'a mut Sink,
+    /// What every row has, the time included.
+    row: Row,
+    state: State,
+    sizer: Sizer,
+}
+
+impl Events<'_> {
+    fn grow(&mut self, segment: Segment, stack: Option<i64>) {
+        self.state.segments.add(segment);
+        if !segment.expandable {
+            self.sizer.segment_alloc(segment.address as u64, segment.size as u64);
+        }
+        let action = if segment.expandable { word::SEGMENT_MAP } else { word::SEGMENT_ALLOC };
+        self.segment_row(action, segment, stack);
+    }
+
+    fn shrink(&mut self, mut segment: Segment, stack: Option<i64>) {
+        segment.pool = self.state.segments.holding(segment.address).map_or(NULL, |old| old.pool);
+        self.state.segments.cut(segment.address, segment.size);
+        self.sizer.segment_free(segment.address as u64);
+        let action = if segment.expandable { word::SEGMENT_UNMAP } else { word::SEGMENT_FREE };
+        self.segment_row(action, segment, stack);
+    }
+
+    fn segment_row(&mut self, action: StrId, segment: Segment, stack: Option<i64>) {
+        let (address, size_bytes) = (Some(segment.address), Some(segment.size));
+        let (stream, pool) = (Option::from_cell(segment.stream), Option::from_cell(segment.pool));
+        self.sink.push(Row { action, address, size_bytes, stream, pool, stack, ..self.row });
+    }
+
+    fn alloc(&mut self, address: i64, mut block: Block) {
+        self.sizer.free(address as u64);
+        if let Some(size) = block.size {
+            self.sizer.adopt(address as u64, size as u64);
+        }
+        let requested = block.requested.unwrap_or(0) as u64;
+        block.size.get_or_insert_with(|| self.sizer.alloc(address as u64, requested) as i64);
+        self.state.blocks.insert(address, Block { pending: false, ..block });
+        self.block_row(word::ALLOC, address, block, block.stack);
+        if block.pending {
+            self.defer(address, None);
+        }
+    }
+
+    fn defer(&mut self, address: i64, stack: Option<i64>) {
+        if let Some(block) = self.state.blocks.get_mut(&address).filter(|block| !block.pending) {
+            block.pending = true;
+            let block = *block;
+            self.block_row(word::FREE_REQUESTED, address, block, stack);
+        }
+    }
+
+    fn free(&mut self, address: i64, stack: Option<i64>) {
+        self.sizer.free(address as u64);
+        let block = self.state.blocks.remove(&address).unwrap_or_default();
+        self.block_row(word::FREE, address, block, stack);
+    }
+
+    fn block_row(&mut self, action: StrId, address: i64, block: Block, stack: Option<i64>) {
+        self.sink.push(Row {
+            action,
+            address: Some(address),
+            size_bytes: block.size,
+            requested_bytes: block.requested,
+            stream: block.stream,
+            pool: pool_at(&self.state, address),
+            stack,
+            ..self.row
+        });
+    }
+
+    fn entry(&mut self, entry: &Entry, size: Option<i64>) {
+        let &Entry { action, stream, pool, stack, .. } = entry;
+        let (address, requested) = (entry.address.unwrap_or_default(), Some(entry.size));
+        match action {
+            word::ALLOC => {
+                self.alloc(address, Block { size, requested, stream, stack, pending: false })
+            }
+            word::FREE_REQUESTED => self.defer(address, stack),
+            word::FREE => self.free(address, stack),
+            word::SEGMENT_ALLOC | word::SEGMENT_MAP => self.grow(segment(entry), stack),
+            word::SEGMENT_FREE | word::SEGMENT_UNMAP => self.shrink(segment(entry), stack),
+            _ => {
+                let (size_bytes, device_free_bytes) = (requested, entry.address);
+                let row = Row { action, size_bytes, device_free_bytes, ..self.row };
+                self.sink.push(Row { stream, pool, stack, ..row });
+            }
+        }
+    }
+
+    /// Writes whatever turns the state into `goal`, and returns how many changes that took.
+    fn reach(&mut self, goal: &State) -> i64 {
+        let kept = |(address, block): &(&i64, &Block)| {
+            goal.blocks.get(address).is_some_and(|other| other.size == block.size)
+        };
+        let lacks = |state: &State, segment: &Segment| {
+            let found = state.segments.holding(segment.address);
+            found.is_none_or(|found| (found.address, found.size) != (segment.address, segment.size))
+        };
+        let gone: Vec<_> = self.state.blocks.iter().filter(|b| !kept(b)).map(|b| *b.0).collect();
+        gone.iter().for_each(|&address| self.free(address, None));
+        let old: Vec<_> = self.state.segments.iter().filter(|s| lacks(goal, s)).copied().collect();
+        old.iter().for_each(|&segment| self.shrink(segment, None));
+        let new: Vec<_> = goal.segments.iter().filter(|s| lacks(&self.state, s)).copied().collect();
+        new.iter().for_each(|&segment| self.grow(segment, None));
+        let mut changes = gone.len() + old.len() + new.len();
+        // From the top down, so that each block's upper neighbour is there to bound its size.
+        for (&address, &block) in goal.blocks.iter().rev() {
+            if !self.state.blocks.contains_key(&address) {
+                self.alloc(address, block);
+                changes += 1;
+            } else if block.pending {
+                self.defer(address, None);
+            }
+        }
+        changes as i64
+    }
+}
+
+pub fn write(number: i64, device: &Device, settings: &Settings, clock: Clock, sink: &mut Sink) {
+    let (start, entries) = rewind(device);
+    let first_ns = match clock {
+        Clock::Unix { first_ns, .. } => {
+            entries.iter().find_map(|e| e.0.time_ns).unwrap_or(first_ns)
+        }
+        Clock::Index => i64::from(!start.blocks.is_empty() || start.segments.bytes != 0),
+    };
+    let (device_number, layer) = (Some(number), Some(word::PYTORCH));
+    let row = Row { time_ns: first_ns - 1, device: device_number, layer, ..Row::default() };
+    let sizer = Sizer::new(settings.clone());
+    let mut events = Events { sink, row, state: State::default(), sizer };
+    let restated = events.reach(&start);
+
+    let mut backwards = 0;
+    for (position, (entry, size)) in entries.iter().enumerate() {
+        let time_ns = match clock {
+            Clock::Unix { .. } => entry.time_ns.unwrap_or(events.row.time_ns.max(first_ns)),
+            Clock::Index => first_ns + position as i64,
+        };
+        // The order of the entries is the allocator's own, and its clock is only approximate.
+        backwards += i64::from(time_ns < events.row.time_ns);
+        events.row.time_ns = events.row.time_ns.max(time_ns);
+        let completes =
+            |(next, _): &(Entry, _)| (next.action, next.address) == (word::FREE, entry.address);
+        if entry.action != word::FREE_REQUESTED || !entries.get(position + 1).is_some_and(completes)
+        {
+            events.entry(entry, *size);
+        }
+    }
+    let repairs = events.reach(&device.end);
+
+    if restated > 0 {
+        fact(sink, "history", "partial", device_number);
+    }
+    let message = "blocks and segments are older than the snapshot's history, which starts mid-run \
+                   or is empty; they appear just before its start";
+    sink.note(word::INFO, "snapshot-mid-run", restated, message);
+    let older = start.blocks.values().filter(|block| block.size.is_none()).count();
+    let message =
+        "frees are of blocks older than the history, whose sizes follow from their requests";
+    sink.note(word::INFO, "snapshot-free-without-alloc", older as i64, message);
+    let message = "entries are timed before the one that they follow, and were given its time";
+    sink.note(word::INFO, "snapshot-clock-backwards", backwards, message);
+    let message = "blocks or segments differ between the end of the history and the snapshot's \
+                   final state, which was believed";
+    sink.note(word::WARNING, "snapshot-history-differs", repairs, message);
+}
