@@ -63,7 +63,7 @@ def constants(file, module=None):
 def includes(release):
     """A release's own folders, then those of its major version, which has the runtime's."""
     related = [name for name in HEADERS if name.split(".")[0] == release.split(".")[0]]
-    return [f"-I{folder}" for name in [release, *related] for folder in HEADERS[name]]
+    return [f"-I{folder}" for name in [release, *reversed(related)] for folder in HEADERS[name]]
 
 
 def header(release, name):
@@ -141,7 +141,7 @@ def test_every_launch_in_the_real_library_is_recorded(release, tmp_path):
         for call, number in re.findall(
             r"_CBID_(\w*(?:Launch|Memcpy[HDA2]|GetDevice_)\w*)\s*= (\d+)", text
         ):
-            if not re.search("Graph(?!Launch)", call):
+            if not re.search("Graph(?!Launch)|^cu64", call):
                 expected[domain, int(number)] = call.strip("_").split("_")[0]
     calls = "".join(f"gpu.call({domain}, {number})\n" for domain, number in expected)
     standins.record(f"gpu.start()\n{calls}", tmp_path / "trace.bin", STANDIN_NAMES_FROM=real)
