@@ -1,1 +1,11 @@
-//! Reduces a trace to what a screen can show.
+//! A trace reduced to what a screen can show.
+
+mod find;
+mod kernels;
+mod lanes;
+mod level;
+mod timeline;
+
+pub use self::find::{Direction, find_event};
+pub use self::kernels::{duration_histogram, launch_shapes};
+pub use self::timeline::timeline;

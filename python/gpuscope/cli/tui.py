@@ -1,0 +1,49 @@
+"""`gpuscope tui`."""
+
+import argparse
+import os
+import sys
+import warnings
+
+import gpuscope
+from gpuscope.cli import _input
+from gpuscope.tui.app import Explorer
+from gpuscope.tui.opening import Opener
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    _input.add_arguments(parser)
+    parser.add_argument("--follow", action="store_true", help="keep up with a growing trace")
+    parser.add_argument(
+        "--theme", choices=["dark", "light"], help="default: dark, unless COLORFGBG says otherwise"
+    )
+    parser.epilog = "Press ? for the keys, and q to quit."
+
+
+def _terminal_theme() -> str:
+    """Some terminals give their colours' numbers in COLORFGBG. 7 and 15 are the whites."""
+    return "light" if os.environ.get("COLORFGBG", "").endswith((";7", ";15")) else "dark"
+
+
+def run(args: argparse.Namespace) -> int:
+    def load() -> gpuscope.Trace:
+        return _input.select(_input.load(args), args)
+
+    with warnings.catch_warnings():
+        # The Overview lists the damage.
+        warnings.simplefilter("ignore", gpuscope.DamagedTraceWarning)
+        # Textual draws on stderr.
+        if not (os.isatty(0) and sys.stderr.isatty()):
+            load()
+            raise gpuscope.UsageError(
+                "tui needs a terminal. Use `ssh -t` or `srun --pty`, or else `gpuscope report`"
+            )
+        theme = args.theme or _terminal_theme()
+        app = Explorer(Opener(load, args.traces), follow=args.follow, theme=theme)
+        try:
+            error = app.run()
+        finally:
+            app.jobs.close()
+    if error:
+        raise error
+    return app.return_code or 0

@@ -1,0 +1,187 @@
+"""What a user does, key by key, on the small job of conftest.py."""
+
+import threading
+
+import polars as pl
+import pytest
+
+import gpuscope
+
+MIB = 1 << 20
+
+
+async def test_the_overview_leads_from_a_call_site_to_its_source(explore, trace):
+    async with explore(trace) as user:
+        assert "800 MiB at the peak" in user.screen
+        assert "656 ms of 986 ms" in user.screen
+        assert "No loss or damage" in user.screen
+        await user.pilot.double_click(offset=user.place_of("train.py:6"))
+        await user.settle()
+        assert "At the peak, 0.610 s" in user.screen
+        assert "weights = load_weights()" in user.line_with("▶")
+
+
+async def test_kernels_sort_filter_and_export(explore, trace, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with explore(trace) as user:
+        await user.press("3")
+        assert "500 ms" in user.lines[3]
+        assert "gemm<float, 128>" in user.lines[3]
+        assert "void cutlass::gemm<float, 128>(float const*, float*)" in user.screen
+        assert user.lines[user.row_of("grid") + 1].split()[-4:] == ["256", "10", "50.0", "ms"]
+
+        await user.pilot.click(offset=user.place_of("count"))
+        await user.settle()
+        assert "softmax" in user.lines[3]
+        await user.press("r")
+        assert "rare" in user.lines[3]
+
+        await user.press("slash", "M", "enter", "e", "enter")
+        assert "rare" not in user.screen
+        assert pl.read_csv(tmp_path / "kernels.csv")["count"].to_list() == [10, 30]
+        await user.press("escape")
+        assert "rare" in user.lines[3]
+
+
+async def test_the_timeline_zooms_from_the_run_to_one_kernel(explore, trace):
+    async with explore(trace) as user:
+        await user.press("2")
+        assert all(lane in user.screen for lane in ("stream 7", "stream 9", "copy h2d", "ranges"))
+        await user.press("slash", "R", "a", "r", "enter")
+        assert "1.00 ms  rare" in user.screen
+        assert "▏rare" in user.line_with("stream 9")
+        await user.press("enter")
+        assert user.app.page.view.span.length_ns == 3_000_000
+        await user.press("0")
+        assert user.app.page.view.span == user.app.scope.bounds
+
+
+async def test_a_kernel_leads_to_its_runs_in_turn(explore, trace):
+    async with explore(trace) as user:
+        await user.press("3", "j", "enter")
+        assert "5.00 ms  softmax" in user.screen
+        starts = []
+        for key in "nnNNN":
+            await user.press(key)
+            starts.append((user.app.page.view.cursor_ns - trace.span_ns[0]) / 1e6 - 2.5)
+        assert starts == [65, 75, 65, 55, 975]
+
+
+async def test_every_screen_follows_a_selected_span(explore, trace):
+    async with explore(trace) as user:
+        await user.press("2", "j", "j", "j", "x")
+        assert "0.000–0.100 s" in user.lines[-1]
+        await user.press("3")
+        assert "50.0 ms" in user.lines[3]
+        assert "rare" not in user.screen
+        await user.press("1")
+        assert "300 MiB at the peak" in user.screen
+        await user.press("escape")
+        assert "800 MiB at the peak" in user.screen
+
+
+async def test_dragging_selects_the_columns_dragged_over(explore, trace):
+    async with explore(trace, size=(113, 30)) as user:
+        await user.press("2")
+        await user.pilot.mouse_down(offset=(22, 2))
+        await user.pilot.hover(offset=(31, 2))
+        await user.pilot.mouse_up(offset=(31, 2))
+        await user.settle()
+        assert [(t - trace.span_ns[0]) // 10**6 for t in user.app.scope.span] == [100, 200]
+
+
+async def test_memory_follows_its_cursor_through_each_view(explore, trace):
+    async with explore(trace) as user:
+        await user.press("4")
+        assert "700 MiB" in user.line_with("train.py:2 (forward)")
+        assert "return layer(x)" in user.line_with("▶")
+        await user.press("enter", "j")
+        assert "forward(weights)" in user.line_with("▶")
+        await user.press("t")
+        assert "from 0.610 s, lives for 70.0 ms" in user.screen
+        await user.press("t")
+        assert "224 MiB free" in user.screen
+        await user.press("H")
+        assert "724 MiB free" in user.screen
+        await user.press("p", "t")
+        assert "expandable_segments" in user.screen
+
+
+async def test_memory_opens_at_a_failure(explore, tables):
+    events = tables["memory_events"]
+    failure = events.tail(1).with_columns(
+        pl.col("time_ns") + 10**7,
+        action=pl.lit("oom"),
+        address=pl.lit(None, pl.Int64),
+        size_bytes=pl.lit(4096 * MIB, pl.Int64),
+    )
+    trace = gpuscope.from_frames(**{**tables, "memory_events": pl.concat([events, failure])})
+    async with explore(trace) as user:
+        assert "Out of memory" in user.screen
+        await user.press("enter")
+        assert "At the failure, 0.990 s" in user.screen
+        assert "4.00 GiB" in user.screen
+
+
+async def test_energy_shows_the_measured_total(explore, trace):
+    total = gpuscope.reports.text.energy(trace.energy_summary()["total_j"][0])
+    async with explore(trace) as user:
+        await user.press("5")
+        assert f"{total} measured" in user.screen
+        assert "gemm<float, 128>" in user.lines[user.row_of("≈energy") + 1]
+
+
+async def test_a_rank_is_chosen_for_every_screen(explore, tables):
+    kernels = tables["kernels"]
+    both = pl.concat([kernels.with_columns(rank=0), kernels.head(3).with_columns(rank=1)])
+    async with explore(gpuscope.from_frames(kernels=both)) as user:
+        await user.press("3")
+        assert "650 ms" in user.lines[3]
+        await user.press("6", "j", "enter", "3")
+        assert "rank 1" in user.lines[-1]
+        assert "150 ms" in user.lines[3]
+        await user.press("left_square_bracket")
+        assert "500 ms" in user.lines[3]
+
+
+async def test_following_takes_in_what_was_written(explore, tables, tmp_path):
+    path = tmp_path / "trace.bin"
+    async with explore(lambda: gpuscope.load(path), paths=[str(path)], follow=True) as user:
+        assert user.app.scope is None
+        await user.press("3")
+        for rows, total in ((2, "100 ms"), (5, "250 ms")):
+            gpuscope.from_frames(kernels=tables["kernels"].head(rows)).save(path)
+            user.app.reopen()
+            await user.settle()
+            assert total in user.lines[3]
+
+
+async def test_keys_do_not_wait_for_a_scan(explore, tables, monkeypatch):
+    release = threading.Event()
+    summary = gpuscope.Trace.api_summary
+    monkeypatch.setattr(gpuscope.Trace, "api_summary", lambda t: release.wait() and summary(t))
+    async with explore(gpuscope.from_frames(**tables)) as user:
+        await user.press("3", "t", "t")
+        try:
+            await user.pilot.press("t", "j", "question_mark")
+            assert "Sort by the next column" in user.screen
+            assert not user.app.jobs.idle
+        finally:
+            release.set()
+
+
+async def test_the_palette_runs_a_binding(explore, trace):
+    async with explore(trace) as user:
+        await user.press("colon", *"to energy")
+        await user.app.workers.wait_for_complete()
+        await user.press("enter")
+        await user.pilot.pause()
+        assert user.app.page.TITLE == "Energy"
+
+
+@pytest.mark.parametrize("page", "12345")
+async def test_a_screen_with_no_data_says_how_to_record_it(explore, page):
+    trace = gpuscope.from_frames(api_calls={"start_ns": [], "end_ns": [], "name": []})
+    async with explore(trace) as user:
+        await user.press(page)
+        assert "`gpuscope record" in " ".join(user.screen.split())

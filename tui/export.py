@@ -1,0 +1,44 @@
+"""Saves the table in view."""
+
+import itertools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import polars as pl
+
+from gpuscope import UsageError, WriteError
+from gpuscope.reports.formats import inert_for_csv
+
+_WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
+    ".csv": lambda frame, path: inert_for_csv(frame.lazy()).collect().write_csv(path),
+    ".json": pl.DataFrame.write_json,
+    ".parquet": pl.DataFrame.write_parquet,
+}
+
+
+def free_name(stem: str) -> str:
+    names = itertools.chain([f"{stem}.csv"], (f"{stem}-{n}.csv" for n in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def save(frame: pl.DataFrame, name: str) -> Path:
+    """Write a new file, whole or not at all, in the format that its suffix names."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if (write := _WRITERS.get(path.suffix.lower())) is None:
+        raise UsageError(f"cannot write {name}: end its name with one of {', '.join(_WRITERS)}")
+    if os.path.lexists(path):
+        raise WriteError(f"cannot write {name}: it exists already")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        try:
+            write(frame, partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise WriteError(
+            f"cannot write {name}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+    return path

@@ -1,0 +1,112 @@
+"""The base of every screen."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, TypeVar
+
+from textual.app import ComposeResult
+from textual.containers import Vertical
+from textual.message import Message
+from textual.widget import Widget
+
+from gpuscope import GpuscopeError
+from gpuscope.reports.section import Section
+from gpuscope.tui.jobs import Jobs
+from gpuscope.tui.scope import Gpu, Scope, Span
+from gpuscope.tui.widgets.drawing import READING, Drawing, Paragraphs
+from gpuscope.tui.widgets.table import Table
+
+T = TypeVar("T")
+
+
+class Page(Vertical):
+    """A subclass gives its widgets in `body`, and starts to `fill` them in `load`."""
+
+    TITLE: ClassVar[str]
+    HINTS: ClassVar[Mapping[str, str]] = {}
+    """The keys for the status line, the most useful first."""
+
+    @dataclass
+    class Narrow(Message):
+        """Asks every screen to describe this span and GPU."""
+
+        span: Span | None
+        gpu: Gpu | None
+
+    @dataclass
+    class Jump(Message):
+        """Asks for the page of this title, and for it to `reveal` the subject."""
+
+        title: str
+        subject: str | None = None
+
+    scope: Scope
+
+    def __init__(self, jobs: Jobs) -> None:
+        super().__init__()
+        self.jobs = jobs
+        self._lack = Paragraphs(id="lack")
+        self.loaded = False
+
+    def body(self) -> Iterable[Widget]:
+        raise NotImplementedError
+
+    def load(self) -> None:
+        """Fill the widgets for `self.scope`. It is called only while the page is in view."""
+        raise NotImplementedError
+
+    def reveal(self, subject: str) -> None:
+        """Bring a kernel, a call site or the like into view, now or once it is loaded."""
+
+    def exported(self) -> Section | None:
+        """The table in view: the one with the focus, or else the first."""
+        tables = [table for table in self.query(Table) if table.is_on_screen and not table.notice]
+        table = max(tables, key=lambda table: table.has_focus, default=None)
+        return None if table is None else replace(table.section, frame=table.frame)
+
+    def compose(self) -> ComposeResult:
+        yield self._lack
+        yield Vertical(*self.body(), id="body")
+
+    def on_mount(self) -> None:
+        self._blank()
+
+    def _blank(self) -> None:
+        for drawing in self.query(Drawing):
+            if drawing.SHOWS_DATA:
+                drawing.say(READING)
+
+    def set_scope(self, scope: Scope) -> None:
+        """What is on screen stays there during the next load only if the trace merely grew."""
+        if not hasattr(self, "scope") or scope.whole is self.scope.whole:
+            self._blank()
+        self.scope, self.loaded = scope, False
+
+    def enter(self) -> None:
+        if not self.loaded and hasattr(self, "scope"):
+            self.loaded = True
+            self.load()
+
+    def take_focus(self) -> None:
+        if self.display and self.app.screen is self.screen:
+            chain = [widget for widget in self.screen.focus_chain if self in widget.ancestors]
+            if self.screen.focused not in chain:
+                self.screen.set_focus(chain[0] if chain else None)
+
+    def fill(self, widget: Drawing, work: Callable[[], T], done: Callable[[T], object]) -> None:
+        """Run `work` as a job, and pass its result to `done`. The widget shows any error."""
+        self.jobs.start(widget, work, done, lambda error: widget.say(str(error)))
+
+    def require(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
+        """Like `fill`, for what the whole page depends on. An error takes the page's place."""
+
+        def finish(result: T) -> None:
+            self.remove_class("lacking")
+            done(result)
+            self.take_focus()
+
+        def fail(error: GpuscopeError) -> None:
+            self._lack.show([(str(error), "text")])
+            self.add_class("lacking")
+
+        self.jobs.start(self, work, finish, fail)

@@ -1,0 +1,5 @@
+"""The Memory screen."""
+
+from gpuscope.tui.pages.memory.page import MemoryPage
+
+__all__ = ["MemoryPage"]

@@ -1,0 +1,264 @@
+"""Memory over time, and what holds it at the cursor. It opens at the failure, or the peak."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import polars as pl
+from textual.binding import BindingType
+from textual.containers import Horizontal
+from textual.widget import Widget
+
+from gpuscope import Trace
+from gpuscope.reports import text
+from gpuscope.reports.section import Section
+from gpuscope.tui import answers, curves, source
+from gpuscope.tui.jobs import Jobs
+from gpuscope.tui.keys import key
+from gpuscope.tui.pages.memory import tree
+from gpuscope.tui.pages.memory.blocks import AddressMap, Ledger, Lifetimes, segments
+from gpuscope.tui.pages.memory.sites import Sites, Source
+from gpuscope.tui.scope import Scope
+from gpuscope.tui.time_page import TimePage
+from gpuscope.tui.widgets.drawing import Paragraphs
+from gpuscope.tui.widgets.listing import Listing
+from gpuscope.tui.widgets.plot import Chart
+from gpuscope.tui.widgets.table import Table
+from gpuscope.tui.widgets.views import Views
+
+_GROUPINGS = (None, "kind", "range")
+_NO_BLOCKS = "No block is known to be live here."
+_NO_SEGMENTS = "No segment is known here. The map needs a pool's addresses, as `record` gives."
+
+
+@dataclass(frozen=True)
+class _Survey:
+    scope: Scope
+    """On one GPU."""
+    summary: dict[str, Any]
+    failure: dict[str, Any] | None
+
+
+def _survey(scope: Scope) -> _Survey:
+    scope = answers.fullest(scope)
+    summary = scope.ask(Trace.memory_summary).row(0, named=True)
+    return _Survey(scope, summary, answers.last_failure(scope))
+
+
+def _live(scope: Scope, time_ns: int | None) -> pl.DataFrame:
+    return scope.ask(Trace.memory_at) if time_ns is None else scope.trace.memory_at(time_ns)
+
+
+def _settings(scope: Scope) -> Section:
+    frame = scope.ask(Trace.memory_advice)
+    notes = ["Each row replays the recorded requests under other settings."]
+    if frame.height:
+        first = frame.row(0, named=True)
+        notes.append(f"No setting can go below {text.size(first['lower_bound_bytes'])}.")
+        if first["match_share"] is not None:
+            notes.append(f"The recorded settings replay {first['match_share']:.0%} as recorded.")
+    frame = frame.with_columns(pl.col("settings").replace("", "(defaults)"))
+    columns = {"peak_reserved_bytes": "peak reserved", "fits": "fits", "retries": "retries"}
+    columns |= {"estimate": "estimate", "settings": "PYTORCH_ALLOC_CONF"}
+    return Section("advice", "Replayed settings", frame, columns, notes=tuple(notes))
+
+
+def _growth(scope: Scope) -> Section:
+    frame = scope.ask(Trace.memory_growth)
+    columns = {"growth_bytes": "growth", "first_bytes": "at first", "last_bytes": "at last"}
+    columns |= {"call_site": "call site"}
+    notes = () if frame.height else ("No call site's live bytes climb as the run goes on.",)
+    return Section("growth", "Growth", frame, columns, notes=notes)
+
+
+class MemoryPage(TimePage):
+    TITLE = "Memory"
+    HINTS: ClassVar = {
+        "h l": "time",
+        "j k": "row",
+        "⏎": "callers",
+        "t": "view",
+        "p": "peak",
+        "c": "group",
+        "+-0": "zoom",
+    }
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("p", "peak", "Go to the peak"),
+        key("o", "failure", "Go to the failed allocation"),
+        key("c", "group", "Group call sites by kind, by range, or by neither"),
+    ]
+
+    def __init__(self, jobs: Jobs) -> None:
+        super().__init__(jobs)
+        self._chart = Chart(self.view, "Memory")
+        self._failure = Paragraphs(id="failure")
+        self._ledger = Ledger()
+        self._sites, self._source = Sites(), Source()
+        self._lifetimes, self._map = Lifetimes(self.view), AddressMap()
+        self._settings, self._growth = Table(color="memory"), Table(color="memory")
+        self._views = Views(
+            {
+                "Call sites": Horizontal(self._sites, self._source),
+                "Lifetimes": self._lifetimes,
+                "Address map": self._map,
+                "Settings": self._settings,
+                "Growth": self._growth,
+            }
+        )
+        self._failure.display = False
+        self._found: _Survey | None = None
+        self._time_ns: int | None = None
+        """The instant that is described. `None` is the peak, which may lie between tied events."""
+        self._roaming = False
+        self._grouping = 0
+        self._wanted: str | None = None
+
+    def body(self) -> Iterable[Widget]:
+        return self._chart, self.axis, self._failure, self._ledger, self._views
+
+    def load(self) -> None:
+        scope, before, self._found = self.scope, self._found, None
+        self._roaming &= before is not None and before.scope.whole is not scope.whole
+        self.set_view(scope)
+        self.require(lambda: _survey(scope), self._show_survey)
+
+    def _show_survey(self, found: _Survey) -> None:
+        self._found = found
+        gpu = f", {found.scope.gpu}" if found.scope.gpu else ""
+        self._chart.heading = f"{found.summary['layer']}{gpu}"
+        self.axis.marks = [(found.summary["peak_time_ns"], "▲", "accent")]
+        self._failure.display = found.failure is not None
+        if failure := found.failure:
+            self.axis.marks.append((failure["time_ns"], "✕", "alarm"))
+            request, cause = text.size(failure["request_bytes"]), failure["cause"].replace("_", " ")
+            words = f"✕ A request for {request} failed ({cause}). {failure['advice'] or ''}"
+            self._failure.show([(words, "alarm")])
+        self.read_view()
+        if self._roaming:
+            self._read_instant()
+        elif failure and not self._wanted:
+            self.action_failure()
+        else:
+            self.action_peak()
+
+    def reveal(self, subject: str) -> None:
+        self._wanted, self._grouping = subject, 0
+        self._views.turn_to("Call sites")
+        self.action_peak()
+
+    def action_peak(self) -> None:
+        if self._found:
+            self._go(None, self._found.summary["peak_time_ns"])
+
+    def action_failure(self) -> None:
+        if self._found and (failure := self._found.failure):
+            self._go(failure["time_ns"], failure["time_ns"])
+
+    def _go(self, time_ns: int | None, cursor_ns: int) -> None:
+        self._time_ns, self._roaming = time_ns, False
+        self.view.point(cursor_ns)
+        self.changed()
+        self._read_instant()
+
+    def action_group(self) -> None:
+        self._grouping = (self._grouping + 1) % len(_GROUPINGS)
+        self._views.turn_to("Call sites")
+        self._read_view_below()
+
+    def read_view(self) -> None:
+        self._lifetimes.redraw()
+        if self._found:
+            self.fill_chart(self._chart, curves.memory, self._found.scope)
+
+    def read_cursor(self, moved: bool) -> None:
+        if moved:
+            # A column shows its highest level, so describe that, and not its middle.
+            layers = self._chart.curves.layers
+            highest_ns = layers[0].highest_at(self.cursor_span) if layers else None
+            self._time_ns = self.view.cursor_ns if highest_ns is None else highest_ns
+            self._roaming = True
+            self._read_instant()
+
+    def _read_instant(self) -> None:
+        if not (found := self._found):
+            return
+        time_ns = self._time_ns
+        at_ns = found.summary["peak_time_ns"] if time_ns is None else time_ns
+        heading = "At " + (
+            "the peak, " if time_ns is None else "" if self._roaming else "the failure, "
+        )
+        heading += self.view.clock.instant(at_ns, min(1e6, self.cursor_span.length_ns))
+
+        def show(ledger: pl.DataFrame) -> None:
+            self._ledger.show(heading, ledger.row(0, named=True) if ledger.height else {})
+
+        self.fill(self._ledger, lambda: found.scope.trace.memory_ledger(time_ns), show)
+        self._read_view_below()
+
+    def on_views_turned(self) -> None:
+        self._read_view_below()
+
+    def _read_view_below(self) -> None:
+        if not self._found:
+            return
+        scope, time_ns, first = self._found.scope, self._time_ns, _GROUPINGS[self._grouping]
+        match self._views.widget:
+            case self._lifetimes:
+                self.fill(
+                    self._lifetimes,
+                    lambda: _live(scope, time_ns),
+                    lambda live: self._lifetimes.show(live, _NO_BLOCKS),
+                )
+            case self._map:
+                self.fill(
+                    self._map,
+                    lambda: segments(scope.trace.memory_map(time_ns)),
+                    lambda found: self._map.show(found, _NO_SEGMENTS),
+                )
+            case self._settings:
+                self.fill(self._settings, lambda: _settings(scope), self._settings.show)
+            case self._growth:
+                self.fill(self._growth, lambda: _growth(scope), self._growth.show)
+            case _:
+                self.fill(
+                    self._sites,
+                    lambda: tree.build(scope.trace, _live(scope, time_ns), first),
+                    self._show_tree,
+                )
+
+    def _show_tree(self, root: tree.Node) -> None:
+        self._sites.show(root, self._wanted)
+        self._wanted = None
+
+    def on_listing_moved(self, event: Listing.Moved) -> None:
+        if event.listing is not self._sites:
+            return
+        node = self._sites.node
+        if not (place := node and tree.place(node.path[-1])):
+            self.jobs.cancel(self._source)
+            unknown = node and node.path[-1] == answers.NO_STACK
+            self._source.say(
+                "`gpuscope record` keeps the stack of each allocation." if unknown else ""
+            )
+            return
+        folders = [Path.cwd(), *(path.parent for path in self.scope.trace.paths[:1])]
+        theme = "github-dark" if self.app.current_theme.dark else "default"
+        self.fill(self._source, lambda: source.excerpt(*place, folders, theme), self._source.show)
+
+    def on_listing_chosen(self, event: Listing.Chosen) -> None:
+        if isinstance(event.listing, Table | Lifetimes | AddressMap):
+            row = event.listing.row or {}
+            if call_site := row.get("call_site"):
+                self._wanted, self._grouping = call_site, 0
+                self._views.turn_to("Call sites")
+
+    def exported(self) -> Section | None:
+        widget = self._views.widget
+        if widget is self._lifetimes and self._lifetimes.row:
+            return Section("live_blocks", "Live blocks", self._lifetimes.frame)
+        if widget is self._map and self._map.row:
+            return Section("segments", "Segments", self._map.frame.drop("spans"))
+        if self._views.current == "Call sites" and self._sites.node:
+            return Section("call_sites", "Call sites", self._sites.table())
+        return super().exported()

@@ -1,0 +1,224 @@
+"""The headline figures, their largest causes, and how far the trace can be trusted."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import ClassVar
+
+import polars as pl
+from textual.binding import BindingType
+from textual.containers import Container, Horizontal
+from textual.widget import Widget
+
+from gpuscope import MissingDataError, Trace
+from gpuscope.reports import text, time
+from gpuscope.reports.section import Section
+from gpuscope.tui import answers, curves
+from gpuscope.tui.curves import Curves
+from gpuscope.tui.dialogs import Sheet
+from gpuscope.tui.jobs import Jobs
+from gpuscope.tui.keys import key
+from gpuscope.tui.page import Page
+from gpuscope.tui.scope import Scope, gpus_in
+from gpuscope.tui.widgets.drawing import Paragraphs
+from gpuscope.tui.widgets.listing import Listing
+from gpuscope.tui.widgets.table import Table
+from gpuscope.tui.widgets.tile import Headline, Tile
+
+_CURVE_COLUMNS = 100
+_SEVERITIES = {"error": "alarm", "warning": "caution", "info": "quiet"}
+
+
+def _time(scope: Scope) -> Headline:
+    times = scope.ask(Trace.gpu_time)
+    if times.is_empty():
+        raise MissingDataError(f"There are no kernels or copies here. {time.HOW_TO_RECORD}")
+    mean = times.select(pl.col("^.*_ns$").mean()).row(0, named=True)
+    details = [f"{text.duration(mean['busy_ns'])} of {text.duration(mean['span_ns'])}"]
+    if times.height > 1:
+        details.append(f"mean of {times.height:,} GPUs")
+    elif mean["copy_ns"]:
+        details.append(f"{text.duration(mean['copy_ns'])} in copies")
+    share = mean["busy_ns"] / mean["span_ns"] if mean["span_ns"] else None
+    return Headline(text.percent(share), "busy", details)
+
+
+def _memory(scope: Scope) -> Headline:
+    summary = answers.by_memory_pressure(scope)
+    first = summary.row(0, named=True)
+    peak = text.size(first["peak_allocated_bytes"])
+    where = f"on {gpus_in(summary)[0]}" if summary.height > 1 else None
+    if failure := answers.last_failure(answers.fullest(scope)):
+        details = [f"cause: {failure['cause'].replace('_', ' ')}", where or f"{peak} at the peak"]
+        survived = "(survived)" if failure["fatal"] is False else ""
+        return Headline("Out of memory", survived, details, alarming=True)
+    when = f"at {scope.clock.instant(first['peak_time_ns'])}"
+    reserved = f"{text.size(first['peak_reserved_bytes'])} reserved"
+    return Headline(peak, "at the peak", [reserved, where or when])
+
+
+def _energy(scope: Scope) -> Headline:
+    summary = answers.metered(scope)
+    total_j = float(summary["total_j"].sum())
+    watts = f"{text.power(summary.select(pl.mean('mean_power_w')).item())} mean"
+    details = [watts + (f" on {summary.height:,} GPUs" if summary.height > 1 else "")]
+    if total_j and not summary["idle_j"].has_nulls():
+        details.append(f"about {float(summary['idle_j'].sum()) / total_j:.0%} while idle")
+    return Headline(text.energy(total_j), "in all", details)
+
+
+def _memory_curves(scope: Scope) -> Curves:
+    return curves.memory(answers.fullest(scope), scope.bounds, _CURVE_COLUMNS)
+
+
+def _power_curves(scope: Scope) -> Curves:
+    scope = scope.on_first(gpus_in(answers.metered(scope)))
+    return curves.power(scope, scope.bounds, _CURVE_COLUMNS)
+
+
+def _kernels(scope: Scope) -> Section:
+    columns = {"share": "share", "total_ns": "time", "energy_j": "≈energy", "name": "kernel"}
+    return replace(scope.ask(time.kernels, 0), columns=columns)
+
+
+def _call_sites(scope: Scope) -> Section:
+    sites = (
+        answers.fullest(scope)
+        .ask(Trace.memory_at)
+        .group_by(pl.col("call_site").fill_null(answers.NO_STACK), maintain_order=True)
+        .agg(pl.sum("size_bytes"), blocks=pl.len())
+        .with_columns(share=answers.share_of("size_bytes"))
+        .sort("size_bytes", descending=True, maintain_order=True)
+    )
+    columns = {"share": "share", "size_bytes": "size", "call_site": "call site"}
+    notes = ("No block is known to be live at the peak.",) if sites.is_empty() else ()
+    return Section("call_sites", "Memory at the peak", sites, columns, notes=notes)
+
+
+def _identity(trace: Trace) -> str:
+    facts = trace.metadata.filter(key="command").collect()["value"].drop_nulls().head(1).to_list()
+    facts += trace.devices.collect()["name"].drop_nulls().unique().sort().to_list()
+    if len(trace.ranks) > 1:
+        facts.append(f"{len(trace.ranks):,} ranks")
+    return " · ".join(facts)
+
+
+def _diagnostics(scope: Scope) -> list[tuple[str, str]]:
+    """What reading and analysis have met so far, the gravest first, as severity and message."""
+    scopes = {scope, scope.whole}
+    found = pl.concat(each.trace.known_diagnostics() for each in scopes)
+    counts = (
+        found.group_by("severity", "message", "rank")
+        .agg(pl.max("count"))
+        .group_by("severity", "message")
+        .agg(pl.sum("count"))
+        .sort(pl.col("severity") == "info", "severity", "message")
+    )
+    return [(kind, words if n == 1 else f"{words} ({n:,})") for kind, words, n in counts.rows()]
+
+
+class OverviewPage(Page):
+    TITLE = "Overview"
+    HINTS: ClassVar = {"1-6": "screens", "tab": "next", "⏎": "open", "w": "warnings", "q": "quit"}
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("l,right", "screen.focus_next", "Next panel"),
+        key("h,left", "screen.focus_previous", "Previous panel"),
+        key("w", "warnings", "List everything lost, skipped or assumed"),
+    ]
+
+    def __init__(self, jobs: Jobs) -> None:
+        super().__init__(jobs)
+        self._tiles = {
+            "Timeline": Tile("GPU time", "time"),
+            "Memory": Tile("Memory", "memory"),
+            "Energy": Tile("Energy", "energy"),
+        }
+        self._kernels = Table("Kernels")
+        self._sites = Table("Memory at the peak", color="memory")
+        self._health = Paragraphs("Trace", id="health")
+        self._found: list[tuple[str, str]] = []
+
+    def body(self) -> Iterable[Widget]:
+        yield Horizontal(*self._tiles.values(), id="tiles")
+        yield Container(self._kernels, self._sites, id="causes")
+        yield self._health
+
+    def load(self) -> None:
+        scope = self.scope
+        self._check_health()
+        self._fill_tile("Timeline", _time, lambda scope: curves.busy(scope.on_one_rank()))
+        self._fill_tile("Memory", _memory, _memory_curves)
+        self._fill_tile("Energy", _energy, _power_curves)
+        self.fill(self._kernels, lambda: _kernels(scope), self._show_kernels)
+        self.jobs.start(
+            self._sites,
+            lambda: _call_sites(scope),
+            self._show_sites,
+            lambda _: self._show_sites(None),
+        )
+
+    def _fill_tile(
+        self, title: str, headline: Callable[[Scope], Headline], shape: Callable[[Scope], Curves]
+    ) -> None:
+        scope, tile = self.scope, self._tiles[title]
+
+        def show(found: Headline) -> None:
+            tile.show(found)
+            self._check_health()
+            self.jobs.start(
+                tile,
+                lambda: shape(scope),
+                lambda drawn: tile.show_curves(drawn, scope.bounds),
+                lambda _: None,
+            )
+            if found.alarming and self.screen.focused is self._tiles["Timeline"]:
+                self.screen.set_focus(tile)
+
+        self.fill(tile, lambda: headline(scope), show)
+
+    def _show_kernels(self, section: Section) -> None:
+        scope, table = self.scope, self._kernels
+        table.display = not section.frame.is_empty()
+        if table.notice or "energy_j" not in table.frame.columns:
+            table.show(section)
+        self.fill(
+            table,
+            lambda: replace(section, frame=answers.with_energy(scope, section.frame)),
+            table.show,
+        )
+        self._check_health()
+
+    def _show_sites(self, section: Section | None) -> None:
+        self._sites.display = section is not None
+        if section:
+            self._sites.show(section)
+
+    def _check_health(self) -> None:
+        scope = self.scope
+
+        def show(result: tuple[str, list[tuple[str, str]]]) -> None:
+            identity, self._found = result
+            lines = [
+                (f"{kind}: {words}", _SEVERITIES.get(kind, "text")) for kind, words in self._found
+            ]
+            if all(kind == "info" for kind, _ in self._found):
+                lines.insert(0, ("No loss or damage was found.", "good"))
+            if len(lines) > (room := max(2, self._health.size.height - 2)):
+                lines[room - 1 :] = [(f"{len(lines) - room + 1} more: w lists all.", "quiet")]
+            self._health.heading = f"Trace of {identity}" if identity else "Trace"
+            self._health.show(lines)
+
+        self.fill(self._health, lambda: (scope.ask(_identity), _diagnostics(scope)), show)
+
+    async def action_warnings(self) -> None:
+        found = self._found or [("", "Nothing so far. `gpuscope info` checks every chunk.")]
+        await self.app.push_screen(Sheet({"Lost, skipped or assumed": found}))
+
+    def on_tile_chosen(self, event: Tile.Chosen) -> None:
+        title = next(title for title, tile in self._tiles.items() if tile is event.tile)
+        self.post_message(self.Jump(title))
+
+    def on_listing_chosen(self, event: Listing.Chosen) -> None:
+        if event.listing is self._kernels and (row := self._kernels.row):
+            self.post_message(self.Jump("Kernels", row["name"]))
+        elif row := self._sites.row:
+            self.post_message(self.Jump("Memory", row["call_site"]))

@@ -1,0 +1,254 @@
+"""Every stream, copy, range and call over time, with memory and power beneath."""
+
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+import polars as pl
+from textual.binding import BindingType
+from textual.widget import Widget
+
+from gpuscope import GpuscopeError, MissingDataError
+from gpuscope.reports import text
+from gpuscope.reports.names import short_name
+from gpuscope.reports.section import Section
+from gpuscope.reports.time import HOW_TO_RECORD
+from gpuscope.tui import curves
+from gpuscope.tui.curves import Curves
+from gpuscope.tui.dialogs import Prompt, Sheet
+from gpuscope.tui.jobs import Jobs
+from gpuscope.tui.keys import key
+from gpuscope.tui.scope import Scope, Span
+from gpuscope.tui.time_page import TimePage
+from gpuscope.tui.widgets.drawing import Paragraphs
+from gpuscope.tui.widgets.lanes import Bucket, Buckets, Lane, Lanes
+from gpuscope.tui.widgets.plot import Chart
+
+_SURVEY_BUCKETS = 256
+
+
+def _lanes(scope: Scope, table: str | None) -> list[Lane]:
+    """The lanes of the whole run. Finding them also indexes it."""
+    return Buckets(scope.trace.timeline(_SURVEY_BUCKETS, table=table)).lanes()
+
+
+class TimelinePage(TimePage):
+    TITLE = "Timeline"
+    HINTS: ClassVar = {
+        "hjkl": "move",
+        "+-0": "zoom",
+        "⏎": "to event",
+        "v": "select",
+        "/": "search",
+        "w b": "next event",
+        "i": "details",
+    }
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("enter", "frame", "Zoom to the event under the cursor"),
+        key("w", "hop(1)", "Next event in the lane"),
+        key("b", "hop(-1)", "Previous event in the lane"),
+        key("g,home", "end(0)", "Start of the run"),
+        key("G,end", "end(1)", "End of the run"),
+        key("x", "select_event", "Select the span of the event under the cursor"),
+        key("slash", "search", "Search for an event by name"),
+        key("n", "find(False)", "Next match"),
+        key("N", "find(True)", "Previous match"),
+        key("i", "inspect", "Show the event in full"),
+        key("escape", "unmark", "Stop selecting, or clear the search"),
+    ]
+
+    _shown: Scope
+    """The whole run of one rank. A selected span is marked on it."""
+
+    def __init__(self, jobs: Jobs) -> None:
+        super().__init__(jobs)
+        self._lanes = Lanes(self.view)
+        self._charts: dict[Chart, Callable[[Scope, Span, int], Curves]] = {
+            Chart(self.view, "Memory"): curves.memory,
+            Chart(self.view, "Power"): curves.power,
+        }
+        self._detail = Paragraphs("", id="event")
+        self._indexed: str | None = ""
+        """The table that can be drawn without a pass: none, one, or with `None` all."""
+        self._charted: set[Chart] = set()
+        self._timeline = pl.DataFrame()
+        self._match: Span | None = None
+
+    def body(self) -> Iterable[Widget]:
+        return self.axis, self._lanes, *self._charts, self._detail
+
+    def load(self) -> None:
+        shown = self.scope.narrowed(None, self.scope.gpu).on_one_rank()
+        if shown is not getattr(self, "_shown", None):
+            self._shown, self._indexed, self._charted = shown, "", set()
+        self.set_view(shown)
+        self.view.selected = self.scope.span
+        if self._indexed is not None:
+            self._index("kernels")
+        for chart in self._charts.keys() - self._charted:
+            self._first_fill(chart, shown)
+        self.changed()
+
+    def _index(self, table: str | None) -> None:
+        """Kernels come first, so that they can be explored while the other tables are read."""
+        shown = self._shown
+
+        def survey() -> list[Lane]:
+            if not (lanes := _lanes(shown, table)) and table is None:
+                raise MissingDataError(f"There are no kernels, copies or ranges. {HOW_TO_RECORD}")
+            return lanes
+
+        def show(lanes: list[Lane]) -> None:
+            if table is None or len(lanes) > len(self._lanes.lanes):
+                self._lanes.set_lanes(lanes)
+                self._lanes.styles.height = max(len(lanes), 1)
+            if lanes and (table is None or self._lanes.notice):
+                self._indexed = table
+                self._read_lanes()
+            if table is not None:
+                self._index(None)
+
+        def fail(error: GpuscopeError) -> None:
+            self._lanes.styles.height = 2
+            self._lanes.say(str(error))
+            self._detail.say("")
+
+        self.jobs.start("index", survey, show, fail)
+
+    def _first_fill(self, chart: Chart, shown: Scope) -> None:
+        """Panning must not cancel the one long pass that each chart needs."""
+
+        def show(found: Curves | None) -> None:
+            chart.display = bool(found and found.layers)
+            self.set_class(not any(each.display for each in self._charts), "chartless")
+            if chart.display:
+                self._charted.add(chart)
+                self.fill_chart(chart, self._charts[chart], shown)
+
+        self.jobs.start(
+            chart, lambda: self._charts[chart](shown, shown.bounds, 1), show, lambda _: show(None)
+        )
+
+    def read_view(self) -> None:
+        self._read_lanes()
+        for chart in self._charted:
+            self.fill_chart(chart, self._charts[chart], self._shown)
+
+    def _read_lanes(self) -> None:
+        if (table := self._indexed) == "":
+            return
+        trace, columns, (start_ns, end_ns) = self._shown.trace, self.columns, self.view.span
+
+        def read() -> tuple[pl.DataFrame, Buckets]:
+            timeline = trace.timeline(columns, start_ns=start_ns, end_ns=end_ns, table=table)
+            return timeline, Buckets(timeline)
+
+        def show(found: tuple[pl.DataFrame, Buckets]) -> None:
+            self._timeline, buckets = found
+            self._lanes.show(buckets)
+            self.read_cursor(False)
+
+        self.fill(self._lanes, read, show)
+
+    @property
+    def _bucket(self) -> Bucket | None:
+        return self._lanes.by_column(self._lanes.lane)[self._lanes.cursor_column]
+
+    def read_cursor(self, moved: bool) -> None:
+        if moved:
+            self._match = None
+        if (lane := self._lanes.lane) is None or self._lanes.notice:
+            return
+        column = self.cursor_span
+        gpu = self._shown.gpu
+        place = [self.view.clock.instant(self.view.cursor_ns, column.length_ns), lane.describe()]
+        self._detail.heading = " · ".join(filter(None, [*place, gpu and f"rank {gpu.rank}"]))
+        if bucket := self._bucket:
+            about = f"{text.duration(bucket.event.length_ns)}  {short_name(bucket.name[:4096])}"
+            width = text.duration(bucket.end_ns - bucket.start_ns)
+            crowd = (
+                f"The longest of {bucket.events:,} here, which fill {bucket.share:.0%} of {width}."
+            )
+            self._detail.show(
+                [(about, "text"), (crowd if bucket.events > 1 else bucket.name, "quiet")]
+            )
+        else:
+            self._detail.show([("Nothing in this lane here.", "quiet")])
+
+    def exported(self) -> Section | None:
+        return None if self._lanes.notice else Section("timeline", "Timeline", self._timeline)
+
+    def action_frame(self) -> None:
+        if bucket := self._bucket:
+            self.view.frame(bucket.event, 1)
+            self.changed()
+
+    def action_select_event(self) -> None:
+        if (bucket := self._bucket) and bucket.event.length_ns:
+            self.post_message(self.Narrow(bucket.event, self.scope.gpu))
+
+    def action_hop(self, step: int) -> None:
+        placed, here = self._lanes.by_column(self._lanes.lane), self._bucket
+        ahead = range(self._lanes.cursor_column, len(placed) if step > 0 else -1, step)
+        others = (c for c in ahead if (b := placed[c]) and not (here and b.event == here.event))
+        self.action_step(next(others, ahead.stop) - ahead.start)
+
+    def action_end(self, last: int) -> None:
+        self.view.point(self.view.bounds[last])
+        self.changed(moved=True)
+
+    async def action_inspect(self) -> None:
+        if (bucket := self._bucket) and (lane := self._lanes.lane):
+            fields = {
+                "name": bucket.name,
+                "start": self.view.clock.instant(bucket.event_start_ns, 1),
+                "duration": text.duration(bucket.event.length_ns),
+                "start_ns": str(bucket.event_start_ns),
+                "where": lane.describe() or text.UNKNOWN,
+            }
+            await self.app.push_screen(Sheet({f"One of the {lane.table}": list(fields.items())}))
+
+    async def action_search(self) -> None:
+        await self.app.push_screen(
+            Prompt("Search:"), lambda words: self.reveal(words) if words else None
+        )
+
+    def reveal(self, subject: str) -> None:
+        self._lanes.sought, self._match = subject, None
+        if (span := self.scope.span) and not span.start_ns <= self.view.cursor_ns < span.end_ns:
+            self.view.point(span.start_ns)
+        self.action_find(False)
+
+    def action_find(self, backward: bool) -> None:
+        if not (sought := self._lanes.sought):
+            return
+        trace = self._shown.trace
+        from_ns = self._match.start_ns + (not backward) if self._match else self.view.cursor_ns
+
+        def find() -> pl.DataFrame:
+            found = trace.find_event(sought, from_ns, backward=backward)
+            return trace.find_event(sought, backward=backward) if found.is_empty() else found
+
+        self.jobs.start("find", find, self._show_match, lambda error: self._detail.say(str(error)))
+
+    def _show_match(self, found: pl.DataFrame) -> None:
+        if found.is_empty():
+            self._detail.show([(f"No event has “{self._lanes.sought}” in its name.", "caution")])
+            self._lanes.sought = ""
+            self._lanes.redraw()
+            return
+        row = found.row(0, named=True)
+        self._match = event = Span(row["start_ns"], row["end_ns"])
+        self._lanes.look_for(Lane(*map(row.get, Lane._fields)), event)  # type: ignore[arg-type]
+        if not 3 <= event.length_ns * self.columns // self.view.span.length_ns <= self.columns:
+            self.view.frame(event, 3)
+        self.view.point(event.start_ns + event.length_ns // 2)
+        self.changed()
+
+    def action_unmark(self) -> None:
+        if self.view.anchor_ns is None:
+            self._lanes.sought = ""
+        super().action_unmark()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        searching = action == "unmark" and bool(self._lanes.sought)
+        return searching or super().check_action(action, parameters)

@@ -1,0 +1,101 @@
+"""Lays out a section's columns for a width, and writes their cells."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+from rich.cells import cell_len
+
+from gpuscope.reports import text
+from gpuscope.reports.names import short_name
+from gpuscope.reports.section import Section
+
+GAP = 2
+_BAR = 8
+_LEAST_TEXT = 24
+_ROOMY_TEXT = 44
+_SAMPLE_ROWS = 60
+_LONGEST_NAME = 4096
+_FOLDERS = re.compile(r"^[^(]*[/\\]")
+
+
+@dataclass
+class Column:
+    name: str
+    heading: str
+    numeric: bool
+    width: int
+    bar: int = 0
+    """The width of the bar that follows a share."""
+
+    @property
+    def room(self) -> int:
+        return GAP + self.width + (self.bar + 1 if self.bar else 0)
+
+
+def short_site(call_site: str) -> str:
+    """A call site without the folders of its file."""
+    return _FOLDERS.sub("", call_site)
+
+
+def cell(column: str, value: Any, origin_ns: int | None) -> str:
+    if isinstance(value, str):
+        value = value[:_LONGEST_NAME]
+        if column == "name":
+            value = short_name(value)
+        elif column in ("call_site", "origin"):
+            value = short_site(value)
+    return text.cell(column, value, origin_ns)
+
+
+def measure(section: Section) -> list[Column]:
+    """The columns that have any value, each as wide as it would like to be."""
+    frame = section.frame
+    headings = section.columns or {name: name.replace("_", " ") for name in frame.columns}
+    columns = []
+    for name, heading in headings.items():
+        if name not in frame.columns or (values := frame[name].drop_nulls()).is_empty():
+            continue
+        numeric = values.dtype.is_numeric()
+        sample = [*values.head(_SAMPLE_ROWS), *values.tail(_SAMPLE_ROWS)]
+        if numeric:
+            sample += [values.min(), values.max()]
+        widest = max(cell_len(cell(name, value, section.origin_ns)) for value in sample)
+        if numeric and len(values) > 2 * _SAMPLE_ROWS and name.endswith(("_ns", "_bytes", "_j")):
+            widest = max(widest, len("1,000 MiB" if name.endswith("_bytes") else "1.00 ms"))
+        columns.append(Column(name, heading, numeric, max(widest, cell_len(heading) + 1)))
+    return columns
+
+
+def lay_out(wanted: list[Column], width: int, keep: str | None) -> list[Column]:
+    """Text gives way first, then the last columns of numbers. A number is never cut."""
+    columns = [Column(**vars(column)) for column in wanted]
+    texts = [column for column in columns if not column.numeric]
+
+    def spare(text_width: int) -> int:
+        saved = sum(max(0, column.width - text_width) for column in texts)
+        return width - sum(column.room for column in columns) + saved
+
+    while spare(_LEAST_TEXT) < 0:
+        if not (numbers := [c for c in columns if c.numeric and c.name != keep][1:]):
+            break
+        columns.remove(numbers[-1])
+    share = next((column for column in columns if column.name.endswith("share")), None)
+    if share and spare(_ROOMY_TEXT) > _BAR:
+        share.bar = min(2 * _BAR, spare(_ROOMY_TEXT) - 1)
+    text_width = next((w for w in range(width, 3, -1) if spare(w) >= 0), 3)
+    for column in texts:
+        column.width = min(column.width, text_width)
+    if columns and not columns[-1].numeric:
+        columns[-1].width += max(0, spare(width))
+    return columns
+
+
+def matching(frame: pl.DataFrame, words: str) -> pl.DataFrame:
+    """The rows whose text holds all of `words`, in any case."""
+    names = [name for name, dtype in frame.schema.items() if dtype == pl.String]
+    if not names or not words.split():
+        return frame
+    joined = pl.concat_str(names, separator=" ", ignore_nulls=True).str.to_lowercase()
+    return frame.filter(joined.str.contains(word, literal=True) for word in words.lower().split())

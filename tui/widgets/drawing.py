@@ -1,0 +1,160 @@
+"""The base of every widget: lines of styled text. Nothing here is ever read as markup."""
+
+from collections.abc import Iterable
+
+from rich.cells import cell_len, chop_cells
+from rich.segment import Segment
+from rich.style import Style
+from textual.strip import Strip
+from textual.widget import Widget
+
+from gpuscope.reports.formats import fit
+from gpuscope.reports.text import printable
+from gpuscope.tui.ink import INKS, Ink, pen
+
+Line = list[Segment]
+
+READING = "Reading…"
+RISING = " ▁▂▃▄▅▆▇█"
+_GROWING = " ▏▎▍▌▋▊▉█"
+
+
+def width_of(line: Line) -> int:
+    return sum(segment.cell_length for segment in line)
+
+
+def cut(text: str, width: int) -> str:
+    """Text from anywhere, made harmless, in at most `width` columns."""
+    text = printable(text[: 4 * width + 1])
+    return "" if width < 1 else text if cell_len(text) <= width else fit(text, width)
+
+
+def wrap(text: str, width: int, most_lines: int) -> list[str]:
+    """Text from anywhere, made harmless, broken at spaces where it has some."""
+    lines = [""]
+    for word in printable(text[: 2 * width * most_lines + 1]).split(" "):
+        joined = f"{lines[-1]} {word}" if lines[-1] else word
+        if cell_len(joined) <= width:
+            lines[-1] = joined
+        elif cell_len(word) <= width:
+            lines.append(word)
+        else:
+            lines[-1:] = chop_cells(joined, max(width, 2))
+    if len(lines) > most_lines > 0:
+        lines[most_lines - 1] = cut(f"{lines[most_lines - 1]} {lines[most_lines]}…", width)
+    return lines[:most_lines]
+
+
+def bar(share: float, width: int) -> str:
+    full, part = divmod(round(max(0, min(share, 1)) * width * 8), 8)
+    return ("█" * full + _GROWING[part])[:width].ljust(width)
+
+
+def rising(share: float, rows: int, row: int) -> str:
+    """One cell of an upright bar, counting rows from its foot. Nothing above zero vanishes."""
+    eighths = max(round(share * rows * 8), share > 0) - 8 * row
+    return RISING[max(0, min(eighths, 8))]
+
+
+def joined(cells: Iterable[tuple[str, Style | None]]) -> Line:
+    return list(Segment.simplify(Segment(*cell) for cell in cells))
+
+
+def padded(line: Line, width: int, style: Style | None = None) -> Line:
+    """A line of exactly this width, with `style` beneath its own styles."""
+    return list(Segment.apply_style(Segment.adjust_line_length(line, width), style))
+
+
+class Drawing(Widget):
+    """A widget that `draw` fills, under a heading if it has one.
+
+    A notice takes the place of the drawing while there is nothing to draw.
+    """
+
+    ALLOW_SELECT = False
+    SHOWS_DATA = True
+    """Whether what it draws goes out of date with the scope."""
+
+    def __init__(self, heading: str | None = None, *, id: str | None = None) -> None:
+        super().__init__(id=id)
+        self.heading = heading
+        self.notice: str | None = None
+        self._strips: list[Strip] | None = None
+        self._drawn_for: object = None
+
+    @property
+    def ink(self) -> Ink:
+        return INKS[self.app.theme]
+
+    @property
+    def top(self) -> int:
+        """The first row below the heading."""
+        return int(self.heading is not None)
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        raise NotImplementedError
+
+    def remark(self) -> Line:
+        """What stands at the right of the heading."""
+        return []
+
+    def redraw(self) -> None:
+        self._strips = None
+        self.refresh()
+
+    def say(self, notice: str | None) -> None:
+        self.notice = notice
+        self.redraw()
+
+    def render_line(self, y: int) -> Strip:
+        state = self.size, self.app.theme, self.has_focus
+        if self._strips is None or state != self._drawn_for:
+            width, height = self.size
+            lines = [self._heading(width)] if self.top else []
+            if width > 2 and height > self.top:
+                draw = self.draw if self.notice is None else self._notice
+                lines += draw(width, height - self.top)
+            style = self.rich_style
+            self._strips = [Strip(padded(line, width, style), width) for line in lines]
+            self._drawn_for = state
+        if y < len(self._strips):
+            return self._strips[y]
+        return Strip.blank(self.size.width, self.rich_style)
+
+    def _notice(self, width: int, height: int) -> list[Line]:
+        lines = wrap(self.notice or "", min(width - 2, 100), height)
+        return [[Segment(f" {line}", self.ink.dim)] for line in lines]
+
+    def _heading(self, width: int) -> Line:
+        ink = self.ink
+        title = f" {cut(self.heading or '', width - 2)} "
+        focus = "bold" if ink.colored or not self.has_focus else "bold reverse"
+        rule = pen(ink.accent if self.has_focus else ink.rule)
+        room = width - cell_len(title)
+        remark = self.remark() if self.notice is None else []
+        if remark and (spare := room - width_of(remark) - 2) >= 0:
+            rest = [Segment("─" * spare + " ", rule), *remark]
+        else:
+            rest = [Segment("─" * (room - 1), rule)]
+        return [Segment(title, pen(ink.accent if self.has_focus else None, None, focus)), *rest]
+
+
+class Paragraphs(Drawing):
+    """Wrapped text. Each paragraph names the field of `Ink` that colours it."""
+
+    def __init__(self, heading: str | None = None, *, id: str | None = None) -> None:
+        super().__init__(heading, id=id)
+        self._paragraphs: list[tuple[str, str]] = []
+
+    def show(self, paragraphs: Iterable[tuple[str, str]]) -> None:
+        self._paragraphs = list(paragraphs)
+        self.say(None)
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        lines: list[Line] = []
+        for index, (words, color) in enumerate(self._paragraphs):
+            # Leave a line for each paragraph to come.
+            room = max(1, height - len(lines) - (len(self._paragraphs) - index - 1))
+            style = pen(getattr(self.ink, color))
+            lines += [[Segment(f" {line}", style)] for line in wrap(words, width - 2, room)]
+        return lines

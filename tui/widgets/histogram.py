@@ -1,0 +1,47 @@
+"""How a kernel's durations are spread, on a logarithmic axis."""
+
+import math
+
+import polars as pl
+from rich.segment import Segment
+
+from gpuscope.reports import text
+from gpuscope.tui.ink import pen
+from gpuscope.tui.widgets.drawing import Drawing, Line, rising
+
+_LABEL_COLUMNS = 14
+# Steady durations should look steady, and not fill the axis.
+_LEAST_RATIO = 2
+
+
+class Histogram(Drawing):
+    def __init__(self) -> None:
+        super().__init__("Durations")
+        self._bins: list[tuple[int, int, int]] = []
+
+    def show(self, bins: pl.DataFrame) -> None:
+        """Show rows of `Trace.duration_histogram`."""
+        self._bins = bins["low_ns", "high_ns", "count"].rows()
+        self.say(None if self._bins else "")
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        columns, rows = width - 2, max(1, height - 1)
+        spans = [(math.log(max(low, 0.5)), math.log(high + 1), n) for low, high, n in self._bins]
+        first, last = min(span[0] for span in spans), max(span[1] for span in spans)
+        margin = max(0, math.log(_LEAST_RATIO) - (last - first)) / 2
+        first, step = first - margin, (last - first + 2 * margin) / columns
+        counts = [0.0] * columns
+        for low, high, count in spans:
+            start, end = (low - first) / step, (high - first) / step
+            for column in range(int(start), min(math.ceil(end), columns)):
+                inside = min(end, column + 1) - max(start, column)
+                counts[column] += count * inside / (end - start)
+        top, color = max(counts) or 1, pen(self.ink.time)
+        lines = [
+            [Segment(" " + "".join(rising(count / top, rows, row) for count in counts), color)]
+            for row in reversed(range(rows))
+        ]
+        ticks = range(0, columns - _LABEL_COLUMNS // 2, _LABEL_COLUMNS)
+        labels = (f"▏{text.duration(math.exp(first + step * tick))}" for tick in ticks)
+        axis = "".join(label.ljust(_LABEL_COLUMNS) for label in labels)
+        return [*lines, [Segment(f" {axis}", self.ink.dim)]]

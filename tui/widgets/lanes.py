@@ -1,0 +1,202 @@
+"""Streams, copies, ranges and calls as lanes of events."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby
+from typing import ClassVar, NamedTuple
+
+import polars as pl
+from rich.cells import cell_len
+from textual import events
+from textual.binding import BindingType
+
+from gpuscope.reports.formats import fit
+from gpuscope.tui.ink import pen
+from gpuscope.tui.keys import key
+from gpuscope.tui.scope import Span
+from gpuscope.tui.viewport import Viewport
+from gpuscope.tui.widgets import columns
+from gpuscope.tui.widgets.drawing import Line, rising
+from gpuscope.tui.widgets.plot import GUTTER, Cell, Plot
+
+_NAMED_COLUMNS = 3
+_KINDS = {None: "range", "annotation": "range", "operator": "op"}
+
+
+class Lane(NamedTuple):
+    table: str
+    kind: str | None
+    stream: int | None
+    thread: int | None
+    depth: int | None
+    device: int | None
+
+    def label(self, with_device: bool) -> str:
+        gpu = f"{self.device}: " if with_device and self.device is not None else ""
+        match self.table:
+            case "kernels":
+                return gpu + ("kernels" if self.stream is None else f"stream {self.stream}")
+            case "copies":
+                return gpu + ("memset" if self.kind == "set" else f"copy {self.kind}")
+            case "ranges":
+                kind = _KINDS.get(self.kind) or columns.cell("kind", self.kind, None)
+                return f"└ {self.depth}" if self.depth else f"{kind}s".replace("pythons", "python")
+        return "CUDA calls"
+
+    def describe(self) -> str:
+        parts = {"GPU": self.device, "stream": self.stream, "thread": self.thread}
+        return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None)
+
+
+class Bucket(NamedTuple):
+    """A row of `Trace.timeline`, without its lane."""
+
+    start_ns: int
+    end_ns: int
+    busy_ns: int
+    events: int
+    name: str
+    event_start_ns: int
+    event_end_ns: int
+
+    @property
+    def event(self) -> Span:
+        return Span(self.event_start_ns, self.event_end_ns)
+
+    @property
+    def share(self) -> float:
+        return min(1, self.busy_ns / (self.end_ns - self.start_ns))
+
+
+class Buckets:
+    """A timeline by lane. A lane's rows become Python objects only once it is drawn."""
+
+    def __init__(self, timeline: pl.DataFrame | None = None) -> None:
+        self._frames: dict[Lane, pl.DataFrame] = {}
+        self._rows: dict[Lane, list[Bucket]] = {}
+        if timeline is not None:
+            parts = timeline.rename({"count": "events"}).partition_by(Lane._fields, as_dict=True)
+            self._frames = {Lane(*lane): frame for lane, frame in parts.items()}
+
+    def lanes(self) -> list[Lane]:
+        return list(self._frames)
+
+    def of(self, lane: Lane) -> list[Bucket]:
+        if lane not in self._rows and lane in self._frames:
+            self._rows[lane] = list(map(Bucket._make, self._frames[lane][Bucket._fields].rows()))
+        return self._rows.get(lane, [])
+
+
+@lru_cache(maxsize=4096)
+def _label(name: str) -> str:
+    return columns.cell("name", name, None)
+
+
+class Lanes(Plot, can_focus=True):
+    """An event that is wide enough is a named block. Elsewhere, height is the share of time."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("j,down", "move(1)", "Next lane"),
+        key("k,up", "move(-1)", "Previous lane"),
+        key("d,ctrl+d,pagedown", "move(8)", "Eight lanes down"),
+        key("u,ctrl+u,pageup", "move(-8)", "Eight lanes up"),
+    ]
+
+    def __init__(self, view: Viewport) -> None:
+        super().__init__(view)
+        self.lanes: list[Lane] = []
+        self.buckets = Buckets()
+        self.current = 0
+        self.sought = ""
+        self._first = 0
+        self._looked_for: tuple[Lane, Span] | None = None
+
+    @property
+    def lane(self) -> Lane | None:
+        return self.lanes[self.current] if self.lanes else None
+
+    def set_lanes(self, lanes: list[Lane]) -> None:
+        self.current = lanes.index(self.lane) if self.lane in lanes else 0
+        self.lanes = lanes
+
+    def show(self, buckets: Buckets) -> None:
+        self.buckets = buckets
+        self._settle()
+        self.say(None)
+
+    def look_for(self, lane: Lane, event: Span) -> None:
+        """Move to the lane of an event, at whatever depth, as soon as it is among the buckets."""
+        self._looked_for = lane, event
+        self._settle()
+
+    def _settle(self) -> None:
+        if self._looked_for is None:
+            return
+        for index, lane in enumerate(self.lanes):
+            places = ((lane._replace(depth=None), bucket.event) for bucket in self.buckets.of(lane))
+            if self._looked_for in places:
+                self.current, self._looked_for = index, None
+                return
+
+    def by_column(self, lane: Lane | None) -> list[Bucket | None]:
+        """Buckets of an earlier view are stretched to this one, until its own arrive."""
+        count = self.columns
+        placed: list[Bucket | None] = [None] * count
+        for bucket in self.buckets.of(lane) if lane else ():
+            first, end = (
+                self.view.edge(bucket.start_ns, count),
+                self.view.edge(bucket.end_ns, count),
+            )
+            placed[first:end] = [bucket] * (end - first)
+        return placed
+
+    def action_move(self, lanes: int) -> None:
+        self.current = max(0, min(self.current + lanes, len(self.lanes) - 1))
+        self._looked_for = None
+        self.post_message(self.Pointed("press", self.view.cursor_ns))
+
+    def on_mouse_down(self, event: events.MouseDown) -> None:
+        self.action_move(self._first + event.y - self.current)
+
+    def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        if event.x < GUTTER:
+            self.action_move(-1)
+
+    def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        if event.x < GUTTER:
+            self.action_move(1)
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        first = max(min(self._first, self.current), self.current - height + 1)
+        self._first = first = max(0, min(first, len(self.lanes) - height))
+        with_device = len({lane.device for lane in self.lanes} - {None}) > 1
+        lines = []
+        for index, lane in enumerate(self.lanes[first : first + height], first):
+            above, below = index == first > 0, index == first + height - 1 < len(self.lanes) - 1
+            label = fit(lane.label(with_device), GUTTER - 2, right=True)
+            style = pen(self.ink.accent, None, "reverse") if index == self.current else None
+            cells = list(self._cells(self.by_column(lane)))
+            lines.append(self.row(("↑" if above else "↓" if below else " ") + label, cells, style))
+        return lines
+
+    def _cells(self, placed: list[Bucket | None]) -> Iterator[Cell]:
+        for _, group in groupby(placed, lambda bucket: bucket and (bucket.name, bucket.event)):
+            run = list(group)
+            if run[0] is None:
+                yield from [(" ", None)] * len(run)
+                continue
+            name = run[0].name
+            wanted = self.sought.lower() in name.lower()
+            color = self.ink.hue(name) if wanted else self.ink.rule
+            if len(run) < _NAMED_COLUMNS:
+                # A full block would run into the lane above.
+                yield from (
+                    (rising(max(b.share, 0.01) * 7 / 8, 1, 0), pen(color)) for b in run if b
+                )
+                continue
+            style = pen(color, None, "reverse bold" if wanted and self.sought else "reverse")
+            label = "▏" + fit(_label(name), len(run) - 1)
+            glyphs = [glyph for glyph in label if cell_len(glyph)]
+            for glyph in glyphs:
+                yield from [(glyph, style), ("", style)][: cell_len(glyph)]
+            yield from [(" ", style)] * (len(run) - sum(map(cell_len, glyphs)))

@@ -1,0 +1,84 @@
+"""Rows with a cursor. Only those in view are drawn, so their number costs nothing."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from textual import events
+from textual.binding import BindingType
+from textual.message import Message
+
+from gpuscope.tui.keys import key
+from gpuscope.tui.widgets.drawing import Drawing
+
+_WHEEL_ROWS = 3
+
+
+class Listing(Drawing, can_focus=True):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("j,down", "move(1)", "Next row"),
+        key("k,up", "move(-1)", "Previous row"),
+        key("space,ctrl+f,pagedown", "page(1)", "Page down"),
+        key("b,ctrl+b,pageup", "page(-1)", "Page up"),
+        key("d,ctrl+d", "page(0.5)", "Half a page down"),
+        key("u,ctrl+u", "page(-0.5)", "Half a page up"),
+        key("g,home", "go(0)", "First row"),
+        key("G,end", "go(-1)", "Last row"),
+        key("enter", "choose", "Open the row"),
+    ]
+    HEADER_ROWS = 0
+
+    @dataclass
+    class Moved(Message):
+        listing: "Listing"
+
+    @dataclass
+    class Chosen(Message):
+        listing: "Listing"
+
+    def __init__(self, heading: str | None = None, *, id: str | None = None) -> None:
+        super().__init__(heading, id=id)
+        self.cursor = 0
+        self._first = 0
+
+    @property
+    def row_count(self) -> int:
+        raise NotImplementedError
+
+    def in_view(self, height: int) -> range:
+        """The rows to draw, scrolled as little as it takes to include the cursor."""
+        first = max(min(self._first, self.cursor), self.cursor - height + 1)
+        self._first = max(0, min(first, self.row_count - height))
+        return range(self._first, min(self._first + height, self.row_count))
+
+    def move_to(self, row: int) -> None:
+        self.cursor = max(0, min(row, self.row_count - 1))
+        self.redraw()
+        self.post_message(self.Moved(self))
+
+    def action_move(self, rows: int) -> None:
+        self.move_to(self.cursor + rows)
+
+    def action_page(self, pages: float) -> None:
+        rows = round(pages * max(2, self.size.height - self.top - self.HEADER_ROWS))
+        self._first += rows
+        self.action_move(rows)
+
+    def action_go(self, row: int) -> None:
+        self.move_to(row if row >= 0 else self.row_count + row)
+
+    def action_choose(self) -> None:
+        if self.row_count and self.notice is None:
+            self.post_message(self.Chosen(self))
+
+    def on_click(self, event: events.Click) -> None:
+        row = self._first + event.y - self.top - self.HEADER_ROWS
+        if self._first <= row < self.row_count:
+            self.move_to(row)
+            if event.chain == 2:
+                self.action_choose()
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_move(_WHEEL_ROWS)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_move(-_WHEEL_ROWS)

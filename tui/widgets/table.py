@@ -1,0 +1,188 @@
+"""A section as a table that can be sorted, filtered and saved."""
+
+from typing import Any, ClassVar
+
+import polars as pl
+from rich.cells import cell_len
+from rich.segment import Segment
+from textual import events
+from textual.binding import BindingType
+
+from gpuscope.reports import text
+from gpuscope.reports.formats import fit
+from gpuscope.reports.section import Section
+from gpuscope.tui.dialogs import Prompt, Sheet
+from gpuscope.tui.ink import pen
+from gpuscope.tui.keys import key
+from gpuscope.tui.widgets import columns
+from gpuscope.tui.widgets.columns import GAP, Column
+from gpuscope.tui.widgets.drawing import Line, bar, padded, wrap
+from gpuscope.tui.widgets.listing import Listing
+
+_NOTE_ROWS = 3
+
+
+class Table(Listing):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("s", "sort(1)", "Sort by the next column"),
+        key("S", "sort(-1)", "Sort by the previous column"),
+        key("r", "reverse", "Reverse the order"),
+        key("slash", "filter", "Filter the rows"),
+        key("escape", "unfilter", "Clear the filter"),
+        key("i", "inspect", "Show the row in full"),
+        key("y", "copy", "Copy the row's name"),
+    ]
+    HEADER_ROWS = 1
+
+    def __init__(
+        self, heading: str | None = None, *, color: str = "time", id: str | None = None
+    ) -> None:
+        super().__init__(heading, id=id)
+        self.section = Section("table", "")
+        self.frame = pl.DataFrame()
+        """The section's rows as they are filtered and sorted."""
+        self._color = color
+        self._wanted: list[Column] = []
+        self._columns: list[Column] = []
+        self._sorted_by: str | None = None
+        self._descending = True
+        self._words = ""
+
+    @property
+    def row_count(self) -> int:
+        return self.frame.height
+
+    @property
+    def row(self) -> dict[str, Any] | None:
+        known = self.notice is None and self.cursor < self.frame.height
+        return self.frame.row(self.cursor, named=True) if known else None
+
+    def show(self, section: Section) -> None:
+        """Show a section. A newer version of the same one keeps its order, filter and cursor."""
+        same = section.key == self.section.key
+        if not same:
+            self._sorted_by, self._words = None, ""
+        self.section, self._wanted = section, columns.measure(section)
+        if all(column.name != self._sorted_by for column in self._wanted):
+            self._sorted_by = None
+        self.notice = (" ".join(section.notes) or "None.") if section.frame.is_empty() else None
+        self._arrange(keep_row=same)
+
+    def point_at(self, column: str, value: object) -> bool:
+        """Move to the first row that has this value, if any has."""
+        row = self.frame[column].index_of(value) if column in self.frame.columns else None  # type: ignore[arg-type]
+        if row is not None:
+            self.move_to(row)
+        return row is not None
+
+    def _arrange(self, *, keep_row: bool = False) -> None:
+        row, cursor = (self.row, self.cursor) if keep_row else (None, 0)
+        self.frame = columns.matching(self.section.frame, self._words)
+        if self._sorted_by:
+            self.frame = self.frame.sort(
+                self._sorted_by, descending=self._descending, nulls_last=True, maintain_order=True
+            )
+        if not (row and cursor and "name" in row and self.point_at("name", row["name"])):
+            self.move_to(cursor)
+
+    def _sort(self, column: Column) -> None:
+        self._descending = (
+            not self._descending if column.name == self._sorted_by else column.numeric
+        )
+        self._sorted_by = column.name
+        self._arrange()
+
+    def _sort_index(self) -> int | None:
+        names = [column.name for column in self._wanted]
+        return names.index(self._sorted_by) if self._sorted_by else None
+
+    def action_sort(self, step: int) -> None:
+        if self._wanted:
+            index = self._sort_index()
+            index = min(step, 0) if index is None else index + step
+            self._sort(self._wanted[index % len(self._wanted)])
+
+    def action_reverse(self) -> None:
+        if (index := self._sort_index()) is not None:
+            self._sort(self._wanted[index])
+        else:
+            self.frame = self.frame.reverse()
+            self.move_to(0)
+
+    def filter(self, words: str) -> None:
+        self._words = words
+        self._arrange()
+
+    async def action_filter(self) -> None:
+        before = self._words
+        prompt = Prompt("Filter:", before, changed=self.filter)
+        await self.app.push_screen(
+            prompt, lambda words: self.filter(before if words is None else words)
+        )
+
+    def action_unfilter(self) -> None:
+        self._words = ""
+        self._arrange(keep_row=True)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "unfilter" or bool(self._words)
+
+    async def action_inspect(self) -> None:
+        if row := self.row:
+            origin_ns = self.section.origin_ns
+            fields = [(name, text.cell(name, value, origin_ns)) for name, value in row.items()]
+            notes = [("", note) for note in self.section.notes]
+            await self.app.push_screen(Sheet({self.section.title: fields + notes}))
+
+    def action_copy(self) -> None:
+        if name := next((v for v in (self.row or {}).values() if isinstance(v, str)), None):
+            self.app.copy_to_clipboard(text.printable(name))
+            self.notify("Sent to the terminal's clipboard.")
+
+    def on_click(self, event: events.Click) -> None:
+        end = 0
+        for column in self._columns if event.y == self.top else ():
+            end += column.room
+            if event.x < end:
+                self._sort(column)
+                return
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        self._columns = columns.lay_out(self._wanted, width, self._sorted_by)
+        # Notes take the room that rows leave, and a line or two of a tall table.
+        room = max(height - 1 - max(self.row_count, 1), min(height // 12, _NOTE_ROWS))
+        notes = wrap(" ".join(self.section.notes), width - 2, room) if self.section.notes else []
+        rows = self.in_view(max(1, height - 1 - len(notes)))
+        lines = [self._header(width)]
+        for index, row in zip(rows, self.frame[rows.start : rows.stop].to_dicts(), strict=True):
+            line = [segment for column in self._columns for segment in self.cells(column, row)]
+            style = self.ink.cursor(self.has_focus) if index == self.cursor else None
+            lines.append(padded(line, width, style))
+        if not rows:
+            lines.append([Segment(" No row matches. Esc clears the filter.", self.ink.dim)])
+        return lines + [[Segment(f" {note}", self.ink.dim)] for note in notes]
+
+    def cells(self, column: Column, row: dict[str, Any]) -> Line:
+        value = row[column.name]
+        shown = columns.cell(column.name, value, self.section.origin_ns)
+        shown = fit(shown, column.width, right=column.numeric)
+        line = [Segment(f" {shown} ", self.ink.dim if value is None else None)]
+        if column.bar:
+            color = pen(getattr(self.ink, self._color))
+            line.append(Segment(bar(value or 0, column.bar) + " ", color))
+        return line
+
+    def _header(self, width: int) -> Line:
+        line = []
+        for column in self._columns:
+            chosen = column.name == self._sorted_by
+            heading = ("▼" if self._descending else "▲") * chosen + text.printable(column.heading)
+            if column is self._columns[-1] and not column.numeric:
+                place = f"{min(self.cursor + 1, self.row_count):,}/{self.row_count:,}"
+                place = f"/{text.printable(self._words)}  {place}" if self._words else place
+                if (room := column.width - cell_len(heading)) > cell_len(place):
+                    heading += fit(place, room, right=True)
+            heading = fit(heading, column.width, right=column.numeric)
+            style = pen(self.ink.accent if chosen else self.ink.quiet, None, "bold")
+            line.append(Segment(f" {heading}{' ' * (column.room - column.width - GAP + 1)}", style))
+        return padded(line, width)

@@ -1,0 +1,71 @@
+"""A headline figure, with a line or two about it and its shape over time."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rich.segment import Segment
+from textual.binding import BindingType
+from textual.message import Message
+
+from gpuscope.tui.curves import Curves
+from gpuscope.tui.ink import pen
+from gpuscope.tui.keys import key
+from gpuscope.tui.scope import Span
+from gpuscope.tui.viewport import Viewport
+from gpuscope.tui.widgets.drawing import Drawing, Line, cut, joined
+from gpuscope.tui.widgets.plot import area
+
+
+@dataclass(frozen=True)
+class Headline:
+    figure: str
+    meaning: str
+    details: list[str]
+    alarming: bool = False
+
+
+class Tile(Drawing, can_focus=True):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("enter", "choose", "Open the screen behind the figure"),
+        key("j,down", "screen.focus_next('Table')", "Down to the tables"),
+    ]
+
+    @dataclass
+    class Chosen(Message):
+        tile: "Tile"
+
+    def __init__(self, heading: str, color: str) -> None:
+        super().__init__(heading)
+        self._color = color
+        self._headline = Headline("", "", [])
+        self._curves: Curves | None = None
+        self._view = Viewport()
+
+    def show(self, headline: Headline) -> None:
+        if self.notice is not None:
+            self._curves = None
+        self._headline = headline
+        self.say(None)
+
+    def show_curves(self, curves: Curves, span: Span) -> None:
+        self._curves = curves
+        self._view.span = span
+        self.redraw()
+
+    def action_choose(self) -> None:
+        self.post_message(self.Chosen(self))
+
+    def on_click(self) -> None:
+        self.action_choose()
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        ink, headline = self.ink, self._headline
+        color = ink.alarm if headline.alarming else getattr(ink, self._color)
+        figure = Segment(f" {headline.figure} ", pen(color, None, "bold"))
+        lines = [[figure, Segment(cut(headline.meaning, width - figure.cell_length - 1))]]
+        details = [*headline.details, "", ""][:2]
+        lines += [[Segment(f" {cut(detail, width - 2)}", ink.dim)] for detail in details]
+        if self._curves and self._curves.layers and height > len(lines):
+            _, rows = area(self._curves, self._view, width - 2, height - len(lines), ink)
+            lines += [[Segment(" "), *joined(cells)] for cells in rows]
+        return lines
