@@ -1,5 +1,6 @@
 """The frame around the screens: it opens the trace, and keeps the scope that they all follow."""
 
+import os
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -49,7 +50,8 @@ class Explorer(App[GpuscopeError]):
     ]
 
     def __init__(self, opener: Opener, *, follow: bool = False, theme: str = DARK.name) -> None:
-        super().__init__()
+        # Otherwise Textual answers NO_COLOR with shades of grey.
+        super().__init__(ansi_color="NO_COLOR" in os.environ)
         self.register_theme(DARK.theme())
         self.register_theme(LIGHT.theme())
         self.theme = PLAIN.name if self.no_color else theme

@@ -2,12 +2,13 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
 import polars as pl
 
-from gpuscope import Trace
+from gpuscope import MissingDataError, Trace
 from gpuscope.reports import text
 from gpuscope.tui.scope import Scope, Span, gpus_in
 
@@ -92,9 +93,12 @@ def _power(trace: Trace, span: Span, buckets: int) -> Curves:
 def _at_zoom(
     read: Callable[[Trace, Span, int], Curves], scope: Scope, span: Span, columns: int
 ) -> Curves:
-    if span.length_ns * _FINE_BUCKETS >= 2 * columns * scope.bounds.length_ns:
-        return scope.ask(read, scope.bounds, _FINE_BUCKETS)
-    return read(scope.trace.select(start_ns=span.start_ns, end_ns=span.end_ns), span, 4 * columns)
+    if span.length_ns * _FINE_BUCKETS < 2 * columns * scope.bounds.length_ns:
+        narrow = scope.trace.select(start_ns=span.start_ns, end_ns=span.end_ns)
+        # A span before the first reading has none, though the run has.
+        with suppress(MissingDataError):
+            return read(narrow, span, 4 * columns)
+    return scope.ask(read, scope.bounds, _FINE_BUCKETS)
 
 
 def memory(scope: Scope, span: Span, columns: int) -> Curves:

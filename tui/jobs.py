@@ -45,6 +45,8 @@ class Jobs:
         self._running: dict[Hashable, _Job] = {}
         self._waiting: dict[Hashable, _Job] = {}
         self._finished = asyncio.Event()
+        self.faults: list[BaseException] = []
+        """Errors that are ours, not the user's. Each costs only the panel that it was for."""
 
     @property
     def idle(self) -> bool:
@@ -120,4 +122,5 @@ class Jobs:
         elif isinstance(error, gpuscope.GpuscopeError):
             job.failed(error)
         else:
-            raise error
+            self.faults.append(error)
+            job.failed(gpuscope.GpuscopeError(f"A bug in gpuscope, shown on exit: {error!r}"))

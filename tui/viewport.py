@@ -27,6 +27,8 @@ class Viewport:
         before, self.bounds = self.bounds, bounds
         if self.span == before or bounds.start_ns != before.start_ns:
             self.show(bounds)
+            if bounds.start_ns != before.start_ns or before.length_ns == 1:
+                self.point(bounds.start_ns + bounds.length_ns // 2)
         elif self.span.end_ns == before.end_ns:
             self.pan(bounds.end_ns - before.end_ns)
         else:

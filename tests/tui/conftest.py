@@ -87,6 +87,7 @@ def explore(monkeypatch):
                 yield user
         finally:
             app.jobs.close()
+        assert not app.jobs.faults
 
     return start
 

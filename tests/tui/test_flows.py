@@ -95,8 +95,11 @@ async def test_memory_follows_its_cursor_through_each_view(explore, trace):
         await user.press("4")
         assert "700 MiB" in user.line_with("train.py:2 (forward)")
         assert "return layer(x)" in user.line_with("▶")
-        await user.press("enter", "j")
+        await user.press("c")
+        assert "700 MiB" in user.line_with("train.py:7 (train)")
         assert "forward(weights)" in user.line_with("▶")
+        await user.press("enter", "j")
+        assert "return layer(x)" in user.line_with("▶")
         await user.press("t")
         assert "from 0.610 s, lives for 70.0 ms" in user.screen
         await user.press("t")

@@ -95,11 +95,11 @@ def _call_sites(scope: Scope) -> Section:
 
 
 def _identity(trace: Trace) -> str:
-    facts = trace.metadata.filter(key="command").collect()["value"].drop_nulls().head(1).to_list()
-    facts += trace.devices.collect()["name"].drop_nulls().unique().sort().to_list()
+    facts = trace.devices.collect()["name"].drop_nulls().unique().sort().to_list()
     if len(trace.ranks) > 1:
         facts.append(f"{len(trace.ranks):,} ranks")
-    return " · ".join(facts)
+    commands = trace.metadata.filter(key="command").collect()["value"].drop_nulls()
+    return " · ".join([*facts, *commands.head(1)])
 
 
 def _diagnostics(scope: Scope) -> list[tuple[str, str]]:
@@ -202,9 +202,10 @@ class OverviewPage(Page):
             ]
             if all(kind == "info" for kind, _ in self._found):
                 lines.insert(0, ("No loss or damage was found.", "good"))
-            if len(lines) > (room := max(2, self._health.size.height - 2)):
+            if len(lines) > (room := max(2, self.app.size.height // 8)):
                 lines[room - 1 :] = [(f"{len(lines) - room + 1} more: w lists all.", "quiet")]
-            self._health.heading = f"Trace of {identity}" if identity else "Trace"
+            self._health.styles.height = len(lines) + 1
+            self._health.heading = identity or "Trace"
             self._health.show(lines)
 
         self.fill(self._health, lambda: (scope.ask(_identity), _diagnostics(scope)), show)

@@ -24,6 +24,8 @@ from gpuscope.tui.widgets.lanes import Bucket, Buckets, Lane, Lanes
 from gpuscope.tui.widgets.plot import Chart
 
 _SURVEY_BUCKETS = 256
+_FRAME_ROWS = 6
+_CHART_ROWS = 4
 
 
 def _lanes(scope: Scope, table: str | None) -> list[Lane]:
@@ -100,7 +102,7 @@ class TimelinePage(TimePage):
         def show(lanes: list[Lane]) -> None:
             if table is None or len(lanes) > len(self._lanes.lanes):
                 self._lanes.set_lanes(lanes)
-                self._lanes.styles.height = max(len(lanes), 1)
+                self._share_height()
             if lanes and (table is None or self._lanes.notice):
                 self._indexed = table
                 self._read_lanes()
@@ -108,7 +110,6 @@ class TimelinePage(TimePage):
                 self._index(None)
 
         def fail(error: GpuscopeError) -> None:
-            self._lanes.styles.height = 2
             self._lanes.say(str(error))
             self._detail.say("")
 
@@ -119,7 +120,7 @@ class TimelinePage(TimePage):
 
         def show(found: Curves | None) -> None:
             chart.display = bool(found and found.layers)
-            self.set_class(not any(each.display for each in self._charts), "chartless")
+            self._share_height()
             if chart.display:
                 self._charted.add(chart)
                 self.fill_chart(chart, self._charts[chart], shown)
@@ -127,6 +128,17 @@ class TimelinePage(TimePage):
         self.jobs.start(
             chart, lambda: self._charts[chart](shown, shown.bounds, 1), show, lambda _: show(None)
         )
+
+    def _share_height(self) -> None:
+        """Lanes take what the charts can spare, and grow thicker where there are few."""
+        height = self.app.size.height - _FRAME_ROWS
+        charts = sum(chart.display for chart in self._charts)
+        room = max(2, height - charts * max(_CHART_ROWS, height // 6))
+        rows = len(self._lanes.lanes) * self._lanes.thickness(room)
+        self._lanes.styles.height = min(rows or 2, room)
+
+    def on_resize(self) -> None:
+        self._share_height()
 
     def read_view(self) -> None:
         self._read_lanes()

@@ -12,8 +12,8 @@ from gpuscope.reports.names import short_name
 from gpuscope.reports.section import Section
 
 GAP = 2
-_BAR = 8
-_LEAST_TEXT = 24
+_BAR = 10
+_LEAST_TEXT = 32
 _ROOMY_TEXT = 44
 _SAMPLE_ROWS = 60
 _LONGEST_NAME = 4096
@@ -83,7 +83,7 @@ def lay_out(wanted: list[Column], width: int, keep: str | None) -> list[Column]:
         columns.remove(numbers[-1])
     share = next((column for column in columns if column.name.endswith("share")), None)
     if share and spare(_ROOMY_TEXT) > _BAR:
-        share.bar = min(2 * _BAR, spare(_ROOMY_TEXT) - 1)
+        share.bar = _BAR
     text_width = next((w for w in range(width, 3, -1) if spare(w) >= 0), 3)
     for column in texts:
         column.width = min(column.width, text_width)

@@ -10,6 +10,7 @@ from rich.cells import cell_len
 from textual import events
 from textual.binding import BindingType
 
+from gpuscope.reports import text
 from gpuscope.reports.formats import fit
 from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
@@ -19,8 +20,9 @@ from gpuscope.tui.widgets import columns
 from gpuscope.tui.widgets.drawing import Line, rising
 from gpuscope.tui.widgets.plot import GUTTER, Cell, Plot
 
+THICKEST = 3
 _NAMED_COLUMNS = 3
-_KINDS = {None: "range", "annotation": "range", "operator": "op"}
+_KINDS = {None: "ranges", "annotation": "ranges", "operator": "ops"}
 
 
 class Lane(NamedTuple):
@@ -31,17 +33,25 @@ class Lane(NamedTuple):
     depth: int | None
     device: int | None
 
-    def label(self, with_device: bool) -> str:
-        gpu = f"{self.device}: " if with_device and self.device is not None else ""
+    def label(self, among: list["Lane"]) -> str:
+        """A name that tells it from the other lanes. Threads are numbered as they come."""
+        devices = {lane.device for lane in among} - {None}
+        gpu = f"{self.device}: " if len(devices) > 1 and self.device is not None else ""
+        threads = list(dict.fromkeys(lane.thread for lane in among if lane.thread is not None))
+        thread = ""
+        if len(threads) > 1 and self.thread is not None:
+            thread = f" t{threads.index(self.thread) + 1}"
         match self.table:
             case "kernels":
-                return gpu + ("kernels" if self.stream is None else f"stream {self.stream}")
+                stream = "stream" if len(f"{gpu}{self.stream}") <= 3 else "s"
+                return gpu + ("kernels" if self.stream is None else f"{stream} {self.stream}")
             case "copies":
-                return gpu + ("memset" if self.kind == "set" else f"copy {self.kind}")
+                return gpu + ("memset" if self.kind == "set" else text.printable(f"copy {self.kind}"))
+            case "ranges" if self.depth:
+                return f"depth {self.depth}"
             case "ranges":
-                kind = _KINDS.get(self.kind) or columns.cell("kind", self.kind, None)
-                return f"└ {self.depth}" if self.depth else f"{kind}s".replace("pythons", "python")
-        return "CUDA calls"
+                return text.printable(_KINDS.get(self.kind) or str(self.kind)) + thread
+        return f"calls{thread}"
 
     def describe(self) -> str:
         parts = {"GPU": self.device, "stream": self.stream, "thread": self.thread}
@@ -156,7 +166,7 @@ class Lanes(Plot, can_focus=True):
         self.post_message(self.Pointed("press", self.view.cursor_ns))
 
     def on_mouse_down(self, event: events.MouseDown) -> None:
-        self.action_move(self._first + event.y - self.current)
+        self.action_move(self._first + event.y // self.thickness(self.size.height) - self.current)
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
         if event.x < GUTTER:
@@ -166,20 +176,30 @@ class Lanes(Plot, can_focus=True):
         if event.x < GUTTER:
             self.action_move(1)
 
+    def thickness(self, height: int) -> int:
+        return max(1, min(height // max(len(self.lanes), 1), THICKEST))
+
     def draw(self, width: int, height: int) -> list[Line]:
-        first = max(min(self._first, self.current), self.current - height + 1)
-        self._first = first = max(0, min(first, len(self.lanes) - height))
-        with_device = len({lane.device for lane in self.lanes} - {None}) > 1
+        rows = self.thickness(height)
+        count = height // rows
+        first = max(min(self._first, self.current), self.current - count + 1)
+        self._first = first = max(0, min(first, len(self.lanes) - count))
         lines = []
-        for index, lane in enumerate(self.lanes[first : first + height], first):
-            above, below = index == first > 0, index == first + height - 1 < len(self.lanes) - 1
-            label = fit(lane.label(with_device), GUTTER - 2, right=True)
+        for index, lane in enumerate(self.lanes[first : first + count], first):
+            above, below = index == first > 0, index == first + count - 1 < len(self.lanes) - 1
+            label = fit(lane.label(self.lanes), GUTTER - 2, right=True)
+            labels = [""] * (rows - 1) + [("↑" if above else "↓" if below else " ") + label]
             style = pen(self.ink.accent, None, "reverse") if index == self.current else None
-            cells = list(self._cells(self.by_column(lane)))
-            lines.append(self.row(("↑" if above else "↓" if below else " ") + label, cells, style))
+            placed = self.by_column(lane)
+            for row, label in enumerate(labels):
+                cells = list(self._cells(placed, rows, rows - 1 - row))
+                lines.append(self.row(label, cells, style if label else None))
         return lines
 
-    def _cells(self, placed: list[Bucket | None]) -> Iterator[Cell]:
+    def _cells(self, placed: list[Bucket | None], rows: int, row: int) -> Iterator[Cell]:
+        """One of a lane's rows, counted from its foot."""
+        # A lane at its full height would run into the one above.
+        tallest = 1 - 1 / (8 if rows == 1 else 2 * rows)
         for _, group in groupby(placed, lambda bucket: bucket and (bucket.name, bucket.event)):
             run = list(group)
             if run[0] is None:
@@ -188,15 +208,13 @@ class Lanes(Plot, can_focus=True):
             name = run[0].name
             wanted = self.sought.lower() in name.lower()
             color = self.ink.hue(name) if wanted else self.ink.rule
-            if len(run) < _NAMED_COLUMNS:
-                # A full block would run into the lane above.
-                yield from (
-                    (rising(max(b.share, 0.01) * 7 / 8, 1, 0), pen(color)) for b in run if b
-                )
+            if len(run) < _NAMED_COLUMNS or 0 < row == rows - 1:
+                for bucket in filter(None, run):
+                    share = bucket.share if len(run) < _NAMED_COLUMNS else 1
+                    yield rising(max(share, 0.01) * tallest, rows, row), pen(color)
                 continue
             style = pen(color, None, "reverse bold" if wanted and self.sought else "reverse")
-            label = "▏" + fit(_label(name), len(run) - 1)
-            glyphs = [glyph for glyph in label if cell_len(glyph)]
-            for glyph in glyphs:
-                yield from [(glyph, style), ("", style)][: cell_len(glyph)]
-            yield from [(" ", style)] * (len(run) - sum(map(cell_len, glyphs)))
+            words = text.duration(run[0].event.length_ns) if rows > 2 and not row else _label(name)
+            glyphs = [glyph for glyph in "▏" + fit(words, len(run) - 1) if cell_len(glyph)]
+            cells = [(part, style) for glyph in glyphs for part in (glyph, "")[: cell_len(glyph)]]
+            yield from (cells + [(" ", style)] * len(run))[: len(run)]

@@ -62,12 +62,16 @@ class Plot(Drawing):
             glyph, own = cells[column]
             cells[column] = glyph, pen(on=ink.chosen) + own
         glyph, own = cells[self.cursor_column]
-        if glyph == " " and not (own and own.reverse):
-            cells[self.cursor_column] = "│", (own or Style()) + pen(ink.text)
-        elif ink.colored:
-            cells[self.cursor_column] = glyph, (own or Style()) + pen(ink.text)
+        own = own or Style()
+        if glyph == " " and not own.reverse:
+            cursor = "│", own + pen(ink.text)
+        elif not ink.colored:
+            cursor = "┃", own
+        elif glyph == "█":
+            cursor = "│", pen(ink.text) + Style(bgcolor=own.color, bold=True)
         else:
-            cells[self.cursor_column] = "┃", None
+            cursor = glyph, own + pen(ink.text)
+        cells[self.cursor_column] = cursor
         return [
             Segment(fit(label, GUTTER - 1, right=True), style or ink.dim),
             Segment(" "),
@@ -192,9 +196,8 @@ class Chart(Plot):
         if self._area[0] != state:
             self._area = state, area(self.curves, self.view, self.columns, height, self.ink)
         top, rows = self._area[1]
-        labels = (
-            {0: top, height // 2: top * (height - height // 2) / height} if height > 3 else {0: top}
-        )
+        marked = (0, height // 2) if height >= 8 else (0,)
+        labels = {y: top * (height - y) / height for y in marked}
         return [
             self.row(self.curves.unit(labels[y]) if y in labels else "", list(cells))
             for y, cells in enumerate(rows)

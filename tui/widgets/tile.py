@@ -66,6 +66,7 @@ class Tile(Drawing, can_focus=True):
         details = [*headline.details, "", ""][:2]
         lines += [[Segment(f" {cut(detail, width - 2)}", ink.dim)] for detail in details]
         if self._curves and self._curves.layers and height > len(lines):
+            lines += [[]] * (height > 8)
             _, rows = area(self._curves, self._view, width - 2, height - len(lines), ink)
             lines += [[Segment(" "), *joined(cells)] for cells in rows]
         return lines

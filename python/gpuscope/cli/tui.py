@@ -44,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
             error = app.run()
         finally:
             app.jobs.close()
+    if app.jobs.faults:
+        raise app.jobs.faults[0]
     if error:
         raise error
     return app.return_code or 0

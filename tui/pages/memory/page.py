@@ -27,7 +27,6 @@ from gpuscope.tui.widgets.plot import Chart
 from gpuscope.tui.widgets.table import Table
 from gpuscope.tui.widgets.views import Views
 
-_GROUPINGS = (None, "kind", "range")
 _NO_BLOCKS = "No block is known to be live here."
 _NO_SEGMENTS = "No segment is known here. The map needs a pool's addresses, as `record` gives."
 
@@ -77,7 +76,7 @@ class MemoryPage(TimePage):
     HINTS: ClassVar = {
         "h l": "time",
         "j k": "row",
-        "⏎": "callers",
+        "⏎": "unfold",
         "t": "view",
         "p": "peak",
         "c": "group",
@@ -86,7 +85,7 @@ class MemoryPage(TimePage):
     BINDINGS: ClassVar[list[BindingType]] = [
         key("p", "peak", "Go to the peak"),
         key("o", "failure", "Go to the failed allocation"),
-        key("c", "group", "Group call sites by kind, by range, or by neither"),
+        key("c", "group", "Group by call site, whole stack, kind or range"),
     ]
 
     def __init__(self, jobs: Jobs) -> None:
@@ -162,7 +161,7 @@ class MemoryPage(TimePage):
         self._read_instant()
 
     def action_group(self) -> None:
-        self._grouping = (self._grouping + 1) % len(_GROUPINGS)
+        self._grouping = (self._grouping + 1) % len(tree.GROUPINGS)
         self._views.turn_to("Call sites")
         self._read_view_below()
 
@@ -202,7 +201,9 @@ class MemoryPage(TimePage):
     def _read_view_below(self) -> None:
         if not self._found:
             return
-        scope, time_ns, first = self._found.scope, self._time_ns, _GROUPINGS[self._grouping]
+        scope, time_ns, grouping = self._found.scope, self._time_ns, tree.GROUPINGS[self._grouping]
+        self._views.tabs.caption = f"by {grouping}" * (self._views.current == "Call sites")
+        self._views.tabs.redraw()
         match self._views.widget:
             case self._lifetimes:
                 self.fill(
@@ -223,7 +224,7 @@ class MemoryPage(TimePage):
             case _:
                 self.fill(
                     self._sites,
-                    lambda: tree.build(scope.trace, _live(scope, time_ns), first),
+                    lambda: tree.build(scope.trace, _live(scope, time_ns), grouping),
                     self._show_tree,
                 )
 

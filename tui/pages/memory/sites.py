@@ -20,7 +20,7 @@ _DEEPEST_INDENT = 10
 
 
 class Sites(Listing):
-    BINDINGS: ClassVar[list[BindingType]] = [key("enter", "choose", "Show or hide a row's callers")]
+    BINDINGS: ClassVar[list[BindingType]] = [key("enter", "choose", "Show or hide what the row called")]
 
     def __init__(self) -> None:
         super().__init__(id="sites")
@@ -51,7 +51,7 @@ class Sites(Listing):
     def action_choose(self) -> None:
         if (node := self.node) and node.children:
             self._opened ^= {node.path}
-            # A frame with one caller holds no choice, so open on to where there is one.
+            # A frame with one callee holds no choice, so open on to where there is one.
             while node.path in self._opened and len(node.children) == 1:
                 node = node.children[0]
                 self._opened.add(node.path)

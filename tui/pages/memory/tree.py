@@ -1,8 +1,8 @@
-"""Live blocks as a tree: each call site, and under it the frames that called it."""
+"""Live blocks as a tree: each call site, and under it the frames that it called."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +13,10 @@ from gpuscope import Trace
 from gpuscope.tui.answers import NO_STACK
 
 _PLACE = re.compile(r"(?P<file>.+?):(?P<line>\d{1,9})(?: \(.*\))?", re.DOTALL)
-_INSTALLED = re.compile(r"(site|dist)-packages[/\\]|/lib(64)?/python3|(^|/)torch/|^<frozen ")
+# Frames that only pass a call on.
+_PLUMBING = r"^((_wrapped)?_call_impl|decorate_\w+|wrapper|inner|_run_(code|module_as_main))$"
+
+GROUPINGS = ("call site", "stack", "kind", "range")
 
 
 class Holding(NamedTuple):
@@ -62,8 +65,9 @@ def place(frame: str) -> tuple[str, int] | None:
 
 
 def _stacks(trace: Trace, live: pl.DataFrame) -> dict[int, list[str]]:
-    """The frames that have source in each of the blocks' stacks, innermost first."""
-    function = pl.format(" ({})", "function").fill_null("")
+    """The frames that have source in each of the blocks' stacks, outermost first."""
+    frame = pl.format("{}:{}{}", "file", "line", pl.format(" ({})", "function").fill_null(""))
+    telling = ~pl.col("function").str.contains(_PLUMBING).fill_null(False)
     frames = (
         trace.stacks.filter(
             pl.col("rank").is_in(live["rank"].unique().implode()),
@@ -72,34 +76,28 @@ def _stacks(trace: Trace, live: pl.DataFrame) -> dict[int, list[str]]:
             pl.col("line") > 0,
         )
         .collect()
-        .sort("depth")
+        .filter(telling | frame.is_in(live["call_site"].unique().implode()))
+        .sort("depth", descending=True)
         .group_by("stack")
-        .agg(pl.format("{}:{}{}", "file", "line", function))
+        .agg(frame)
     )
     return dict(frames.rows())
 
 
-def _callers(call_site: str, frames: Sequence[str]) -> list[str]:
-    """What lies outside a call site. Between frames of the user's own, libraries are left out."""
-    if call_site not in frames:
-        return []
-    outside = frames[frames.index(call_site) + 1 :]
-    if _INSTALLED.search(call_site):
-        return list(outside)
-    return [frame for frame in outside if not _INSTALLED.search(frame)]
-
-
-def build(trace: Trace, live: pl.DataFrame, first: str | None) -> Node:
-    """The tree of rows of `memory_at`, under a first level from the column `first`, if given."""
+def build(trace: Trace, live: pl.DataFrame, grouping: str) -> Node:
+    """The tree of some rows of `memory_at`, whose first level is one of `GROUPINGS`."""
     stacks = _stacks(trace, live)
-    group = pl.col(first).fill_null(f"(no {first})") if first else pl.lit(None, pl.String)
-    totals = (
-        live.with_columns(group=group)
-        .group_by("group", pl.col("call_site").fill_null(NO_STACK), "stack")
-        .agg(pl.sum("size_bytes"), pl.len())
+    totals = live.group_by("kind", "range", pl.col("call_site").fill_null(NO_STACK), "stack").agg(
+        pl.sum("size_bytes"), blocks=pl.len()
     )
     holdings = []
-    for name, call_site, stack, size_bytes, blocks in totals.rows():
-        frames = call_site, *_callers(call_site, stacks.get(stack, ()))
-        holdings.append(Holding((name, *frames) if first else frames, size_bytes, blocks))
+    for row in totals.iter_rows(named=True):
+        call_site, stack = row["call_site"], stacks.get(row["stack"], [])
+        if call_site not in stack:
+            stack = [*stack, call_site]
+        if grouping != "stack":
+            stack = stack[len(stack) - 1 - stack[::-1].index(call_site) :]
+        if grouping in ("kind", "range"):
+            stack = [row[grouping] or f"(no {grouping})", *stack]
+        holdings.append(Holding(tuple(stack), row["size_bytes"], row["blocks"]))
     return Node((), holdings)
