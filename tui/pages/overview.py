@@ -162,6 +162,7 @@ class OverviewPage(Page):
         scope, tile = self.scope, self._tiles[title]
 
         def show(found: Headline) -> None:
+            first = tile.notice is not None
             tile.show(found)
             self._check_health()
             self.jobs.start(
@@ -170,7 +171,8 @@ class OverviewPage(Page):
                 lambda drawn: tile.show_curves(drawn, scope.bounds),
                 lambda _: None,
             )
-            if found.alarming and self.screen.focused is self._tiles["Timeline"]:
+            untouched = not (self._kernels.cursor or self._sites.cursor)
+            if found.alarming and untouched and self.display and first:
                 self.screen.set_focus(tile)
 
         self.fill(tile, lambda: headline(scope), show)
