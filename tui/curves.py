@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 import polars as pl
@@ -53,11 +53,6 @@ class Curves:
     layers: list[Curve]
     unit: Callable[[float], str]
     least_top: float = 0
-    """The scale is the same at every zoom, so that an idle stretch looks idle."""
-
-    @classmethod
-    def to_scale(cls, layers: list[Curve], unit: Callable[[float], str]) -> "Curves":
-        return cls(layers, unit, max((max(curve.values) for curve in layers), default=0))
 
 
 def _curves(
@@ -85,25 +80,25 @@ def _memory(trace: Trace, span: Span, buckets: int) -> Curves:
         "driver_bytes": ("driver", "memory_far"),
     }
     layers = _curves(trace.memory_timeline(buckets=buckets), columns, span, buckets)
-    return Curves.to_scale(layers, lambda size: text.size(round(size)))
+    return Curves(layers, lambda size: text.size(round(size)))
 
 
 def _power(trace: Trace, span: Span, buckets: int) -> Curves:
     columns = {"mean_power_w": ("mean", "energy"), "max_power_w": ("highest", "energy_behind")}
-    layers = _curves(trace.power_timeline(buckets=buckets), columns, span, buckets)
-    return Curves.to_scale(layers, text.power)
+    return Curves(
+        _curves(trace.power_timeline(buckets=buckets), columns, span, buckets), text.power
+    )
 
 
 def _at_zoom(
     read: Callable[[Trace, Span, int], Curves], scope: Scope, span: Span, columns: int
 ) -> Curves:
-    whole = scope.ask(read, scope.bounds, _FINE_BUCKETS)
     if span.length_ns * _FINE_BUCKETS < 2 * columns * scope.bounds.length_ns:
         narrow = scope.trace.select(start_ns=span.start_ns, end_ns=span.end_ns)
         # A span before the first reading has none, though the run has.
         with suppress(MissingDataError):
-            return replace(read(narrow, span, 4 * columns), least_top=whole.least_top)
-    return whole
+            return read(narrow, span, 4 * columns)
+    return scope.ask(read, scope.bounds, _FINE_BUCKETS)
 
 
 def memory(scope: Scope, span: Span, columns: int) -> Curves:

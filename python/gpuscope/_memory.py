@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from gpuscope._cache import cached
 from gpuscope._core import memory as core
 from gpuscope._lazy import Request, lazy_frame
 from gpuscope._tables import Tables
@@ -51,6 +52,12 @@ class MemoryAnalyses(Tables):
     `layer` for another. Where they take a `time_ns`, the default is each device's peak.
     """
 
+    @property
+    def origin_ns(self) -> int | None:
+        """The first time in the files, whatever is selected. Commands count times from it."""
+        return core.origin(self._handle)
+
+    @cached
     def memory_summary(self, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each rank and device: peak and final requested, allocated and reserved bytes.
 
@@ -58,10 +65,12 @@ class MemoryAnalyses(Tables):
         """
         return self._frame(core.summary(self._handle, layer))
 
+    @cached
     def memory_timeline(self, buckets: int = 200, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each rank, device and span of time, with the highest levels in that span."""
         return self._frame(core.timeline(self._handle, _whole("buckets", buckets), layer))
 
+    @cached
     def fragmentation(self, buckets: int = 200, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each rank, device and span of time, with the waste at its end, `time_ns`.
 
@@ -77,6 +86,7 @@ class MemoryAnalyses(Tables):
         core.liveness(self._handle, [], layer)  # Any error comes now, and not from a query.
 
         def source(request: Request) -> Iterator[pl.DataFrame]:
+            frames: Iterator[pl.DataFrame]
             frames = map(pl.DataFrame, core.liveness(self._handle, request.columns, layer))
             if "call_site" in request.columns:
                 names = pl.DataFrame(core.call_sites(self._handle)).to_series()
@@ -86,10 +96,12 @@ class MemoryAnalyses(Tables):
 
         return lazy_frame(_LIVENESS, source)
 
+    @cached
     def memory_at(self, time_ns: int | None = None, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each live allocation, largest first, with its call site, range and kind."""
         return self._frame(core.memory_at(self._handle, _optional("time_ns", time_ns), layer))
 
+    @cached
     def memory_ledger(
         self, time_ns: int | None = None, *, layer: str | None = None
     ) -> pl.DataFrame:
@@ -99,6 +111,7 @@ class MemoryAnalyses(Tables):
         """
         return self._frame(core.ledger(self._handle, _optional("time_ns", time_ns), layer))
 
+    @cached
     def memory_map(self, time_ns: int | None = None, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each block and each gap in a pool's segments, in order of address.
 
@@ -111,10 +124,12 @@ class MemoryAnalyses(Tables):
         core.by_range(self._handle, layer)  # Any error comes now, and not from a query.
         return self._lazy(_BY_RANGE, lambda _: core.by_range(self._handle, layer))
 
+    @cached
     def memory_growth(self, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each call site whose live bytes climb as the run goes on."""
         return self._frame(core.growth(self._handle, layer))
 
+    @cached
     def replay(
         self,
         settings: str | None = "",
@@ -132,6 +147,7 @@ class MemoryAnalyses(Tables):
         capacity = _optional("capacity_bytes", capacity_bytes)
         return self._frame(core.replay(self._handle, settings, capacity, layer))
 
+    @cached
     def memory_advice(
         self, capacity_bytes: int | None = None, *, layer: str | None = None
     ) -> pl.DataFrame:
@@ -139,6 +155,7 @@ class MemoryAnalyses(Tables):
         capacity = _optional("capacity_bytes", capacity_bytes)
         return self._frame(core.advise(self._handle, capacity, layer))
 
+    @cached
     def explain_oom(
         self, capacity_bytes: int | None = None, *, layer: str | None = None
     ) -> pl.DataFrame:
@@ -150,6 +167,7 @@ class MemoryAnalyses(Tables):
         capacity = _optional("capacity_bytes", capacity_bytes)
         return self._frame(core.explain_oom(self._handle, capacity, layer))
 
+    @cached
     def _range_memory(self) -> pl.DataFrame:
         """The memory columns of `range_summary`, by name."""
         return self._frame(core.by_range_name(self._handle))

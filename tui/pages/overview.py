@@ -162,7 +162,6 @@ class OverviewPage(Page):
         scope, tile = self.scope, self._tiles[title]
 
         def show(found: Headline) -> None:
-            first = tile.notice is not None
             tile.show(found)
             self._check_health()
             self.jobs.start(
@@ -171,8 +170,7 @@ class OverviewPage(Page):
                 lambda drawn: tile.show_curves(drawn, scope.bounds),
                 lambda _: None,
             )
-            untouched = not (self._kernels.cursor or self._sites.cursor)
-            if found.alarming and untouched and self.display and first:
+            if found.alarming and self.screen.focused is self._tiles["Timeline"]:
                 self.screen.set_focus(tile)
 
         self.fill(tile, lambda: headline(scope), show)

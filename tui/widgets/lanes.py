@@ -1,13 +1,12 @@
 """Streams, copies, ranges and calls as lanes of events."""
 
-import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
 from typing import ClassVar, NamedTuple
 
 import polars as pl
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from textual import events
 from textual.binding import BindingType
 
@@ -23,7 +22,6 @@ from gpuscope.tui.widgets.plot import GUTTER, Cell, Plot
 
 THICKEST = 3
 _NAMED_COLUMNS = 3
-_SHARED = re.compile(r"^(\w+::)+(evaluate_function: )?")
 _KINDS = {None: "ranges", "annotation": "ranges", "operator": "ops"}
 
 
@@ -48,9 +46,7 @@ class Lane(NamedTuple):
                 stream = "stream" if len(f"{gpu}{self.stream}") <= 3 else "s"
                 return gpu + ("kernels" if self.stream is None else f"{stream} {self.stream}")
             case "copies":
-                return gpu + (
-                    "memset" if self.kind == "set" else text.printable(f"copy {self.kind}")
-                )
+                return gpu + ("memset" if self.kind == "set" else text.printable(f"copy {self.kind}"))
             case "ranges" if self.depth:
                 return f"depth {self.depth}"
             case "ranges":
@@ -103,8 +99,7 @@ class Buckets:
 
 @lru_cache(maxsize=4096)
 def _label(name: str) -> str:
-    """A block is narrow, so its name begins after what all operators share."""
-    return _SHARED.sub("", columns.cell("name", name, None)) or "::"
+    return columns.cell("name", name, None)
 
 
 class Lanes(Plot, can_focus=True):
@@ -219,10 +214,7 @@ class Lanes(Plot, can_focus=True):
                     yield rising(max(share, 0.01) * tallest, rows, row), pen(color)
                 continue
             style = pen(color, None, "reverse bold" if wanted and self.sought else "reverse")
-            words = _label(name)
-            if rows > 2 and not row:
-                length = text.duration(run[0].event.length_ns)
-                words = length if len(length) < len(run) else ""
-            glyphs = [glyph for glyph in set_cell_size(f"▏{words}", len(run)) if cell_len(glyph)]
+            words = text.duration(run[0].event.length_ns) if rows > 2 and not row else _label(name)
+            glyphs = [glyph for glyph in "▏" + fit(words, len(run) - 1) if cell_len(glyph)]
             cells = [(part, style) for glyph in glyphs for part in (glyph, "")[: cell_len(glyph)]]
             yield from (cells + [(" ", style)] * len(run))[: len(run)]

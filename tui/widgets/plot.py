@@ -68,8 +68,7 @@ class Plot(Drawing):
         elif not ink.colored:
             cursor = "┃", own
         elif glyph == "█":
-            bright = own.color and sum(own.color.get_truecolor()) > 3 * 128
-            cursor = "┃", pen("#000000" if bright else "#ffffff") + Style(bgcolor=own.color)
+            cursor = "│", pen(ink.text) + Style(bgcolor=own.color, bold=True)
         else:
             cursor = glyph, own + pen(ink.text)
         cells[self.cursor_column] = cursor

@@ -11,7 +11,7 @@ from textual.binding import BindingType
 from gpuscope.reports import text
 from gpuscope.reports.formats import fit
 from gpuscope.reports.section import Section
-from gpuscope.tui.dialogs import Prompt, Sheet, fields
+from gpuscope.tui.dialogs import Prompt, Sheet
 from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
 from gpuscope.tui.widgets import columns
@@ -58,12 +58,15 @@ class Table(Listing):
         return self.frame.row(self.cursor, named=True) if known else None
 
     def show(self, section: Section) -> None:
-        """Show a section. A newer version of it keeps the order, the filter and the cursor."""
+        """Show a section. A newer version of the same one keeps its order, filter and cursor."""
+        same = section.key == self.section.key
+        if not same:
+            self._sorted_by, self._words = None, ""
         self.section, self._wanted = section, columns.measure(section)
         if all(column.name != self._sorted_by for column in self._wanted):
             self._sorted_by = None
         self.notice = (" ".join(section.notes) or "None.") if section.frame.is_empty() else None
-        self._arrange(keep_row=True)
+        self._arrange(keep_row=same)
 
     def point_at(self, column: str, value: object) -> bool:
         """Move to the first row that has this value, if any has."""
@@ -126,8 +129,10 @@ class Table(Listing):
 
     async def action_inspect(self) -> None:
         if row := self.row:
-            terms = fields(row, self.section.origin_ns) + [("", n) for n in self.section.notes]
-            await self.app.push_screen(Sheet({self.section.title: terms}))
+            origin_ns = self.section.origin_ns
+            fields = [(name, text.cell(name, value, origin_ns)) for name, value in row.items()]
+            notes = [("", note) for note in self.section.notes]
+            await self.app.push_screen(Sheet({self.section.title: fields + notes}))
 
     def action_copy(self) -> None:
         if name := next((v for v in (self.row or {}).values() if isinstance(v, str)), None):

@@ -65,8 +65,6 @@ class Ledger(Drawing):
             if width_of(legend[-1] + entry) > width:
                 legend.append([])
             legend[-1] += entry
-        if height != 1 + len(legend):
-            self.styles.height = 2 + len(legend)
         return [stack, *legend]
 
 

@@ -20,9 +20,7 @@ _DEEPEST_INDENT = 10
 
 
 class Sites(Listing):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("enter", "choose", "Show or hide what the row called")
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [key("enter", "choose", "Show or hide what the row called")]
 
     def __init__(self) -> None:
         super().__init__(id="sites")
@@ -91,10 +89,6 @@ class Source(Drawing):
         self._excerpt = excerpt
         self.say(None)
 
-    def say(self, notice: str | None) -> None:
-        self.set_class(notice is not None, "absent")
-        super().say(notice)
-
     def draw(self, width: int, height: int) -> list[Line]:
         if (excerpt := self._excerpt) is None:
             return []
@@ -106,8 +100,7 @@ class Source(Drawing):
         indent = min((len(line) - len(line.lstrip()) for line in plain), default=0)
         digits = len(str(excerpt.first_line + first + height))
         path = text.printable(str(excerpt.path))
-        path = path if len(path) < width - 4 else f"…{path[5 - width :]}"
-        lines = [[Segment(f" {path} ", ink.dim), Segment("─" * width, pen(ink.rule))]]
+        lines = [[Segment(f" {path if len(path) < width else '…' + path[2 - width :]}", ink.dim)]]
         for number, code in enumerate(shown, excerpt.first_line + first):
             here = number == excerpt.line
             line = [

@@ -40,8 +40,8 @@ struct Floors<'a> {
     survey: &'a Survey,
     sites: &'a Sites,
     holdings: HashMap<Option<u32>, Holding>,
-    /// Allocations inside the window so far, once the walk is in it.
-    seen: Option<i64>,
+    /// Allocations inside the window so far.
+    seen: i64,
     /// When each part began.
     starts: Vec<i64>,
 }
@@ -57,14 +57,12 @@ impl Observer for Floors<'_> {
         if space.index != self.survey.index {
             return;
         }
-        if let Some(seen) = &mut self.seen {
-            let part = self.starts.len();
-            if part < PARTS && *seen * PARTS as i64 >= part as i64 * self.survey.allocations {
-                self.starts.push(block.start_ns);
-                self.holdings.values_mut().for_each(|site| site.floors[part] = site.bytes);
-            }
-            *seen += 1;
+        let part = self.starts.len();
+        if part < PARTS && self.seen * PARTS as i64 >= part as i64 * self.survey.allocations {
+            self.starts.push(block.start_ns);
+            self.holdings.values_mut().for_each(|site| site.floors[part] = site.bytes);
         }
+        self.seen += 1;
         self.holding(block).bytes += block.size;
     }
 
@@ -73,7 +71,7 @@ impl Observer for Floors<'_> {
             return;
         }
         // What is freed after the last allocation is the program tidying up, leaks included.
-        let running = self.seen.is_some_and(|seen| seen < self.survey.allocations);
+        let running = self.seen < self.survey.allocations;
         let part = self.starts.len().checked_sub(1).filter(|_| running);
         let site = self.holding(block);
         site.bytes -= block.size;
@@ -88,10 +86,11 @@ pub fn growth(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
     let sites = Sites::of(trace)?;
     let of_space = |survey: &Survey| {
         let (holdings, starts) = Default::default();
-        let mut floors = Floors { survey, sites: &sites, holdings, seen: None, starts };
-        let mut walk = Walk::new(trace, survey.place.rank, &[col::stack]);
-        walk.enter_window(&mut floors)?;
-        floors.seen = Some(0);
+        let mut floors = Floors { survey, sites: &sites, holdings, seen: 0, starts };
+        let mut walk = Walk::in_window(trace, survey.place.rank, &[col::stack])?;
+        for block in walk.spaces().get(survey.index).map(Space::blocks).unwrap_or_default() {
+            floors.holding(&block).bytes += block.size;
+        }
         walk.run(Moment::END, &mut floors)?;
         let Some(&last_ns) = floors.starts.get(PARTS - 1) else { return Ok(Vec::new()) };
         // The first part takes in the program's start, so the rate is that of the others.

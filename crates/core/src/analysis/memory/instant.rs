@@ -33,8 +33,8 @@ fn each_at<T: Send>(
 ) -> Result<Vec<(Survey, i64, T)>> {
     let visit = |survey: Survey| {
         let (rank, at) = (survey.place.rank, moment(trace, &survey, time_ns)?);
-        let mut walk = Walk::new(trace, rank, &[col::stream, col::stack]);
-        let mut gauge = Gauge::new(trace, rank)?;
+        let mut walk = Walk::near(trace, rank, &[col::stream, col::stack], at);
+        let mut gauge = Gauge::new(trace, &walk)?;
         gauge.run(&mut walk, at, &mut ())?;
         let found = walk.spaces().get(survey.index).map(|space| read(&gauge, &walk, space));
         Ok(found.map(|found| (survey, at.time_ns, found)))

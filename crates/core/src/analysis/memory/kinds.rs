@@ -88,11 +88,19 @@ impl Phases {
     }
 
     /// The kind of a block that `phase` made, and that is live at the instant.
-    pub fn kind(&self, phase: Phase, start_ns: i64, end_ns: Option<i64>) -> &'static str {
+    pub fn kind(
+        &self,
+        phase: Option<Phase>,
+        start_ns: i64,
+        end_ns: Option<i64>,
+    ) -> Option<&'static str> {
         let end = end_ns.unwrap_or(i64::MAX);
         let outlives = |seen: Sightings| {
             seen.before.is_some_and(|t| t > start_ns) || seen.after.is_some_and(|t| t <= end)
         };
+        // What a backward pass finds in place and frees on its way was saved for it.
+        let saved = outlives(self.backward) && end <= self.backward_end_ns;
+        let phase = phase.or(saved.then_some(Phase::Forward))?;
         let lasting = match phase {
             Phase::Setup | Phase::OptimizerSetup => true,
             Phase::Optimizer => end_ns.is_none() || outlives(self.forward),
@@ -103,12 +111,12 @@ impl Phases {
                 outlives(self.optimizer) || outlives(self.forward) || unseen_step
             }
         };
-        match phase {
+        Some(match phase {
             _ if !lasting => "temporaries",
             Phase::Setup => "parameters",
             Phase::Optimizer | Phase::OptimizerSetup => "optimizer_state",
             Phase::Forward => "activations",
             Phase::Backward => "gradients",
-        }
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! The blocks that are live at an instant, with who made each, in which range and for what.
 
 use foldhash::HashMap;
-use gpuscope_format::schema::memory_events::col;
+
 use gpuscope_format::schema::ranges;
 use gpuscope_format::{Cell, NULL, StrId, word};
 use rayon::prelude::*;
@@ -9,10 +9,10 @@ use rayon::prelude::*;
 use super::instant::moment;
 use super::kinds::{Phase, Phases};
 use super::sites::Sites;
-use super::state::{Block, Moment, Observer, Space, Walk};
+use super::state::{BLOCK_COLUMNS, Block, History, Moment, Observer, Space, Walk};
 use super::summary::{Survey, survey};
 use super::{Place, placed};
-use crate::{ByName, Frame, Result, Trace};
+use crate::{ByName, Frame, Result, Trace, Window};
 
 struct Live {
     place: Place,
@@ -74,7 +74,8 @@ impl Observer for Watch<'_> {
 
 fn live_in(trace: &Trace, survey: &Survey, sites: &Sites, at: Moment) -> Result<Vec<Live>> {
     let place = survey.place;
-    let mut walk = Walk::new(trace, place.rank, &[col::stream, col::stack, col::thread]);
+    let mut walk = Walk::near(trace, place.rank, &BLOCK_COLUMNS, at);
+    let from_ns = walk.now().time_ns;
     let mut watch = Watch {
         survey,
         sites,
@@ -85,30 +86,74 @@ fn live_in(trace: &Trace, survey: &Survey, sites: &Sites, at: Moment) -> Result<
     };
     walk.run(at, &mut watch)?;
     let Some(space) = walk.spaces().get(survey.index) else { return Ok(Vec::new()) };
+    let blocks = space.blocks();
+    let stacked = blocks.iter().filter(|block| block.stack != NULL).map(|block| block.start_ns);
+    watch.stacks_from_ns = stacked.fold(watch.stacks_from_ns, i64::min);
     let live = |block: Block| {
         let (requested, phase) = (space.request_of(&block), watch.phase(&block));
         Live { place, block, requested, end_ns: None, phase, kind: None, range: None }
     };
-    watch.live = space.blocks().into_iter().filter(|block| !block.pending).map(live).collect();
+    watch.live = blocks.into_iter().filter(|block| !block.pending).map(live).collect();
     watch.live.sort_by_key(|live| live.block.start_ns);
     watch.open = watch.live.iter().enumerate().map(|(at, live)| (live.block.slot, at)).collect();
-    walk.run(Moment::END, &mut watch)?;
+    let to_ns = follow(trace, walk, &mut watch)?;
 
     let Watch { mut live, mut phases, .. } = watch;
-    place_in_ranges(trace, place.rank, &mut live, &mut phases)?;
+    let nearby = Window { start_ns: from_ns, end_ns: to_ns.saturating_add(1) };
+    place_in_ranges(trace, place.rank, nearby, &mut live, &mut phases)?;
     for live in &mut live {
-        live.kind = live.phase.map(|phase| phases.kind(phase, live.block.start_ns, live.end_ns));
+        live.kind = phases.kind(live.phase, live.block.start_ns, live.end_ns);
     }
     live.sort_by_key(|live| std::cmp::Reverse(live.block.size));
     Ok(live)
 }
 
+/// Goes on from the instant: for a stretch in full, to see the phases that follow, and then only
+/// between the checkpoints where a block of the instant ends. Returns where that stretch ended.
+fn follow(trace: &Trace, mut walk: Walk, watch: &mut Watch) -> Result<i64> {
+    let history = History::known(trace, walk.rank);
+    let later = history.as_ref().map_or(&[][..], |history| {
+        let inside = history.count_before(Moment::before(trace.window().end_ns));
+        history.checkpoints.get(history.count_before(walk.now()) + 1..inside).unwrap_or_default()
+    });
+    let end = |at: usize| later.get(at).map_or(Moment::END, |point| point.moment);
+    walk.run(end(0), watch)?;
+    let phases = watch.phases.clone();
+    for (at, from) in later.iter().enumerate() {
+        let next = later.get(at + 1).map(|next| &next.spaces()[watch.survey.index]);
+        let mut open = watch.open.values().map(|&position| &watch.live[position].block);
+        if open.any(|block| next.is_none_or(|next| !next.still_has(block))) {
+            Walk::new(trace, walk.rank, &[], Some(from)).run(end(at + 1), watch)?;
+        }
+    }
+    watch.phases = phases;
+    Ok(end(0).time_ns)
+}
+
+/// The spans of time that hold `nearby` and the start of every block, with long gaps left out.
+fn spans(trace: &Trace, nearby: Window, live: &[Live]) -> Vec<Window> {
+    let gap = trace.whole().span().map_or(0, |(first, last)| (last - first) / 16);
+    let older = &live[..live.partition_point(|live| live.block.start_ns < nearby.start_ns)];
+    let groups = older.chunk_by(|a, b| b.block.start_ns - a.block.start_ns <= gap);
+    let span = |group: &[Live]| Window {
+        start_ns: group[0].block.start_ns,
+        end_ns: group[group.len() - 1].block.start_ns + 1,
+    };
+    groups.map(span).chain([nearby.intersect(trace.window().with_history())]).collect()
+}
+
 /// Finds the range that each block began in. `live` is in order of start.
-fn place_in_ranges(trace: &Trace, rank: i64, live: &mut [Live], phases: &mut Phases) -> Result<()> {
+fn place_in_ranges(
+    trace: &Trace,
+    rank: i64,
+    nearby: Window,
+    live: &mut [Live],
+    phases: &mut Phases,
+) -> Result<()> {
     let mut phase_of = ByName::default();
     let mut from_ranges = vec![None; live.len()];
-    let scan = trace.scan_all(ranges::TABLE).window(trace.window().with_history());
-    for batch in scan.rank(rank).batches() {
+    let batches = |span| trace.scan_all(ranges::TABLE).rank(rank).window(span).batches();
+    for batch in spans(trace, nearby, live).into_iter().flat_map(batches) {
         for range in batch?.records::<ranges::Row>() {
             let phase =
                 *phase_of.get_or(range.name, || Phase::of_range(trace.strings().get(range.name)));

@@ -8,7 +8,7 @@ use gpuscope_format::{Cell, Kind, NULL, StrId};
 use super::choose;
 use super::sites::Sites;
 use super::state::{Block, Moment, Observer, Space, Walk};
-use crate::{Frame, Result, Trace, Values, Window};
+use crate::{Frame, Result, Selection, Trace, Values};
 
 /// Blocks come out as they are freed, and last those that never are. It covers every layer
 /// unless one is named. `call_site` is a row of [`super::call_sites`].
@@ -22,7 +22,7 @@ pub struct Liveness {
 
 /// The columns of the next frame. Each of the later ones is `None` unless it is wanted.
 struct Ended {
-    window: Window,
+    selection: Selection,
     layer: Option<StrId>,
     address: Vec<i64>,
     size: Vec<i64>,
@@ -40,8 +40,11 @@ struct Ended {
 impl Observer for Ended {
     #[inline(always)]
     fn freed(&mut self, space: &Space, block: &Block, end_ns: i64) {
-        let outside = end_ns != NULL && !self.window.overlaps(block.start_ns, end_ns);
-        if outside || self.layer.is_some_and(|layer| layer != space.layer) {
+        let outside = end_ns != NULL && !self.selection.window.overlaps(block.start_ns, end_ns);
+        if outside
+            || !space.is_in(&self.selection)
+            || self.layer.is_some_and(|layer| layer != space.layer)
+        {
             return;
         }
         self.address.push(block.address);
@@ -65,7 +68,7 @@ impl Liveness {
         let column = |name| wanted(name).then(Vec::new);
         let sites = wanted("call_site").then(|| Sites::of(trace)).transpose()?;
         let ended = Ended {
-            window: trace.window(),
+            selection: trace.selection().clone(),
             layer: choose(trace, layer)?,
             address: Vec::new(),
             size: Vec::new(),
@@ -121,7 +124,7 @@ impl Liveness {
                     let stream = self.ended.stream.as_ref().map(|_| col::stream);
                     let stack = self.ended.stack.as_ref().map(|_| col::stack);
                     let more: Vec<_> = stream.into_iter().chain(stack).collect();
-                    self.walk.insert(Walk::new(&self.trace, rank, &more))
+                    self.walk.insert(Walk::in_window(&self.trace, rank, &more)?)
                 }
             };
             let rank = walk.rank;

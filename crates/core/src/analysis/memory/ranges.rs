@@ -36,6 +36,7 @@ impl Visit {
 /// Merges one rank's ranges with its memory events.
 struct Sweep {
     walk: Walk,
+
     gauge: Gauge,
     /// The spaces to describe, and whether each was empty before its first event.
     spaces: Vec<(Survey, bool)>,
@@ -46,14 +47,15 @@ struct Sweep {
 }
 
 impl Sweep {
-    fn new(trace: &Trace, rank: i64, surveys: &[Survey]) -> Result<Sweep> {
+    fn new(trace: &Trace, rank: i64, surveys: &[Survey], start_ns: i64) -> Result<Sweep> {
+        let walk = Walk::near(trace, rank, &[], Moment::before(start_ns));
         let own = surveys.iter().filter(|survey| survey.place.rank == rank);
         let space = |survey: &Survey| {
             Ok((survey.clone(), !survey.has_totals && !survey.place.starts_mid_run(trace)?))
         };
         Ok(Sweep {
-            walk: Walk::new(trace, rank, &[]),
-            gauge: Gauge::new(trace, rank)?,
+            gauge: Gauge::new(trace, &walk)?,
+            walk,
             spaces: own.map(space).collect::<Result<_>>()?,
             open: BTreeMap::new(),
             opened: 0,
@@ -123,8 +125,11 @@ impl Sweep {
     }
 }
 
-fn ranges_of(trace: &Trace, rank: i64) -> Rows<ranges::Row> {
-    trace.scan_all(ranges::TABLE).ordered(rank).rows()
+fn over_ranges(trace: &Trace, rank: i64, surveys: &[Survey]) -> Result<(Sweep, Rows<ranges::Row>)> {
+    let columns = [ranges::col::end_ns, ranges::col::name, ranges::col::thread];
+    let mut ranges = trace.scan(ranges::TABLE, &columns).ordered(rank).rows();
+    let start_ns = ranges.next_start()?.unwrap_or(i64::MIN);
+    Ok((Sweep::new(trace, rank, surveys, start_ns)?, ranges))
 }
 
 /// A stream of frames with a row for each range and device, in the order that the ranges end.
@@ -150,8 +155,7 @@ impl RangeMemory {
             Some(current) => current,
             None => {
                 let Some(rank) = self.ranks.next() else { return Ok(None) };
-                let sweep = Sweep::new(&self.trace, rank, &self.surveys)?;
-                self.current.insert((sweep, ranges_of(&self.trace, rank)))
+                self.current.insert(over_ranges(&self.trace, rank, &self.surveys)?)
             }
         };
         let more = sweep.step(ranges)?;
@@ -199,8 +203,8 @@ pub fn by_range_name(trace: &Trace) -> Result<Frame> {
         }
     };
     let of_ranks = each_rank(trace, |rank| {
-        let (mut sweep, mut names) = (Sweep::new(trace, rank, &surveys)?, ByName::default());
-        let (mut ranges, mut more) = (ranges_of(trace, rank), true);
+        let (mut sweep, mut ranges) = over_ranges(trace, rank, &surveys)?;
+        let (mut names, mut more) = (ByName::default(), true);
         while more {
             more = sweep.step(&mut ranges)?;
             for visit in sweep.ended.drain(..).filter(|visit| visit.exit.is_some()) {
@@ -237,7 +241,8 @@ pub fn peaks_between(
     if surveys.len() != 1 {
         return Ok(None);
     }
-    let mut sweep = Sweep::new(trace, rank, &surveys)?;
+    let mut sweep =
+        Sweep::new(trace, rank, &surveys, edges_ns.first().copied().unwrap_or(i64::MIN))?;
     for span in edges_ns.windows(2) {
         sweep.enter(ranges::Row { start_ns: span[0], end_ns: span[1], ..Default::default() })?;
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{StrId, word};
 
-use super::state::{Levels, Moment, Space, Walk, main_spaces};
+use super::state::{History, Levels, Moment, Space, main_spaces};
 use super::{Place, choose, each_rank, no_device_events, placed};
 use crate::{Frame, Result, Trace};
 
@@ -27,14 +27,12 @@ pub(super) struct Survey {
 }
 
 fn survey_rank(trace: &Trace, rank: i64) -> Result<Vec<Survey>> {
-    let mut walk = Walk::new(trace, rank, &[]);
-    walk.enter_window(&mut ())?;
-    let before: Vec<_> = walk.spaces().iter().map(|s| (s.allocations, s.failures)).collect();
-    walk.run(Moment::END, &mut ())?;
-    note_oddities(trace, &walk);
-    let main: Vec<_> = main_spaces(walk.spaces(), None).iter().map(|space| space.index).collect();
+    let history = History::of(trace, rank)?;
+    let spaces = || history.spaces.iter().filter(|space| space.is_in(trace.selection()));
+    note_oddities(trace, rank, &spaces().collect::<Vec<_>>());
+    let main: Vec<_> = main_spaces(&history.spaces, None).iter().map(|space| space.index).collect();
     let survey = |space: &Space| {
-        let (allocations, failures) = before.get(space.index).copied().unwrap_or_default();
+        let (allocations, failures) = history.before.get(space.index).copied().unwrap_or_default();
         Survey {
             place: Place::of(rank, space),
             index: space.index,
@@ -48,7 +46,7 @@ fn survey_rank(trace: &Trace, rank: i64) -> Result<Vec<Survey>> {
             failures: space.failures - failures,
         }
     };
-    let mut surveys: Vec<_> = walk.spaces().iter().map(survey).collect();
+    let mut surveys: Vec<_> = spaces().map(survey).collect();
     surveys.sort_by_key(|survey| survey.place.device);
     Ok(surveys)
 }
@@ -107,19 +105,25 @@ fn out_of_order(trace: &Trace, rank: i64) -> Result<i64> {
     let (mut latest, mut count) = (foldhash::HashMap::default(), 0);
     for batch in scan.window(trace.window().with_history()).batches() {
         let batch = batch?;
-        let keys = batch.column(col::device).iter().zip(batch.column(col::layer));
-        for ((&device, &layer), &time_ns) in keys.zip(batch.column(col::time_ns)) {
-            let latest = latest.entry((device, layer)).or_insert(time_ns);
-            count += i64::from(time_ns < *latest);
-            *latest = time_ns.max(*latest);
+        let (devices, layers) = (batch.column(col::device), batch.column(col::layer));
+        let times = batch.column(col::time_ns);
+        let mut row = 0;
+        while row < batch.rows {
+            let key = (devices[row], layers[row]);
+            let latest = latest.entry(key).or_insert(i64::MIN);
+            while row < batch.rows && (devices[row], layers[row]) == key {
+                count += i64::from(times[row] < *latest);
+                *latest = times[row].max(*latest);
+                row += 1;
+            }
         }
     }
     Ok(count)
 }
 
-fn note_oddities(trace: &Trace, walk: &Walk) {
+fn note_oddities(trace: &Trace, rank: i64, spaces: &[&Space]) {
     let note = |severity: StrId, code, count: fn(&Space) -> i64, message| {
-        trace.note(severity, walk.rank, code, walk.spaces().iter().map(count).sum(), message);
+        trace.note(severity, rank, code, spaces.iter().copied().map(count).sum(), message);
     };
     note(
         word::INFO,

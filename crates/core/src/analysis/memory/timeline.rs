@@ -3,7 +3,7 @@
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{StrId, word};
 
-use super::state::{Levels, Moment, Observer, Space, Walk, main_spaces};
+use super::state::{Levels, Moment, Observer, Space, Walk};
 use super::{Place, choose, each_rank, no_device_events, placed};
 use crate::{Error, Frame, Result, Trace};
 
@@ -42,9 +42,9 @@ fn sample<T: Clone + Send>(
 ) -> Result<Vec<Series<T>>> {
     let layer = choose(trace, layer)?;
     let series = each_rank(trace, |rank| {
-        let mut walk = Walk::new(trace, rank, &[col::stream]);
+        let mut walk = Walk::in_window(trace, rank, &[col::stream])?;
         let mut readings: Vec<Vec<Option<T>>> = Vec::new();
-        walk.enter_window(&mut ())?;
+
         for (bucket, &(_, last_ns)) in buckets.iter().enumerate() {
             walk.run(Moment::after(last_ns), &mut ())?;
             readings.resize_with(walk.spaces().len(), || vec![None; bucket]);
@@ -53,7 +53,7 @@ fn sample<T: Clone + Send>(
             }
             trace.control().check()?;
         }
-        let drivers = main_spaces(walk.spaces(), Some(word::DRIVER));
+        let drivers = walk.main_spaces(Some(word::DRIVER));
         let series = |space: &Space| {
             let place = Place::of(rank, space);
             let driver = drivers.iter().find(|driver| driver.device == space.device);
@@ -66,7 +66,7 @@ fn sample<T: Clone + Send>(
                 starts_empty: !space.has_totals() && !place.starts_mid_run(trace)?,
             })
         };
-        main_spaces(walk.spaces(), layer).into_iter().map(series).collect()
+        walk.main_spaces(layer).into_iter().map(series).collect()
     })?;
     if series.is_empty() { Err(no_device_events(trace)) } else { Ok(series) }
 }
@@ -105,15 +105,16 @@ pub fn for_each_level(
     rank: i64,
     visit: impl FnMut(i64, Option<i64>, StrId, Levels),
 ) -> Result<()> {
-    struct Visitor<F>(F);
-    impl<F: FnMut(i64, Option<i64>, StrId, Levels)> Observer for Visitor<F> {
+    struct Visitor<'a, F>(F, &'a Trace);
+    impl<F: FnMut(i64, Option<i64>, StrId, Levels)> Observer for Visitor<'_, F> {
         fn settled(&mut self, space: &Space, time_ns: i64) {
-            self.0(time_ns, space.device, space.layer, space.levels());
+            if space.is_in(self.1.selection()) {
+                self.0(time_ns, space.device, space.layer, space.levels());
+            }
         }
     }
-    let (mut walk, mut visitor) = (Walk::new(trace, rank, &[]), Visitor(visit));
-    walk.enter_window(&mut ())?;
-    walk.spaces().iter().for_each(|space| visitor.settled(space, walk.window.start_ns));
+    let (mut walk, mut visitor) = (Walk::in_window(trace, rank, &[])?, Visitor(visit, trace));
+    walk.spaces().iter().for_each(|space| visitor.settled(space, trace.window().start_ns));
     walk.run(Moment::END, &mut visitor)
 }
 

@@ -15,6 +15,8 @@ pub(super) struct Recorded {
     pub config: Option<Config>,
     pub cap: Option<u64>,
     pub device_bytes: Option<u64>,
+    /// Whether the source would have recorded a cap. A snapshot does not.
+    pub records_caps: bool,
     pub starts_mid_run: bool,
     /// Whether the job is known to have died of an out-of-memory error, or known not to have.
     pub died: Option<bool>,
@@ -63,6 +65,7 @@ impl Recorded {
             cap: cap.or_else(|| fraction_cap(config.as_ref()?, device_bytes)),
             config,
             device_bytes,
+            records_caps: place.metadata(trace, "source")? == Some("gpuscope"),
             starts_mid_run: place.starts_mid_run(trace)?,
             died: match error {
                 Some(error) if error.contains("OutOfMemory") => Some(true),
@@ -90,11 +93,11 @@ impl Recorded {
 
     /// The limits that the job ran under, as far as the trace shows them.
     pub fn capacity(&self, facts: &Facts) -> Capacity {
-        let full = facts.failures.iter().filter_map(|failure| failure.device_limit()).min();
+        let full = facts.full_at();
         let capped = facts.failures.iter().any(|failure| failure.capped);
         // Releases show a limit only if the job never went on to hold more than it was refused.
         let pressed = full.is_none() && facts.refused.is_some_and(|bytes| bytes > facts.allowed);
-        let assumed = self.cap.is_none() && (capped || pressed);
+        let assumed = self.cap.is_none() && (capped || pressed && !self.records_caps);
         let cap = self.cap.or(assumed.then_some(facts.allowed));
         Capacity {
             limits: Limits { cap, device: full.or(self.device_bytes) },

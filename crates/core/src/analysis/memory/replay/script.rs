@@ -1,6 +1,6 @@
 //! Turns a space's events into what the program asked for, apart from what its allocator did.
 
-use gpuscope_allocator::{Change, Limits, SegmentEvent};
+use gpuscope_allocator::{Change, Limits, SMALL_SEGMENT, SegmentEvent, Settings};
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{NULL, word};
 
@@ -67,6 +67,13 @@ pub(super) struct Facts {
     pub deferred_frees: bool,
 }
 
+impl Facts {
+    /// The least that the allocator could hold when the device was full.
+    pub fn full_at(&self) -> Option<u64> {
+        self.failures.iter().filter_map(Failure::device_limit).min()
+    }
+}
+
 pub(super) struct Script<'a> {
     pub ops: Vec<Op>,
     pub facts: Facts,
@@ -79,6 +86,10 @@ pub(super) struct Script<'a> {
     waiting: Vec<SegmentEvent>,
     reserved_before: u64,
     release_stack: i64,
+    /// The stream and size of each of those that is a release.
+    released: Vec<(i64, u64)>,
+    /// What an earlier pass found of `Facts::full_at`.
+    full_at: Option<u64>,
     started: bool,
 }
 
@@ -102,17 +113,19 @@ fn is_release(event: &SegmentEvent) -> bool {
 }
 
 impl<'a> Script<'a> {
-    /// `allowed` is what an earlier pass found, or 0.
-    pub fn new(recorded: Recorded, sites: Option<&'a Sites>, allowed: u64) -> Self {
+    /// An earlier pass, if there was one, knows of limits that show only later.
+    pub fn new(recorded: Recorded, sites: Option<&'a Sites>, earlier: &Facts) -> Self {
         Script {
             ops: Vec::new(),
-            facts: Facts { allowed, ..Facts::default() },
+            facts: Facts { allowed: earlier.allowed, ..Facts::default() },
             restating: recorded.starts_mid_run,
             recorded,
             sites,
             waiting: Vec::new(),
             reserved_before: 0,
             release_stack: NULL,
+            released: Vec::new(),
+            full_at: earlier.full_at(),
             started: false,
         }
     }
@@ -158,7 +171,7 @@ impl<'a> Script<'a> {
         }
         let ask = ask(block);
         if !self.waiting.is_empty() {
-            self.deal(space, ask.size, block.stack, None);
+            self.deal(space, &ask, block.stack, None);
         }
         self.ops.push(Op::Alloc(ask));
     }
@@ -184,15 +197,16 @@ impl<'a> Script<'a> {
 
     pub fn failed(&mut self, space: &Space, event: Event) {
         let failure = Failure::new(space, event, &self.recorded, self.sites);
-        self.deal(space, failure.request as u64, failure.stack, Some(&failure));
-        self.ops.push(Op::Fail(Ask {
+        let ask = Ask {
             slot: 0,
             time_ns: failure.time_ns,
             size: event.bytes(col::requested_bytes).unwrap_or(failure.request) as u64,
             stream: or_zero(failure.stream),
             pool: or_zero(failure.pool),
             address: 0,
-        }));
+        };
+        self.deal(space, &ask, failure.stack, Some(&failure));
+        self.ops.push(Op::Fail(ask));
         self.facts.failures.push(failure);
     }
 
@@ -215,6 +229,7 @@ impl<'a> Script<'a> {
         let found = SegmentEvent { change, address: event.cell(col::address) as u64, size };
         if is_release(&found) {
             self.release_stack = event.cell(col::stack);
+            self.released.push((or_zero(event.cell(col::stream)), size));
         }
         self.waiting.push(found);
     }
@@ -230,6 +245,7 @@ impl<'a> Script<'a> {
     #[cold]
     fn empty_cache(&mut self, space: &Space) {
         let events: Vec<_> = self.waiting.extract_if(.., |event| is_release(event)).collect();
+        self.released.clear();
         if !events.is_empty() {
             let grown: u64 = self.waiting.iter().map(|event| event.size).sum();
             self.reserved_before = (space.levels().reserved as u64).saturating_sub(grown);
@@ -239,25 +255,47 @@ impl<'a> Script<'a> {
         }
     }
 
-    /// Settles the waiting events as those of a request for `size` bytes.
+    /// What the allocator cannot have been refused below.
+    fn limit(&self) -> u64 {
+        let recorded = &self.recorded;
+        // The context and other libraries take some of a device, and rarely more than this.
+        let device = recorded.device_bytes.map(|bytes| bytes - bytes / 5);
+        let device = self.full_at.or(device.filter(|_| recorded.records_caps));
+        let device = device.map(|bytes| bytes.max(self.facts.allowed));
+        recorded.cap.into_iter().chain(device).min().unwrap_or(self.facts.allowed)
+    }
+
+    /// Whether the request could have had memory that was released just before it.
+    fn would_have_served(&self, ask: &Ask) -> bool {
+        let Some(settings) = self.recorded.settings() else { return false };
+        let size = settings.round(ask.size);
+        self.released.iter().any(|&(stream, released)| {
+            (stream, ask.pool) == (ask.stream, 0)
+                && (size..settings.max_split_size).contains(&released)
+                && Settings::is_small(size) == (released <= SMALL_SEGMENT)
+        })
+    }
+
+    /// Settles the waiting events as those of a request.
     ///
-    /// Releases before it are the allocator making room, which another allocator might not need
+    /// Releases before it are either the allocator making room, which another allocator might not need
     /// to, or the program's own `empty_cache()`, which every replay must repeat.
     #[cold]
-    fn deal(&mut self, space: &Space, size: u64, stack: i64, failure: Option<&Failure>) {
+    fn deal(&mut self, space: &Space, ask: &Ask, stack: i64, failure: Option<&Failure>) {
         let recorded = &self.recorded;
-        let needed = recorded.needed(size);
+        let needed = recorded.needed(ask.size);
         let reserved = space.levels().reserved as u64;
         let growth = self.waiting.iter().filter(|event| !is_release(event));
         let grown: u64 = growth.map(|event| event.size).sum();
         let wanted = self.reserved_before.saturating_add(needed);
-        let same_call = self.release_stack == NULL || self.release_stack == stack;
-        let over_limit = wanted > recorded.cap.unwrap_or(self.facts.allowed);
+        let same_call =
+            self.release_stack == stack || recorded.records_caps && self.release_stack == NULL;
+        let forced =
+            !self.released.is_empty() && grown > 0 && same_call && !self.would_have_served(ask);
         let collected = recorded.collects_above().is_some_and(|level| self.reserved_before > level);
-        let released = self.waiting.iter().any(is_release);
-        let pressed = failure.is_some() || released && grown > 0 && same_call && over_limit;
+        let pressed = failure.is_some() || forced && wanted > self.limit();
         let mut limits = Limits { cap: recorded.collects_above().and(recorded.cap), device: None };
-        if !(pressed || collected && same_call && grown > 0) {
+        if !(pressed || forced && collected) {
             self.empty_cache(space);
         }
 
@@ -282,6 +320,7 @@ impl<'a> Script<'a> {
             self.facts.refused = refused.min();
         }
         let events = std::mem::take(&mut self.waiting);
+        self.released.clear();
         self.ops.push(Op::Dealings(Box::new(Dealings { events, allowed, limits })));
         self.reserved_before = reserved;
     }

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::super::Place;
 use super::super::sites::Sites;
-use super::super::state::{Block, Event, Levels, Moment, Observer, Space, Walk, main_spaces};
+use super::super::state::{Block, Event, Levels, Moment, Observer, Space, Walk};
 use super::player::{Outcome, Plan, Play};
 use super::recorded::Recorded;
 use super::script::{Facts, Script};
@@ -32,8 +32,8 @@ struct Lane<'a> {
     players: Vec<Box<dyn Play>>,
 }
 
-/// Gives the plans for a space, and what an earlier pass found it was allowed. `None` skips it.
-type Cast<'a> = dyn Fn(&Recorded) -> Option<(Vec<Plan>, u64)> + 'a;
+/// Gives the plans for a space, and what an earlier pass found. `None` skips it.
+type Cast<'a> = dyn Fn(&Recorded) -> Option<(Vec<Plan>, Facts)> + 'a;
 
 struct Stage<'a> {
     trace: &'a Trace,
@@ -50,12 +50,13 @@ impl<'a> Stage<'a> {
     #[cold]
     fn open(&mut self, space: &Space) {
         let wanted = self.layer.map_or(space.layer != word::HOST, |layer| layer == space.layer);
+        let wanted = wanted && space.is_in(self.trace.selection());
         let recorded = wanted.then(|| Recorded::of(self.trace, Place::of(self.rank, space)));
         let recorded = recorded.and_then(|found| found.map_err(|e| self.error = Some(e)).ok());
         self.lanes.push(recorded.and_then(|recorded| {
-            let (plans, allowed) = (self.cast)(&recorded)?;
+            let (plans, earlier) = (self.cast)(&recorded)?;
             let players = plans.iter().map(Plan::player).collect();
-            Some(Lane { script: Script::new(recorded, self.sites, allowed), plans, players })
+            Some(Lane { script: Script::new(recorded, self.sites, &earlier), plans, players })
         }));
     }
 
@@ -120,7 +121,7 @@ pub(super) fn pass(
     sites: Option<&Sites>,
     cast: &Cast,
 ) -> Result<BTreeMap<Option<i64>, Take>> {
-    let mut walk = Walk::new(trace, rank, &[col::stream, col::stack, col::device_free_bytes]);
+    let mut walk = Walk::new(trace, rank, &[col::stream, col::stack, col::device_free_bytes], None);
     let mut stage = Stage { trace, rank, layer, sites, cast, lanes: Vec::new(), error: None };
     while walk.step(Moment::END, &mut stage)? {
         stage.error.take().map_or(Ok(()), Err)?;
@@ -142,5 +143,5 @@ pub(super) fn pass(
         };
         Some((space.device, take))
     };
-    Ok(main_spaces(walk.spaces(), layer).into_iter().filter_map(take).collect())
+    Ok(walk.main_spaces(layer).into_iter().filter_map(take).collect())
 }

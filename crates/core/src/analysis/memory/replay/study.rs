@@ -172,14 +172,15 @@ impl Question<'_> {
         let layer = choose(trace, self.layer)?;
         let sites = self.of_failures.then(|| Sites::of(trace)).transpose()?;
         let studies = each_rank(trace, |rank| {
-            let first_cast = |recorded: &Recorded| Some((self.first_plans(recorded), 0));
+            let first_cast =
+                |recorded: &Recorded| Some((self.first_plans(recorded), Facts::default()));
             let firsts = pass(trace, rank, layer, None, &first_cast)?;
             let second_cast = |recorded: &Recorded| {
                 let first = firsts.get(&recorded.place.device)?;
                 let plans = self.second_plans(first);
                 let wanted = !plans.is_empty() || !first.facts.failures.is_empty();
                 (wanted && first.recorded.place == recorded.place)
-                    .then_some((plans, first.facts.allowed))
+                    .then_some((plans, first.facts.clone()))
             };
             let mut seconds =
                 match firsts.values().any(|take| second_cast(&take.recorded).is_some()) {

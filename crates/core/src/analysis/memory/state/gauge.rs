@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use gpuscope_format::schema::{devices, sensors};
-use gpuscope_format::word;
+use gpuscope_format::{StrId, word};
 
 use super::space::Space;
-use super::walk::{Moment, Observer, Walk, main_spaces};
-use crate::{Result, Rows, Trace};
+use super::walk::{Moment, Observer, Walk};
+use crate::{Result, Rows, Trace, Window};
 
 /// Where a device's used memory is. The parts add up to `device_used`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,8 +35,13 @@ pub struct Gauge {
 }
 
 impl Gauge {
-    pub fn new(trace: &Trace, rank: i64) -> Result<Gauge> {
-        let scan = trace.scan_all(sensors::TABLE).window(trace.window().with_history());
+    /// For a walk that has not moved yet.
+    pub fn new(trace: &Trace, walk: &Walk) -> Result<Gauge> {
+        let (rank, window) = (walk.rank, Window { start_ns: walk.now().time_ns, ..trace.window() });
+        let used = sensors::col::sensor;
+        let scan = trace.scan_all(sensors::TABLE).window(window);
+        let scan =
+            scan.filter(move |batch, row| batch.get::<StrId>(used, row) == word::MEMORY_USED_BYTES);
         let devices = trace.records::<devices::Row>()?.into_iter().filter(|row| row.0 == rank);
         let totals = devices.filter_map(|(_, row)| Some((Some(row.device), row.memory_bytes?)));
         let (readings, totals) = (scan.ordered(rank).rows(), totals.collect());
@@ -45,7 +50,7 @@ impl Gauge {
 
     pub fn run(&mut self, walk: &mut Walk, until: Moment, seen: &mut impl Observer) -> Result<()> {
         while let Some(reading) = self.readings.next_until(until.time_ns)? {
-            if reading.sensor == word::MEMORY_USED_BYTES && (0.0..1e18).contains(&reading.value) {
+            if (0.0..1e18).contains(&reading.value) {
                 walk.run(Moment::after(reading.time_ns).min(until), seen)?;
                 let known = accounted(walk.spaces(), reading.device);
                 self.remainders.insert(reading.device, (reading.value as i64 - known).max(0));
@@ -81,9 +86,6 @@ impl Gauge {
 
 /// All that the process is known to hold on a device. A pool's segments are driver blocks too.
 fn accounted(spaces: &[Space], device: Option<i64>) -> i64 {
-    let reserved = |layer| {
-        let mut main = main_spaces(spaces, layer).into_iter();
-        main.find(|space| space.device == device).map_or(0, |space| space.levels().reserved)
-    };
-    reserved(Some(word::DRIVER)).max(reserved(None))
+    let own = spaces.iter().filter(|space| space.device == device && space.layer != word::HOST);
+    own.map(|space| space.levels().reserved).max().unwrap_or(0)
 }

@@ -2,12 +2,15 @@
 
 mod event;
 mod gauge;
+mod history;
 mod layout;
 mod space;
+mod stored;
 mod walk;
 
 pub use self::event::Event;
 pub use self::gauge::{Gauge, Ledger};
+pub use self::history::{BLOCK_COLUMNS, History};
 pub use self::layout::{Region, Span};
 pub use self::space::{Block, Levels, Space};
 pub use self::walk::{Moment, Observer, Walk, main_spaces};

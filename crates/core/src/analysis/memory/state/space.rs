@@ -7,12 +7,15 @@ use foldhash::HashMap;
 use gpuscope_allocator::{Segment, Segments};
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{NULL, StrId, word};
+use serde::{Deserialize, Serialize};
 
 use super::event::Event;
+use super::stored;
 use super::walk::{Moment, Observer};
+use crate::Selection;
 
 /// A live allocation. Its cells are null where the event's were.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Block {
     pub address: i64,
     pub size: i64,
@@ -40,7 +43,7 @@ impl Block {
 }
 
 /// The three figures of PyTorch's `memory_stats()`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Levels {
     pub requested: i64,
     pub allocated: i64,
@@ -58,7 +61,7 @@ impl Levels {
 }
 
 /// Counts of events that could not be taken as they came.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Oddities {
     pub unmatched_frees: i64,
     pub reused_addresses: i64,
@@ -68,9 +71,10 @@ pub struct Oddities {
     pub unknown_actions: i64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Space {
     pub device: Option<i64>,
+    #[serde(with = "stored::Layer")]
     pub layer: StrId,
     /// Its position among the walk's spaces.
     pub index: usize,
@@ -78,6 +82,7 @@ pub struct Space {
     pub allocations: i64,
     pub failures: i64,
     pub oddities: Oddities,
+    #[serde(with = "stored::segments")]
     pub(super) segments: Segments,
     /// Whether the pool reports its segments itself.
     pub has_segments: bool,
@@ -130,6 +135,11 @@ impl Space {
             peak_at: now,
             earlier_peak: Levels::default(),
         }
+    }
+
+    pub fn is_in(&self, selection: &Selection) -> bool {
+        let chosen = selection.devices.as_ref().zip(self.device);
+        chosen.is_none_or(|(devices, device)| devices.contains(&device))
     }
 
     #[inline]
@@ -191,6 +201,17 @@ impl Space {
 
     pub fn peak_ever(&self) -> Levels {
         self.earlier_peak.max(self.peak)
+    }
+
+    /// The most blocks that were live together.
+    pub(super) fn slot_count(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// Whether a block of an earlier state is still live.
+    pub fn still_has(&self, block: &Block) -> bool {
+        self.slots.get(&block.address) == Some(&block.slot)
+            && self.blocks[block.slot as usize].start_ns == block.start_ns
     }
 
     /// The live blocks, by address.

@@ -6,10 +6,12 @@ use foldhash::HashMap;
 use gpuscope_allocator::Segment;
 use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{Batch, Cell, Column, NULL, StrId, word};
+use serde::{Deserialize, Serialize};
 
 use super::event::{Columns, Event};
+use super::history::History;
 use super::space::{Block, Space};
-use crate::{Ordered, Result, Trace, Window};
+use crate::{Ordered, Result, Selection, Trace, Window};
 
 /// What the totals of every space depend on.
 const ALWAYS: [Column; 9] = [
@@ -25,7 +27,7 @@ const ALWAYS: [Column; 9] = [
 ];
 
 /// A point between two events. Several events can share a time, so it also counts them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment {
     pub time_ns: i64,
     /// How many of the rank's events come before it, at most.
@@ -69,17 +71,31 @@ pub trait Observer {
 
 impl Observer for () {}
 
+/// It follows every device, so that its checkpoints serve any selection.
 pub struct Walk {
     pub rank: i64,
-    pub window: Window,
+    pub selection: Selection,
     state: State,
     batches: Ordered,
     batch: Batch,
     row: usize,
-    events: u64,
+    now: Moment,
 }
 
-#[derive(Default)]
+/// The state after every event of some time.
+#[derive(Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub moment: Moment,
+    state: State,
+}
+
+impl Checkpoint {
+    pub fn spaces(&self) -> &[Space] {
+        &self.state.spaces
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct State {
     spaces: Vec<Space>,
     /// By the cells of device and layer.
@@ -89,19 +105,54 @@ struct State {
 }
 
 impl Walk {
-    /// It starts at the first event, since the state inside a window comes from before it.
-    /// Blocks have null in the columns that are not asked for.
-    pub fn new(trace: &Trace, rank: i64, more: &[Column]) -> Walk {
-        let scan = trace.scan(TABLE, &[&ALWAYS[..], more].concat());
+    /// Starts at a checkpoint, or else at the first event: the state inside a window comes from
+    /// before it. Blocks may have null in the columns that are not asked for.
+    pub fn new(trace: &Trace, rank: i64, more: &[Column], from: Option<&Checkpoint>) -> Walk {
+        let now = from.map_or(Moment { time_ns: i64::MIN, events: 0 }, |from| from.moment);
+        let window = Window { start_ns: now.time_ns + i64::from(from.is_some()), ..trace.window() };
+        let scan = trace.whole().scan(TABLE, &[&ALWAYS[..], more].concat());
         Walk {
             rank,
-            window: trace.window(),
-            state: State::default(),
-            batches: scan.window(trace.window().with_history()).ordered(rank),
+            selection: trace.selection().clone(),
+            state: from.map(|from| from.state.clone()).unwrap_or_default(),
+            batches: scan.window(window).ordered(rank),
             batch: Batch::new(TABLE, None),
             row: 0,
-            events: 0,
+            now,
         }
+    }
+
+    /// Starts as late as it can before `moment`, but so that it sees what leads up to it.
+    pub fn near(trace: &Trace, rank: i64, more: &[Column], moment: Moment) -> Walk {
+        let history = (moment.time_ns > i64::MIN).then(|| History::known(trace, rank)).flatten();
+        let from = history.as_ref().and_then(|history| {
+            history.checkpoints.get(history.count_before(moment).checked_sub(2)?)
+        });
+        Walk::new(trace, rank, more, from)
+    }
+
+    /// A walk that has come to the start of the window.
+    pub fn in_window(trace: &Trace, rank: i64, more: &[Column]) -> Result<Walk> {
+        let mut walk = Walk::near(trace, rank, more, Moment::before(trace.window().start_ns));
+        walk.enter_window()?;
+        Ok(walk)
+    }
+
+    /// Just after the last event that was applied.
+    pub fn now(&self) -> Moment {
+        self.now
+    }
+
+    pub(super) fn checkpoint(&mut self) -> Result<Checkpoint> {
+        self.run(Moment::after(self.now.time_ns), &mut ())?;
+        Ok(Checkpoint { moment: self.now, state: self.state.clone() })
+    }
+
+    /// The spaces that stand for the selected devices.
+    pub fn main_spaces(&self, layer: Option<StrId>) -> Vec<&Space> {
+        let mut spaces = main_spaces(self.spaces(), layer);
+        spaces.retain(|space| space.is_in(&self.selection));
+        spaces
     }
 
     pub fn spaces(&self) -> &[Space] {
@@ -113,9 +164,10 @@ impl Walk {
     }
 
     /// Goes to the start of the window, and forgets the peaks before it.
-    pub fn enter_window(&mut self, observer: &mut impl Observer) -> Result<()> {
-        self.run(Moment::before(self.window.start_ns), observer)?;
-        let now = Moment { time_ns: self.window.start_ns, events: self.events };
+    pub(super) fn enter_window(&mut self) -> Result<()> {
+        let time_ns = self.selection.window.start_ns;
+        self.run(Moment::before(time_ns), &mut ())?;
+        let now = Moment { time_ns, ..self.now };
         self.state.spaces.iter_mut().for_each(|space| _ = space.take_peak(now));
         Ok(())
     }
@@ -132,17 +184,16 @@ impl Walk {
             (self.batch, self.row) = (batch, 0);
         }
         let times = &self.batch.column(col::time_ns)[self.row..];
-        if times[0] > until.time_ns || self.events >= until.events {
+        if times[0] > until.time_ns || self.now.events >= until.events {
             return Ok(false);
         }
         let due = times.partition_point(|&time_ns| time_ns <= until.time_ns);
-        let due = (due as u64).min(until.events - self.events) as usize;
+        let due = (due as u64).min(until.events - self.now.events) as usize;
         let columns = &Columns::of(&self.batch);
-        let mut current = None;
+        let (mut current, mut now) = (None, self.now);
         for row in self.row..self.row + due {
             let event = Event { columns, row };
-            self.events += 1;
-            let now = Moment { time_ns: event.time_ns(), events: self.events };
+            now = Moment { time_ns: event.time_ns(), events: now.events + 1 };
             let key = (event.cell(col::device), event.cell(col::layer));
             let index = match current {
                 Some((known, index)) if known == key => index,
@@ -150,7 +201,7 @@ impl Walk {
             };
             self.state.apply(index, event, now, observer);
         }
-        self.row += due;
+        (self.row, self.now) = (self.row + due, now);
         Ok(true)
     }
 }
