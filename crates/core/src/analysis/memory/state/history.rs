@@ -13,7 +13,7 @@ use super::walk::{Checkpoint, Moment, Walk};
 use crate::{Error, Result, Trace, Window};
 
 /// Walking this many events takes a few milliseconds, so closer checkpoints gain nothing.
-const LEAST_SPACING: u64 = if cfg!(test) { 1 << 6 } else { 1 << 18 };
+const LEAST_SPACING: u64 = 1 << 18;
 const MOST_CHECKPOINTS: usize = 64;
 /// In the checkpoints of all ranks together, which is about 40 MB.
 const MOST_BLOCKS: usize = 1 << 19;
