@@ -34,6 +34,11 @@ class TraceBase:
         """The first and the last time in the trace, or `None` if nothing in it has a time."""
         return self._handle.span()
 
+    @property
+    def origin_ns(self) -> int:
+        """The first time in the trace before any selection. Reports count their times from it."""
+        return self._handle.origin_ns()
+
     def _frame(self, frame: _core.Frame) -> pl.DataFrame:
         self._warn_of_damage()
         return pl.DataFrame(frame)

@@ -2,19 +2,24 @@
 
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import polars as pl
 
-from gpuscope._energy import EnergyAnalyses
+from gpuscope._cache import cached
+from gpuscope._concurrent import side_by_side
 from gpuscope._export import Exports
-from gpuscope._memory import MemoryAnalyses
-from gpuscope._time import TimeAnalyses
+from gpuscope._ranks import RankAnalyses
 from gpuscope._views import Views
-from gpuscope.errors import UsageError
+from gpuscope.errors import MissingDataError, UsageError
+
+_RANGE_COLUMNS = {
+    **dict.fromkeys(["energy_j", "energy_low_j", "energy_high_j", "above_idle_j"], pl.Float64),
+    **dict.fromkeys(["entry_bytes", "exit_bytes", "peak_bytes", "change_bytes"], pl.Int64),
+}
 
 
-class Trace(TimeAnalyses, MemoryAnalyses, EnergyAnalyses, Views, Exports):
+class Trace(RankAnalyses, Views, Exports):
     """One or more recorded processes. Get one from `gpuscope.load` or `gpuscope.from_frames`.
 
     Tables are properties, and analyses are methods. Both read the files a chunk at a time.
@@ -55,13 +60,33 @@ class Trace(TimeAnalyses, MemoryAnalyses, EnergyAnalyses, Views, Exports):
         self._handle.save(path)
         self._warn_of_damage()
 
+    @cached
     def range_summary(self) -> pl.DataFrame:
-        """A row for each range name: its durations on the host, and the GPU work it launched.
+        """A row for each range name: its time on the host, its GPU work, energy and memory.
 
-        `gpu_ns` is the wall time for which that work ran, and `kernel_ns` the sum of its kernels.
-        A range includes the ranges inside it.
+        `gpu_ns` is the wall time for which the work that it launched ran, and `kernel_ns` the sum
+        of its kernels. A range includes the ranges inside it. Energy is an estimate, with its 95%
+        interval. Columns that the trace has no data for are null.
         """
-        return self._frame(self._handle.range_summary())
+
+        def with_energy() -> pl.DataFrame:
+            return _joined(self._frame(self._handle.range_summary()), _by_name(self._range_energy))
+
+        frame = _joined(*side_by_side(with_energy, lambda: _by_name(self._range_memory)))
+        absent = {name: kind for name, kind in _RANGE_COLUMNS.items() if name not in frame.columns}
+        frame = frame.with_columns(pl.lit(None, kind).alias(name) for name, kind in absent.items())
+        return frame.select(pl.exclude(*_RANGE_COLUMNS), *_RANGE_COLUMNS)
+
+
+def _by_name(analysis: Callable[[], pl.DataFrame]) -> pl.DataFrame:
+    try:
+        return analysis()
+    except MissingDataError:
+        return pl.DataFrame(schema={"name": pl.String})
+
+
+def _joined(frame: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
+    return frame.join(more, on="name", how="left", maintain_order="left")
 
 
 def _integer(name: str, value: int) -> int:

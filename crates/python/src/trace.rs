@@ -118,6 +118,10 @@ impl PyTrace {
         self.trace.span()
     }
 
+    fn origin_ns(&self) -> i64 {
+        self.trace.whole().span().map_or(0, |(start, _)| start)
+    }
+
     fn damage(&self) -> Vec<String> {
         self.trace.damage()
     }
@@ -194,5 +198,9 @@ impl PyTrace {
 
     fn stragglers(&self, py: Python<'_>, edges_ns: Option<Vec<i64>>) -> PyResult<PyFrame> {
         self.frame(py, |trace| ranks::stragglers(trace, edges_ns.as_deref()))
+    }
+
+    fn rank_steps(&self, py: Python<'_>, edges_ns: Option<Vec<i64>>) -> PyResult<PyFrame> {
+        self.frame(py, |trace| ranks::rank_steps(trace, edges_ns.as_deref()))
     }
 }

@@ -37,12 +37,7 @@ class Time:
     absolute: bool
 
     def on(self, trace: gpuscope.Trace) -> int:
-        """The time on the clock of a trace from which nothing was selected yet."""
-        return self.ns if self.absolute else self.ns + origin_ns(trace)
-
-
-def origin_ns(trace: gpuscope.Trace) -> int:
-    return trace.span_ns[0] if trace.span_ns else 0
+        return self.ns if self.absolute else self.ns + trace.origin_ns
 
 
 def parse_time(text: str) -> Time:

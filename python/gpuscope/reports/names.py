@@ -19,7 +19,8 @@ def short_name(name: str) -> str:
     Anything that is not a C++ signature comes back as it is.
     """
     plain = name.replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
-    if not plain.endswith((")", ">")):
+    # cuDNN cuts its longest names short, before their brackets close.
+    if not plain.endswith((")", ">")) and not (plain.startswith("void ") and "<" in plain):
         return name
     outside, arguments, depth = "", "", 0
     for token in _TOKEN.findall(plain):

@@ -56,6 +56,7 @@ def ranges(trace: Trace, top: int) -> Section:
         "gpu_ns", descending=True, nulls_last=True, maintain_order=True
     )
     columns = {"count": "count", "total_ns": "host time", "gpu_ns": "GPU time"}
-    columns |= {"kernel_count": "kernels", "name": "range"}
+    columns |= {"kernel_count": "kernels", "energy_j": "energy (est.)", "peak_bytes": "peak memory"}
+    columns |= {"name": "range"}
     notes = ("There are no ranges here. Mark some with NVTX, or with `gpuscope.range(name)`.",)
     return Section("ranges", "Ranges", frame, columns, top, notes if frame.is_empty() else ())

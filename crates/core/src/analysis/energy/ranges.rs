@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use gpuscope_format::StrId;
-use gpuscope_format::schema::ranges;
+use gpuscope_format::{StrId, word};
 use rayon::prelude::*;
 
 use super::estimate::Estimate;
@@ -19,26 +18,24 @@ type Bill = HashMap<Class, f64>;
 /// A range takes a part of each class's energy, by its part of the class's time.
 pub fn range_energy(trace: &Trace) -> Result<Frame> {
     require_power(trace)?;
-    let window = trace.window();
-    let of_rank = |rank| {
-        let mut bills = ByName::<Bill>::default();
-        if trace.scan(ranges::TABLE, &[]).rank(rank).most_rows() > 0 {
-            range_work::for_each(trace, rank, |work, names| {
-                let ns = work.end_ns.min(window.end_ns) - work.start_ns.max(window.start_ns);
-                for &name in names {
-                    let bill = bills.get_or(name, Bill::default);
-                    *bill.entry(Class::of(rank, work)).or_default() += ns as f64;
+    let ranks = range_work::launched(trace)?;
+    let mut bills = ByName::<Option<Bill>>::default();
+    for work in ranks.iter() {
+        for (name, launched) in work.by_range.entries() {
+            match (bills.get_or(*name, || Some(Bill::default())), &launched.ns_by_sort) {
+                (Some(bill), Some(times)) => {
+                    for (&sort, &ns) in times {
+                        let class = Class::of(work.rank, &work.sorts[sort as usize]);
+                        *bill.entry(class).or_default() += ns as f64;
+                    }
                 }
-            })?;
+                (bill, _) => *bill = None,
+            }
         }
-        Ok(bills)
-    };
-    let bills =
-        trace.ranks().into_par_iter().map(of_rank).try_reduce(ByName::default, |mut a, b| {
-            // Classes are of one rank, so none is in both.
-            a.merge(b, Bill::extend);
-            Ok(a)
-        })?;
+        let unpriced = work.by_range.entries().iter().filter(|found| found.1.ns_by_sort.is_none());
+        let message = "range names came after too many others, and have no energy of their own";
+        trace.note(word::INFO, work.rank, "range-energy-limit", unpriced.count() as i64, message);
+    }
 
     let mut rows: Vec<(StrId, Option<Estimate>)> = Vec::new();
     if !bills.entries().is_empty() {
@@ -51,9 +48,9 @@ pub fn range_energy(trace: &Trace) -> Result<Frame> {
                 positions.push((at, index));
             }
         }
-        let price = |(name, bill): (StrId, Bill)| {
+        let price = |(name, bill): (StrId, Option<Bill>)| {
             let mut chosen = BTreeMap::<usize, Vec<(usize, f64)>>::new();
-            for (class, ns) in bill {
+            for (class, ns) in bill.unwrap_or_default() {
                 let Some((seconds, positions)) = entries.get(&class) else { continue };
                 let part = ns / 1e9 / seconds.max(f64::MIN_POSITIVE);
                 for &(at, index) in positions {

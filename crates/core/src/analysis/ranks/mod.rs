@@ -5,12 +5,10 @@
 //! until the last rank's, and the rest of its kernel is transfer.
 
 mod matching;
-
-use std::collections::BTreeMap;
-
-use gpuscope_format::StrId;
+mod steps;
 
 use self::matching::{Collective, Matcher, median};
+pub use self::steps::{rank_steps, stragglers};
 use crate::{Frame, Result, Trace};
 
 /// Clocks drift, so they are aligned again for each run of this many collectives.
@@ -127,58 +125,5 @@ pub fn waits(trace: &Trace) -> Result<Frame> {
         .cells("late_ns", |row| row.1.late_ns)
         .cells("clock_offset_ns", |row| row.2.offset_ns)
         .cells("clock_error_ns", |row| row.2.error_ns)
-        .done())
-}
-
-/// What one step has shown so far.
-#[derive(Default)]
-struct Step {
-    start_ns: i64,
-    end_ns: i64,
-    count: i64,
-    wait_ns: i64,
-    /// For each rank that came last: by how long in all, and its worst collective.
-    late: BTreeMap<usize, (i64, (i64, StrId))>,
-}
-
-/// A row for each step that has collectives. `edges_ns` are where steps begin and end, in order,
-/// on the lowest rank's clock. Without them each collective is a step.
-pub fn stragglers(trace: &Trace, edges_ns: Option<&[i64]>) -> Result<Frame> {
-    let how = "Record two or more ranks of a job that uses NCCL, and load them together.";
-    let missing = || trace.missing("collectives that all of several ranks share", how);
-    let mut matcher = Matcher::new(trace)?.ok_or_else(missing)?;
-    let ranks = matcher.ranks.clone();
-    let mut steps: BTreeMap<usize, Step> = BTreeMap::new();
-    let found = align(&mut matcher, |one| {
-        let own = one.collective.spans[0];
-        let (index, start_ns, end_ns) = match edges_ns {
-            None => (steps.len(), own.start_ns, own.end_ns),
-            Some(edges) => match edges.partition_point(|&edge| edge <= own.start_ns) {
-                after if after == 0 || after == edges.len() => return,
-                after => (after - 1, edges[after - 1], edges[after]),
-            },
-        };
-        let step =
-            steps.entry(index).or_insert_with(|| Step { start_ns, end_ns, ..Step::default() });
-        step.count += 1;
-        step.wait_ns += one.waits_ns.iter().fold(0, |sum: i64, &ns| sum.saturating_add(ns));
-        let late = step.late.entry(one.late).or_default();
-        *late = (late.0 + one.late_ns, late.1.max((one.late_ns, one.collective.name)));
-    })?;
-    found.ok_or_else(missing)?;
-    let row = |(index, step): (usize, Step)| {
-        let (&late, &(late_ns, (_, name))) = step.late.iter().max_by_key(|(_, late)| late.0)?;
-        Some((index as i64, step, ranks[late], late_ns, name))
-    };
-    let rows: Vec<_> = steps.into_iter().filter_map(row).collect();
-    Ok(Frame::of(&rows)
-        .cells("step", |row| row.0)
-        .cells("start_ns", |row| row.1.start_ns)
-        .cells("end_ns", |row| row.1.end_ns)
-        .cells("late_rank", |row| row.2)
-        .cells("late_ns", |row| row.3)
-        .cells("mean_wait_ns", |row| row.1.wait_ns as f64 / ranks.len() as f64)
-        .cells("collective_count", |row| row.1.count)
-        .cells("name", |row| row.4)
         .done())
 }
