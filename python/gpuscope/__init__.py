@@ -17,21 +17,29 @@ from gpuscope.errors import (
 )
 
 if TYPE_CHECKING:
+    from gpuscope._batch import batch
     from gpuscope._frames import from_frames
     from gpuscope._loading import load
     from gpuscope._resources import set_limits, watch_progress
     from gpuscope._trace import Trace
+    from gpuscope.recording import range as range
+    from gpuscope.recording import record
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "Trace": "_trace",
+    "batch": "_batch",
     "from_frames": "_frames",
     "load": "_loading",
+    "range": "recording",
+    "record": "recording",
     "set_limits": "_resources",
     "watch_progress": "_resources",
 }
+_MODULES = ("pool", "tuning")
 
+# `range` is left out, or a star import would hide the built-in.
 __all__ = [
     "DamagedTraceWarning",
     "GpuscopeError",
@@ -41,8 +49,10 @@ __all__ = [
     "Trace",
     "UsageError",
     "WriteError",
+    "batch",
     "from_frames",
     "load",
+    "record",
     "set_limits",
     "watch_progress",
 ]
@@ -50,10 +60,14 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return import_module(f"gpuscope.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'gpuscope' has no attribute {name!r}")
-        return getattr(import_module(f"gpuscope.{_HOMES[name]}"), name)
+        # Kept, since a job may call `gpuscope.range` in its innermost loop.
+        value = globals()[name] = getattr(import_module(f"gpuscope.{_HOMES[name]}"), name)
+        return value
 
 
 def __dir__() -> "list[str]":
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES, *_MODULES})

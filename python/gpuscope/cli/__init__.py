@@ -25,6 +25,7 @@ _COMMANDS = {
     "memory": "show peak memory, what holds it, and why it ran out",
     "energy": "show the energy of the run and of each kernel",
     "info": "show what a trace holds, and what is wrong with it",
+    "batch": "analyse many traces into Parquet tables, here or on Dask",
     "convert": "save any readable trace in gpuscope's format",
     "export": "write a trace as Parquet, CSV, a Perfetto trace or folded stacks",
     "tune": "find the GPU clock that saves a job the most energy",

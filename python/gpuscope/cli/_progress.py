@@ -1,7 +1,7 @@
 """A progress bar on stderr, for work that turns out to be long."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -13,7 +13,7 @@ _QUIET_S = 0.5
 
 
 @contextmanager
-def progress_bar() -> Iterator[None]:
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
     """Show the progress of each pass, if stderr is a terminal. The bar is erased at the end."""
     console = Console(stderr=True)
     columns = ("Working", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
@@ -29,7 +29,7 @@ def progress_bar() -> Iterator[None]:
 
     try:
         with gpuscope.watch_progress(update):
-            yield
+            yield update
     finally:
         if bar.live.is_started:
             bar.stop()

@@ -1,0 +1,230 @@
+"""Analyses many traces, each by itself, into one set of Parquet tables."""
+
+import glob
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from gpuscope import __version__
+from gpuscope._atomic import replacing
+from gpuscope._loading import StrPath, _parquet_tables, load
+from gpuscope._trace import Trace
+from gpuscope.errors import (
+    DamagedTraceWarning,
+    GpuscopeError,
+    MissingDataError,
+    UsageError,
+    WriteError,
+)
+
+_ANALYSES = (
+    "gpu_time",
+    "kernel_summary",
+    "copy_summary",
+    "api_summary",
+    "range_summary",
+    "memory_summary",
+    "energy_summary",
+    "kernel_energy",
+)
+_SUMMARY = pl.Schema(
+    {
+        "trace": pl.String(),
+        "error": pl.String(),
+        "rank_count": pl.Int64(),
+        "span_ns": pl.Int64(),
+        "busy_ns": pl.Int64(),
+        "kernel_count": pl.Int64(),
+        "top_kernel": pl.String(),
+        "peak_allocated_bytes": pl.Int64(),
+        "energy_j": pl.Float64(),
+        "warning_count": pl.Int64(),
+    }
+)
+
+# Each table of one trace, as the bytes of a Parquet file. Or else why there are none.
+_Outcome = dict[str, bytes] | str
+_Outcomes = Generator[tuple[Path, _Outcome], None, None]
+
+
+def batch(
+    paths: StrPath | Iterable[StrPath],
+    output: StrPath,
+    *,
+    client: Any = None,
+    on_trace: Callable[[int, int], None] | None = None,
+    **options: Any,
+) -> pl.DataFrame:
+    """Analyse each trace under `paths`, write the tables to the folder `output`, and summarise.
+
+    The result, also saved as `summary.parquet`, has a row for each trace. One that cannot be
+    read has its cause in `error`, and the rest go on. Running it again skips the traces that are
+    done and unchanged. With a Dask `client` the traces are analysed on its workers, which must
+    see the same files. `on_trace(done, total)` follows the progress. `options` go to `load`.
+    """
+    folder = Path(output)
+    traces = _find(paths, folder)
+    done = {trace: folder / ".done" / _key(trace, options) for trace in traces}
+    errors: dict[Path, str] = {}
+    try:
+        (folder / ".done").mkdir(parents=True, exist_ok=True)
+        todo = [trace for trace in traces if not done[trace].is_dir()]
+        outcomes = _here(todo, options) if client is None else _on_dask(client, todo, options)
+        with closing(outcomes):
+            for count, (trace, outcome) in enumerate(outcomes, len(traces) - len(todo) + 1):
+                if isinstance(outcome, str):
+                    errors[trace] = outcome
+                else:
+                    _store(outcome, done[trace])
+                if on_trace:
+                    on_trace(count, len(traces))
+        return _merge(folder, done, errors)
+    except OSError as error:
+        raise WriteError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+
+
+def _find(paths: StrPath | Iterable[StrPath], output: Path) -> list[Path]:
+    """Each file is a trace, with the parts beside it, and so is each folder of Parquet tables."""
+
+    def within(path: Path) -> Iterator[Path]:
+        owner = path.parent.with_suffix("") if path.parent.suffix == ".parts" else None
+        if path.resolve() == output.resolve() or (owner and owner.is_file()):
+            return
+        if not path.is_dir() or _parquet_tables(path) or not os.access(path, os.R_OK | os.X_OK):
+            yield path
+            return
+        for entry in sorted(path.iterdir()):
+            if not entry.name.startswith(".") and not (entry.is_symlink() and entry.is_dir()):
+                yield from within(entry)
+
+    given = [
+        os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+    ]
+    found: dict[Path, Path] = {}
+    for pattern in given:
+        matches = [] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+        for match in matches or [pattern]:
+            for trace in within(Path(match)):
+                found.setdefault(trace.resolve(), trace)
+    if not found:
+        raise UsageError(f"there are no traces in {', '.join(given) or 'an empty list'}")
+    return list(found.values())
+
+
+def _key(trace: Path, options: dict[str, Any]) -> str:
+    """Changes when the trace does, or the way that it is read."""
+    facts: list[object] = [__version__, trace.resolve(), sorted(options.items())]
+    for file in (
+        trace,
+        *sorted(trace.glob("*.parquet")),
+        *sorted(Path(f"{trace}.parts").glob("*")),
+    ):
+        with suppress(OSError):
+            status = file.stat()
+            facts.append((file.name, status.st_size, status.st_mtime_ns))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _here(traces: list[Path], options: dict[str, Any]) -> _Outcomes:
+    for trace in traces:
+        yield trace, _analyse(trace.absolute(), options)
+
+
+def _on_dask(client: Any, traces: list[Path], options: dict[str, Any]) -> _Outcomes:
+    from distributed import as_completed
+
+    pending = {client.submit(_analyse, t.absolute(), options, pure=False): t for t in traces}
+    try:
+        for future in as_completed(list(pending), loop=client.loop):
+            trace = pending.pop(future)
+            try:
+                outcome = future.result()
+            except Exception as error:
+                # Dask reruns the work of a worker that dies, so this trace killed several.
+                outcome = f"cannot analyse {trace} on Dask: {type(error).__name__}: {error}"
+            yield trace, outcome
+    finally:
+        client.cancel(list(pending))
+
+
+def _analyse(path: Path, options: dict[str, Any]) -> _Outcome:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DamagedTraceWarning)
+            tables = _tables(load(path, **options))
+    except GpuscopeError as error:
+        return str(error)
+    encoded = {name: io.BytesIO() for name in tables}
+    for name, frame in tables.items():
+        frame.write_parquet(encoded[name])
+    return {name: buffer.getvalue() for name, buffer in encoded.items()}
+
+
+def _tables(trace: Trace) -> dict[str, pl.DataFrame]:
+    tables = {}
+    for name in _ANALYSES:
+        with suppress(MissingDataError):
+            tables[name] = getattr(trace, name)()
+    tables["diagnostics"] = trace.diagnostics.collect()
+
+    def known(table: str, column: str) -> list[Any]:
+        return tables[table][column].drop_nulls().to_list() if table in tables else []
+
+    def total(table: str, column: str) -> Any:
+        return sum(values) if (values := known(table, column)) else None
+
+    row = {
+        "rank_count": len(trace.ranks),
+        "span_ns": trace.span_ns and trace.span_ns[1] - trace.span_ns[0],
+        "busy_ns": total("gpu_time", "busy_ns"),
+        "kernel_count": total("kernel_summary", "count"),
+        "top_kernel": next(iter(known("kernel_summary", "name")), None),
+        "peak_allocated_bytes": max(known("memory_summary", "peak_allocated_bytes"), default=None),
+        "energy_j": total("energy_summary", "total_j"),
+        "warning_count": sum(severity != "info" for severity in known("diagnostics", "severity")),
+    }
+    return tables | {"summary": pl.DataFrame([row], schema=_SUMMARY).drop("trace")}
+
+
+def _store(tables: dict[str, bytes], place: Path) -> None:
+    """A trace's folder appears whole, so one that exists is done."""
+    scratch = Path(tempfile.mkdtemp(dir=place.parent, prefix=".new-"))
+    try:
+        for name, content in tables.items():
+            (scratch / f"{name}.parquet").write_bytes(content)
+        try:
+            scratch.rename(place)
+        except OSError:
+            # Another run of the same batch may have got there first.
+            if not place.is_dir():
+                raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _merge(folder: Path, done: dict[Path, Path], errors: dict[Path, str]) -> pl.DataFrame:
+    def rows(trace: Path, name: str) -> pl.LazyFrame | None:
+        label = os.fsencode(trace).decode(errors="replace")
+        if trace in errors and name == "summary":
+            return pl.LazyFrame([{"trace": label, "error": errors[trace]}], schema=_SUMMARY)
+        if trace in errors or not (file := done[trace] / f"{name}.parquet").exists():
+            return None
+        return pl.scan_parquet(file, glob=False).select(pl.lit(label).alias("trace"), pl.all())
+
+    for name in (*_ANALYSES, "diagnostics", "summary"):
+        target = folder / f"{name}.parquet"
+        if frames := [frame for trace in done if (frame := rows(trace, name)) is not None]:
+            with replacing(target) as scratch:
+                pl.concat(frames, how="diagonal_relaxed").sink_parquet(scratch)
+        else:
+            target.unlink(missing_ok=True)
+    return pl.read_parquet(folder / "summary.parquet", glob=False)
