@@ -1,0 +1,144 @@
+"""What all the commands share: selection, formats, and text that stays text."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+import gpuscope
+from gpuscope.cli._limits import parse_size
+from gpuscope.reports import text
+from gpuscope.reports.names import short_name
+
+ORIGIN = 1_800_000_000 * 10**9
+HOSTILE = "=cmd|\x1b[31m[/b]<script>\n漢"
+
+
+@pytest.fixture
+def path(tmp_path):
+    starts = [ORIGIN + second * 10**9 for second in range(4)]
+    kernels = {
+        "start_ns": starts,
+        "end_ns": [start + took for start, took in zip(starts, [4000, 3000, 2000, 1], strict=True)],
+        "name": ["_Z4axpyIfEvPT_i", "second", "third", HOSTILE],
+        "rank": [0, 0, 1, 1],
+    }
+    gpuscope.from_frames(kernels=kernels).save(tmp_path / "t.bin")
+    return tmp_path / "t.bin"
+
+
+@pytest.mark.parametrize(
+    ("options", "totals"),
+    [
+        ([], [4000, 3000, 2000, 1]),
+        (["--from", "1", "--to", "2500ms"], [3000, 2000]),
+        (["--from", str(ORIGIN + 2 * 10**9)], [2000, 1]),
+        (["--to", f"@{ORIGIN + 1}"], [4000]),
+        (["--rank", "1"], [2000, 1]),
+        (["--rank", "0-1", "--top", "1"], [4000]),
+    ],
+)
+def test_a_part_can_be_chosen(cli, path, options, totals):
+    rows = json.loads(cli("kernels", path, "--format", "json", *options).stdout)["kernels"]
+    assert [row["total_ns"] for row in rows] == totals
+
+
+def test_text_stays_text_in_every_format(cli, path):
+    table, markdown, as_csv, as_json = (
+        cli("kernels", path, "--format", name).stdout
+        for name in ("table", "markdown", "csv", "json")
+    )
+    assert r"=cmd|\x1b[31m[/b]<script>\n漢" in table
+    assert r"=cmd\|\\x1b\[31m\[/b\]\<script\>\\n漢" in markdown
+    assert list(csv.DictReader(io.StringIO(as_csv)))[-1]["name"] == "'" + HOSTILE
+    assert json.loads(as_json)["kernels"][-1]["name"] == HOSTILE
+
+
+@pytest.mark.parametrize("command", ["report", "kernels", "energy", "memory", "info"])
+@pytest.mark.parametrize("form", ["table", "json", "csv", "markdown"])
+def test_a_trace_with_nothing_in_it_is_said_to_be_so(cli, tmp_path, command, form):
+    gpuscope.from_frames().save(tmp_path / "t.bin")
+    done = cli(command, tmp_path / "t.bin", "--format", form)
+    assert done.returncode in (0, 2)
+    assert (
+        command == "info"
+        or (command, form) == ("report", "csv")
+        or "record" in done.stdout + done.stderr
+    )
+
+
+def test_a_report_shows_what_there_is_and_says_how_to_get_the_rest(cli, path):
+    done = cli("report", path)
+    assert done.returncode == 0
+    assert "axpy<float>" in done.stdout
+    assert "has no memory" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--from", "soon"], "'soon' is not a time"),
+        (["--from", "2", "--to", "1"], "before it starts"),
+        (["--rank", "9"], "has no rank 9"),
+        (["--section", "x"], "choose from kernels, copies, api_calls, ranges"),
+        (["--threads", "0"], "threads"),
+        (["--memory-limit", "5"], "128 MiB or more"),
+    ],
+)
+def test_bad_options_are_named(cli, path, options, cause):
+    done = cli("kernels", path, *options)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["record", "--help"], ["doctor", "--help"]])
+def test_help_and_recording_import_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "gpuscope", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "gpuscope.cli" in imported
+    assert not imported & {"polars", "textual", "rich"}
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("sm80_xmma_gemm", "sm80_xmma_gemm"),
+        ("aten::add", "aten::add"),
+        ("model.py(12): forward", "model.py(12): forward"),
+        ("load data (epoch 3)", "load data (epoch 3)"),
+        ("void a::b::scan<float, std::plus<float> >(float*)", "scan<float, plus<float> >"),
+        ("at::cuda::(anonymous namespace)::spin_kernel(long)", "spin_kernel"),
+        ("void at::each<4, at::CUDAFunctor_add<float>, int>(int)", "each<CUDAFunctor_add>"),
+    ],
+)
+def test_short_names(name, short):
+    assert short_name(name) == short
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "shown"),
+    [
+        ("total_ns", 999_700, "1.00 ms"),
+        ("total_ns", 12, "12 ns"),
+        ("size_bytes", 3 << 29, "1.50 GiB"),
+        ("energy_j", 0.0421, "42.1 mJ"),
+        ("share", 0.5, "50.0%"),
+        ("count", 1234567, "1,234,567"),
+        ("mean_power_w", None, "-"),
+    ],
+)
+def test_values_take_the_unit_of_their_column(column, value, shown):
+    assert text.cell(column, value) == shown
+
+
+def test_sizes():
+    assert [parse_size(size) for size in ("2G", "2GB", "1.5 MiB", "7")] == [
+        2 << 30,
+        2 * 10**9,
+        3 << 19,
+        7,
+    ]
