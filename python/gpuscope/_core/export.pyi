@@ -1,0 +1,8 @@
+from pathlib import Path
+
+from . import Frame, Trace
+
+__all__ = ["time_stacks", "write_perfetto"]
+
+def write_perfetto(trace: Trace, path: Path) -> None: ...
+def time_stacks(trace: Trace) -> Frame: ...

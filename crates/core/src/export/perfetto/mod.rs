@@ -1,0 +1,323 @@
+//! A timeline for Perfetto: the Chrome trace format, in the PyTorch profiler's dialect.
+//!
+//! Each rank has a process for its host threads, and one for each GPU with its streams and counters.
+
+mod json;
+mod lanes;
+
+use std::cmp::Reverse;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use foldhash::HashMap;
+use gpuscope_format::schema::{self, api_calls, copies, devices, kernels, ranges, sensors};
+use gpuscope_format::{StrId, word};
+
+use self::json::{Args, Events, Micros, Quoted};
+use self::lanes::Lanes;
+use crate::analysis::memory;
+use crate::{Error, Result, Rows, Trace, Window, write_atomically};
+
+/// Below this, about 13 days, a float holds every nanosecond, and times are written as they are.
+const EXACT_TIMES_NS: i64 = 1 << 50;
+
+/// Writes the selection as JSON, through gzip if `path` ends in `.gz`.
+pub fn write_perfetto(trace: &Trace, path: &Path) -> Result<()> {
+    let Some(first_ns) = first_time(trace)? else {
+        return Err(trace.missing(
+            "events with a time",
+            "A timeline needs kernels, ranges, memory events or sensors.",
+        ));
+    };
+    let base_ns = if (0..EXACT_TIMES_NS).contains(&first_ns) { 0 } else { first_ns };
+    write_atomically(path, |out| {
+        if path.extension().is_none_or(|extension| extension != "gz") {
+            return write(trace, path, out, base_ns);
+        }
+        let mut zipped = GzEncoder::new(out, Compression::new(2));
+        write(trace, path, BufWriter::with_capacity(1 << 20, &mut zipped), base_ns)?;
+        zipped.try_finish().map_err(|error| Error::write(path, error))
+    })
+}
+
+/// An event that reaches into the window starts before it, and Perfetto drops negative times.
+fn first_time(trace: &Trace) -> Result<Option<i64>> {
+    let mut first = trace.span().map(|(start, _)| start);
+    for table in schema::ALL
+        .iter()
+        .filter(|table| table.time_columns().is_some() && trace.window() != Window::ALL)
+    {
+        let keep = |first: &mut Option<i64>, other: Option<i64>| {
+            *first = first.iter().copied().chain(other).min()
+        };
+        let found = trace.scan(table, &[0]).fold(
+            || None,
+            |first, batch| keep(first, batch.column(0).iter().copied().min()),
+            keep,
+        )?;
+        keep(&mut first, found);
+    }
+    Ok(first)
+}
+
+fn write(trace: &Trace, path: &Path, out: impl Write, base_ns: i64) -> Result<()> {
+    let failed = |error| Error::write(path, error);
+    let mut timeline = Timeline {
+        trace,
+        events: Events::new(out, base_ns).map_err(failed)?,
+        gpus: trace.records()?,
+        rank: 0,
+        processes: HashMap::default(),
+        threads: HashMap::default(),
+        last_id: 0,
+    };
+    for rank in trace.ranks() {
+        timeline.rank = rank;
+        for part in [Timeline::gpu_work, Timeline::host_work, Timeline::memory, Timeline::sensors] {
+            part(&mut timeline)?;
+            timeline.events.status().map_err(failed)?;
+        }
+    }
+    timeline.events.finish().map_err(failed)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Process {
+    Host,
+    Gpu(Option<i64>),
+}
+
+/// A thread or a stream, and the tid of each of its lanes.
+#[derive(Default)]
+struct Thread {
+    lanes: Lanes,
+    tids: Vec<i64>,
+}
+
+struct Slice<'a> {
+    process: Process,
+    thread: Option<i64>,
+    start_ns: i64,
+    end_ns: i64,
+    category: &'static str,
+    name: &'a str,
+    /// The correlation that an arrow from a call to its work is drawn for.
+    flow: Option<i64>,
+}
+
+struct Timeline<'a, W> {
+    trace: &'a Trace,
+    events: Events<W>,
+    gpus: Vec<(i64, devices::Row)>,
+    rank: i64,
+    processes: HashMap<(i64, Process), i64>,
+    threads: HashMap<(i64, Option<i64>), Thread>,
+    /// Perfetto takes a tid to be unique across processes, as on Linux, so all ids share a counter.
+    last_id: i64,
+}
+
+impl<'a, W: Write> Timeline<'a, W> {
+    fn text(&self, id: StrId) -> &'a str {
+        self.trace.strings().get(id)
+    }
+
+    fn rows<R: gpuscope_format::Record>(&self) -> Rows<R> {
+        self.trace.scan_all(R::TABLE).ordered(self.rank).rows()
+    }
+
+    fn pid(&mut self, process: Process) -> i64 {
+        if let Some(&pid) = self.processes.get(&(self.rank, process)) {
+            return pid;
+        }
+        let what = match process {
+            Process::Host => "host".to_owned(),
+            Process::Gpu(None) => "GPU".to_owned(),
+            Process::Gpu(Some(device)) => {
+                let known =
+                    self.gpus.iter().find(|(rank, gpu)| (*rank, gpu.device) == (self.rank, device));
+                let model = known
+                    .and_then(|(_, gpu)| gpu.name)
+                    .map(|name| format!(" ({})", self.text(name)));
+                format!("GPU {device}{}", model.unwrap_or_default())
+            }
+        };
+        self.last_id += 1;
+        self.events.label("process", self.last_id, 0, &format!("rank {} {what}", self.rank));
+        self.processes.insert((self.rank, process), self.last_id);
+        self.last_id
+    }
+
+    fn slice(&mut self, slice: Slice, args: Args) {
+        let pid = self.pid(slice.process);
+        let thread = self.threads.entry((pid, slice.thread)).or_default();
+        let lane = thread.lanes.place(slice.start_ns, slice.end_ns);
+        if lane == thread.tids.len() {
+            self.last_id += 1;
+            thread.tids.push(self.last_id);
+            let what = if slice.process == Process::Host { "thread" } else { "stream" };
+            let number = slice.thread.map(|number| format!(" {number}")).unwrap_or_default();
+            let extra = if lane > 0 { format!(" (overlap {lane})") } else { String::new() };
+            self.events.label("thread", pid, self.last_id, &format!("{what}{number}{extra}"));
+        }
+        let (tid, ts, dur) = (
+            thread.tids[lane],
+            self.events.time(slice.start_ns),
+            Micros(slice.end_ns - slice.start_ns),
+        );
+        let (category, name) = (slice.category, Quoted(slice.name));
+        self.events.event(format_args!(
+            r#""ph":"X","cat":"{category}","name":{name},"pid":{pid},"tid":{tid},"ts":{ts},"dur":{dur},"args":{{{args}}}"#
+        ));
+        if let Some(correlation) = slice.flow {
+            let id = self.rank << 32 | correlation & 0xffff_ffff;
+            let phase = if slice.process == Process::Host { r#""s""# } else { r#""f","bp":"e""# };
+            self.events.event(format_args!(r#""ph":{phase},"cat":"ac2g","name":"ac2g","id":{id},"pid":{pid},"tid":{tid},"ts":{ts}"#));
+        }
+    }
+
+    fn gpu_work(&mut self) -> Result<()> {
+        let (mut kernels, mut copies) = (self.rows::<kernels::Row>(), self.rows::<copies::Row>());
+        let has_calls = self.trace.scan(api_calls::TABLE, &[]).rank(self.rank).most_rows() > 0;
+        loop {
+            if let Some(row) = kernels.next_until(copies.next_start()?.unwrap_or(i64::MAX))? {
+                let kernels::Row { start_ns, end_ns, device, stream, correlation, .. } = row;
+                let numbers = &[
+                    ("device", device),
+                    ("stream", stream),
+                    ("correlation", correlation),
+                    ("registers per thread", row.registers),
+                    ("shared memory", row.shared_memory_bytes),
+                    ("graph id", row.graph),
+                ];
+                let sizes = &[
+                    ("grid", [row.grid_x, row.grid_y, row.grid_z]),
+                    ("block", [row.block_x, row.block_y, row.block_z]),
+                ];
+                let (process, name, flow) =
+                    (Process::Gpu(device), self.text(row.name), correlation.filter(|_| has_calls));
+                self.slice(
+                    Slice {
+                        process,
+                        thread: stream,
+                        start_ns,
+                        end_ns,
+                        category: "kernel",
+                        name,
+                        flow,
+                    },
+                    Args { numbers, sizes },
+                );
+            } else if let Some(row) = copies.next_until(i64::MAX)? {
+                let copies::Row { start_ns, end_ns, device, stream, correlation, .. } = row;
+                let numbers = &[
+                    ("device", device),
+                    ("stream", stream),
+                    ("correlation", correlation),
+                    ("bytes", row.size_bytes),
+                ];
+                let (category, name) = copy_name(&row);
+                let (process, flow) = (Process::Gpu(device), correlation.filter(|_| has_calls));
+                self.slice(
+                    Slice {
+                        process,
+                        thread: stream,
+                        start_ns,
+                        end_ns,
+                        category,
+                        name: &name,
+                        flow,
+                    },
+                    Args { numbers, sizes: &[] },
+                );
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    fn host_work(&mut self) -> Result<()> {
+        let (mut ranges, mut calls) = (self.rows::<ranges::Row>(), self.rows::<api_calls::Row>());
+        let mut together = Vec::new();
+        while let Some(start_ns) = ranges.next_start()?.into_iter().chain(calls.next_start()?).min()
+        {
+            let slice = |thread, end_ns, category, name| Slice {
+                process: Process::Host,
+                thread,
+                start_ns,
+                end_ns,
+                category,
+                name,
+                flow: None,
+            };
+            while let Some(row) = ranges.next_until(start_ns)? {
+                let category = match row.kind {
+                    Some(word::OPERATOR) => "cpu_op",
+                    Some(word::MODULE | word::PYTHON) => "python_function",
+                    _ => "user_annotation",
+                };
+                together.push((slice(row.thread, row.end_ns, category, self.text(row.name)), None));
+            }
+            while let Some(row) = calls.next_until(start_ns)? {
+                let name = self.text(row.name);
+                let flow = row.correlation.filter(|_| {
+                    ["Launch", "Memcpy", "Memset"].iter().any(|verb| name.contains(verb))
+                });
+                together.push((
+                    Slice { flow, ..slice(row.thread, row.end_ns, "cuda_runtime", name) },
+                    row.correlation,
+                ));
+            }
+            // Of those that start together, the longest is the outermost.
+            together.sort_by_key(|(slice, _)| Reverse(slice.end_ns));
+            for (slice, correlation) in together.drain(..) {
+                self.slice(slice, Args { numbers: &[("correlation", correlation)], sizes: &[] });
+            }
+        }
+        Ok(())
+    }
+
+    fn memory(&mut self) -> Result<()> {
+        let mut shown = HashMap::default();
+        memory::for_each_level(self.trace, self.rank, |time_ns, device, layer, levels| {
+            let process = if layer == word::HOST { Process::Host } else { Process::Gpu(device) };
+            for (level, bytes) in [("allocated", levels.allocated), ("reserved", levels.reserved)] {
+                if shown.insert((process, layer, level), bytes) != Some(bytes) {
+                    let (pid, name) =
+                        (self.pid(process), format!("{} {level}_bytes", self.text(layer)));
+                    self.events.counter(pid, &name, time_ns, bytes);
+                }
+            }
+        })
+    }
+
+    fn sensors(&mut self) -> Result<()> {
+        let mut rows = self.rows::<sensors::Row>();
+        while let Some(row) = rows.next_until(i64::MAX)? {
+            if row.value.is_finite() {
+                let pid = self.pid(Process::Gpu(row.device));
+                self.events.counter(pid, self.text(row.sensor), row.time_ns, row.value);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The category and the name that the PyTorch profiler gives a copy.
+fn copy_name(row: &copies::Row) -> (&'static str, String) {
+    let direction = match row.kind {
+        word::SET => return ("gpu_memset", "Memset".into()),
+        word::H2D => "HtoD",
+        word::D2H => "DtoH",
+        word::P2P => "PtoP",
+        word::H2H => "HtoH",
+        _ => "DtoD",
+    };
+    let host = match row.pageable.filter(|_| direction.contains('H')) {
+        Some(true) => " (Pageable)",
+        Some(false) => " (Pinned)",
+        None => "",
+    };
+    ("gpu_memcpy", format!("Memcpy {direction}{host}"))
+}

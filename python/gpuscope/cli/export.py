@@ -1,0 +1,36 @@
+"""`gpuscope export`."""
+
+import argparse
+import sys
+
+from gpuscope.cli import _destination, _input
+from gpuscope.reports import text
+
+# A browser tab has about 2 GB for the whole trace.
+_LARGE_TIMELINE_BYTES = 10**9
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    _destination.add_arguments(parser, "a folder for parquet and csv, and a file for the others")
+    parser.add_argument(
+        "--format",
+        choices=["parquet", "csv", "perfetto", "folded"],
+        help="default: perfetto for a .json or .json.gz path, folded for .folded, else parquet",
+    )
+    parser.add_argument(
+        "--weight",
+        choices=["time", "memory"],
+        help="what folded stacks show: GPU time by range, or peak memory by call stack",
+    )
+    _input.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    _destination.check_free(args)
+    with _input.opened(args) as trace:
+        _destination.check_not_input(args, trace)
+        trace.export(args.output, args.format, weight=args.weight)
+    print(f"gpuscope: wrote {text.printable(str(args.output))}", file=sys.stderr)
+    if args.output.stat().st_size > _LARGE_TIMELINE_BYTES:
+        print("gpuscope: a browser may not open this much; --from and --to cut it", file=sys.stderr)
+    return 0
