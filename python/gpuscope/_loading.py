@@ -142,5 +142,7 @@ def _prepare(found: _Found, scratch: ExitStack) -> _core.Part | tuple[Path, Path
     elif path.exists() and not path.is_file():
         raise ReadError(f"cannot read {name}: it is a device or a socket, not a file")
     if _core.importing.is_report(path):
+        if kept := _core.importing.recall(name):
+            return kept
         path = export_report(_core.importing.stage_report(path, name, new_folder()), name)
     return path, name, found.optional

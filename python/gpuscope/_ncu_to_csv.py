@@ -22,12 +22,16 @@ def _rows(path: str) -> Iterator[list[object]]:
 
 
 def main(report: str, output: str) -> None:
+    empty = True
     with open(output, "w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
         writer.writerow(_HEADER)
         for *fields, value in _rows(report):
             # With an exponent, no value can be taken for one with a thousands separator.
             writer.writerow([*fields, f"{value:.17e}" if isinstance(value, float) else value])
+            empty = False
+    if empty:
+        sys.exit("it found no profiled launch")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 //! Where importers put their rows.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use gpuscope_format::{Compression, Source, StrId, Writer};
 use tempfile::{SpooledData, SpooledTempFile};
@@ -66,7 +68,12 @@ impl Sink {
         }
     }
 
-    pub fn finish(mut self) -> Result<Part> {
+    pub fn finish(self) -> Result<Part> {
+        let path = self.path.clone();
+        self.seal()?.into_part(path)
+    }
+
+    pub(crate) fn seal(mut self) -> Result<Scratch> {
         self.writer.set_rank(None);
         for (code, (severity, count, message)) in &self.notes {
             self.writer.diagnostic(*severity, code, *count, message);
@@ -75,11 +82,35 @@ impl Sink {
             let folder = std::env::temp_dir();
             Error::write(folder, format!("{}: set TMPDIR to a folder with room", error.kind()))
         })?;
-        let source: Box<dyn Source> = match scratch.into_inner() {
-            SpooledData::InMemory(bytes) => Box::new(bytes.into_inner()),
-            SpooledData::OnDisk(file) => Box::new(file),
+        let bytes: Arc<dyn Source> = match scratch.into_inner() {
+            SpooledData::InMemory(bytes) => Arc::new(bytes.into_inner()),
+            SpooledData::OnDisk(file) => Arc::new(file),
         };
-        Part::new(self.path, source)?.placed(self.default_rank, self.time_offset_ns)
+        Ok(Scratch { bytes, default_rank: self.default_rank, time_offset_ns: self.time_offset_ns })
+    }
+}
+
+/// A finished import: a native trace, and where it is to be placed.
+pub(crate) struct Scratch {
+    pub bytes: Arc<dyn Source>,
+    pub default_rank: Option<i64>,
+    pub time_offset_ns: i64,
+}
+
+impl Scratch {
+    pub fn into_part(self, path: PathBuf) -> Result<Part> {
+        let Scratch { default_rank, time_offset_ns, .. } = self;
+        Part::new(path, Box::new(self))?.placed(default_rank, time_offset_ns)
+    }
+}
+
+impl Source for Scratch {
+    fn size(&self) -> io::Result<u64> {
+        self.bytes.size()
+    }
+
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.bytes.read_at(offset, into)
     }
 }
 

@@ -52,8 +52,16 @@ fn is_report(py: Python<'_>, path: PathBuf) -> bool {
     py.detach(|| import::is_report(&path))
 }
 
+/// The import of a file that has not changed since, if the cache has it.
+#[pyfunction]
+fn recall(py: Python<'_>, path: PathBuf) -> PyResult<Option<PyPart>> {
+    let control = Control::default();
+    run(py, &control, || Ok(import::recall(&path, &control).map(PyPart::from)))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(load, module)?)?;
+    module.add_function(wrap_pyfunction!(recall, module)?)?;
     module.add_function(wrap_pyfunction!(is_report, module)?)?;
     module.add_function(wrap_pyfunction!(stage_report, module)?)
 }

@@ -75,8 +75,8 @@ pub fn detect(head: &[u8]) -> io::Result<Format> {
     if let Some(format) = by_magic(head) {
         return Ok(format);
     }
-    // The native reader has the better words for a file that ends inside its magic.
-    if !head.is_empty() && MAGIC.starts_with(head) {
+    // The native reader has the better words for a file whose magic is cut or mangled.
+    if !head.is_empty() && (MAGIC.starts_with(head) || head[1..].starts_with(&MAGIC[1..7])) {
         return Ok(Format::Native);
     }
     if snapshot::sniff(head) {
@@ -97,6 +97,10 @@ pub fn detect(head: &[u8]) -> io::Result<Format> {
     if let Some(layout) = power::sniff(&text)? {
         return Ok(Format::PowerLog(layout));
     }
+    // The table comes after a line for each launch and all of the program's own output.
+    if memchr::memmem::find(&text, b"==PROF==").is_some() {
+        return Ok(Format::NcuCsv);
+    }
     Err(foreign(why_not(&text)))
 }
 
@@ -106,8 +110,6 @@ fn why_not(text: &[u8]) -> String {
         "it is empty".into()
     } else if has("NVPROF is profiling") || has("== Profiling result:") {
         NVPROF.into()
-    } else if has("==PROF==") || has("Section: GPU Speed Of Light") {
-        "it is the output of Nsight Compute, but holds no CSV table; run ncu with --csv".into()
     } else if has("Total Time (ns)") {
         "it is a summary from `nsys stats`; open the .nsys-rep or .sqlite file that it came from"
             .into()

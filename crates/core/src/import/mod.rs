@@ -5,6 +5,7 @@
 
 mod decimal;
 mod detect;
+mod kept;
 mod kineto;
 mod ncu;
 mod notes;
@@ -17,6 +18,7 @@ mod text;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use gpuscope_format::word;
 use rayon::prelude::*;
@@ -24,6 +26,8 @@ use rayon::prelude::*;
 use self::detect::{Format, detect};
 pub use self::power::Options;
 use self::source::Source;
+use crate::cache::{Key, WORTH_KEEPING};
+use crate::sink::Scratch;
 use crate::{Control, Error, Part, Result, Sink, Trace};
 
 pub enum Input {
@@ -100,16 +104,20 @@ impl Input {
     }
 
     fn open(self, control: &Control) -> Result<Opened> {
-        let (source, name, optional) = match self {
+        let size = self.size();
+        let (source, key, name, optional) = match self {
             Input::Part(part) => return Ok(Opened::Part(part)),
             Input::Bytes { bytes, name } => {
-                (Source::new(Arc::new(bytes), name.clone(), control), name, false)
+                (Source::new(Arc::new(bytes), name.clone(), control), None, name, false)
             }
             Input::File { path, name, optional } => {
-                (Source::open(&path, name.clone(), control), name, optional)
+                if let Some(part) = recall(&name, control) {
+                    return control.advance(size).map(|()| Opened::Part(part));
+                }
+                (Source::open(&path, name.clone(), control), kept::key(&name), name, optional)
             }
         };
-        source.and_then(import).or_else(|error| match error.kind() {
+        source.and_then(|source| import(source, key)).or_else(|error| match error.kind() {
             io::ErrorKind::Unsupported if optional => Ok(Opened::PassedOver(name, error)),
             _ => Err(named(&name, control, error)),
         })
@@ -128,7 +136,8 @@ fn named(name: &Path, control: &Control, error: io::Error) -> Error {
     }
 }
 
-fn import(source: Source) -> io::Result<Opened> {
+fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
+    let started = Instant::now();
     let format = detect(&source.head).map_err(|error| match source.has_broken_gzip() {
         true => io::Error::other(
             "its gzip stream is cut or corrupt, and what comes before the break is not a trace",
@@ -137,10 +146,7 @@ fn import(source: Source) -> io::Result<Opened> {
     })?;
     let mut sink = source.sink();
     match format {
-        Format::Native => {
-            let part = Part::new(source.name.clone(), source.seekable()?);
-            return part.map(Opened::Part).map_err(io::Error::other);
-        }
+        Format::Native => return source.native().map(Opened::Part),
         Format::PowerLog(layout) => return power::Log::open(source, layout).map(Opened::Log),
         Format::Kineto(start) => {
             let mut text = source.text()?;
@@ -158,13 +164,24 @@ fn import(source: Source) -> io::Result<Opened> {
             ));
         }
     }
-    finish(&source, sink).map(Opened::Part)
+    let scratch = seal(&source, sink)?;
+    // The time that one of NVIDIA's tools took to make this file is not on our clock.
+    let converted = source.is_stand_in();
+    if let Some(key) = key.filter(|_| converted || started.elapsed() > WORTH_KEEPING) {
+        kept::keep(key, &scratch, &source.control);
+    }
+    scratch.into_part(source.name).map(Opened::Part).map_err(io::Error::other)
 }
 
-fn finish(source: &Source, mut sink: Sink) -> io::Result<Part> {
+fn seal(source: &Source, mut sink: Sink) -> io::Result<Scratch> {
     let message = "the gzip stream is cut or corrupt; everything before the break was read";
     sink.note(word::WARNING, "bad-gzip", source.has_broken_gzip().into(), message);
-    sink.finish().map_err(io::Error::other)
+    sink.seal().map_err(io::Error::other)
+}
+
+/// The import of a file that has not changed since, if the cache has it.
+pub fn recall(path: &Path, control: &Control) -> Option<Part> {
+    kept::recall(kept::key(path)?, path, control)
 }
 
 /// Whether a file is a report that only NVIDIA's tools read. [`load`] says why one is unreadable.

@@ -11,7 +11,7 @@ use gpuscope_format::Source as Bytes;
 use tempfile::NamedTempFile;
 
 use super::text::lines::decoded;
-use crate::{Control, Sink};
+use crate::{Control, Part, Sink};
 
 /// Real traces shrink 10 to 40 times, and gzip can reach a thousand.
 const MAX_EXPANSION: u64 = 250;
@@ -78,8 +78,9 @@ impl Source {
         }
     }
 
-    pub fn size(&self) -> u64 {
-        self.size
+    /// Whether it was made from the file that it is named after, and is not that file.
+    pub fn is_stand_in(&self) -> bool {
+        self.path.as_ref().is_some_and(|path| *path != self.name)
     }
 
     pub fn is_zipped(&self) -> bool {
@@ -90,7 +91,7 @@ impl Source {
         self.broken_gzip.load(Relaxed)
     }
 
-    /// The content. Reading it moves the progress bar by [`Source::size`].
+    /// The content. Reading it moves the progress bar by the stored size.
     pub fn binary(&self) -> Stream {
         self.stream(true)
     }
@@ -114,13 +115,18 @@ impl Source {
         Ok(Unpacked::Scratch(file))
     }
 
-    /// The content, open for reading at any offset.
-    pub fn seekable(&self) -> io::Result<Box<dyn Bytes>> {
+    /// The content as a part, if it is a native trace.
+    pub fn native(&self) -> io::Result<Part> {
         self.control.advance(self.size).map_err(io::Error::other)?;
-        if !self.is_zipped() {
-            return Ok(Box::new(Shared(self.bytes.clone())));
-        }
-        Ok(Box::new(File::open(self.unpacked()?.path())?))
+        let name = self.name.clone();
+        let part = match &self.path {
+            _ if self.is_zipped() => {
+                Part::new(name, Box::new(File::open(self.unpacked()?.path())?))
+            }
+            Some(path) if *path == name => Part::open(path),
+            _ => Part::new(name, Box::new(Span::new(self.bytes.clone(), self.size, &self.control))),
+        };
+        part.map_err(io::Error::other)
     }
 
     pub fn unzip_into(&self, file: &mut File) -> io::Result<()> {
@@ -138,15 +144,9 @@ impl Source {
     }
 
     fn stream(&self, counted: bool) -> Stream {
-        let position = Arc::new(AtomicU64::new(0));
-        let (bytes, control) = (self.bytes.clone(), self.control.clone());
-        let mut stream: Stream = Box::new(Stored {
-            bytes,
-            size: self.size,
-            position: position.clone(),
-            control,
-            counted,
-        });
+        let stored = Span { counted, ..Span::new(self.bytes.clone(), self.size, &self.control) };
+        let position = stored.position.clone();
+        let mut stream: Stream = Box::new(stored);
         for _ in 0..self.gzip_layers {
             stream = Box::new(Unzipped {
                 decoder: Some(MultiGzDecoder::new(BufReader::with_capacity(1 << 17, stream))),
@@ -166,27 +166,33 @@ fn no_room(error: io::Error) -> io::Error {
     ))
 }
 
-struct Shared(Arc<dyn Bytes>);
-
-impl Bytes for Shared {
-    fn size(&self) -> io::Result<u64> {
-        self.0.size()
-    }
-
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.0.read_at(offset, into)
-    }
-}
-
-struct Stored {
+/// The first `size` of some bytes, as a stream or at any offset.
+pub struct Span {
     bytes: Arc<dyn Bytes>,
     size: u64,
     position: Arc<AtomicU64>,
     control: Control,
+    /// Reading it moves the progress bar.
     counted: bool,
 }
 
-impl Read for Stored {
+impl Span {
+    pub fn new(bytes: Arc<dyn Bytes>, size: u64, control: &Control) -> Self {
+        Span { bytes, size, position: Arc::default(), control: control.clone(), counted: false }
+    }
+}
+
+impl Bytes for Span {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.size)
+    }
+
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.bytes.read_at(offset, into)
+    }
+}
+
+impl Read for Span {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let position = self.position.load(Relaxed);
         let count = (self.size - position).min(into.len() as u64);

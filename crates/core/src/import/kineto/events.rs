@@ -57,7 +57,7 @@ fn stretch(bytes: &[u8], start: usize, limit: usize, last: bool) -> Stretch<'_> 
     let mut rows = Rows::default();
     let mut end = start;
     let halt = loop {
-        end += bytes[end..].iter().take_while(|&&byte| byte <= b' ' || byte == b',').count();
+        end += json::separators(&bytes[end..]);
         let scanned = match bytes.get(end) {
             _ if end >= limit => break Halt::Boundary,
             None => break Halt::Stopped(Stop::Short),

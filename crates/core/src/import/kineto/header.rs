@@ -27,7 +27,6 @@ pub enum Member {
 
 impl Member {
     pub fn scan(scanner: &mut Scanner) -> Scan<Member> {
-        while scanner.take(b',')? {}
         if scanner.take(b'}')? {
             return Ok(Member::End);
         }

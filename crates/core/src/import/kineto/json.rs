@@ -278,6 +278,12 @@ fn closing_quote(bytes: &[u8], start: usize) -> Scan<usize> {
     }
 }
 
+/// How many commas and spaces `bytes` starts with. Between events, any number is forgiven.
+#[inline]
+pub fn separators(bytes: &[u8]) -> usize {
+    bytes.iter().take_while(|&&byte| byte <= b' ' || byte == b',').count()
+}
+
 fn is_event_key(key: &[u8]) -> bool {
     matches!(
         key,

@@ -107,6 +107,7 @@ struct Reader<'a, R> {
 
 impl<R: Read> Reader<'_, R> {
     fn member(&mut self) -> io::Result<Place> {
+        self.window.consume(json::separators(self.window.bytes()));
         let scanned = match events::attempt(self.window.bytes(), 0, self.window.last, Member::scan)
         {
             Ok(scanned) => scanned,

@@ -71,11 +71,11 @@ pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
 
 /// Fills in what a metric says of the GPU itself.
 fn describe(gpu: &mut devices::Row, metric: &Metric, row: &counters::Row) {
-    if gpu.compute_major.is_none() {
-        let (major, minor) =
-            metric.capability.split_once(['.', ',']).unwrap_or((metric.capability, "0"));
-        gpu.compute_major = major.parse().ok();
-        gpu.compute_minor = gpu.compute_major.and(minor.parse().ok());
+    if gpu.compute_major.is_none()
+        && let Some(capability) = Locale::default().read(metric.capability, 1, false)
+    {
+        let tenths = capability.value.round() as i64;
+        (gpu.compute_major, gpu.compute_minor) = (Some(tenths / 10), Some(tenths % 10));
     }
     let value = row.value.map(|value| value as i64);
     match metric.name.strip_prefix("device__attribute_").unwrap_or(metric.name) {
@@ -125,8 +125,12 @@ struct Page<R> {
 
 impl<R: Read> Page<R> {
     fn open(input: R) -> io::Result<Self> {
-        let table = Table::find(input, score)?
-            .ok_or_else(|| io::Error::other("it has no table of metrics"))?;
+        let no_table = || {
+            super::foreign(
+                "it is the output of Nsight Compute, but holds no CSV table; run ncu with --csv",
+            )
+        };
+        let table = Table::find(input, score)?.ok_or_else(no_table)?;
         let names = table.header.iter().map(|name| simplified(name)).collect();
         Ok(Page {
             table,
@@ -162,6 +166,11 @@ impl<R: Read> Page<R> {
             _ => self.raw_columns()?,
         };
         let needed = raw.last().copied().max(value).max(name).unwrap_or(0);
+        let retyped = |name: &String| match name.contains(char::is_lowercase) {
+            true => name.clone(),
+            false => name.to_lowercase(),
+        };
+        let metrics: Vec<String> = self.table.header.iter().map(retyped).collect();
         let mut units: Option<Row> = None;
         while let Some(row) = self.table.next()? {
             if row.cells[0].starts_with("==") {
@@ -194,12 +203,7 @@ impl<R: Read> Page<R> {
             }
             for &column in &raw {
                 let unit = units.as_ref().map_or("", |units| units.cell(Some(column)));
-                each(Metric {
-                    name: &self.table.header[column],
-                    unit,
-                    value: &row.cells[column],
-                    ..metric
-                });
+                each(Metric { name: &metrics[column], unit, value: &row.cells[column], ..metric });
             }
         }
         Ok(self.notes)

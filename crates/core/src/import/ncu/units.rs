@@ -26,6 +26,7 @@ fn term(term: &str) -> (&str, i32) {
         ("s", "s", &SMALL),
         ("byte", "byte", &LARGE),
         ("hz", "hz", &LARGE),
+        ("cycle", "cycle", &LARGE),
     ];
     let known = stems.into_iter().find_map(|(stem, name, prefixes)| {
         let prefix = lower.strip_suffix(stem)?;

@@ -3,9 +3,9 @@
 mod database;
 mod events;
 mod output;
+mod pages;
 
 use std::io;
-use std::sync::PoisonError;
 
 use gpuscope_format::schema::devices;
 use gpuscope_format::word;
@@ -25,7 +25,6 @@ const WHOLE_GRAPHS: Note = Note::warning(
 
 pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
     let file = source.unpacked()?;
-    check_length(&source.head, file.path().metadata()?.len())?;
     let database = Database::open(file.path(), &source.control)?;
     if database.has("StringTable") || database.has("CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL") {
         return Err(super::foreign(NVPROF));
@@ -39,9 +38,6 @@ pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
     }
 
     let mut out = Output::new(&database, sink)?;
-    let rows: u64 =
-        events::TABLES.iter().map(|table| database.estimate(table)).sum::<io::Result<_>>()?;
-    out.row_bytes = source.size() as f64 / rows.max(1) as f64;
     events::import(&database, &mut out)?;
     let mut graphs = 0;
     database.scan("CUPTI_ACTIVITY_KIND_GRAPH_TRACE", ["start"], |_| graphs += 1)?;
@@ -57,23 +53,6 @@ pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
     });
     out.finish();
     report_problems(database, sink)
-}
-
-/// SQLite calls a file that was cut short only "malformed".
-fn check_length(head: &[u8], size: u64) -> io::Result<()> {
-    let field = |at: usize, length: usize| {
-        head.get(at..at + length)
-            .map(|bytes| bytes.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte)))
-    };
-    let page_bytes = field(16, 2).map(|bytes| if bytes == 1 { 1 << 16 } else { bytes });
-    // The page count holds only if it was written by the last change.
-    let pages = field(28, 4).filter(|_| field(24, 4) == field(92, 4));
-    match page_bytes.zip(pages).map(|(bytes, pages)| bytes * pages) {
-        Some(expected) if expected > size => Err(io::Error::other(format!(
-            "it is a SQLite database that is cut short, at {size} of {expected} bytes; copy or export it again"
-        ))),
-        _ => Ok(()),
-    }
 }
 
 fn gpus(database: &Database, sink: &mut Sink) -> io::Result<Vec<devices::Row>> {
@@ -180,13 +159,9 @@ fn report_problems(database: Database, sink: &mut Sink) -> io::Result<()> {
         let text = row.text(row.cells[1]).unwrap_or_default();
         sink.diagnostic(severity, "nsys-said", 1, &format!("Nsight Systems: {text}"));
     })?;
-    for (table, cause) in database.damage.into_inner().unwrap_or_else(PoisonError::into_inner) {
-        sink.diagnostic(
-            word::ERROR,
-            "bad-table",
-            1,
-            &format!("some rows of {table} are lost: {cause}"),
-        );
+    for (table, count) in database.damage.into_inner() {
+        let message = format!("damaged pages or rows of {table} were skipped");
+        sink.diagnostic(word::ERROR, "bad-table", count, &message);
     }
     Ok(())
 }

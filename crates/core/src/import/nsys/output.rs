@@ -27,8 +27,6 @@ pub struct Output<'a> {
     ranks: HashMap<i64, i64>,
     next_rank: i64,
     current_pid: Option<i64>,
-    /// The share of the file's bytes that one row stands for on the progress bar.
-    pub row_bytes: f64,
     rows: u64,
 }
 
@@ -64,7 +62,6 @@ impl<'a> Output<'a> {
             ranks,
             next_rank,
             current_pid: None,
-            row_bytes: 0.0,
             rows: 0,
         };
 
@@ -114,16 +111,11 @@ impl<'a> Output<'a> {
     /// Adds a row to the process of `global`, a `globalPid` or a `globalTid`.
     #[inline]
     pub fn push<R: Record>(&mut self, global: Option<i64>, row: R) {
-        const REPORTED_ROWS: u64 = 4096;
         if let Some(pid) = global.map(pid).filter(|&pid| Some(pid) != self.current_pid) {
             self.enter(pid);
         }
         self.sink.push(row);
         self.rows += 1;
-        if self.rows.is_multiple_of(REPORTED_ROWS) {
-            // The scan that feeds this checks for cancellation.
-            let _ = self.sink.control().advance((REPORTED_ROWS as f64 * self.row_bytes) as u64);
-        }
     }
 
     pub fn finish(mut self) {

@@ -129,7 +129,7 @@ fn guess_interval(log: &Log, sink: &mut Sink) -> io::Result<i64> {
     let message = format!(
         "{name} has no timestamps: its readings were taken to be {interval_ms:.1} ms apart, {why}; {INTERVAL_OPTION} sets the interval"
     );
-    sink.note(word::WARNING, "interval-assumed", 1, message);
+    sink.note(word::WARNING, "interval-assumed", (log.survey.rows > 1).into(), message);
     Ok(interval_ns)
 }
 

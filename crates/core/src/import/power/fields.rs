@@ -79,6 +79,11 @@ pub fn dmon(header: &str) -> Option<Field> {
     })
 }
 
+/// Whether a cell is how these tools say that they have no value.
+pub fn is_absent(cell: &str) -> bool {
+    cell.starts_with('[') || matches!(cell, "" | "-" | "ERR!") || cell.eq_ignore_ascii_case("N/A")
+}
+
 /// A cell without the unit that may follow its number.
 pub fn without_unit(cell: &str) -> &str {
     let mut units = ["W", "MHz", "MiB", "MB", "%", "°C", "C"].into_iter();

@@ -177,8 +177,9 @@ pub fn import(mut logs: Vec<Log>, trace: Option<&Trace>, options: &Options) -> R
         log.write_alone(options, &mut sink).map(|()| sink)
     };
     let part = |log: &Log| {
-        let part = import(log).and_then(|sink| super::finish(&log.source, sink));
-        part.map_err(|error| super::named(&log.source.name, &log.source.control, error))
+        let Source { name, control, .. } = &log.source;
+        let scratch = import(log).and_then(|sink| super::seal(&log.source, sink));
+        scratch.map_err(|error| super::named(name, control, error))?.into_part(name.clone())
     };
     logs.iter().map(part).collect()
 }

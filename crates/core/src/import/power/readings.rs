@@ -20,6 +20,8 @@ const MAX_ROWS_IN_TICK: usize = 1 << 16;
 
 const NO_VALUE: Note =
     Note::info("no-reading", "cells that hold no reading, such as [N/A], were skipped");
+const BAD_VALUE: Note =
+    Note::warning("bad-number", "cells that are not a number, or are negative, were skipped");
 const TURNS: Note = Note::warning(
     "gpus-assumed",
     "the log names no GPU, but its rows come in bursts, so they were read as several GPUs in turn; add index to --query-gpu",
@@ -128,7 +130,7 @@ impl Writer<'_> {
                     self.notes.add_many(GUESSED_NUMBER, number.guessed.into());
                     values.push((sensor, number.value));
                 }
-                None => self.notes.add(NO_VALUE),
+                None => self.notes.add(if fields::is_absent(cell) { NO_VALUE } else { BAD_VALUE }),
             }
         }
         let series = &self.series[gpu];

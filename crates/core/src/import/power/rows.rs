@@ -34,8 +34,9 @@ impl<'a> Row<'a> {
 
     /// The first cell of a field that has a value, and not `[N/A]` or the like.
     pub fn get(&self, wanted: Field) -> Option<&'a str> {
-        let present = |cell: &str| !cell.is_empty() && !cell.starts_with('[') && cell != "N/A";
-        self.fields().find(|&(field, cell)| field == wanted && present(cell)).map(|(_, cell)| cell)
+        let found =
+            self.fields().find(|&(field, cell)| field == wanted && !fields::is_absent(cell));
+        found.map(|(_, cell)| cell)
     }
 
     pub fn stamp(&self) -> Option<String> {

@@ -5,8 +5,8 @@
 /// `680.192` means two things, so every number is shown to [`Locale::observe`] before any is read.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Locale {
-    point_votes: u64,
-    comma_votes: u64,
+    decimal_point: bool,
+    decimal_comma: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,8 +20,8 @@ impl Locale {
     pub fn observe(&mut self, text: &str) {
         if text.contains(['.', ',']) {
             match (normalize(text, '.'), normalize(text, ',')) {
-                (Some(_), None) => self.point_votes += 1,
-                (None, Some(_)) => self.comma_votes += 1,
+                (Some(_), None) => self.decimal_point = true,
+                (None, Some(_)) => self.decimal_comma = true,
                 _ => {}
             }
         }
@@ -36,11 +36,14 @@ impl Locale {
         } else {
             match (normalize(text, '.'), normalize(text, ',')) {
                 (Some(point), Some(comma)) => {
-                    let guessed = self.point_votes == self.comma_votes;
-                    let is_point = match guessed {
+                    // A file that shows both marks settles as little as one that shows neither.
+                    let tied = self.decimal_point == self.decimal_comma;
+                    let is_point = match tied {
                         true => text.contains('.') != whole,
-                        false => self.point_votes > self.comma_votes,
+                        false => self.decimal_point,
                     };
+                    // Reading `62.495` as it stands is no guess.
+                    let guessed = tied && (whole || !is_point);
                     (if is_point { point } else { comma }, guessed)
                 }
                 (point, comma) => (point.or(comma)?, false),
@@ -138,6 +141,7 @@ mod tests {
         assert_eq!(read(&["1,59"], "680.192", false), Some((680_192.0, false)));
         assert_eq!(read(&["0.000"], "1,024", false), Some((1024.0, false)));
         assert_eq!(read(&["12"], "680.192", true), Some((680_192.0, true)));
+        assert_eq!(read(&["1.5", "2.5", "1.410.000"], "5.120", true), Some((5120.0, true)));
         assert_eq!(read(&["12"], "62,495", false), Some((62.495, true)));
     }
 
