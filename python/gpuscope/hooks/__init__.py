@@ -59,7 +59,11 @@ def install(
     if operators:
         watcher.on_import("torch.cuda", _follow_operators)
     atexit.register(_at_exit)
-    _undo.extend([watcher.stop, lambda: atexit.unregister(_at_exit), _note_active_error])
+    _undo.extend([watcher.stop, lambda: atexit.unregister(_at_exit)])
+    # An error that leaves `with gpuscope.record()` ends that recording. The block may itself lie
+    # in the handler of an earlier one.
+    earlier = sys.exc_info()[1]
+    _undo.append(lambda: _note_error(sys.exc_info()[1], earlier))
 
 
 def uninstall() -> None:
@@ -87,14 +91,9 @@ def _follow_cupy(cupy: ModuleType) -> None:
     _undo.append(_cupy.follow(cupy))
 
 
-def _note_error(error: BaseException | None) -> None:
-    if isinstance(error, Exception):
+def _note_error(error: BaseException | None, unless: BaseException | None = None) -> None:
+    if isinstance(error, Exception) and error is not unless:
         _collector.metadata("fatal_error", type(error).__name__)
-
-
-def _note_active_error() -> None:
-    """An error that leaves `with gpuscope.record()` ends that recording."""
-    _note_error(sys.exc_info()[1])
 
 
 def _at_exit() -> None:

@@ -16,8 +16,11 @@ mod torch;
 
 use std::sync::Mutex;
 
+use gpuscope_format::word;
+
 use crate::os::{self, PerProcess};
 use crate::output::Output;
+use crate::session;
 use ledger::Ledger;
 
 /// The driver calls, without `_v2` or `_ptsz`, on whose entry `allocating` runs.
@@ -44,6 +47,10 @@ pub fn arm() {}
 /// A file starts.
 pub fn begin() {
     stacks::prepare();
+    if stacks::python_is_unknown() {
+        let message = "The frames of this Python cannot be read, so stacks are native ones.";
+        session::note(word::INFO, "python-unknown", 1, message.into());
+    }
     rescue::schedule();
 }
 

@@ -16,7 +16,7 @@ use foldhash::quality::FixedState;
 
 use super::event::StackId;
 use crate::os;
-pub use python::leave as leave_python;
+pub use python::{is_unknown as python_is_unknown, leave as leave_python};
 pub use symbols::Symbols;
 
 /// The innermost frames that are kept.

@@ -145,8 +145,8 @@ impl Python {
 
     fn find() -> Option<Python> {
         let symbol = |name| elf::exported(None, name);
-        // Only a build that traces references has this, and a longer header on each object.
-        if symbol(c"_Py_ForgetReference").is_some() || size_of::<usize>() != 8 {
+        // Until 3.13, a build that traces references has a longer header on each object.
+        if symbol(c"PyModule_Create2TraceRefs").is_some() || size_of::<usize>() != 8 {
             return None;
         }
         // SAFETY: these functions have had these signatures in every release, and take no lock.
@@ -265,6 +265,11 @@ impl Python {
             })
         }
     }
+}
+
+/// Whether the process has an interpreter whose frames cannot be read.
+pub fn is_unknown() -> bool {
+    Python::get().is_none() && elf::exported(None, c"Py_GetVersion").is_some()
 }
 
 /// `None` if the thread is running no Python, or a Python whose layout is unknown.
