@@ -278,3 +278,19 @@ def test_no_tensors_hooks_nothing(job):
     assert run.json is False
     assert run.events("pytorch").is_empty()
     assert run.events("mine").height == 1
+
+
+def test_a_delayed_recording_starts_with_the_live_blocks_and_their_stacks(job):
+    source = """
+        import os, time, torch
+        kept = torch.Tensor(1000)  # early
+        torch.Tensor(2000)
+        while time.time_ns() < int(os.environ["GPUSCOPE_START_NS"]):
+            time.sleep(0.01)
+        late = torch.Tensor(3000)
+    """
+    run = job(source, "--delay=2")
+    blocks = run.events("pytorch").filter(action="alloc")
+    assert blocks["requested_bytes"].to_list() == [1000, 3000]
+    assert run.own_lines(blocks["stack"][0]) == [run.line("early")]
+    assert run.metadata("history") == ["partial"]

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gpuscope_allocator::{Settings, Sizer};
 use gpuscope_format::schema::{memory_events, ranges};
 use gpuscope_format::{StrId, word};
@@ -31,6 +31,8 @@ pub struct Ledger {
     /// The other pools', by layer, device and address.
     blocks: HashMap<(Name, i32, u64), Held>,
     segments: HashMap<(Name, i32, u64), Held>,
+    /// The layers and devices that were in use before a delayed recording began.
+    partial: HashSet<(Name, i32)>,
 }
 
 impl Ledger {
@@ -62,7 +64,15 @@ impl Ledger {
 
     fn write(&mut self, event: Event, out: &mut Output) {
         match event {
-            Event::Memory(event) => out.memory(self.row(event)),
+            Event::Memory(event) => {
+                let row = self.row(event);
+                if row.time_ns < out.window().start_ns
+                    && self.partial.insert((event.layer, event.device))
+                {
+                    out.metadata("history", "partial", row.device, row.layer);
+                }
+                out.memory(row);
+            }
             Event::Span(span) => out.range(ranges::Row {
                 start_ns: span.start_ns,
                 end_ns: span.end_ns,
