@@ -158,10 +158,12 @@ def storm(folder: Path, args: argparse.Namespace) -> None:
 
 def launch_bound(folder: Path, args: argparse.Namespace) -> None:
     job = [sys.executable, str(WORKLOADS / "train.py"), "launch_bound"]
+    # Started late, as by --delay or from inside a program, CUPTI sees every call.
     variants = {
         "plain": job,
         "gpuscope --no-tensors": recorded(folder, job, "--no-tensors"),
         "gpuscope": recorded(folder, job),
+        "gpuscope --delay": recorded(folder, job, "--delay=1"),
         "torch.profiler": [*job, "--profiler"],
         **under_nsys(folder, job),
     }

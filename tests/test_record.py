@@ -185,7 +185,7 @@ def test_cuptis_own_losses_are_counted(tmp_path):
     record(job, tmp_path / "trace.bin", STANDIN_DROPPED=17)
     trace = gpuscope.load(tmp_path / "trace.bin")
     assert counts(trace.kernels) == {"done": 1}
-    assert {"cupti-dropped": 17, "unfinished": 1}.items() <= codes(trace).items()
+    assert {"cupti-dropped": 17, "untimed-work": 1}.items() <= codes(trace).items()
 
 
 def test_delay_and_duration_select_a_window_and_carry_live_memory(tmp_path):
@@ -203,10 +203,11 @@ def test_delay_and_duration_select_a_window_and_carry_live_memory(tmp_path):
     assert end - start == 700_000_000
     trace = gpuscope.load(tmp_path / "trace.bin")
     starts = trace.kernels.collect()["start_ns"]
+    assert counts(trace.api_calls)["cudaLaunchKernel"] >= len(starts) - 1
     assert start <= starts.min() < starts.max() <= end
     assert rows(trace.memory_events, "time_ns", "action", "size_bytes") == [(start, "alloc", 100)]
     assert rows(trace.sensors.filter(sensor="energy_j"), "time_ns")
-    assert rows(trace.diagnostics.filter(code="unfinished"), "count") == []
+    assert rows(trace.diagnostics.filter(code="untimed-work"), "count") == []
 
 
 def test_sensors_only_measures_any_command_and_takes_marks(tmp_path):
@@ -245,6 +246,7 @@ def test_a_process_records_block_after_block(tmp_path):
     for name in ("first", "second"):
         trace = gpuscope.load(tmp_path / f"{name}.bin")
         assert counts(trace.kernels) == {name: 3}
+        assert counts(trace.api_calls) == {"cudaLaunchKernel": 3}
         assert counts(trace.ranges) == {name: 1}
         assert rows(trace.sensors.filter(sensor="energy_j"), "value")
     again = standins.run([*standins.python(BLOCKS), tmp_path])

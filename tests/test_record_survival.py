@@ -52,6 +52,7 @@ def start_busy(path, launches):
         ("os._exit(8)", 8),
         ("raise MemoryError('CUDA out of memory')", 1),
         ("raise KeyboardInterrupt", -signal.SIGINT),
+        ("signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
     ],
 )
 def test_an_exit_of_any_kind_loses_nothing(path, ending, status):
@@ -210,15 +211,26 @@ def test_a_disk_that_fills_is_one_warning_and_keeps_what_fitted(path):
     assert kernels(path) == {"fits": 1}
 
 
+def test_a_job_that_closes_our_file_gets_nothing_written_into_its_own(path, tmp_path):
+    job = """
+    gpu.start(), gpu.launch()
+    input()
+    os.closerange(3, 64)
+    for _ in range(3, 64):
+        os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT)
+    """
+    launcher = standins.start(recorded([*standins.python(job), tmp_path / "own"], path))
+    wait_for(lambda: path.exists() and path.stat().st_size)
+    launcher.stdin.write("\n")
+    assert "the job closed it" in standins.finish(launcher).stderr
+    assert (tmp_path / "own").read_bytes() == b""
+
+
 def test_a_stalled_disk_never_stalls_the_job_and_losses_are_counted(path, tmp_path):
     launches = 500_000
     os.mkfifo(pipe := tmp_path / "stalled")
     job = f"""
     gpu.start()
-    while "wait_for_partner" not in "".join(
-        open(f"/proc/self/task/{{task}}/wchan").read() for task in os.listdir("/proc/self/task")
-    ) and time.process_time() < 1:
-        pass
     gpu.launch(count={launches}, ns=1, runtime=False)
     print(flush=True)
     """
@@ -281,8 +293,8 @@ def test_the_jobs_own_profiler_works_and_earlier_kernels_are_kept(path, tmp_path
     assert "a profiler of its own" in warning
     assert kernels(path) == {"before": 3}
     assert "stepped-aside" in codes(gpuscope.load(path))
-    first = record([job, "profiler first"], path, "--force")
-    assert first.stdout == "subscribed 1, kernels 8\n"
+    first = record([job, "profiler first"], path, "--force", NO_CALLBACKS=1)
+    assert first.stdout == "subscribed 0, kernels 8\n"
     assert "another profiler" in first.stderr
 
 

@@ -121,6 +121,7 @@ def test_cupti_records_and_constants(release):
         f"CUPTI_ACTIVITY_MEMORY_POOL_OPERATION_TYPE_DESTROYED == {ours['POOL_DESTROYED']}",
         f"CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM == {ours['SYSTEM_THREAD_IDS']}",
         f"CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED == {ours['MULTIPLE_SUBSCRIBERS']}",
+        f"CUPTI_ERROR_NOT_COMPATIBLE == {ours['NOT_COMPATIBLE']}",
         f"CUPTI_API_ENTER == {ours['ENTER']}",
         f"CUPTI_CB_DOMAIN_DRIVER_API == {domains['DRIVER']}",
         f"CUPTI_CB_DOMAIN_RUNTIME_API == {domains['RUNTIME']}",

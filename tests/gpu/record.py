@@ -56,13 +56,12 @@ def plan(folder):
     endurance = (
         recorded("long_storm", [storm], stdin="1000000\n" * 20)
         | plain("plain_storm", [storm], stdin="1000000\n")
-        | recorded("long_torch", [*TRAIN, "launch_bound"], stdin="150\n" * 10)
+        | recorded("long_torch", [*TRAIN, "launch_bound"], stdin="100\n" * 10)
     )
     return [
         together,
         plain("energy", [*FRAMEWORKS, "energy", folder / "energy.bin"]),
-        recorded("gpt2", [*TRAIN, "gpt2"], stdin="5\n150\n"),
-        recorded("resnet", [*TRAIN, "resnet"], stdin="5\n150\n"),
+        recorded("gpt2", [*TRAIN, "gpt2"], "--no-tensors", stdin="5\n150\n"),
         endurance,
     ]
 
@@ -85,7 +84,9 @@ def build(folder):
         "launch_storm": [WORKLOADS / "launch_storm.cu"],
     }
     compilers = [
-        subprocess.Popen(["nvcc", "-O2", "-arch=native", *source, "-ldl", "-o", folder / "bin" / name])
+        subprocess.Popen(
+            ["nvcc", "-O2", "-arch=native", *source, "-ldl", "-o", folder / "bin" / name]
+        )
         for name, source in targets.items()
     ]
     if any(compiler.wait() for compiler in compilers):

@@ -43,7 +43,7 @@ static void emit(const Record *record, uint64_t ends_ns) {
   const uint32_t kind = *(const uint32_t *)record->bytes, id = *(const uint32_t *)(record->bytes + 4);
   const size_t size = size_of(record->bytes);
   pthread_mutex_lock(&lock);
-  if (requested && (kinds[kind] || ((kind == DRIVER || kind == RUNTIME) && calls[kind - 3][id]))) {
+  if (requested && (kind == DRIVER || kind == RUNTIME ? calls[kind - 3][id] : kinds[kind])) {
     if (!newest || newest->used + size > newest->size) {
       Buffer *buffer = calloc(1, sizeof *buffer);
       size_t most;
@@ -77,15 +77,25 @@ int cuptiGetVersion(uint32_t *version) { return *version = setting("STANDIN_CUPT
 int cuptiGetTimestamp(uint64_t *time) { return *time = now_ns(), 0; }
 int cuptiGetThreadIdType(uint32_t *type) { return *type = thread_id_type, 0; }
 int cuptiSetThreadIdType(uint32_t type) { return thread_id_type = type, 0; }
-int cuptiActivityDisable(uint32_t kind) { return kinds[kind] = 0; }
+
+int cuptiActivityDisable(uint32_t kind) {
+  if (kind == DRIVER || kind == RUNTIME) memset(calls[kind - 3], 0, sizeof calls[0]);
+  return kinds[kind] = 0;
+}
+
 int cuptiActivityEnable(uint32_t kind) {
   int status = setting("STANDIN_CUPTI_ERROR", 0);
+  if (kind == SERIAL_KERNEL && kinds[KERNEL]) return 14;
+  if (kind == DRIVER || kind == RUNTIME) memset(calls[kind - 3], !status, sizeof calls[0]);
   return kinds[kind] = !status, status;
 }
 
 #ifndef BEFORE_12_5
-int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) { return calls[1][id] = on, 0; }
-int cuptiActivityEnableRuntimeApi(uint32_t id, uint8_t on) { return calls[2][id] = on, 0; }
+/* As in the real one, enabling a single call does nothing once CUDA is running. */
+int cuDeviceGetCount(int *count);
+static int can_enable(void) { return cuDeviceGetCount(&(int){0}) != 0; }
+int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) { return calls[1][id] = on && can_enable(), 0; }
+int cuptiActivityEnableRuntimeApi(uint32_t id, uint8_t on) { return calls[2][id] = on && can_enable(), 0; }
 #endif
 
 int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {

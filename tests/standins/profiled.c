@@ -20,7 +20,7 @@ static void completed(void *context, uint32_t stream, void *buffer, size_t size,
 
 static void start_profiler(void) {
   void *handle;
-  subscribed = cuptiSubscribe(&handle, completed, NULL) == 0;
+  subscribed = !getenv("NO_CALLBACKS") && cuptiSubscribe(&handle, completed, NULL) == 0;
   cuptiActivityEnable(KERNEL);
   cuptiActivityRegisterCallbacks(requested, completed);
 }

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { MEMCPY = 1, MEMSET = 2, DRIVER = 4, RUNTIME = 5, CONTEXT = 9, KERNEL = 10, PEER = 22, MEMORY = 49, POOL = 50 };
+enum { MEMCPY = 1, MEMSET = 2, SERIAL_KERNEL = 3, DRIVER = 4, RUNTIME = 5, CONTEXT = 9, KERNEL = 10, PEER = 22, MEMORY = 49, POOL = 50 };
 
 /* Records are built as bytes, with a junk filling that shows up any read at a wrong offset. */
 typedef struct { _Alignas(8) unsigned char bytes[216]; } Record;

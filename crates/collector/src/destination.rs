@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::os;
@@ -13,7 +14,8 @@ const PENDING_BYTES: usize = 1 << 20;
 
 pub struct Destination {
     path: PathBuf,
-    file: Option<File>,
+    /// With its device and inode.
+    file: Option<(File, (u64, u64))>,
     pending: Vec<u8>,
 }
 
@@ -38,12 +40,26 @@ impl Write for Destination {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let file = match &mut self.file {
-            Some(file) => file,
-            None => self.file.insert(claim(&self.path)?),
+        let (file, opened) = match &mut self.file {
+            Some(open) => open,
+            None => {
+                // The copy's number is at least 3, so a job with no stdout cannot print into it.
+                let file = claim(&self.path)?.try_clone()?;
+                let opened = identity(&file)?;
+                self.file.insert((file, opened))
+            }
         };
+        // A job that closes every descriptor may since have opened a file of its own as ours.
+        if identity(file).ok() != Some(*opened) {
+            std::mem::forget(self.file.take());
+            return Err(io::Error::other("the job closed it"));
+        }
         file.write_all(&std::mem::take(&mut self.pending))
     }
+}
+
+fn identity(file: &File) -> io::Result<(u64, u64)> {
+    file.metadata().map(|found| (found.dev(), found.ino()))
 }
 
 /// The first process takes `path`, and the others write into `path.parts/`. No trace is ever

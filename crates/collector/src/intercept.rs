@@ -1,6 +1,7 @@
 //! The calls of the job that we must hear of before they happen.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
+use std::ptr;
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -12,11 +13,13 @@ use crate::session::{self, Request};
 type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> usize;
 
 /// Makes a stand-in for each function, which runs `$before` and then the function itself.
+/// The first two arguments may be given names for `$before`.
 macro_rules! watched {
-    ($find:expr; $($name:literal => $before:expr,)*) => {
+    ($find:expr; $($name:literal $(($a:pat, $b:pat))? => $before:expr,)*) => {
         [$({
             static REAL: AtomicUsize = AtomicUsize::new(0);
             unsafe extern "C" fn stand_in(a: usize, b: usize, c: usize, d: usize) -> usize {
+                $(let ($a, $b) = (a, b);)?
                 $before;
                 // SAFETY: `REAL` is set before anything points here, and the arguments are the caller's.
                 unsafe { std::mem::transmute::<usize, Function>(REAL.load(SeqCst))(a, b, c, d) }
@@ -44,6 +47,8 @@ pub fn exits() {
             c"_exit" => session::at_exit(),
             c"_Exit" => session::at_exit(),
             c"quick_exit" => session::at_exit(),
+            c"kill"(pid, signal) => before_signal(pid as u32 == std::process::id(), signal as c_int),
+            c"raise"(signal, _) => before_signal(true, signal as c_int),
             c"execv" => session::ask(Request::Checkpoint),
             c"execve" => session::ask(Request::Checkpoint),
             c"execvp" => session::ask(Request::Checkpoint),
@@ -52,6 +57,24 @@ pub fn exits() {
         // SAFETY: see `Function`.
         unsafe { redirect::callers(&redirects, true) };
     });
+}
+
+/// After an uncaught Ctrl-C, Python skips the exit handlers and sends itself the signal again.
+/// So do many programs that tidy up on SIGTERM.
+fn before_signal(to_self: bool, signal: c_int) {
+    if !to_self || ![libc::SIGINT, libc::SIGTERM, libc::SIGHUP].contains(&signal) {
+        return;
+    }
+    // SAFETY: both calls only fill in plain data.
+    let (fatal, blocked) = unsafe {
+        let (mut action, mut mask): (libc::sigaction, _) = std::mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &mut mask);
+        (action.sa_sigaction == libc::SIG_DFL, libc::sigismember(&mask, signal) == 1)
+    };
+    if fatal {
+        session::ask(if blocked { Request::Checkpoint } else { Request::Exit });
+    }
 }
 
 /// CUPTI has one client. If a second one arrives while it holds a buffer of ours, both lose

@@ -18,6 +18,7 @@ use crate::writing::Writing;
 use crate::{intercept, os, pacing, pools, queue, ranges};
 
 const POLL: Duration = Duration::from_millis(20);
+/// It is shorter at first, so that a job that is killed young still leaves a trace.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
 /// How long a thread waits for its request, on top of the wait for running kernels.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -154,7 +155,8 @@ struct Session {
 
 impl Session {
     fn run(mut self, options: &Options) {
-        let mut flushed = Instant::now();
+        let started = Instant::now();
+        let mut flushed = started;
         loop {
             let now_ns = os::now_ns();
             if let Some(end) = [Request::Exit, Request::Stop].into_iter().find(|end| end.is_made())
@@ -172,7 +174,7 @@ impl Session {
                 if now_ns >= options.window.start_ns {
                     tracing.enable_work();
                 }
-                if flushed.elapsed() >= FLUSH_EVERY {
+                if flushed.elapsed() >= FLUSH_EVERY.min(started.elapsed() / 10) {
                     tracing.flush();
                     flushed = Instant::now();
                 }

@@ -89,10 +89,9 @@ fn run(mut out: Output, requests: &Requests) -> io::Result<()> {
             return out.finish();
         }
         // The first seal comes at once, so that even a job that dies young leaves a trace.
-        if asked > requests.served.load(SeqCst)
-            || sealed.is_none_or(|at| at.elapsed() >= SEAL_EVERY)
-        {
-            cupti::release_calls(&mut out, os::now_ns());
+        let awaited = asked > requests.served.load(SeqCst);
+        if awaited || sealed.is_none_or(|at| at.elapsed() >= SEAL_EVERY) {
+            cupti::release_calls(&mut out, if awaited { i64::MAX } else { os::now_ns() });
             sealed = out.has_file().then(Instant::now);
             out.seal()?;
             requests.served.store(asked, SeqCst);

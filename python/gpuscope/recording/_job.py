@@ -49,13 +49,9 @@ class Supervisor:
 
     def run(self, command: Sequence[str], env: Mapping[str, str]) -> int:
         """The job's exit status, or minus the signal that ended it."""
-        try:
-            # MPI and make hand their children open files.
-            job = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=self._in_job)
-        except OSError as error:
-            raise UsageError(f"{command[0]}: cannot be run: {error.strerror}") from None
         self._replace_witness()
         try:
+            job = self._start(command, env)
             while job.poll() is None:
                 info = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
                 if info.si_signo != signal.SIGCHLD and not self._job_has_it(job.pid, info):
@@ -64,16 +60,23 @@ class Supervisor:
             self._dismiss_witness()
         return job.returncode
 
+    def _start(self, command: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        try:
+            # MPI and make hand their children open files.
+            return subprocess.Popen(command, env=env, close_fds=False, preexec_fn=self._in_job)
+        except OSError as error:
+            raise UsageError(f"{command[0]}: cannot be run: {error.strerror}") from None
+
     def _in_job(self) -> None:
         # SIGKILL cannot be forwarded, so the kernel does that.
         self._prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def _job_has_it(self, pid: int, info: signal.struct_siginfo) -> bool:
+    def _job_has_it(self, pid: int, info: "signal.struct_siginfo") -> bool:
         """Whether a signal went to the whole process group.
 
         Ctrl-C, `timeout` and Slurm signal the job as well as us, and a second SIGINT or SIGTERM
-        would cut short its saving of a checkpoint. The sender's address does not tell, so an
+        would cut short its saving of a checkpoint. Nothing in a signal tells, so an
         idle process stands by in the group: if the signal has killed it, the job got one too.
         """
         to_all = info.si_code == _SI_KERNEL and info.si_signo in (signal.SIGINT, signal.SIGQUIT)

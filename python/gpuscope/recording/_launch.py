@@ -47,7 +47,9 @@ def launch(command: Sequence[str], output: str, options: Options) -> int:
             status = supervisor.run(command, _environment(command, settings, options))
         delayed = time.time_ns() - started_ns < options.delay_s * 1e9
         sizes = [file.stat().st_size for file in target.files() if file not in earlier]
-        _say_what_was_written(target, sizes, delayed)
+        _say_what_was_written(
+            target, sizes, delayed, "energy" if options.sensors_only else "report"
+        )
     return status
 
 
@@ -108,14 +110,14 @@ def _run_with_sensors(
     return status
 
 
-def _say_what_was_written(target: Target, sizes: list[int], delayed: bool) -> None:
+def _say_what_was_written(target: Target, sizes: list[int], delayed: bool, then: str) -> None:
     member = parallel_rank()
     if any(sizes):
         if member is None or member[0] == "0":
             path = shlex.quote(target.glob())
             count = f", {len(sizes)} processes" if len(sizes) > 1 else ""
             size = f" ({max(sum(sizes) / 1e6, 0.01):,.2f} MB{count})" if member is None else ""
-            _library.warn(f"wrote {path}{size}. Next: gpuscope report {path}")
+            _library.warn(f"wrote {path}{size}. Next: gpuscope {then} {path}")
     elif sizes or os.path.exists(target.pattern):
         # The collector has said why the file is empty, or the output is a pipe or a device.
         return

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -32,8 +33,6 @@ def send_span(label: bytes, start_ns: int, end_ns: int) -> None:
 @contextmanager
 def listening() -> Iterator[str]:
     """Make the pipe, and add each line that arrives to the recording."""
-    import tempfile
-
     with tempfile.TemporaryDirectory(prefix="gpuscope-") as folder:
         path = os.path.join(folder, "marks")
         os.mkfifo(path, 0o600)

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -85,8 +86,9 @@ class Target:
             return
         folder = self._folder()
         folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK | os.X_OK):
-            raise PermissionError(None, "its folder cannot be written")
+        # Only a write finds a full disk, a quota, or a file system that takes no files.
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(b"?")
         # A process id is new in each run, so it takes no earlier trace's name.
         if "%p" in _FIELD.findall(self.pattern):
             return

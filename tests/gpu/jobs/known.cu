@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstring>
 #include <nvtx3/nvToolsExt.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define CHECK(call) if (cudaError_t error = call) std::printf("%s: %d\n", #call, error), std::exit(1)
@@ -42,6 +43,10 @@ extern "C" int run() {
   CHECK(cudaGraphInstantiate(&runnable, graph));
   for (int i = 0; i < 5; i++) CHECK(cudaGraphLaunch(runnable, stream));
 
+  cudaStream_t other;
+  CHECK(cudaStreamCreate(&other));
+  for (auto each : {stream, other, stream, other}) spin<<<1, 1, 0, each>>>(20000000);
+
   static char pageable[4096];
   CHECK(cudaMemcpy(first, pinned, MIB, cudaMemcpyHostToDevice));
   CHECK(cudaMemcpy(pageable, first, sizeof pageable, cudaMemcpyDeviceToHost));
@@ -69,7 +74,8 @@ static void die_busy(int signal) {
   std::printf("%lld\n", (long long)clock::now().time_since_epoch().count());
   std::fflush(stdout);
   std::signal(signal, SIG_DFL);
-  std::raise(signal);
+  // As if from outside: the collector hears of `raise` and `kill` beforehand.
+  syscall(SYS_kill, getpid(), signal);
 }
 
 int main(int count, char **arguments) {

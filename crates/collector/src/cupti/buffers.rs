@@ -14,9 +14,9 @@ use crate::queue;
 /// CUPTI keeps a buffer until all its kernels have ended, so a kill costs about one buffer. The
 /// size therefore follows the pace of the job: small for long kernels, large for a storm.
 const LEAST_BYTES: usize = 4 << 10;
-const MOST_BYTES: usize = 256 << 10;
+const MOST_BYTES: usize = 1 << 20;
 /// A fresh buffer would cost the launching thread a page fault for every 16 launches.
-const SPARE_BUFFERS: usize = 32;
+const SPARE_BUFFERS: usize = 16;
 
 /// Words, because CUPTI needs them aligned to eight bytes.
 type Words = Box<[u64]>;
@@ -116,9 +116,7 @@ pub extern "C" fn completed(
 pub fn adapt() {
     let mut store = store();
     let wanted = (std::mem::take(&mut store.returned_bytes) / 4).next_power_of_two();
-    let limit =
-        std::env::var("GPUSCOPE_X_KB").ok().and_then(|v| v.parse::<usize>().ok()).map(|k| k << 10);
-    let bytes = limit.unwrap_or(wanted.clamp(LEAST_BYTES, MOST_BYTES));
+    let bytes = wanted.clamp(LEAST_BYTES, MOST_BYTES);
     if bytes != store.bytes {
         store.bytes = bytes;
         store.spare.clear();

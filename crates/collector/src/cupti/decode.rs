@@ -60,7 +60,7 @@ pub fn buffer(filled: &Filled, out: &mut Output) {
         if let count @ 1.. = std::mem::take(&mut decoder.unfinished) {
             let message =
                 "kernels, copies or calls have no times, as they had not ended when recording did";
-            out.diagnostic(word::WARNING, "unfinished", count, message);
+            out.diagnostic(word::WARNING, "untimed-work", count, message);
         }
     });
 }

@@ -6,10 +6,11 @@
 pub mod kind {
     pub const MEMCPY: u32 = 1;
     pub const MEMSET: u32 = 2;
+    /// It would make the GPU run one kernel at a time.
+    pub const KERNEL: u32 = 3;
     pub const DRIVER: u32 = 4;
     pub const RUNTIME: u32 = 5;
     pub const CONTEXT: u32 = 9;
-    /// The plain kernel kind would make the GPU run one kernel at a time.
     pub const CONCURRENT_KERNEL: u32 = 10;
     pub const MEMCPY_PEER: u32 = 22;
     pub const MEMORY: u32 = 49;

@@ -18,6 +18,7 @@ use crate::os::{self, SECOND_NS};
 use crate::{intercept, queue, session};
 
 const SYSTEM_THREAD_IDS: u32 = 1;
+const NOT_COMPATIBLE: c_int = 14;
 const MULTIPLE_SUBSCRIBERS: c_int = 39;
 
 pub struct Tracing {
@@ -38,18 +39,17 @@ impl Tracing {
         }
         let cupti = Cupti::load(&options.packages).map_err(|why| ("no-cupti", why))?;
         let api = &cupti.api;
-        // SAFETY: x
-        let probe = unsafe { api.cuptiActivityFlushAll(0) };
-        queue::submit(0, move |out| out.metadata("x_probe", &probe.to_string(), None, None));
+        let busy =
+            || ("stepped-aside", "another profiler has CUPTI, which serves only one.".into());
+        if is_tracing(cupti) {
+            return Err(busy());
+        }
         let subscription = Subscription::new(cupti, options.separate_energy_s.is_some());
         // Inside a running program the subscriber may be a profiler that has long finished.
         if options.mode == Mode::Injected
             && subscription.as_ref().err() == Some(&MULTIPLE_SUBSCRIBERS)
         {
-            return Err((
-                "stepped-aside",
-                "another profiler is using CUPTI, which serves only one.".into(),
-            ));
+            return Err(busy());
         }
         // SAFETY: the pointers are writable, and the callbacks have CUPTI's signatures.
         let mut tracing = unsafe {
@@ -90,7 +90,7 @@ impl Tracing {
         // SAFETY: it takes no pointer.
         unsafe { api.cuptiActivityEnableAllocationSource(1) };
         if os::now_ns() >= options.window.start_ns {
-            tracing.enable_work();
+            tracing.enable_work_at(options.mode == Mode::Injected);
         }
         intercept::other_profilers(cupti.library);
         queue::submit(0, |out| {
@@ -110,13 +110,19 @@ impl Tracing {
 
     /// Starts on kernels, copies and calls, unless it has already.
     pub fn enable_work(&mut self) {
+        self.enable_work_at(false);
+    }
+
+    fn enable_work_at(&mut self, cuda_start: bool) {
         if std::mem::replace(&mut self.work_enabled, true) {
             return;
         }
-        // Calls come first, so that no kernel lacks its launch.
-        if !self.switch_calls(1) {
+        // Calls come first, so that no kernel lacks its launch. Once CUDA is running, enabling
+        // them one by one has no effect, so all are enabled and the others disabled.
+        if !(cuda_start && self.switch_calls(1, calls::is_recorded)) {
             self.enable(kind::RUNTIME);
             self.enable(kind::DRIVER);
+            self.switch_calls(0, |name| !name.is_empty() && !calls::is_recorded(name));
         }
         for kind in [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET] {
             self.enable(kind);
@@ -131,9 +137,9 @@ impl Tracing {
     }
 
     /// Returns false before CUPTI 12.5, which records all calls or none.
-    fn switch_calls(&self, on: u8) -> bool {
+    fn switch_calls(&self, on: u8, which: fn(&str) -> bool) -> bool {
         let Cupti { api, calls, .. } = self.cupti;
-        let ids = |domain| calls.ids(domain, calls::is_recorded);
+        let ids = |domain| calls.ids(domain, which);
         // SAFETY: neither takes a pointer.
         unsafe {
             ids(RUNTIME).all(|id| api.cuptiActivityEnableRuntimeApi(id, on) != ABSENT)
@@ -178,8 +184,6 @@ impl Tracing {
             thread::sleep(Duration::from_millis(5));
             self.collect(0);
         }
-        let ms = started.elapsed().as_millis();
-        queue::submit(0, move |out| out.metadata("x_settle", &ms.to_string(), None, None));
     }
 }
 
@@ -191,13 +195,26 @@ impl Drop for Tracing {
             // SAFETY: it takes no pointer.
             unsafe { api.cuptiActivityDisable(kind) };
         }
-        self.switch_calls(0);
+        self.switch_calls(0, calls::is_recorded);
         self.collect(1);
         // SAFETY: neither takes a pointer.
         unsafe {
             api.cuptiActivityEnableAllocationSource(0);
             self.thread_ids.map(|kind| api.cuptiSetThreadIdType(kind));
         }
+    }
+}
+
+/// Whether someone else records kernels. CUPTI has no call that asks, but it refuses to enable
+/// the serial kind of kernel record while the concurrent kind is on.
+fn is_tracing(cupti: &Cupti) -> bool {
+    // SAFETY: neither takes a pointer.
+    unsafe {
+        let status = cupti.api.cuptiActivityEnable(kind::KERNEL);
+        if status == 0 {
+            cupti.api.cuptiActivityDisable(kind::KERNEL);
+        }
+        status == NOT_COMPATIBLE
     }
 }
 
