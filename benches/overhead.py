@@ -64,7 +64,7 @@ class Copy:
 
 
 def measure(
-    variants: dict[str, Command], *, block: int, copies: int, rounds: int
+    variants: dict[str, Command], *, block: int, copies: int, rounds: int, at_once: bool = True
 ) -> dict[str, list[Copy]]:
     def start(command: Command) -> Copy:
         pipe = subprocess.PIPE
@@ -73,7 +73,7 @@ def measure(
     running = {name: [start(command) for _ in range(copies)] for name, command in variants.items()}
     everyone = [copy for group in running.values() for copy in group]
     try:
-        with ThreadPoolExecutor(len(everyone)) as pool:
+        with ThreadPoolExecutor(len(everyone) if at_once else 1) as pool:
             list(pool.map(lambda copy: copy.work(max(block // 4, 3)), everyone))
         for copy in everyone:
             copy.pids = family(copy.process.pid)
@@ -85,7 +85,7 @@ def measure(
                 shuffle(turn)
                 for copy in turn:
                     copy.send(signal.SIGCONT)
-                    copy.work(max(block // 8, 1))
+                    copy.work(max(block // 8, 2))
                     copy.seconds.append(copy.work(block))
                     copy.send(signal.SIGSTOP)
     finally:
@@ -172,9 +172,10 @@ def launch_bound(folder: Path, args: argparse.Namespace) -> None:
 
 
 def gpt2(folder: Path, args: argparse.Namespace) -> None:
-    job = [sys.executable, str(WORKLOADS / "train.py"), "gpt2"]
+    job = [sys.executable, str(WORKLOADS / "train.py"), "gpt2", "--share"]
     variants = {"plain": job, "gpuscope": recorded(folder, job)}
-    results = measure(variants, block=10, copies=args.gpt2_copies, rounds=args.rounds)
+    # A step takes 16 GB, so the copies warm up in turn, and each frees its cache after a block.
+    results = measure(variants, block=10, copies=args.copies, rounds=args.rounds, at_once=False)
     report("GPT-2 training, a step", results, [])
 
 
@@ -185,7 +186,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benches, default=list(benches))
     parser.add_argument("--copies", type=int, choices=counts, default=5)
-    parser.add_argument("--gpt2-copies", type=int, choices=counts, default=3, help="34 GB a pair")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument(
         "--floor",

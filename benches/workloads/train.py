@@ -50,6 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--profiler", action="store_true", help="run under torch.profiler")
+    parser.add_argument("--share", action="store_true", help="empty the cache after 3+ steps")
     args = parser.parse_args()
     torch.manual_seed(0)
     model, loss = jobs[args.job]()
@@ -68,6 +69,8 @@ def main() -> None:
     with torch.profiler.profile() if args.profiler else contextlib.nullcontext():
         for line in sys.stdin:
             seconds = [step() for _ in range(int(line))]
+            if args.share and len(seconds) > 2:
+                torch.cuda.empty_cache()
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             resident_mb = pages * os.sysconf("SC_PAGESIZE") / 1e6
             print(sum(seconds) / len(seconds), resident_mb, *seconds, flush=True)
