@@ -185,5 +185,6 @@ def test_memory_is_flat_with_tensors_too(job):
     done = job("long_torch")
     assert warnings(done.trace) == set()
     assert done.trace.row_counts()["memory_events"] > 1_000_000
+    # It swings by 10 MB as chunks fill and are sealed. A leak would raise its floor.
     resident = resident_mb(done)
-    assert max(resident[5:]) - max(resident[:5]) < 5
+    assert min(resident[5:]) - min(resident[:5]) < 5

@@ -6,7 +6,7 @@ import re
 from gpuscope.errors import UsageError
 
 _UNIT_S = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_SEPARATE_S = 30.0
+_SEPARATE_S = 10.0
 
 
 def _seconds(text: str) -> float:

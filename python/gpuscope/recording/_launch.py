@@ -126,7 +126,10 @@ def _say_what_was_written(target: Target, sizes: list[int], delayed: bool, then:
     elif delayed:
         _library.warn("no trace was written: the job ended before --delay did.")
     else:
-        _library.warn("no trace was written: the job never used CUDA while it was recorded.")
+        _library.warn(
+            "no trace was written: the job never used CUDA, or did so out of reach "
+            "(on another host, in a container, or under another profiler)."
+        )
 
 
 def _has_driver() -> bool:
