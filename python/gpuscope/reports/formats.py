@@ -82,8 +82,16 @@ def fit(cell: str, width: int, *, right: bool = False) -> str:
     return " " * spare + cell if right else cell + " " * spare
 
 
+def _abridged(cell: str, width: int) -> str:
+    """Kernels' names often differ only at their ends, so the middle gives way."""
+    if len(cell) <= width or not cell.isascii():
+        return cell
+    tail = width // 2
+    return f"{cell[: width - tail - 1]}…{cell[-tail:]}"
+
+
 def _line(cells: list[str], widths: list[int], numeric: list[bool]) -> str:
-    columns = zip(cells, widths, numeric, strict=True)
+    columns = zip(map(_abridged, cells, widths), widths, numeric, strict=True)
     return _GAP.join(fit(cell, width, right=right) for cell, width, right in columns).rstrip()
 
 

@@ -7,8 +7,9 @@ _NAMESPACES = re.compile(r"(?:\w+::)+")
 _WORD = re.compile(r"[A-Za-z_]\w{3,}")
 # What a generic kernel was instantiated with usually says what it does.
 _TELLING = re.compile(r"[Ff]unctor|[Kk]ernel|Ops?$|Epilogue|_cuda$|^cutlass_|_impl$")
+_WRAPPER = re.compile(r"Kernel2?|device_kernel")
 _PLUMBING = re.compile(
-    r"gpu_kernel_impl\w*|gpu_\w*kernel\w*|[AB]?(?:Unary|Binary)Functor|ReduceOp|\w*Kernel2?"
+    r"gpu_kernel_impl\w*|gpu_\w*kernel\w*|[AB]?(?:Unary|Binary)Functor|ReduceOp|Kernel2?|cudnnKernel\w+"
     r"|(?:Pointwise|Binary|Unary)Op\w*Functor|Kernel_traits|\w+_kernel_traits"
 )
 
@@ -39,5 +40,5 @@ def short_name(name: str) -> str:
     hints = _WORD.findall(_NAMESPACES.sub("", arguments))
     telling = (h for h in hints if _TELLING.search(h) and not _PLUMBING.fullmatch(h))
     if hint := next(telling, None):
-        return f"{function}<{hint}>"
+        return hint if _WRAPPER.fullmatch(function) else f"{function}<{hint}>"
     return function + _NAMESPACES.sub("", arguments)
