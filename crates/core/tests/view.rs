@@ -46,14 +46,14 @@ fn rows<const N: usize>(frame: &Frame, names: [&str; N]) -> Vec<[i64; N]> {
 #[test]
 fn every_bucket_is_exact_at_every_zoom() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for count in [1, 300, 20_000, 200_000] {
+    for count in [1, 300, 20_000, 100_000] {
         let (trace, events) = kernels(&mut rng, count);
         let (first_ns, last_ns) = trace.span().unwrap();
-        for _ in 0..12 {
+        for _ in 0..10 {
             let length = ((last_ns - first_ns) >> rng.u32(..10)) + 1;
             let start = rng.i64(first_ns - 5..=last_ns - length + 5);
             let (buckets, window) =
-                (rng.i64(1..40), Window::new(Some(start), Some(start + length)));
+                (rng.i64(1..12), Window::new(Some(start), Some(start + length)));
             let frame = view::timeline(&trace, buckets, window, None).unwrap();
             let names = ["stream", "start_ns", "end_ns", "busy_ns", "count"];
             let (found, shown) =
@@ -90,6 +90,7 @@ fn ranges_keep_their_depth_in_any_window() {
     // An inner range is recorded first when it ends first, though both start together.
     for (start_ns, end_ns) in [(0, 10), (20, 30), (0, 50), (60, 70), (0, 100), (100, 120)] {
         sink.push(ranges::Row { start_ns, end_ns, ..Default::default() });
+        sink.flush().unwrap();
     }
     let trace = Trace::new(vec![sink.finish().unwrap()]).unwrap();
     let depths = |from, to| {

@@ -94,49 +94,79 @@ impl Source {
         }
         let share = budget / rayon::current_num_threads();
         let add = |level: &mut Level, batch: &Batch| {
-            let [first, second] = self.keys().map(|key| batch.column(key));
-            let mut from = 0;
-            while from < batch.rows {
-                let same = |&row: &usize| first[row] == first[from] && second[row] == second[from];
-                let to = from + (from..batch.rows).take_while(same).count();
-                level.extend(self.lane(batch, from), (from..to).map(|row| Self::event(batch, row)));
-                from = to;
-            }
+            self.by_lane(batch).into_iter().for_each(|(lane, events)| level.extend(lane, events));
             level.keep_to(share);
         };
         Ok(scan.fold(|| Level::new(shift), add, Level::merge)?.sorted())
+    }
+
+    /// The events of each lane of a batch, in the batch's order.
+    fn by_lane(self, batch: &Batch) -> Vec<(Lane, Vec<Piece>)> {
+        let [first, second] = self.keys().map(|key| batch.column(key));
+        let (mut lanes, mut positions) = (Vec::new(), HashMap::default());
+        let mut from = 0;
+        while from < batch.rows {
+            let key = (first[from], second[from]);
+            let same = (from..batch.rows).take_while(|&row| (first[row], second[row]) == key);
+            let to = from + same.count();
+            let position = *positions.entry(key).or_insert_with(|| {
+                lanes.push((self.lane(batch, from), Vec::new()));
+                lanes.len() - 1
+            });
+            lanes[position].1.extend((from..to).map(|row| Self::event(batch, row)));
+            from = to;
+        }
+        lanes
+    }
+}
+
+/// The ranges of one thread and kind, as they arrive in the order of their starts.
+#[derive(Default)]
+struct Nest {
+    /// The end of the last range at each depth.
+    ends: Vec<i64>,
+    waiting: Vec<Piece>,
+}
+
+impl Nest {
+    /// Gives a depth to each waiting range that starts before `until_ns`. The others wait on,
+    /// since a longer one with the same start may yet come.
+    fn place(&mut self, lane: Lane, until_ns: i64, level: &mut Level) {
+        self.waiting.sort_by_key(|range| (range.start_ns, Reverse(range.end_ns)));
+        let ready = self.waiting.partition_point(|range| range.start_ns < until_ns);
+        let mut by_depth: Vec<Vec<Piece>> = Vec::new();
+        for range in self.waiting.drain(..ready) {
+            let free = self.ends.iter().position(|&end_ns| end_ns <= range.start_ns);
+            let depth = free.unwrap_or(self.ends.len().min(MAX_DEPTH));
+            if depth >= by_depth.len() {
+                by_depth.resize(depth + 1, Vec::new());
+                self.ends.resize(self.ends.len().max(depth + 1), i64::MIN);
+            }
+            self.ends[depth] = range.end_ns;
+            by_depth[depth].push(range);
+        }
+        for (depth, ranges) in (0..).zip(by_depth).filter(|(_, ranges)| !ranges.is_empty()) {
+            level.extend(Lane { depth: Some(depth), ..lane }, ranges);
+        }
     }
 }
 
 /// Depth comes from how the ranges nest, since many sources do not record it. A window holds
 /// every range around those in it, so each has the same depth at any zoom.
 fn gather_ranges(trace: &Trace, scan: &Scan, mut level: Level, budget: usize) -> Result<Level> {
-    let mut open: HashMap<Lane, Vec<i64>> = HashMap::default();
-    let mut place = |tied: &mut Vec<(Lane, Piece)>, level: &mut Level| {
-        tied.sort_by_key(|(_, range)| Reverse(range.end_ns));
-        for (lane, range) in tied.drain(..) {
-            let ends = open.entry(lane).or_default();
-            let free = ends.iter().position(|&end_ns| end_ns <= range.start_ns);
-            let depth = free.unwrap_or(ends.len().min(MAX_DEPTH));
-            ends.resize(ends.len().max(depth + 1), i64::MIN);
-            ends[depth] = range.end_ns;
-            level.extend(Lane { depth: Some(depth as i64), ..lane }, [range]);
-        }
-    };
-    let mut tied: Vec<(Lane, Piece)> = Vec::new();
     for rank in trace.ranks() {
+        let mut nests: HashMap<Lane, Nest> = HashMap::default();
         for batch in scan.clone().ordered(rank) {
             let batch = batch?;
-            for row in 0..batch.rows {
-                let range = Source::event(&batch, row);
-                if tied.last().is_some_and(|(_, last)| last.start_ns != range.start_ns) {
-                    place(&mut tied, &mut level);
-                }
-                tied.push((Source::Ranges.lane(&batch, row), range));
+            let until_ns = batch.column(ranges::col::start_ns).last().copied().unwrap_or(i64::MIN);
+            for (lane, ranges) in Source::Ranges.by_lane(&batch) {
+                let nest = nests.entry(lane).or_default();
+                nest.waiting.extend(ranges);
+                nest.place(lane, until_ns, &mut level);
             }
             level.keep_to(budget);
         }
-        place(&mut tied, &mut level);
+        nests.into_iter().for_each(|(lane, mut nest)| nest.place(lane, i64::MAX, &mut level));
     }
     Ok(level.sorted())
 }
