@@ -1,20 +1,21 @@
 """Memory, power and activity over time, ready to be drawn at any zoom."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import polars as pl
 
 from gpuscope import MissingDataError, Trace
-from gpuscope.reports import text
+from gpuscope.reports import series, text
 from gpuscope.tui.scope import Scope, Span, gpus_in
 
 # One pass at this resolution serves the first several steps of a zoom.
 _FINE_BUCKETS = 1 << 14
 _BUSY_BUCKETS = 400
+_SHADES = ("", "_behind", "_far")
 # No power sensor is faster.
 _FINEST_POWER_NS = 5_000_000
 
@@ -53,52 +54,47 @@ class Curves:
     layers: list[Curve]
     unit: Callable[[float], str]
     least_top: float = 0
+    """The scale is the same at every zoom, so that an idle stretch looks idle."""
+
+    @classmethod
+    def to_scale(cls, layers: list[Curve], unit: Callable[[float], str]) -> "Curves":
+        return cls(layers, unit, max((max(curve.values) for curve in layers), default=0))
 
 
 def _curves(
-    frame: pl.DataFrame, columns: dict[str, tuple[str, str]], span: Span, buckets: int
+    frame: pl.DataFrame, labels: Mapping[str, str], color: str, span: Span, buckets: int
 ) -> list[Curve]:
-    """The known columns of a timeline's first GPU."""
-    if frame.is_empty():
-        return []
-    frame = gpus_in(frame)[0].rows(frame)
+    """The known columns of a series' first GPU, each fainter than the one before."""
+    frame = frame if frame.is_empty() else gpus_in(frame)[0].rows(frame)
     step_ns = -(-span.length_ns // buckets)
-    curves: list[Curve] = []
-    for column, (label, color) in columns.items():
-        known = frame.select("time_ns", column).drop_nulls()
-        times, values = (series.to_list() for series in known.iter_columns())
-        if values and not any(values == curve.values for curve in curves):
-            reduce = fmean if column.startswith("mean") else max
-            curves.append(Curve(label, color, times, step_ns, values, reduce))
+    curves = []
+    for name, shade in zip(series.distinct(frame, labels), _SHADES, strict=False):
+        times, values = map(pl.Series.to_list, frame["time_ns", name].drop_nulls().iter_columns())
+        reduce = fmean if name.startswith("mean") else max
+        curves.append(Curve(labels[name], color + shade, times, step_ns, values, reduce))
     return curves
 
 
 def _memory(trace: Trace, span: Span, buckets: int) -> Curves:
-    columns = {
-        "allocated_bytes": ("allocated", "memory"),
-        "reserved_bytes": ("reserved", "memory_behind"),
-        "driver_bytes": ("driver", "memory_far"),
-    }
-    layers = _curves(trace.memory_timeline(buckets=buckets), columns, span, buckets)
-    return Curves(layers, lambda size: text.size(round(size)))
+    layers = _curves(trace.memory_timeline(buckets), series.MEMORY, "memory", span, buckets)
+    return Curves.to_scale(layers, lambda size: text.size(round(size)))
 
 
 def _power(trace: Trace, span: Span, buckets: int) -> Curves:
-    columns = {"mean_power_w": ("mean", "energy"), "max_power_w": ("highest", "energy_behind")}
-    return Curves(
-        _curves(trace.power_timeline(buckets=buckets), columns, span, buckets), text.power
-    )
+    layers = _curves(trace.power_timeline(buckets), series.POWER, "energy", span, buckets)
+    return Curves.to_scale(layers, text.power)
 
 
 def _at_zoom(
     read: Callable[[Trace, Span, int], Curves], scope: Scope, span: Span, columns: int
 ) -> Curves:
+    whole = scope.ask(read, scope.bounds, _FINE_BUCKETS)
     if span.length_ns * _FINE_BUCKETS < 2 * columns * scope.bounds.length_ns:
         narrow = scope.trace.select(start_ns=span.start_ns, end_ns=span.end_ns)
         # A span before the first reading has none, though the run has.
         with suppress(MissingDataError):
-            return read(narrow, span, 4 * columns)
-    return scope.ask(read, scope.bounds, _FINE_BUCKETS)
+            return replace(read(narrow, span, 4 * columns), least_top=whole.least_top)
+    return whole
 
 
 def memory(scope: Scope, span: Span, columns: int) -> Curves:
@@ -112,32 +108,8 @@ def power(scope: Scope, span: Span, columns: int) -> Curves:
     )
 
 
-def busy_share(timeline: pl.DataFrame) -> pl.DataFrame:
-    """The share of each bucket that kernels took on each GPU. Streams add up, to 100% at most."""
-    length = pl.col("end_ns") - pl.col("start_ns")
-    return (
-        timeline.filter(table="kernels")
-        .group_by("rank", "device", "start_ns", "end_ns")
-        .agg(pl.col("busy_ns").cast(pl.Float64).sum())
-        .with_columns(share=(pl.col("busy_ns") / length).clip(upper_bound=1))
-        .sort("rank", "device", "start_ns")
-    )
-
-
 def busy(scope: Scope) -> Curves:
     # The whole run's index serves every span of it.
-    whole, (start_ns, end_ns) = scope.narrowed(None, scope.gpu).trace, scope.bounds
-    shares = busy_share(
-        whole.timeline(_BUSY_BUCKETS, start_ns=start_ns, end_ns=end_ns, table="kernels")
-    )
-    step_ns = -(-scope.bounds.length_ns // _BUSY_BUCKETS)
-    values = [0.0] * _BUSY_BUCKETS
-    if not shares.is_empty():
-        for start, end, share in (
-            gpus_in(shares)[0].rows(shares)["start_ns", "end_ns", "share"].rows()
-        ):
-            bucket = ((start + end) // 2 - start_ns) * _BUSY_BUCKETS // scope.bounds.length_ns
-            values[max(0, min(bucket, _BUSY_BUCKETS - 1))] = share
-    starts = [start_ns + scope.bounds.length_ns * n // _BUSY_BUCKETS for n in range(_BUSY_BUCKETS)]
-    curve = Curve("kernels running", "time", starts, step_ns, values, fmean)
-    return Curves([curve], lambda share: f"{share:.0%}", least_top=1)
+    frame = series.busy(scope.narrowed(None, scope.gpu).trace, _BUSY_BUCKETS, *scope.bounds)
+    layers = _curves(frame, series.BUSY, "time", scope.bounds, _BUSY_BUCKETS)
+    return Curves(layers, text.percent, least_top=1)

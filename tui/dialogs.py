@@ -13,7 +13,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Label
 
 from gpuscope.reports.formats import fit
-from gpuscope.reports.text import printable
+from gpuscope.reports.text import cell, printable
 from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
 from gpuscope.tui.widgets.drawing import Line, cut, wrap
@@ -23,6 +23,13 @@ Chapters = Mapping[str, Sequence[tuple[str, str]]]
 
 _WIDEST_TERM = 26
 _MOST_LINES = 500
+
+
+def fields(row: Mapping[str, object], origin_ns: int | None) -> list[tuple[str, str]]:
+    """The known values of a row, for a `Sheet`."""
+    return [
+        (name, cell(name, value, origin_ns)) for name, value in row.items() if value is not None
+    ]
 
 
 class Prompt(ModalScreen[str | None]):

@@ -53,7 +53,7 @@ def excerpt(file: str, line: int, folders: Sequence[Path], theme: str) -> Excerp
     """The lines around `line`, highlighted, from wherever the file is found first."""
     path = next((path for path in _candidates(file, folders) if os.path.isfile(path)), None)
     if path is None:
-        raise ReadError(f"{file} is not here. Start gpuscope in the project's folder to see it.")
+        raise ReadError(f"To see the source, start in the project's folder: {file} is not here.")
     try:
         lines = _read(path).replace("\r\n", "\n").split("\n")
     except OSError as error:

@@ -74,10 +74,8 @@ class Viewport:
         return max(0, min((self.column(time_ns, 2 * columns) + 1) // 2, columns))
 
     def span_of(self, column: int, columns: int) -> Span:
-        start, end = (
-            self.span.start_ns - (-self.span.length_ns * edge // columns)
-            for edge in (column, column + 1)
-        )
+        first, length = self.span.start_ns, self.span.length_ns
+        start, end = first - -length * column // columns, first - -length * (column + 1) // columns
         return Span(start, max(end, start + 1))
 
     def middle_of(self, column: int, columns: int) -> int:

@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 
 import polars as pl
 import pytest
+from textual import events
 
 import gpuscope
 from gpuscope.tui.app import Explorer
@@ -40,15 +41,18 @@ class User:
         self.pilot, self.app = pilot, pilot.app
 
     async def settle(self):
-        await self.pilot.pause(0)
-        while not self.app.jobs.idle:
+        """Until no job runs and no message is on its way, twice in a row."""
+        quiet = 0
+        while quiet < 2:
             await self.app.jobs.until_idle()
             await self.pilot.pause(0)
-        await self.pilot.pause(0)
+            nodes = [self.app, *self.app.screen.walk_children(with_self=True)]
+            busy = not self.app.jobs.idle or any(node.message_queue_size for node in nodes)
+            quiet = 0 if busy else quiet + 1
 
     async def press(self, *keys):
         for key in keys:
-            await self.pilot.press(key)
+            self.app.post_message(events.Key(key, key if len(key) == 1 else None))
             await self.settle()
 
     @property

@@ -10,9 +10,8 @@ from textual.widget import Widget
 
 from gpuscope import Trace
 from gpuscope.reports import text, time
-from gpuscope.reports.names import short_name
+from gpuscope.reports.cells import shown
 from gpuscope.reports.section import Section
-from gpuscope.tui import answers
 from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.page import Page
 from gpuscope.tui.scope import Scope
@@ -26,6 +25,11 @@ _TOTALS = {"share": "share", "total_ns": "total", "energy_j": "≈energy", "coun
 _SPREAD = {"median_ns": "median", "max_ns": "max", "mean_power_w": "≈power", "min_ns": "min"}
 
 
+def _with_energy(scope: Scope, kernels: pl.DataFrame) -> pl.DataFrame:
+    energy = scope.ask(Trace.kernel_energy).drop("count", "total_ns")
+    return kernels.join(energy, on="name", how="left", maintain_order="left")
+
+
 def _kernels(scope: Scope) -> Section:
     return replace(scope.ask(time.kernels, 0), columns={**_TOTALS, **_SPREAD, "name": "kernel"})
 
@@ -33,9 +37,9 @@ def _kernels(scope: Scope) -> Section:
 def _functions(scope: Scope) -> Section:
     """Kernels grouped across their template arguments."""
     kernels = scope.ask(time.kernels, 0)
-    frame = answers.with_energy(scope, kernels.frame)
+    frame = _with_energy(scope, kernels.frame)
     functions = pl.Series(
-        [short_name(name).partition("<")[0] or name for name in frame["name"]], dtype=pl.String
+        [shown("name", name).partition("<")[0] or name for name in frame["name"]], dtype=pl.String
     )
     frame = (
         frame.with_columns(function=functions)
@@ -61,12 +65,11 @@ _SECTIONS: dict[str, Callable[[Scope], Section]] = {
 }
 
 
-def _shapes(scope: Scope, name: str) -> Section:
+def _shapes(shapes: pl.DataFrame) -> Section:
     def sides(of: str) -> pl.Expr:
         joined = pl.concat_str(f"{of}_x", f"{of}_y", f"{of}_z", separator="×")
         return joined.str.replace("(×1)+$", "").alias(of)
 
-    shapes = scope.ask(Trace.launch_shapes).filter(name=name)
     shapes = shapes.with_columns(
         sides("grid"), sides("block"), mean_ns=pl.col("total_ns") / pl.col("count")
     )
@@ -83,6 +86,14 @@ def _energy(row: dict[str, Any]) -> list[tuple[str, str]]:
     if row["resolved"]:
         return [(f"{words}, at {text.power(row['mean_power_w'])}.", "energy")]
     return [(f"{words}, not resolved by the readings.", "quiet")]
+
+
+def show_with_energy(page: Page, table: Table, kernels: Section) -> None:
+    """Times come long before energies, so show them first, unless that would take energies away."""
+    scope = page.scope
+    if table.notice or "energy_j" not in table.frame.columns:
+        table.show(kernels)
+    page.fill(table, lambda: replace(kernels, frame=_with_energy(scope, kernels.frame)), table.show)
 
 
 class KernelsPage(Page):
@@ -106,13 +117,14 @@ class KernelsPage(Page):
         self._shapes = Table("Launch shapes")
         self._detail = Vertical(self._about, Horizontal(self._histogram, self._shapes), id="detail")
         self._wanted: str | None = None
-        self._spread_known = False
+        self._spread: tuple[pl.DataFrame, pl.DataFrame] | None = None
+        """The durations and the launch shapes of every kernel."""
 
     def body(self) -> Iterable[Widget]:
         return self._views, self._detail
 
     def load(self) -> None:
-        self._spread_known = False
+        self._spread = None
         self.on_views_turned()
 
     def on_views_turned(self) -> None:
@@ -126,23 +138,17 @@ class KernelsPage(Page):
 
     def _show_kernels(self, section: Section) -> None:
         scope, table = self.scope, self._kernels
-        if table.notice or "energy_j" not in table.frame.columns:
-            table.show(section)
+        show_with_energy(self, table, section)
         self._detail.display = table.display and not section.frame.is_empty()
         self._point()
-        self.fill(
-            table,
-            lambda: replace(section, frame=answers.with_energy(scope, section.frame)),
-            table.show,
-        )
         self.fill(
             self._histogram,
             lambda: (scope.ask(Trace.duration_histogram), scope.ask(Trace.launch_shapes)),
             self._note_spread,
         )
 
-    def _note_spread(self, _: object) -> None:
-        self._spread_known = True
+    def _note_spread(self, spread: tuple[pl.DataFrame, pl.DataFrame]) -> None:
+        self._spread = spread
         self._describe()
 
     def reveal(self, subject: str) -> None:
@@ -166,12 +172,13 @@ class KernelsPage(Page):
             for drawing in (self._about, self._histogram, self._shapes):
                 drawing.say("")
             return
-        scope, name = self.scope, row["name"]
-        self._about.heading = short_name(name[:4096])
+        name = row["name"]
+        self._about.heading = shown("name", name)
         self._about.show([(name, "quiet"), *_energy(row)])
-        if self._spread_known:
-            self._histogram.show(scope.ask(Trace.duration_histogram).filter(name=name))
-            self._shapes.show(_shapes(scope, name))
+        if self._spread:
+            durations, shapes = (frame.filter(name=name) for frame in self._spread)
+            self._histogram.show(durations)
+            self._shapes.show(_shapes(shapes))
 
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
         table = self._tables[self._views.current]

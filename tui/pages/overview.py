@@ -9,8 +9,9 @@ from textual.binding import BindingType
 from textual.containers import Container, Horizontal
 from textual.widget import Widget
 
-from gpuscope import MissingDataError, Trace
-from gpuscope.reports import text, time
+from gpuscope import Trace
+from gpuscope.reports import headlines, time
+from gpuscope.reports.headlines import Headline
 from gpuscope.reports.section import Section
 from gpuscope.tui import answers, curves
 from gpuscope.tui.curves import Curves
@@ -18,52 +19,27 @@ from gpuscope.tui.dialogs import Sheet
 from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.keys import key
 from gpuscope.tui.page import Page
+from gpuscope.tui.pages.kernels import show_with_energy
 from gpuscope.tui.scope import Scope, gpus_in
 from gpuscope.tui.widgets.drawing import Paragraphs
 from gpuscope.tui.widgets.listing import Listing
 from gpuscope.tui.widgets.table import Table
-from gpuscope.tui.widgets.tile import Headline, Tile
+from gpuscope.tui.widgets.tile import Tile
 
 _CURVE_COLUMNS = 100
 _SEVERITIES = {"error": "alarm", "warning": "caution", "info": "quiet"}
 
 
 def _time(scope: Scope) -> Headline:
-    times = scope.ask(Trace.gpu_time)
-    if times.is_empty():
-        raise MissingDataError(f"There are no kernels or copies here. {time.HOW_TO_RECORD}")
-    mean = times.select(pl.col("^.*_ns$").mean()).row(0, named=True)
-    details = [f"{text.duration(mean['busy_ns'])} of {text.duration(mean['span_ns'])}"]
-    if times.height > 1:
-        details.append(f"mean of {times.height:,} GPUs")
-    elif mean["copy_ns"]:
-        details.append(f"{text.duration(mean['copy_ns'])} in copies")
-    share = mean["busy_ns"] / mean["span_ns"] if mean["span_ns"] else None
-    return Headline(text.percent(share), "busy", details)
+    return scope.ask(headlines.time)
 
 
 def _memory(scope: Scope) -> Headline:
-    summary = answers.by_memory_pressure(scope)
-    first = summary.row(0, named=True)
-    peak = text.size(first["peak_allocated_bytes"])
-    where = f"on {gpus_in(summary)[0]}" if summary.height > 1 else None
-    if failure := answers.last_failure(answers.fullest(scope)):
-        details = [f"cause: {failure['cause'].replace('_', ' ')}", where or f"{peak} at the peak"]
-        survived = "(survived)" if failure["fatal"] is False else ""
-        return Headline("Out of memory", survived, details, alarming=True)
-    when = f"at {scope.clock.instant(first['peak_time_ns'])}"
-    reserved = f"{text.size(first['peak_reserved_bytes'])} reserved"
-    return Headline(peak, "at the peak", [reserved, where or when])
+    return scope.ask(headlines.memory, scope.clock.instant)
 
 
 def _energy(scope: Scope) -> Headline:
-    summary = answers.metered(scope)
-    total_j = float(summary["total_j"].sum())
-    watts = f"{text.power(summary.select(pl.mean('mean_power_w')).item())} mean"
-    details = [watts + (f" on {summary.height:,} GPUs" if summary.height > 1 else "")]
-    if total_j and not summary["idle_j"].has_nulls():
-        details.append(f"about {float(summary['idle_j'].sum()) / total_j:.0%} while idle")
-    return Headline(text.energy(total_j), "in all", details)
+    return scope.ask(headlines.energy)
 
 
 def _memory_curves(scope: Scope) -> Curves:
@@ -162,6 +138,7 @@ class OverviewPage(Page):
         scope, tile = self.scope, self._tiles[title]
 
         def show(found: Headline) -> None:
+            first = tile.notice is not None
             tile.show(found)
             self._check_health()
             self.jobs.start(
@@ -170,21 +147,15 @@ class OverviewPage(Page):
                 lambda drawn: tile.show_curves(drawn, scope.bounds),
                 lambda _: None,
             )
-            if found.alarming and self.screen.focused is self._tiles["Timeline"]:
+            untouched = not (self._kernels.cursor or self._sites.cursor)
+            if found.alarming and untouched and self.display and first:
                 self.screen.set_focus(tile)
 
         self.fill(tile, lambda: headline(scope), show)
 
     def _show_kernels(self, section: Section) -> None:
-        scope, table = self.scope, self._kernels
-        table.display = not section.frame.is_empty()
-        if table.notice or "energy_j" not in table.frame.columns:
-            table.show(section)
-        self.fill(
-            table,
-            lambda: replace(section, frame=answers.with_energy(scope, section.frame)),
-            table.show,
-        )
+        self._kernels.display = not section.frame.is_empty()
+        show_with_energy(self, self._kernels, section)
         self._check_health()
 
     def _show_sites(self, section: Section | None) -> None:

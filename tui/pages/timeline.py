@@ -1,15 +1,14 @@
 """Every stream, copy, range and call over time, with memory and power beneath."""
 
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import polars as pl
 from textual.binding import BindingType
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError, MissingDataError
-from gpuscope.reports import text
-from gpuscope.reports.names import short_name
+from gpuscope.reports import cells, text
 from gpuscope.reports.section import Section
 from gpuscope.reports.time import HOW_TO_RECORD
 from gpuscope.tui import curves
@@ -28,9 +27,37 @@ _FRAME_ROWS = 6
 _CHART_ROWS = 4
 
 
-def _lanes(scope: Scope, table: str | None) -> list[Lane]:
+class _Survey(NamedTuple):
+    lanes: list[Lane]
+    active: Span
+    """From the first event to the last. Sensors often run for much longer."""
+    middle_ns: int
+    """Half of the events' time lies on each side of it."""
+
+
+def _survey(scope: Scope, table: str | None) -> _Survey | None:
     """The lanes of the whole run. Finding them also indexes it."""
-    return Buckets(scope.trace.timeline(_SURVEY_BUCKETS, table=table)).lanes()
+    timeline = scope.trace.timeline(_SURVEY_BUCKETS, table=table)
+    if timeline.is_empty():
+        if table is None:
+            raise MissingDataError(f"There are no kernels, copies or ranges. {HOW_TO_RECORD}")
+        return None
+    busy = pl.col("busy_ns").cast(pl.Float64)
+    later = timeline.sort("start_ns").filter(busy.cum_sum() >= busy.sum() / 2)
+    active = timeline.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+    middle_ns = sum(later["event_start_ns", "event_end_ns"].row(0)) // 2
+    return _Survey(Buckets(timeline).lanes(), Span(*active), middle_ns)
+
+
+def _about(bucket: Bucket | None) -> list[tuple[str, str]]:
+    if bucket is None:
+        return [("Nothing in this lane here.", "quiet")]
+    name = cells.shown("name", bucket.name)
+    more = bucket.name if name != bucket.name else ""
+    if bucket.events > 1:
+        width = text.duration(bucket.end_ns - bucket.start_ns)
+        more = f"The longest of {bucket.events:,} here, which fill {bucket.share:.0%} of {width}."
+    return [(f"{text.duration(bucket.event.length_ns)}  {name}", "text"), (more, "quiet")]
 
 
 class TimelinePage(TimePage):
@@ -45,7 +72,7 @@ class TimelinePage(TimePage):
         "i": "details",
     }
     BINDINGS: ClassVar[list[BindingType]] = [
-        key("enter", "frame", "Zoom to the event under the cursor"),
+        key("enter", "frame", "Zoom to the lane's nearest event"),
         key("w", "hop(1)", "Next event in the lane"),
         key("b", "hop(-1)", "Previous event in the lane"),
         key("g,home", "end(0)", "Start of the run"),
@@ -94,16 +121,12 @@ class TimelinePage(TimePage):
         """Kernels come first, so that they can be explored while the other tables are read."""
         shown = self._shown
 
-        def survey() -> list[Lane]:
-            if not (lanes := _lanes(shown, table)) and table is None:
-                raise MissingDataError(f"There are no kernels, copies or ranges. {HOW_TO_RECORD}")
-            return lanes
-
-        def show(lanes: list[Lane]) -> None:
-            if table is None or len(lanes) > len(self._lanes.lanes):
-                self._lanes.set_lanes(lanes)
+        def show(found: _Survey | None) -> None:
+            if found and not self._lanes.lanes and not self._lanes.sought:
+                self._open_on(found)
+            if found and (table is None or self._lanes.notice):
+                self._lanes.set_lanes(found.lanes)
                 self._share_height()
-            if lanes and (table is None or self._lanes.notice):
                 self._indexed = table
                 self._read_lanes()
             if table is not None:
@@ -113,7 +136,15 @@ class TimelinePage(TimePage):
             self._lanes.say(str(error))
             self._detail.say("")
 
-        self.jobs.start("index", survey, show, fail)
+        self.jobs.start("index", lambda: _survey(shown, table), show, fail)
+
+    def _open_on(self, found: _Survey) -> None:
+        if self.view.span == self.view.bounds:
+            margin_ns = found.active.length_ns // 10
+            if found.active.length_ns < self.view.bounds.length_ns / 2:
+                self.view.show(Span(found.active[0] - margin_ns, found.active[1] + margin_ns))
+            self.view.point(found.middle_ns)
+            self.changed()
 
     def _first_fill(self, chart: Chart, shown: Scope) -> None:
         """Panning must not cancel the one long pass that each chart needs."""
@@ -174,24 +205,16 @@ class TimelinePage(TimePage):
         gpu = self._shown.gpu
         place = [self.view.clock.instant(self.view.cursor_ns, column.length_ns), lane.describe()]
         self._detail.heading = " · ".join(filter(None, [*place, gpu and f"rank {gpu.rank}"]))
-        if bucket := self._bucket:
-            about = f"{text.duration(bucket.event.length_ns)}  {short_name(bucket.name[:4096])}"
-            width = text.duration(bucket.end_ns - bucket.start_ns)
-            crowd = (
-                f"The longest of {bucket.events:,} here, which fill {bucket.share:.0%} of {width}."
-            )
-            self._detail.show(
-                [(about, "text"), (crowd if bucket.events > 1 else bucket.name, "quiet")]
-            )
-        else:
-            self._detail.show([("Nothing in this lane here.", "quiet")])
+        self._detail.show(_about(self._bucket))
 
     def exported(self) -> Section | None:
         return None if self._lanes.notice else Section("timeline", "Timeline", self._timeline)
 
     def action_frame(self) -> None:
-        if bucket := self._bucket:
-            self.view.frame(bucket.event, 1)
+        placed, cursor = self._lanes.by_column(self._lanes.lane), self._lanes.cursor_column
+        near = [(abs(column - cursor), bucket) for column, bucket in enumerate(placed) if bucket]
+        if near:
+            self.view.frame(min(near)[1].event, 1)
             self.changed()
 
     def action_select_event(self) -> None:
@@ -220,21 +243,25 @@ class TimelinePage(TimePage):
             await self.app.push_screen(Sheet({f"One of the {lane.table}": list(fields.items())}))
 
     async def action_search(self) -> None:
-        await self.app.push_screen(
-            Prompt("Search:"), lambda words: self.reveal(words) if words else None
-        )
+        def search(words: str | None) -> None:
+            if words:
+                self._lanes.sought = words
+                self._find(self.view.cursor_ns, backward=False)
+
+        await self.app.push_screen(Prompt("Search:"), search)
 
     def reveal(self, subject: str) -> None:
-        self._lanes.sought, self._match = subject, None
-        if (span := self.scope.span) and not span.start_ns <= self.view.cursor_ns < span.end_ns:
-            self.view.point(span.start_ns)
-        self.action_find(False)
+        self._lanes.sought = subject
+        self._find(self.scope.bounds.start_ns, backward=False)
 
     def action_find(self, backward: bool) -> None:
-        if not (sought := self._lanes.sought):
-            return
-        trace = self._shown.trace
-        from_ns = self._match.start_ns + (not backward) if self._match else self.view.cursor_ns
+        if self._lanes.sought:
+            from_ns = self._match.start_ns + (not backward) if self._match else self.view.cursor_ns
+            self._find(from_ns, backward=backward)
+
+    def _find(self, from_ns: int, *, backward: bool) -> None:
+        """Go to the next match, from the other end of the run if need be."""
+        trace, sought = self._shown.trace, self._lanes.sought
 
         def find() -> pl.DataFrame:
             found = trace.find_event(sought, from_ns, backward=backward)

@@ -1,14 +1,11 @@
-"""Lays out a section's columns for a width, and writes their cells."""
+"""Lays out a section's columns for a width."""
 
-import re
 from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 from rich.cells import cell_len
 
-from gpuscope.reports import text
-from gpuscope.reports.names import short_name
+from gpuscope.reports import cells
 from gpuscope.reports.section import Section
 
 GAP = 2
@@ -16,8 +13,6 @@ _BAR = 10
 _LEAST_TEXT = 32
 _ROOMY_TEXT = 44
 _SAMPLE_ROWS = 60
-_LONGEST_NAME = 4096
-_FOLDERS = re.compile(r"^[^(]*[/\\]")
 
 
 @dataclass
@@ -34,34 +29,16 @@ class Column:
         return GAP + self.width + (self.bar + 1 if self.bar else 0)
 
 
-def short_site(call_site: str) -> str:
-    """A call site without the folders of its file."""
-    return _FOLDERS.sub("", call_site)
-
-
-def cell(column: str, value: Any, origin_ns: int | None) -> str:
-    if isinstance(value, str):
-        value = value[:_LONGEST_NAME]
-        if column == "name":
-            value = short_name(value)
-        elif column in ("call_site", "origin"):
-            value = short_site(value)
-    return text.cell(column, value, origin_ns)
-
-
 def measure(section: Section) -> list[Column]:
     """The columns that have any value, each as wide as it would like to be."""
-    frame = section.frame
-    headings = section.columns or {name: name.replace("_", " ") for name in frame.columns}
     columns = []
-    for name, heading in headings.items():
-        if name not in frame.columns or (values := frame[name].drop_nulls()).is_empty():
-            continue
+    for name, heading in cells.headings(section).items():
+        values = section.frame[name].drop_nulls()
         numeric = values.dtype.is_numeric()
         sample = [*values.head(_SAMPLE_ROWS), *values.tail(_SAMPLE_ROWS)]
         if numeric:
             sample += [values.min(), values.max()]
-        widest = max(cell_len(cell(name, value, section.origin_ns)) for value in sample)
+        widest = max(cell_len(cells.shown(name, value, section.origin_ns)) for value in sample)
         if numeric and len(values) > 2 * _SAMPLE_ROWS and name.endswith(("_ns", "_bytes", "_j")):
             widest = max(widest, len("1,000 MiB" if name.endswith("_bytes") else "1.00 ms"))
         columns.append(Column(name, heading, numeric, max(widest, cell_len(heading) + 1)))

@@ -1,6 +1,9 @@
 """The base of every widget: lines of styled text. Nothing here is ever read as markup."""
 
 from collections.abc import Iterable
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 
 from rich.cells import cell_len, chop_cells
 from rich.segment import Segment
@@ -13,9 +16,10 @@ from gpuscope.reports.text import printable
 from gpuscope.tui.ink import INKS, Ink, pen
 
 Line = list[Segment]
+Cell = tuple[str, Style | None]
 
 READING = "Reading…"
-RISING = " ▁▂▃▄▅▆▇█"
+_RISING = " ▁▂▃▄▅▆▇█"
 _GROWING = " ▏▎▍▌▋▊▉█"
 
 
@@ -50,19 +54,26 @@ def bar(share: float, width: int) -> str:
     return ("█" * full + _GROWING[part])[:width].ljust(width)
 
 
-def rising(share: float, rows: int, row: int) -> str:
-    """One cell of an upright bar, counting rows from its foot. Nothing above zero vanishes."""
-    eighths = max(round(share * rows * 8), share > 0) - 8 * row
-    return RISING[max(0, min(eighths, 8))]
+def eighths(share: float, rows: int) -> int:
+    """The height of an upright bar. Nothing above zero vanishes."""
+    return max(round(share * rows * 8), share > 0)
 
 
-def joined(cells: Iterable[tuple[str, Style | None]]) -> Line:
-    return list(Segment.simplify(Segment(*cell) for cell in cells))
+@lru_cache(maxsize=4096)
+def upright(height: int, rows: int) -> str:
+    """The glyphs of a bar that is `height` eighths of a row high, from the top down."""
+    return "".join(_RISING[max(0, min(height - 8 * row, 8))] for row in reversed(range(rows)))
+
+
+def joined(cells: Iterable[Cell]) -> Line:
+    runs = groupby(cells, itemgetter(1))
+    return [Segment("".join(map(itemgetter(0), run)), style) for style, run in runs]
 
 
 def padded(line: Line, width: int, style: Style | None = None) -> Line:
     """A line of exactly this width, with `style` beneath its own styles."""
-    return list(Segment.apply_style(Segment.adjust_line_length(line, width), style))
+    line = Segment.adjust_line_length(line, width)
+    return line if style is None else [Segment(words, style + own) for words, own, _ in line]
 
 
 class Drawing(Widget):

@@ -7,7 +7,7 @@ from rich.segment import Segment
 
 from gpuscope.reports import text
 from gpuscope.tui.ink import pen
-from gpuscope.tui.widgets.drawing import Drawing, Line, rising
+from gpuscope.tui.widgets.drawing import Drawing, Line, eighths, upright
 
 _LABEL_COLUMNS = 14
 # Steady durations should look steady, and not fill the axis.
@@ -37,10 +37,8 @@ class Histogram(Drawing):
                 inside = min(end, column + 1) - max(start, column)
                 counts[column] += count * inside / (end - start)
         top, color = max(counts) or 1, pen(self.ink.time)
-        lines = [
-            [Segment(" " + "".join(rising(count / top, rows, row) for count in counts), color)]
-            for row in reversed(range(rows))
-        ]
+        bars = (upright(eighths(count / top, rows), rows) for count in counts)
+        lines = [[Segment(" " + "".join(row), color)] for row in zip(*bars, strict=True)]
         ticks = range(0, columns - _LABEL_COLUMNS // 2, _LABEL_COLUMNS)
         labels = (f"▏{text.duration(math.exp(first + step * tick))}" for tick in ticks)
         axis = "".join(label.ljust(_LABEL_COLUMNS) for label in labels)

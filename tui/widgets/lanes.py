@@ -1,27 +1,31 @@
 """Streams, copies, ranges and calls as lanes of events."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import ClassVar, NamedTuple
 
 import polars as pl
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment
+from rich.style import Style
 from textual import events
 from textual.binding import BindingType
 
 from gpuscope.reports import text
+from gpuscope.reports.cells import shown
 from gpuscope.reports.formats import fit
-from gpuscope.tui.ink import pen
+from gpuscope.tui.ink import Ink, pen
 from gpuscope.tui.keys import key
 from gpuscope.tui.scope import Span
 from gpuscope.tui.viewport import Viewport
-from gpuscope.tui.widgets import columns
-from gpuscope.tui.widgets.drawing import Line, rising
-from gpuscope.tui.widgets.plot import GUTTER, Cell, Plot
+from gpuscope.tui.widgets.drawing import Cell, Line, upright
+from gpuscope.tui.widgets.plot import GUTTER, Plot
 
 THICKEST = 3
 _NAMED_COLUMNS = 3
+_SHARED = re.compile(r"^(\w+::)+(evaluate_function: )?")
 _KINDS = {None: "ranges", "annotation": "ranges", "operator": "ops"}
 
 
@@ -46,7 +50,9 @@ class Lane(NamedTuple):
                 stream = "stream" if len(f"{gpu}{self.stream}") <= 3 else "s"
                 return gpu + ("kernels" if self.stream is None else f"{stream} {self.stream}")
             case "copies":
-                return gpu + ("memset" if self.kind == "set" else text.printable(f"copy {self.kind}"))
+                return gpu + (
+                    "memset" if self.kind == "set" else text.printable(f"copy {self.kind}")
+                )
             case "ranges" if self.depth:
                 return f"depth {self.depth}"
             case "ranges":
@@ -99,7 +105,40 @@ class Buckets:
 
 @lru_cache(maxsize=4096)
 def _label(name: str) -> str:
-    return columns.cell("name", name, None)
+    """A block is narrow, so its name begins after what all operators share."""
+    return _SHARED.sub("", shown("name", name)) or "::"
+
+
+def _written(words: str, width: int, style: Style) -> list[Cell]:
+    """A cell for each column, so a wide character is followed by an empty one."""
+    glyphs = set_cell_size(f"▏{words}", width)
+    cells: list[Cell] = [(part, style) for g in glyphs for part in (g, "")[: cell_len(g)]]
+    return (cells + [(" ", style)] * width)[:width]
+
+
+def _paint(
+    placed: list[Bucket | None], rows: int, sought: str, ink: Ink
+) -> Iterator[Sequence[Cell]]:
+    """The cells of each column of a lane, from the top down."""
+    # A lane at its full height would run into the one above.
+    tallest = 7 if rows == 1 else 8 * rows - 4
+    for _, group in groupby(placed, lambda bucket: bucket and (bucket.name, bucket.event_start_ns)):
+        run = list(group)
+        if (first := run[0]) is None:
+            yield from [[(" ", None)] * rows] * len(run)
+            continue
+        wanted = not sought or sought in first.name.lower()
+        color = ink.hue(first.name) if wanted else ink.rule
+        if len(run) < _NAMED_COLUMNS:
+            for bucket in filter(None, run):
+                height = max(1, round(bucket.share * tallest))
+                yield [(glyph, pen(color)) for glyph in upright(height, rows)]
+            continue
+        style = pen(color, None, "reverse bold" if wanted and sought else "reverse")
+        length = text.duration(first.event.length_ns)
+        texts = [_label(first.name), length if len(length) < len(run) else ""][: max(1, rows - 1)]
+        block = [[("▄", pen(color))] * len(run)] if rows > 1 else []
+        yield from zip(*block, *(_written(t, len(run), style) for t in texts), strict=True)
 
 
 class Lanes(Plot, can_focus=True):
@@ -119,6 +158,8 @@ class Lanes(Plot, can_focus=True):
         self.current = 0
         self.sought = ""
         self._first = 0
+        self._painted: dict[Lane, list[tuple[Cell, ...]]] = {}
+        self._painted_for: object = None
         self._looked_for: tuple[Lane, Span] | None = None
 
     @property
@@ -184,37 +225,19 @@ class Lanes(Plot, can_focus=True):
         count = height // rows
         first = max(min(self._first, self.current), self.current - count + 1)
         self._first = first = max(0, min(first, len(self.lanes) - count))
-        lines = []
+        # A move of the cursor leaves the lanes as they are.
+        state = self.buckets, self.view.span, width, rows, self.sought, self.ink
+        if state != self._painted_for:
+            self._painted_for, self._painted = state, {}
+        lines: list[tuple[Segment, Sequence[Cell]]] = []
         for index, lane in enumerate(self.lanes[first : first + count], first):
+            if lane not in self._painted:
+                cells = _paint(self.by_column(lane), rows, self.sought.lower(), self.ink)
+                self._painted[lane] = list(zip(*cells, strict=True))
             above, below = index == first > 0, index == first + count - 1 < len(self.lanes) - 1
             label = fit(lane.label(self.lanes), GUTTER - 2, right=True)
-            labels = [""] * (rows - 1) + [("↑" if above else "↓" if below else " ") + label]
             style = pen(self.ink.accent, None, "reverse") if index == self.current else None
-            placed = self.by_column(lane)
-            for row, label in enumerate(labels):
-                cells = list(self._cells(placed, rows, rows - 1 - row))
-                lines.append(self.row(label, cells, style if label else None))
-        return lines
-
-    def _cells(self, placed: list[Bucket | None], rows: int, row: int) -> Iterator[Cell]:
-        """One of a lane's rows, counted from its foot."""
-        # A lane at its full height would run into the one above.
-        tallest = 1 - 1 / (8 if rows == 1 else 2 * rows)
-        for _, group in groupby(placed, lambda bucket: bucket and (bucket.name, bucket.event)):
-            run = list(group)
-            if run[0] is None:
-                yield from [(" ", None)] * len(run)
-                continue
-            name = run[0].name
-            wanted = self.sought.lower() in name.lower()
-            color = self.ink.hue(name) if wanted else self.ink.rule
-            if len(run) < _NAMED_COLUMNS or 0 < row == rows - 1:
-                for bucket in filter(None, run):
-                    share = bucket.share if len(run) < _NAMED_COLUMNS else 1
-                    yield rising(max(share, 0.01) * tallest, rows, row), pen(color)
-                continue
-            style = pen(color, None, "reverse bold" if wanted and self.sought else "reverse")
-            words = text.duration(run[0].event.length_ns) if rows > 2 and not row else _label(name)
-            glyphs = [glyph for glyph in "▏" + fit(words, len(run) - 1) if cell_len(glyph)]
-            cells = [(part, style) for glyph in glyphs for part in (glyph, "")[: cell_len(glyph)]]
-            yield from (cells + [(" ", style)] * len(run))[: len(run)]
+            labels = [Segment("")] * (rows - 1)
+            labels.append(Segment(("↑" if above else "↓" if below else " ") + label, style))
+            lines += zip(labels, self._painted[lane], strict=True)
+        return self.overlaid(lines)

@@ -1,7 +1,9 @@
 """What is drawn against time: a gutter of labels, then a column for each slice of the viewport."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from rich.segment import Segment
@@ -13,16 +15,26 @@ from gpuscope.reports.formats import fit
 from gpuscope.tui.curves import Curves
 from gpuscope.tui.ink import Ink, pen
 from gpuscope.tui.viewport import Viewport
-from gpuscope.tui.widgets.drawing import Drawing, Line, joined, rising
+from gpuscope.tui.widgets.drawing import Cell, Drawing, Line, eighths, joined, upright
 
 GUTTER = 12
 _SHADES = "█▒░"
 
-Cell = tuple[str, Style | None]
-
 
 def columns_in(width: int) -> int:
     return max(1, width - GUTTER - 1)
+
+
+def _under_cursor(cell: Cell, ink: Ink) -> Cell:
+    glyph, own = cell[0], cell[1] or Style()
+    if glyph == " " and not own.reverse:
+        return "│", own + pen(ink.text)
+    if not ink.colored and not own.reverse:
+        return "┃", None
+    if glyph == "█" and own.color:
+        bright = sum(own.color.get_truecolor()) > 3 * 128
+        return "┃", pen("#000000" if bright else "#ffffff") + Style(bgcolor=own.color)
+    return glyph, own + (pen(ink.text) if ink.colored else pen(attributes="not reverse"))
 
 
 class Plot(Drawing):
@@ -55,28 +67,18 @@ class Plot(Drawing):
         last = self.view.column(marked.end_ns - 1, self.columns)
         return range(max(first, 0), min(last + 1, self.columns))
 
-    def row(self, label: str, cells: list[Cell], style: Style | None = None) -> Line:
-        """A line of cells after its label, with the selection behind and the cursor over them."""
-        ink = self.ink
-        for column in self.marked_columns:
-            glyph, own = cells[column]
-            cells[column] = glyph, pen(on=ink.chosen) + own
-        glyph, own = cells[self.cursor_column]
-        own = own or Style()
-        if glyph == " " and not own.reverse:
-            cursor = "│", own + pen(ink.text)
-        elif not ink.colored:
-            cursor = "┃", own
-        elif glyph == "█":
-            cursor = "│", pen(ink.text) + Style(bgcolor=own.color, bold=True)
-        else:
-            cursor = glyph, own + pen(ink.text)
-        cells[self.cursor_column] = cursor
-        return [
-            Segment(fit(label, GUTTER - 1, right=True), style or ink.dim),
-            Segment(" "),
-            *joined(cells),
-        ]
+    def overlaid(self, rows: Iterable[tuple[Segment, Sequence[Cell]]]) -> list[Line]:
+        """Rows of cells after their labels, with the selection behind and the cursor over them."""
+        ink, marked, cursor = self.ink, self.marked_columns, self.cursor_column
+        chosen, lines = pen(on=ink.chosen), []
+        for label, row in rows:
+            cells = list(row)
+            for column in marked:
+                cells[column] = cells[column][0], chosen + cells[column][1]
+            cells[cursor] = _under_cursor(cells[cursor], ink)
+            words = fit(label.text, GUTTER - 1, right=True)
+            lines.append([Segment(words, label.style or ink.dim), Segment(" "), *joined(cells)])
+        return lines
 
     def _report(
         self, how: Literal["press", "drag", "release", "in", "out"], event: events.MouseEvent
@@ -144,26 +146,35 @@ class Axis(Plot):
         return [[Segment(f"{label:>{GUTTER - 1}} ", ink.dim), *joined(cells)]]
 
 
-def area(
-    curves: Curves, view: Viewport, columns: int, rows: int, ink: Ink
-) -> tuple[float, list[list[Cell]]]:
-    """The value at the top, and the cells of each row from the top down."""
-    spans = [view.span_of(column, columns) for column in range(columns)]
-    heights = [[curve.over(span) or 0 for span in spans] for curve in curves.layers]
-    top = max([curves.least_top, *map(max, heights)]) or 1
-    colors = [getattr(ink, curve.color) for curve in curves.layers]
-
-    def cell(column: int, row: int) -> Cell:
-        glyphs = [rising(layer[column] / top, rows, row) for layer in heights]
+@lru_cache(maxsize=4096)
+def _stacked(heights: tuple[int, ...], colors: tuple[str | None, ...], rows: int) -> list[Cell]:
+    """A column of bars, each in front of the next, from the top down."""
+    cells: list[Cell] = []
+    for glyphs in zip(*(upright(height, rows) for height in heights), strict=True):
         front = next((layer for layer, glyph in enumerate(glyphs) if glyph != " "), None)
         if front is None:
-            return " ", None
-        if not ink.colored:
-            return glyphs[0] if front == 0 else _SHADES[front], None
-        behind = (colors[n] for n in range(front + 1, len(glyphs)) if glyphs[n] in "▇█")
-        return glyphs[front], pen(colors[front], next(behind, None))
+            cells.append((" ", None))
+        elif colors[front] is None:
+            cells.append((_SHADES[front] if front else glyphs[0], None))
+        else:
+            behind = (colors[n] for n in range(front + 1, len(glyphs)) if glyphs[n] in "▇█")
+            cells.append((glyphs[front], pen(colors[front], next(behind, None))))
+    return cells
 
-    return top, [[cell(c, row) for c in range(columns)] for row in reversed(range(rows))]
+
+def area(
+    curves: Curves, view: Viewport, columns: int, rows: int, ink: Ink
+) -> tuple[float, list[tuple[Cell, ...]]]:
+    """The value at the top, and the cells of each row from the top down."""
+    spans = [view.span_of(column, columns) for column in range(columns)]
+    layers = [[curve.over(span) or 0 for span in spans] for curve in curves.layers]
+    top = max([curves.least_top, *map(max, layers)]) or 1
+    heights = (
+        [eighths(value / top, rows) for value in layer] for layer in layers or [[0] * columns]
+    )
+    colors = tuple(getattr(ink, curve.color) for curve in curves.layers)
+    stacks = (_stacked(column, colors, rows) for column in zip(*heights, strict=True))
+    return top, list(zip(*stacks, strict=True))
 
 
 class Chart(Plot):
@@ -172,7 +183,7 @@ class Chart(Plot):
     def __init__(self, view: Viewport, heading: str, *, id: str | None = None) -> None:
         super().__init__(view, heading, id=id)
         self.curves = Curves([], str)
-        self._area: tuple[object, tuple[float, list[list[Cell]]]] = None, (0, [])
+        self._area: tuple[object, tuple[float, list[tuple[Cell, ...]]]] = None, (0, [])
 
     def show(self, curves: Curves) -> None:
         if curves is not self.curves:
@@ -197,8 +208,5 @@ class Chart(Plot):
             self._area = state, area(self.curves, self.view, self.columns, height, self.ink)
         top, rows = self._area[1]
         marked = (0, height // 2) if height >= 8 else (0,)
-        labels = {y: top * (height - y) / height for y in marked}
-        return [
-            self.row(self.curves.unit(labels[y]) if y in labels else "", list(cells))
-            for y, cells in enumerate(rows)
-        ]
+        labels = {y: self.curves.unit(top * (height - y) / height) for y in marked}
+        return self.overlaid((Segment(labels.get(y, "")), row) for y, row in enumerate(rows))

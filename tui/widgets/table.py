@@ -8,10 +8,10 @@ from rich.segment import Segment
 from textual import events
 from textual.binding import BindingType
 
-from gpuscope.reports import text
+from gpuscope.reports import cells, text
 from gpuscope.reports.formats import fit
 from gpuscope.reports.section import Section
-from gpuscope.tui.dialogs import Prompt, Sheet
+from gpuscope.tui.dialogs import Prompt, Sheet, fields
 from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
 from gpuscope.tui.widgets import columns
@@ -58,15 +58,12 @@ class Table(Listing):
         return self.frame.row(self.cursor, named=True) if known else None
 
     def show(self, section: Section) -> None:
-        """Show a section. A newer version of the same one keeps its order, filter and cursor."""
-        same = section.key == self.section.key
-        if not same:
-            self._sorted_by, self._words = None, ""
+        """Show a section. A newer version of it keeps the order, the filter and the cursor."""
         self.section, self._wanted = section, columns.measure(section)
         if all(column.name != self._sorted_by for column in self._wanted):
             self._sorted_by = None
         self.notice = (" ".join(section.notes) or "None.") if section.frame.is_empty() else None
-        self._arrange(keep_row=same)
+        self._arrange(keep_row=True)
 
     def point_at(self, column: str, value: object) -> bool:
         """Move to the first row that has this value, if any has."""
@@ -129,10 +126,8 @@ class Table(Listing):
 
     async def action_inspect(self) -> None:
         if row := self.row:
-            origin_ns = self.section.origin_ns
-            fields = [(name, text.cell(name, value, origin_ns)) for name, value in row.items()]
-            notes = [("", note) for note in self.section.notes]
-            await self.app.push_screen(Sheet({self.section.title: fields + notes}))
+            terms = fields(row, self.section.origin_ns) + [("", n) for n in self.section.notes]
+            await self.app.push_screen(Sheet({self.section.title: terms}))
 
     def action_copy(self) -> None:
         if name := next((v for v in (self.row or {}).values() if isinstance(v, str)), None):
@@ -155,16 +150,16 @@ class Table(Listing):
         rows = self.in_view(max(1, height - 1 - len(notes)))
         lines = [self._header(width)]
         for index, row in zip(rows, self.frame[rows.start : rows.stop].to_dicts(), strict=True):
-            line = [segment for column in self._columns for segment in self.cells(column, row)]
+            line = [segment for column in self._columns for segment in self._cell(column, row)]
             style = self.ink.cursor(self.has_focus) if index == self.cursor else None
             lines.append(padded(line, width, style))
         if not rows:
             lines.append([Segment(" No row matches. Esc clears the filter.", self.ink.dim)])
         return lines + [[Segment(f" {note}", self.ink.dim)] for note in notes]
 
-    def cells(self, column: Column, row: dict[str, Any]) -> Line:
+    def _cell(self, column: Column, row: dict[str, Any]) -> Line:
         value = row[column.name]
-        shown = columns.cell(column.name, value, self.section.origin_ns)
+        shown = cells.shown(column.name, value, self.section.origin_ns)
         shown = fit(shown, column.width, right=column.numeric)
         line = [Segment(f" {shown} ", self.ink.dim if value is None else None)]
         if column.bar:

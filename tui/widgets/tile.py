@@ -7,6 +7,7 @@ from rich.segment import Segment
 from textual.binding import BindingType
 from textual.message import Message
 
+from gpuscope.reports.headlines import Headline
 from gpuscope.tui.curves import Curves
 from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
@@ -14,14 +15,6 @@ from gpuscope.tui.scope import Span
 from gpuscope.tui.viewport import Viewport
 from gpuscope.tui.widgets.drawing import Drawing, Line, cut, joined
 from gpuscope.tui.widgets.plot import area
-
-
-@dataclass(frozen=True)
-class Headline:
-    figure: str
-    meaning: str
-    details: list[str]
-    alarming: bool = False
 
 
 class Tile(Drawing, can_focus=True):

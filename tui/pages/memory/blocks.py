@@ -6,13 +6,13 @@ import polars as pl
 from rich.segment import Segment
 
 from gpuscope.reports import text
+from gpuscope.reports.cells import short_site
 from gpuscope.tui.answers import NO_STACK
 from gpuscope.tui.ink import pen
 from gpuscope.tui.viewport import Viewport
-from gpuscope.tui.widgets.columns import short_site
-from gpuscope.tui.widgets.drawing import Drawing, Line, cut, joined, padded, width_of
+from gpuscope.tui.widgets.drawing import Cell, Drawing, Line, cut, joined, padded, width_of
 from gpuscope.tui.widgets.listing import Listing
-from gpuscope.tui.widgets.plot import GUTTER, Cell, columns_in
+from gpuscope.tui.widgets.plot import GUTTER, columns_in
 
 # A column of the ledger, its label, its colour, and its glyph where there is no colour.
 _PARTS = (
@@ -65,6 +65,8 @@ class Ledger(Drawing):
             if width_of(legend[-1] + entry) > width:
                 legend.append([])
             legend[-1] += entry
+        if height != 1 + len(legend):
+            self.styles.height = 2 + len(legend)
         return [stack, *legend]
 
 

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 
 import polars as pl
 from textual.binding import BindingType
-from textual.containers import Horizontal
+from textual.containers import Container
 from textual.widget import Widget
 
 from gpuscope import Trace
-from gpuscope.reports import text
+from gpuscope.reports import headlines, text
 from gpuscope.reports.section import Section
 from gpuscope.tui import answers, curves, source
+from gpuscope.tui.dialogs import Sheet, fields
 from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.keys import key
 from gpuscope.tui.pages.memory import tree
@@ -27,6 +28,7 @@ from gpuscope.tui.widgets.plot import Chart
 from gpuscope.tui.widgets.table import Table
 from gpuscope.tui.widgets.views import Views
 
+_MOST_FAILURES = 20
 _NO_BLOCKS = "No block is known to be live here."
 _NO_SEGMENTS = "No segment is known here. The map needs a pool's addresses, as `record` gives."
 
@@ -36,13 +38,17 @@ class _Survey:
     scope: Scope
     """On one GPU."""
     summary: dict[str, Any]
-    failure: dict[str, Any] | None
+    failures: list[dict[str, Any]]
+
+    @property
+    def failure(self) -> dict[str, Any] | None:
+        return self.failures[0] if self.failures else None
 
 
 def _survey(scope: Scope) -> _Survey:
     scope = answers.fullest(scope)
     summary = scope.ask(Trace.memory_summary).row(0, named=True)
-    return _Survey(scope, summary, answers.last_failure(scope))
+    return _Survey(scope, summary, scope.ask(headlines.failures))
 
 
 def _live(scope: Scope, time_ns: int | None) -> pl.DataFrame:
@@ -85,6 +91,7 @@ class MemoryPage(TimePage):
     BINDINGS: ClassVar[list[BindingType]] = [
         key("p", "peak", "Go to the peak"),
         key("o", "failure", "Go to the failed allocation"),
+        key("w", "why", "Explain each failed allocation in full"),
         key("c", "group", "Group by call site, whole stack, kind or range"),
     ]
 
@@ -98,7 +105,7 @@ class MemoryPage(TimePage):
         self._settings, self._growth = Table(color="memory"), Table(color="memory")
         self._views = Views(
             {
-                "Call sites": Horizontal(self._sites, self._source),
+                "Call sites": Container(self._sites, self._source, id="holders"),
                 "Lifetimes": self._lifetimes,
                 "Address map": self._map,
                 "Settings": self._settings,
@@ -131,7 +138,9 @@ class MemoryPage(TimePage):
         if failure := found.failure:
             self.axis.marks.append((failure["time_ns"], "✕", "alarm"))
             request, cause = text.size(failure["request_bytes"]), failure["cause"].replace("_", " ")
-            words = f"✕ A request for {request} failed ({cause}). {failure['advice'] or ''}"
+            words = (
+                f"✕ A request for {request} failed: {cause} (w says why). {failure['advice'] or ''}"
+            )
             self._failure.show([(words, "alarm")])
         self.read_view()
         if self._roaming:
@@ -153,6 +162,16 @@ class MemoryPage(TimePage):
     def action_failure(self) -> None:
         if self._found and (failure := self._found.failure):
             self._go(failure["time_ns"], failure["time_ns"])
+
+    async def action_why(self) -> None:
+        if not (self._found and self._found.failure):
+            return
+        failures = self._found.failures
+        chapters = {
+            f"Failure {number:,} of {len(failures):,}": fields(row, self.view.clock.origin_ns)
+            for number, row in enumerate(failures[:_MOST_FAILURES], 1)
+        }
+        await self.app.push_screen(Sheet(chapters))
 
     def _go(self, time_ns: int | None, cursor_ns: int) -> None:
         self._time_ns, self._roaming = time_ns, False

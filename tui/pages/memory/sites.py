@@ -8,11 +8,11 @@ from rich.style import Style
 from textual.binding import BindingType
 
 from gpuscope.reports import text
+from gpuscope.reports.cells import short_site
 from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
 from gpuscope.tui.pages.memory.tree import Node
 from gpuscope.tui.source import Excerpt
-from gpuscope.tui.widgets.columns import short_site
 from gpuscope.tui.widgets.drawing import Drawing, Line, bar, cut, padded
 from gpuscope.tui.widgets.listing import Listing
 
@@ -20,7 +20,9 @@ _DEEPEST_INDENT = 10
 
 
 class Sites(Listing):
-    BINDINGS: ClassVar[list[BindingType]] = [key("enter", "choose", "Show or hide what the row called")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("enter", "choose", "Show or hide what the row called")
+    ]
 
     def __init__(self) -> None:
         super().__init__(id="sites")
@@ -89,6 +91,10 @@ class Source(Drawing):
         self._excerpt = excerpt
         self.say(None)
 
+    def say(self, notice: str | None) -> None:
+        self.set_class(notice is not None, "absent")
+        super().say(notice)
+
     def draw(self, width: int, height: int) -> list[Line]:
         if (excerpt := self._excerpt) is None:
             return []
@@ -100,7 +106,8 @@ class Source(Drawing):
         indent = min((len(line) - len(line.lstrip()) for line in plain), default=0)
         digits = len(str(excerpt.first_line + first + height))
         path = text.printable(str(excerpt.path))
-        lines = [[Segment(f" {path if len(path) < width else '…' + path[2 - width :]}", ink.dim)]]
+        path = path if len(path) < width - 4 else f"…{path[5 - width :]}"
+        lines = [[Segment(f" {path} ", ink.dim), Segment("─" * width, pen(ink.rule))]]
         for number, code in enumerate(shown, excerpt.first_line + first):
             here = number == excerpt.line
             line = [

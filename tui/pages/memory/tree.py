@@ -10,6 +10,7 @@ from typing import NamedTuple
 import polars as pl
 
 from gpuscope import Trace
+from gpuscope.reports.cells import LONGEST
 from gpuscope.tui.answers import NO_STACK
 
 _PLACE = re.compile(r"(?P<file>.+?):(?P<line>\d{1,9})(?: \(.*\))?", re.DOTALL)
@@ -60,7 +61,7 @@ class Node:
 
 def place(frame: str) -> tuple[str, int] | None:
     """The file and the line of a frame or call site, if it has them."""
-    found = _PLACE.fullmatch(frame)
+    found = _PLACE.fullmatch(frame[:LONGEST])
     return (found["file"], int(found["line"])) if found else None
 
 

@@ -1,0 +1,76 @@
+"""The figure to lead with for each of time, memory and energy.
+
+Each raises `MissingDataError` if the trace cannot give it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from gpuscope import MissingDataError, Trace
+from gpuscope.reports import text
+from gpuscope.reports.energy import summary as energy_summary
+from gpuscope.reports.time import HOW_TO_RECORD
+
+
+@dataclass(frozen=True)
+class Headline:
+    figure: str
+    meaning: str
+    details: list[str]
+    alarming: bool = False
+
+
+def time(trace: Trace) -> Headline:
+    times = trace.gpu_time()
+    if times.is_empty():
+        raise MissingDataError(f"There are no kernels or copies here. {HOW_TO_RECORD}")
+    span_ns, busy_ns, copy_ns = times.select(pl.mean("span_ns", "busy_ns", "copy_ns")).row(0)
+    details = [f"{text.duration(busy_ns)} of {text.duration(span_ns)}"]
+    if times.height > 1:
+        details.append(f"mean of {times.height:,} GPUs")
+    elif copy_ns:
+        details.append(f"{text.duration(copy_ns)} in copies")
+    return Headline(text.percent(busy_ns / span_ns if span_ns else None), "busy", details)
+
+
+def by_pressure(trace: Trace) -> pl.DataFrame:
+    """The memory summary, with a GPU that ran out first, and then the fullest."""
+    order = pl.col("failures") > 0, "peak_allocated_bytes"
+    return trace.memory_summary().sort(order, descending=True, nulls_last=True, maintain_order=True)
+
+
+def failures(trace: Trace) -> list[dict[str, Any]]:
+    """The failed allocations: any that was fatal, and then the latest first."""
+    if not trace.memory_summary()["failures"].sum():
+        return []
+    return trace.explain_oom().sort("fatal", "time_ns").reverse().to_dicts()
+
+
+def memory(trace: Trace, instant: Callable[[int], str]) -> Headline:
+    summary = by_pressure(trace)
+    first = summary.row(0, named=True)
+    peak = text.size(first["peak_allocated_bytes"])
+    failure = next(iter(failures(trace)), None)
+    rank, device = (text.cell(key, (failure or first)[key]) for key in ("rank", "device"))
+    where = f"on rank {rank} GPU {device}" if summary.height > 1 else None
+    if failure:
+        details = [f"cause: {failure['cause'].replace('_', ' ')}", where or f"{peak} at the peak"]
+        survived = "(survived)" if failure["fatal"] is False else ""
+        return Headline("Out of memory", survived, details, alarming=True)
+    reserved = f"{text.size(first['peak_reserved_bytes'])} reserved"
+    return Headline(
+        peak, "at the peak", [reserved, where or f"at {instant(first['peak_time_ns'])}"]
+    )
+
+
+def energy(trace: Trace) -> Headline:
+    summary = energy_summary(trace).frame.drop_nulls("total_j")
+    total_j = float(summary["total_j"].sum())
+    watts = f"{text.power(summary.select(pl.mean('mean_power_w')).item())} mean"
+    details = [watts + (f" on {summary.height:,} GPUs" if summary.height > 1 else "")]
+    if total_j and not summary["idle_j"].has_nulls():
+        details.append(f"about {float(summary['idle_j'].sum()) / total_j:.0%} while idle")
+    return Headline(text.energy(total_j), "in all", details)

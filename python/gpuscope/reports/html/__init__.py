@@ -1,0 +1,76 @@
+"""A report as one HTML file that needs no network."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from importlib.resources import files
+
+from gpuscope import MissingDataError, Trace, __version__
+from gpuscope.reports import headlines, text
+from gpuscope.reports.headlines import Headline
+from gpuscope.reports.html import charts, tables
+from gpuscope.reports.html.tables import escaped
+from gpuscope.reports.section import Section
+
+
+def render(trace: Trace, sections: Sequence[Section]) -> str:
+    """The page: headline figures, charts over time, then each section as a table."""
+    style, script = (
+        files(__name__).joinpath(f"report.{kind}").read_text("utf-8") for kind in ("css", "js")
+    )
+    # Should any text ever escape, the browser still runs and fetches nothing but our own.
+    policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
+    title = escaped(", ".join(path.name for path in trace.paths[:1]) or "trace")
+    shown = [section for section in sections if section.notes or not section.frame.is_empty()]
+    links = (f'<a href="#s{n}">{escaped(section.title)}</a>' for n, section in enumerate(shown))
+    data = json.dumps(charts.data(trace), separators=(",", ":"), allow_nan=False)
+    data = data.replace("<", "\\u003c")
+    return f"""\
+<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}; img-src data:">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{title} · gpuscope</title>
+<style>{style}</style>
+</head>
+<body>
+<nav><b>gpuscope {__version__}</b><a href="#top">Overview</a>{"".join(links)}</nav>
+<main id="top">
+<h1>{title}</h1>
+<div class="tiles">{"".join(_tiles(trace))}</div>
+<section id="charts"></section>
+{"".join(tables.render(section, f"s{n}") for n, section in enumerate(shown))}
+</main>
+<script type="application/json" id="data">{data}</script>
+<script>{script}</script>
+</body>
+</html>
+"""
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _tiles(trace: Trace) -> Iterable[str]:
+    def instant(time_ns: int) -> str:
+        return text.instant(time_ns, trace.origin_ns)
+
+    kinds: dict[str, Callable[[], Headline]] = {
+        "time": lambda: headlines.time(trace),
+        "memory": lambda: headlines.memory(trace, instant),
+        "energy": lambda: headlines.energy(trace),
+    }
+    for kind, build in kinds.items():
+        with suppress(MissingDataError):
+            found = build()
+            yield (
+                f'<div class="tile {"alarm" if found.alarming else kind}"><h2>{kind}</h2>'
+                f"<p><strong>{escaped(found.figure)}</strong> {escaped(found.meaning)}</p>"
+                f'<p class="note">{escaped(" · ".join(found.details))}</p></div>'
+            )

@@ -1,0 +1,82 @@
+"""The HTML report. The browser's test runs where Playwright and Chromium are installed."""
+
+import shutil
+from html.parser import HTMLParser
+
+import polars as pl
+import pytest
+
+import gpuscope
+from gpuscope.reports import html
+from gpuscope.reports.overview import report
+
+MARKUP = """</script><img src=x onerror="alert(1)"><!-- '&amp; \x1b"""
+SHOWN = MARKUP.replace("\x1b", r"\x1b")
+
+
+@pytest.fixture(scope="module")
+def page(tables):
+    kernels = tables["kernels"].with_columns(pl.col("name").replace("rare", MARKUP))
+    many = kernels.head(20).with_columns(name=pl.format("kernel_{}", pl.int_range(20)))
+    trace = gpuscope.from_frames(**{**tables, "kernels": pl.concat([kernels, many])})
+    return html.render(trace, report(trace))
+
+
+class Parts(HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.texts, self.links = [], [], []
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("href", "src")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_markup_in_a_name_is_text_and_nothing_is_fetched(page):
+    parts = Parts(page)
+    assert SHOWN in parts.texts
+    assert "800 MiB" in parts.texts
+    assert "img" not in parts.tags
+    assert parts.tags.count("script") == 2
+    assert all(link.startswith(("#", "data:")) for link in parts.links)
+
+
+def test_a_trace_with_nothing_in_it_says_how_to_record():
+    trace = gpuscope.from_frames()
+    assert "gpuscope record" in html.render(trace, report(trace))
+
+
+def test_in_a_browser_it_draws_zooms_sorts_and_filters(page, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    (tmp_path / "report.html").write_text(page, "utf-8")
+    with playwright.sync_playwright() as driver:
+        tab = driver.chromium.launch(executable_path=chromium).new_page()
+        trouble = []
+        for event in ("console", "pageerror", "dialog"):
+            tab.on(event, lambda found: trouble.append(str(found)))
+        tab.goto((tmp_path / "report.html").as_uri())
+
+        memory = tab.locator("figure.memory")
+        box = memory.locator("svg").bounding_box()
+        left, width = box["x"] + 72, box["width"] - 72
+        tab.mouse.move(left + 0.65 * width, box["y"] + 50)
+        assert "allocated 800 MiB" in " ".join(memory.inner_text().split())
+        tab.mouse.down()
+        tab.mouse.move(left + 0.75 * width, box["y"] + 50)
+        tab.mouse.up()
+        assert "0.70 s" in memory.locator("svg").text_content()
+
+        kernels = tab.locator("section", has=tab.get_by_role("heading", name="Kernels", exact=True))
+        rows = kernels.locator("tbody tr:visible")
+        kernels.get_by_role("button", name="count").click()
+        assert "softmax" in rows.first.inner_text()
+        kernels.get_by_role("searchbox").fill("onerror")
+        assert rows.count() == 1
+        assert SHOWN in rows.first.inner_text()
+        assert not trouble
