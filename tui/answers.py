@@ -6,13 +6,6 @@ from gpuscope import Trace
 from gpuscope.reports import energy, headlines
 from gpuscope.tui.scope import Gpu, Scope, gpus_in
 
-NO_STACK = "(no stack recorded)"
-
-
-def share_of(column: str) -> pl.Expr:
-    values = pl.col(column).cast(pl.Float64)
-    return (values / values.sum()).fill_nan(None)
-
 
 def fullest(scope: Scope) -> Scope:
     return scope.on_first(gpus_in(scope.ask(headlines.by_pressure)))

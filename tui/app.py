@@ -76,6 +76,7 @@ class Explorer(App[GpuscopeError]):
         self.action_open(0)
         self.reopen()
         self.set_interval(_TICK_S, self._show_progress)
+        self.set_interval(_TICK_S, self._put_page_first)
         if self._follow:
             self.set_interval(_FOLLOW_S, self.reopen)
 
@@ -116,6 +117,13 @@ class Explorer(App[GpuscopeError]):
     def _narrow(self, span: Span | None, gpu: Gpu | None) -> None:
         if self.scope and (span, gpu) != (self.scope.span, self.scope.gpu):
             self._set_scope(self.scope.narrowed(span, gpu))
+
+    def _put_page_first(self) -> None:
+        """Pages out of view go on reading, unless that leaves no thread for the one in view."""
+        if any(map(self.page.owns, self.jobs.keys(starved=True))):
+            for page in self._pages:
+                if page is not self.page:
+                    page.give_way()
 
     def _show_progress(self) -> None:
         if (progress := self.jobs.progress(_TICK_S)) != self._status.progress:

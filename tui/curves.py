@@ -13,7 +13,9 @@ from gpuscope.reports import series, text
 from gpuscope.tui.scope import Scope, Span, gpus_in
 
 # One pass at this resolution serves the first several steps of a zoom.
-_FINE_BUCKETS = 1 << 14
+_FINE_BUCKETS = 1 << 15
+# A closer look reads a screen more on each side, at this many buckets for each column.
+_OVERSAMPLING = 32
 _BUSY_BUCKETS = 400
 _SHADES = ("", "_behind", "_far")
 # No power sensor is faster.
@@ -56,9 +58,18 @@ class Curves:
     least_top: float = 0
     """The scale is the same at every zoom, so that an idle stretch looks idle."""
 
+    span: Span = Span(0, 0)  # noqa: RUF009
+    """What was read."""
+
+    def serve(self, span: Span, columns: int) -> bool:
+        """Whether a view can be drawn from these, with no further reading."""
+        inside = self.span.start_ns <= span.start_ns and span.end_ns <= self.span.end_ns
+        step_ns = max((curve.step_ns for curve in self.layers), default=1)
+        return inside and (step_ns == 1 or 2 * columns * step_ns <= span.length_ns)
+
     @classmethod
-    def to_scale(cls, layers: list[Curve], unit: Callable[[float], str]) -> "Curves":
-        return cls(layers, unit, max((max(curve.values) for curve in layers), default=0))
+    def to_scale(cls, layers: list[Curve], unit: Callable[[float], str], span: Span) -> "Curves":
+        return cls(layers, unit, max((max(curve.values) for curve in layers), default=0), span)
 
 
 def _curves(
@@ -77,23 +88,26 @@ def _curves(
 
 def _memory(trace: Trace, span: Span, buckets: int) -> Curves:
     layers = _curves(trace.memory_timeline(buckets), series.MEMORY, "memory", span, buckets)
-    return Curves.to_scale(layers, lambda size: text.size(round(size)))
+    return Curves.to_scale(layers, lambda size: text.size(round(size)), span)
 
 
 def _power(trace: Trace, span: Span, buckets: int) -> Curves:
     layers = _curves(trace.power_timeline(buckets), series.POWER, "energy", span, buckets)
-    return Curves.to_scale(layers, text.power)
+    return Curves.to_scale(layers, text.power, span)
 
 
 def _at_zoom(
     read: Callable[[Trace, Span, int], Curves], scope: Scope, span: Span, columns: int
 ) -> Curves:
     whole = scope.ask(read, scope.bounds, _FINE_BUCKETS)
-    if span.length_ns * _FINE_BUCKETS < 2 * columns * scope.bounds.length_ns:
-        narrow = scope.trace.select(start_ns=span.start_ns, end_ns=span.end_ns)
+    start_ns = max(span.start_ns - span.length_ns, scope.bounds.start_ns)
+    end_ns = min(span.end_ns + span.length_ns, scope.bounds.end_ns)
+    if not whole.serve(span, columns) and (start_ns, end_ns) != scope.bounds:
+        narrow = scope.trace.select(start_ns=start_ns, end_ns=end_ns)
         # A span before the first reading has none, though the run has.
         with suppress(MissingDataError):
-            return replace(read(narrow, span, 4 * columns), least_top=whole.least_top)
+            found = read(narrow, Span(start_ns, end_ns), 3 * columns * _OVERSAMPLING)
+            return replace(found, least_top=whole.least_top)
     return whole
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import UsageError, WriteError
+from gpuscope._atomic import replacing
 from gpuscope.reports.formats import inert_for_csv
 
 _WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
@@ -29,16 +30,6 @@ def save(frame: pl.DataFrame, name: str) -> Path:
         raise UsageError(f"cannot write {name}: end its name with one of {', '.join(_WRITERS)}")
     if os.path.lexists(path):
         raise WriteError(f"cannot write {name}: it exists already")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.touch(exist_ok=False)
-        try:
-            write(frame, partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, pl.exceptions.PolarsError) as error:
-        raise WriteError(
-            f"cannot write {name}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+    with replacing(path) as scratch:
+        write(frame, scratch)
     return path

@@ -12,6 +12,7 @@ import gpuscope
 T = TypeVar("T")
 
 _PARTING_S = 2.0
+_PATIENT_POLLS = 10
 
 
 class _Cancelled(Exception):
@@ -27,11 +28,14 @@ class _Job:
     progress: tuple[int, int] = (0, 0)
     since: float = field(default_factory=time.monotonic)
     thread: threading.Thread | None = None
+    polls_unstarted: int = 0
+    """How many times in a row the core has said that it has not begun."""
 
     def watch(self, done: int, total: int) -> None:
         if self.cancelled:
             raise _Cancelled
         self.progress = done, total
+        self.polls_unstarted = 0 if total else self.polls_unstarted + 1
 
 
 class Jobs:
@@ -75,6 +79,12 @@ class Jobs:
         self._waiting.pop(key, None)
         if key in self._running:
             self._running[key].cancelled = True
+
+    def keys(self, *, starved: bool = False) -> list[Hashable]:
+        """The keys with work to do, or only those whose work is held up by other jobs."""
+        least = _PATIENT_POLLS * starved
+        wanted = (key for key, job in self._running.items() if job.polls_unstarted >= least)
+        return [key for key in wanted if key in self._waiting or not self._running[key].cancelled]
 
     def cancel_all(self) -> None:
         for key in self._running:

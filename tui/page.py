@@ -87,6 +87,15 @@ class Page(Vertical):
             self.loaded = True
             self.load()
 
+    def owns(self, job_key: object) -> bool:
+        return isinstance(job_key, Widget) and self in job_key.ancestors_with_self
+
+    def give_way(self) -> None:
+        """Drop the work in progress, and take it up again when the page is next in view."""
+        for job_key in filter(self.owns, self.jobs.keys()):
+            self.jobs.cancel(job_key)
+            self.loaded = False
+
     def take_focus(self) -> None:
         if self.display and self.app.screen is self.screen:
             chain = [widget for widget in self.screen.focus_chain if self in widget.ancestors]

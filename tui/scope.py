@@ -82,7 +82,7 @@ class Scope:
         self.whole: Scope = of or self
         first, last = trace.span_ns or (0, 0)
         self.bounds: Span = span or (of.bounds if of else Span(first, last + 1))
-        self.clock: Clock = of.clock if of else Clock(first, _counts_events(trace))
+        self.clock: Clock = of.clock if of else Clock(trace.origin_ns or 0, _counts_events(trace))
         self._lock = threading.Lock()
         self._results: dict[Hashable, Any] = {}
         self._working: dict[Hashable, threading.Lock] = {}

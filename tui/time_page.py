@@ -36,6 +36,7 @@ class TimePage(Page):
         self.axis = Axis(self.view)
         self._read_for: tuple[Span, int] | None = None
         self._pressed_ns = 0
+        self._sources: dict[Chart, Scope] = {}
 
     @property
     def columns(self) -> int:
@@ -60,7 +61,16 @@ class TimePage(Page):
         self, chart: Chart, read: Callable[[Scope, Span, int], Curves], scope: Scope
     ) -> None:
         span, columns = self.view.span, self.columns
-        self.fill(chart, lambda: read(scope, span, columns), chart.show)
+
+        def show(curves: Curves) -> None:
+            self._sources[chart] = scope
+            chart.show(curves)
+
+        if self._sources.get(chart) is scope and chart.curves.serve(span, columns):
+            self.jobs.cancel(chart)
+            chart.say(None)
+        else:
+            self.fill(chart, lambda: read(scope, span, columns), show)
 
     def changed(self, *, moved: bool = False) -> None:
         if not self.loaded:

@@ -44,7 +44,7 @@ class User:
         """Until no job runs and no message is on its way, twice in a row."""
         quiet = 0
         while quiet < 2:
-            await self.app.jobs.until_idle()
+            await asyncio.wait_for(self.app.jobs.until_idle(), 60)
             await self.pilot.pause(0)
             nodes = [self.app, *self.app.screen.walk_children(with_self=True)]
             busy = not self.app.jobs.idle or any(node.message_queue_size for node in nodes)

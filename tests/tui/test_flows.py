@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 import gpuscope
+from gpuscope._resources import report
 
 MIB = 1 << 20
 
@@ -140,11 +141,31 @@ async def test_a_rank_is_chosen_for_every_screen(explore, tables):
     async with explore(gpuscope.from_frames(kernels=both)) as user:
         await user.press("3")
         assert "650 ms" in user.lines[3]
-        await user.press("6", "j", "enter", "3")
+        await user.press("right_square_bracket", "right_square_bracket")
         assert "rank 1" in user.lines[-1]
         assert "150 ms" in user.lines[3]
         await user.press("left_square_bracket")
         assert "500 ms" in user.lines[3]
+
+
+async def test_the_heat_map_opens_on_the_rank_that_came_late(explore):
+    ms, rows = 10**6, []
+    for step in range(12):
+        for rank in range(3):
+            begins = (step * 100 + (60 if (step, rank) == (7, 2) else 20)) * ms
+            ends = (step * 100 + (65 if step == 7 else 25)) * ms
+            rows.append((step * 100 * ms, begins, "gemm", rank))
+            rows.append((begins, ends, "ncclDevKernel_AllReduce_Sum_f32_RING_LL", rank))
+    kernels = pl.DataFrame(rows, ["start_ns", "end_ns", "name", "rank"], orient="row")
+    async with explore(gpuscope.from_frames(kernels=kernels.with_columns(device=0))) as user:
+        await user.press("6")
+        assert "rank 2 waited 0 s, and came 40.0 ms late" in user.screen
+        assert "●" in user.line_with("rank 2 ")
+        await user.press("k")
+        assert "rank 1 waited 40.0 ms." in user.screen
+        await user.press("enter")
+        assert user.app.page.TITLE == "Timeline"
+        assert user.app.scope.gpu.rank == 1
 
 
 async def test_following_takes_in_what_was_written(explore, tables, tmp_path):
@@ -171,6 +192,36 @@ async def test_keys_do_not_wait_for_a_scan(explore, tables, monkeypatch):
             assert not user.app.jobs.idle
         finally:
             release.set()
+
+
+async def test_a_hidden_screen_gives_way_to_the_one_in_view(explore, tables, monkeypatch):
+    freed, calls = threading.Event(), []
+    copies, growth = gpuscope.Trace.copy_summary, gpuscope.Trace.memory_growth
+
+    def hog(trace):
+        calls.append(trace)
+        try:
+            while not freed.wait(0.001):
+                report(1, 2)
+        finally:
+            freed.set()
+        return copies(trace)
+
+    def held_up(trace, layer):
+        while not freed.wait(0.001):
+            report(0, 0)
+        return growth(trace)
+
+    monkeypatch.setattr(gpuscope.Trace, "copy_summary", hog)
+    monkeypatch.setattr(gpuscope.Trace, "memory_growth", held_up)
+    async with explore(gpuscope.from_frames(**tables)) as user:
+        await user.press("3", "t")
+        await user.press("4", "t", "t", "t", "3")
+        await user.pilot.press("t", "4", "t")
+        await user.settle()
+        await user.press("3")
+        assert "h2d" in user.screen
+        assert len(calls) == 2
 
 
 async def test_the_palette_runs_a_binding(explore, trace):

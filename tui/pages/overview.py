@@ -9,9 +9,10 @@ from textual.binding import BindingType
 from textual.containers import Container, Horizontal
 from textual.widget import Widget
 
-from gpuscope import Trace
+from gpuscope import GpuscopeError, MissingDataError, Trace
 from gpuscope.reports import headlines, time
 from gpuscope.reports.headlines import Headline
+from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Section
 from gpuscope.tui import answers, curves
 from gpuscope.tui.curves import Curves
@@ -27,6 +28,7 @@ from gpuscope.tui.widgets.table import Table
 from gpuscope.tui.widgets.tile import Tile
 
 _CURVE_COLUMNS = 100
+_NO_DATA = "No data here; Enter says why. `gpuscope record` collects it."
 _SEVERITIES = {"error": "alarm", "warning": "caution", "info": "quiet"}
 
 
@@ -60,9 +62,9 @@ def _call_sites(scope: Scope) -> Section:
     sites = (
         answers.fullest(scope)
         .ask(Trace.memory_at)
-        .group_by(pl.col("call_site").fill_null(answers.NO_STACK), maintain_order=True)
+        .group_by(pl.col("call_site").fill_null(NO_STACK), maintain_order=True)
         .agg(pl.sum("size_bytes"), blocks=pl.len())
-        .with_columns(share=answers.share_of("size_bytes"))
+        .with_columns(share=(pl.col("size_bytes") / pl.sum("size_bytes")).fill_nan(None))
         .sort("size_bytes", descending=True, maintain_order=True)
     )
     columns = {"share": "share", "size_bytes": "size", "call_site": "call site"}
@@ -83,7 +85,9 @@ def _diagnostics(scope: Scope) -> list[tuple[str, str]]:
     scopes = {scope, scope.whole}
     found = pl.concat(each.trace.known_diagnostics() for each in scopes)
     counts = (
-        found.group_by("severity", "message", "rank")
+        # The Energy tile already says that there are no readings.
+        found.filter(pl.col("code") != "sensor-absent")
+        .group_by("severity", "message", "rank")
         .agg(pl.max("count"))
         .group_by("severity", "message")
         .agg(pl.sum("count"))
@@ -151,7 +155,10 @@ class OverviewPage(Page):
             if found.alarming and untouched and self.display and first:
                 self.screen.set_focus(tile)
 
-        self.fill(tile, lambda: headline(scope), show)
+        def fail(error: GpuscopeError) -> None:
+            tile.say(_NO_DATA if isinstance(error, MissingDataError) else str(error))
+
+        self.jobs.start(tile, lambda: headline(scope), show, fail)
 
     def _show_kernels(self, section: Section) -> None:
         self._kernels.display = not section.frame.is_empty()

@@ -1,53 +1,75 @@
-"""Every GPU side by side: when each was computing, and its totals."""
+"""The ranks side by side: who waited for whom, and each one's totals."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import ClassVar
 
-import polars as pl
+from textual.binding import BindingType
 from textual.widget import Widget
 
 from gpuscope import Trace
-from gpuscope.reports import time
+from gpuscope.reports import ranks
 from gpuscope.reports.section import Section
 from gpuscope.tui.jobs import Jobs
+from gpuscope.tui.keys import key
 from gpuscope.tui.page import Page
-from gpuscope.tui.scope import Gpu, Scope
+from gpuscope.tui.scope import Gpu, Scope, Span
+from gpuscope.tui.widgets.drawing import Paragraphs
+from gpuscope.tui.widgets.heatmap import HeatMap, Waits
 from gpuscope.tui.widgets.listing import Listing
 from gpuscope.tui.widgets.table import Table
 
 
-def _totals(scope: Scope) -> Section:
-    busy = (pl.col("busy_ns") / pl.col("span_ns")).fill_nan(None)
-    frame = scope.ask(Trace.gpu_time).with_columns(busy_share=busy)
-    extras = {Trace.memory_summary: "peak_allocated_bytes", Trace.energy_summary: "total_j"}
-    keys = ["rank", "device"]
-    for analysis, column in extras.items():
-        if (more := scope.ask_if_recorded(analysis)) is not None:
-            more = more.select(*keys, column)
-            frame = frame.join(more, keys, "full", coalesce=True, nulls_equal=True)
-    columns = {"rank": "rank", "device": "GPU", "busy_share": "busy", "compute_ns": "compute"}
-    columns |= {"comm_ns": "comm", "idle_ns": "idle", "peak_allocated_bytes": "peak"}
-    columns |= {"total_j": "energy", "overlap_ns": "overlap", "copy_ns": "copies"}
-    notes = () if frame.height else (f"No GPU did any work here. {time.HOW_TO_RECORD}",)
-    return Section("ranks", "Ranks", frame.sort(keys), columns, notes=notes)
-
-
 class RanksPage(Page):
     TITLE = "Ranks"
-    HINTS: ClassVar = {"⏎": "look at this GPU", "s": "sort", "[ ]": "GPU", "e": "export"}
+    HINTS: ClassVar = {
+        "hjkl": "move",
+        "⏎": "to this rank",
+        "x": "select step",
+        "tab": "table",
+        "s": "sort",
+    }
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("x", "select_step", "Select the span of the step under the cursor")
+    ]
 
     def __init__(self, jobs: Jobs) -> None:
         super().__init__(jobs)
-        self._table = Table("GPUs")
+        self._verdict = Paragraphs(id="verdict")
+        self._waits = HeatMap()
+        self._table = Table("Ranks")
 
     def body(self) -> Iterable[Widget]:
-        yield self._table
+        return self._verdict, self._waits, self._table
+
+    @property
+    def _all_ranks(self) -> Scope:
+        return self.scope.narrowed(self.scope.span, None)
 
     def load(self) -> None:
-        scope = self.scope.narrowed(self.scope.span, None)
-        self.fill(self._table, lambda: _totals(scope), self._table.show)
+        scope = self._all_ranks
+        self.require(lambda: scope.ask(ranks.overview), self._show)
+
+    def _show(self, sections: list[Section]) -> None:
+        totals, *steps = sections
+        self._table.show(replace(totals, notes=()))
+        self._verdict.show([(note, "text") for note in totals.notes[:1]])
+        self._waits.display = bool(steps)
+        self.on_resize()
+
+    def on_resize(self) -> None:
+        if self.loaded and self._waits.display and not self._table.notice:
+            scope, (width, height) = self._all_ranks, self.app.size
+            self._waits.styles.height = min(self._table.section.frame.height + 2, height * 3 // 5)
+            self.fill(
+                self._waits, lambda: Waits.of(scope.ask(Trace.rank_steps), width), self._waits.show
+            )
+
+    def action_select_step(self) -> None:
+        if cell := self._waits.cell:
+            self.post_message(self.Narrow(Span(cell["start_ns"], cell["end_ns"]), self.scope.gpu))
 
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
-        if row := self._table.row:
-            self.post_message(self.Narrow(self.scope.span, Gpu(row["rank"], row["device"])))
+        if row := self._table.row if event.listing is self._table else self._waits.cell:
+            self.post_message(self.Narrow(self.scope.span, Gpu(row["rank"], None)))
             self.post_message(self.Jump("Timeline"))

@@ -136,7 +136,7 @@ class TimelinePage(TimePage):
             self._lanes.say(str(error))
             self._detail.say("")
 
-        self.jobs.start("index", lambda: _survey(shown, table), show, fail)
+        self.jobs.start(self, lambda: _survey(shown, table), show, fail)
 
     def _open_on(self, found: _Survey) -> None:
         if self.view.span == self.view.bounds:
@@ -267,7 +267,9 @@ class TimelinePage(TimePage):
             found = trace.find_event(sought, from_ns, backward=backward)
             return trace.find_event(sought, backward=backward) if found.is_empty() else found
 
-        self.jobs.start("find", find, self._show_match, lambda error: self._detail.say(str(error)))
+        self.jobs.start(
+            self._detail, find, self._show_match, lambda error: self._detail.say(str(error))
+        )
 
     def _show_match(self, found: pl.DataFrame) -> None:
         if found.is_empty():

@@ -15,7 +15,7 @@ from gpuscope.tui.widgets.drawing import Cell, Line, cut, joined
 from gpuscope.tui.widgets.listing import Listing
 from gpuscope.tui.widgets.plot import GUTTER, columns_in
 
-_SHADES = "·░▒▓█"
+_SHADES = "·▁▂▄▆"
 _WIDEST_STEP = 8
 # In every step some rank is last. It is marked if it was late by this share of the longest wait.
 _NOTABLY_LATE = 0.25
@@ -115,8 +115,7 @@ class HeatMap(Listing):
             row, here = self._waits.row(index), index == self.cursor
             cells = [self._glyph(row.get(column)) for column in range(self._waits.bins)]
             if here:
-                glyph = cells[self._bin][0].replace("█", " ")
-                cells[self._bin] = glyph, pen(ink.text, None, "reverse")
+                cells[self._bin] = cells[self._bin][0], pen(ink.text, None, "reverse")
             label = f"rank {self._waits.ranks[index]}".rjust(GUTTER - 1)
             style = pen(ink.accent, None, "reverse") if here else ink.dim
             wide = ((glyph * bin_width, own) for glyph, own in cells)

@@ -7,7 +7,7 @@ from rich.segment import Segment
 
 from gpuscope.reports import text
 from gpuscope.reports.cells import short_site
-from gpuscope.tui.answers import NO_STACK
+from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.tui.ink import pen
 from gpuscope.tui.viewport import Viewport
 from gpuscope.tui.widgets.drawing import Cell, Drawing, Line, cut, joined, padded, width_of

@@ -1,7 +1,7 @@
 """Memory over time, and what holds it at the cursor. It opens at the failure, or the peak."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +12,8 @@ from textual.widget import Widget
 
 from gpuscope import Trace
 from gpuscope.reports import headlines, text
+from gpuscope.reports.memory import replay, run
+from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Section
 from gpuscope.tui import answers, curves, source
 from gpuscope.tui.dialogs import Sheet, fields
@@ -56,25 +58,13 @@ def _live(scope: Scope, time_ns: int | None) -> pl.DataFrame:
 
 
 def _settings(scope: Scope) -> Section:
-    frame = scope.ask(Trace.memory_advice)
-    notes = ["Each row replays the recorded requests under other settings."]
-    if frame.height:
-        first = frame.row(0, named=True)
-        notes.append(f"No setting can go below {text.size(first['lower_bound_bytes'])}.")
-        if first["match_share"] is not None:
-            notes.append(f"The recorded settings replay {first['match_share']:.0%} as recorded.")
-    frame = frame.with_columns(pl.col("settings").replace("", "(defaults)"))
-    columns = {"peak_reserved_bytes": "peak reserved", "fits": "fits", "retries": "retries"}
-    columns |= {"estimate": "estimate", "settings": "PYTORCH_ALLOC_CONF"}
-    return Section("advice", "Replayed settings", frame, columns, notes=tuple(notes))
+    return scope.ask(replay.advice, None, None)
 
 
 def _growth(scope: Scope) -> Section:
-    frame = scope.ask(Trace.memory_growth)
-    columns = {"growth_bytes": "growth", "first_bytes": "at first", "last_bytes": "at last"}
-    columns |= {"call_site": "call site"}
-    notes = () if frame.height else ("No call site's live bytes climb as the run goes on.",)
-    return Section("growth", "Growth", frame, columns, notes=notes)
+    section = scope.ask(run.growth)
+    quiet = ("No call site's live bytes climb as the run goes on.",)
+    return replace(section, notes=quiet) if section.frame.is_empty() else section
 
 
 class MemoryPage(TimePage):
@@ -257,7 +247,7 @@ class MemoryPage(TimePage):
         node = self._sites.node
         if not (place := node and tree.place(node.path[-1])):
             self.jobs.cancel(self._source)
-            unknown = node and node.path[-1] == answers.NO_STACK
+            unknown = node and node.path[-1] == NO_STACK
             self._source.say(
                 "`gpuscope record` keeps the stack of each allocation." if unknown else ""
             )

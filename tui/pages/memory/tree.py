@@ -11,7 +11,7 @@ import polars as pl
 
 from gpuscope import Trace
 from gpuscope.reports.cells import LONGEST
-from gpuscope.tui.answers import NO_STACK
+from gpuscope.reports.memory.paths import NO_STACK
 
 _PLACE = re.compile(r"(?P<file>.+?):(?P<line>\d{1,9})(?: \(.*\))?", re.DOTALL)
 # Frames that only pass a call on.

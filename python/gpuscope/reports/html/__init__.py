@@ -59,7 +59,7 @@ def _digest(source: str) -> str:
 
 def _tiles(trace: Trace) -> Iterable[str]:
     def instant(time_ns: int) -> str:
-        return text.instant(time_ns, trace.origin_ns)
+        return text.instant(time_ns, trace.origin_ns or 0)
 
     kinds: dict[str, Callable[[], Headline]] = {
         "time": lambda: headlines.time(trace),

@@ -21,7 +21,7 @@ def data(trace: Trace) -> dict[str, Any]:
         trace = trace.select(rank=ranks[:_MOST_RANKS])
     if trace.span_ns is None:
         return {"gpus": []}
-    (first_ns, last_ns), origin_ns = trace.span_ns, trace.origin_ns
+    (first_ns, last_ns), origin_ns = trace.span_ns, trace.origin_ns or 0
     buckets = max(_BUCKETS // len(ranks), _FEWEST_BUCKETS)
     kinds: list[tuple[str, str, dict[str, str], Callable[[], pl.DataFrame]]] = [
         (
