@@ -157,7 +157,9 @@ async def test_the_heat_map_opens_on_the_rank_that_came_late(explore):
             rows.append((step * 100 * ms, begins, "gemm", rank))
             rows.append((begins, ends, "ncclDevKernel_AllReduce_Sum_f32_RING_LL", rank))
     kernels = pl.DataFrame(rows, ["start_ns", "end_ns", "name", "rank"], orient="row")
-    async with explore(gpuscope.from_frames(kernels=kernels.with_columns(device=0))) as user:
+    steps = kernels.filter(name="gemm").with_columns(name=pl.lit("step"))
+    trace = gpuscope.from_frames(kernels=kernels.with_columns(device=0), ranges=steps)
+    async with explore(trace) as user:
         await user.press("6")
         assert "rank 2 waited 0 s, and came 40.0 ms late" in user.screen
         assert "●" in user.line_with("rank 2 ")
