@@ -113,6 +113,13 @@ def test_a_bad_event_costs_only_itself(old, new, code, sample, write, warnings_o
     assert (trace.row_counts()["api_calls"], warnings_of(trace)) == (2, {code: 1})
 
 
+@pytest.mark.parametrize(("other_us", "kept"), [(10, 2), (1712195495505582, 1)])
+def test_a_start_of_zero_is_real_only_near_the_other_events(other_us, kept, write):
+    kernel = {"ph": "X", "cat": "kernel", "name": "k", "dur": 5}
+    trace = gpuscope.load(write(json.dumps([{**kernel, "ts": ts} for ts in (0, other_us)])))
+    assert trace.row_counts()["kernels"] == kept
+
+
 def test_damage_beside_the_events_loses_none(sample, write, warnings_of):
     text = sample("kineto.json").replace('"nccl",', "]]").replace("run.json", 'C:\\a "b"\\')
     trace = gpuscope.load(write(text))

@@ -68,13 +68,18 @@ def members(head, filler, mebibytes):
     [
         (b'{"traceEvents": [', b" ", "decompression bomb"),
         (b'{"traceEvents": [{"name": "', b"x", "limit of 64 MiB"),
-        (b"timestamp, power.draw\n", b"7", "limit of 16 MiB"),
+        (b"timestamp, power.draw\n", b"7", "decompression bomb"),
         (b"SQLite format 3\0", b"\0", "decompression bomb"),
     ],
 )
 def test_eight_gigabytes_in_a_few_megabytes_are_refused(head, filler, cause, write):
     with pytest.raises(gpuscope.ReadError, match=cause):
         gpuscope.load(write(members(head, filler, 8192)))
+
+
+def test_an_endless_line_is_refused(write):
+    with pytest.raises(gpuscope.ReadError, match="line 2 is longer than the limit of 16 MiB"):
+        gpuscope.load(write(b"timestamp, power.draw\n" + b"7" * (17 << 20)))
 
 
 def test_a_folder_may_hold_other_things(sample, write, warnings_of):

@@ -189,6 +189,10 @@ def joules(rows):
 @pytest.mark.parametrize("name", files("power/logs/smi"))
 def test_nvidia_smi(name):
     trace, truth = gpuscope.load(PUBLIC / name), TRUTHS[name]
+    stuck = truth["power.draw"]["value_changes"] == 0
+    assert ("sensor-stuck" in trace.diagnostics.collect()["code"]) == stuck
+    expected = None if stuck else pytest.approx(truth["power.draw"]["joules_trapezoid"], rel=1e-3)
+    assert trace.energy_summary()["total_j"].to_list() == [expected]
     sensors = {"power.draw": "power_average_w", "power.draw.instant": "power_instant_w"}
     for column in sensors.keys() & truth.keys():
         rows = readings(trace, sensors[column])
@@ -221,12 +225,12 @@ def test_logs_join_the_trace_that_they_were_taken_beside(shared):
     assert set(during.select("rank", "device").rows()) == {(0, 0)}
     assert power.height == 9
     assert power["value"].max() > 400
+    assert trace.kernel_energy()["energy_j"].min() > 0
 
 
-@pytest.mark.parametrize("name", files("kineto/a", "kineto/h", "nsys/", "ncu/d", "power/logs/"))
+@pytest.mark.parametrize("name", files("kineto/", "nsys/", "ncu/", "power/logs/", "snapshot/"))
 def test_convert_keeps_every_table(name, cli, tmp_path):
     assert cli("convert", PUBLIC / name, "-o", tmp_path / "trace.bin").returncode == 0
     before, after = gpuscope.load(PUBLIC / name), gpuscope.load(tmp_path / "trace.bin")
     for table in [*before.row_counts(), "diagnostics"]:
-        left, right = (t.table(table).sort("rank", maintain_order=True) for t in (before, after))
-        assert_frame_equal(left, right, check_exact=True)
+        assert_frame_equal(before.table(table), after.table(table), check_exact=True)

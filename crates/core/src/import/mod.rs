@@ -144,6 +144,9 @@ fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
         ),
         false => error,
     })?;
+    if matches!(format, Format::PowerLog(_) | Format::NcuCsv) {
+        source.check_expansion()?;
+    }
     let mut sink = source.sink();
     match format {
         Format::Native => return source.native().map(Opened::Part),

@@ -106,6 +106,14 @@ impl Source {
         decoded(self.stream(false))
     }
 
+    /// Unzips the content and drops it. Before a slow reader, that makes the refusal of a bomb quick.
+    pub fn check_expansion(&self) -> io::Result<()> {
+        if self.is_zipped() {
+            io::copy(&mut BufReader::with_capacity(1 << 16, self.stream(false)), &mut io::sink())?;
+        }
+        Ok(())
+    }
+
     pub fn unpacked(&self) -> io::Result<Unpacked> {
         if let Some(path) = self.path.as_ref().filter(|_| !self.is_zipped()) {
             return Ok(Unpacked::InPlace(path.clone()));

@@ -33,7 +33,7 @@ pub fn write_perfetto(trace: &Trace, path: &Path) -> Result<()> {
     };
     let base_ns = if (0..EXACT_TIMES_NS).contains(&first_ns) { 0 } else { first_ns };
     write_atomically(path, |out| {
-        if path.extension().is_none_or(|extension| extension != "gz") {
+        if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("gz")) {
             return write(trace, path, out, base_ns);
         }
         let mut zipped = GzEncoder::new(out, Compression::new(2));

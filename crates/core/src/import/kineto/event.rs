@@ -1,6 +1,7 @@
 //! One entry of `traceEvents`, with the fields that any table needs.
 
-use super::json::{Scalar, Scan, Scanner, Stop};
+use super::json::{Scan, Scanner, Stop};
+use super::scalar::Scalar;
 use crate::import::decimal::scaled;
 
 #[derive(Debug, Default)]

@@ -81,6 +81,7 @@ fn stretch(bytes: &[u8], start: usize, limit: usize, last: bool) -> Stretch<'_> 
             }
         }
     };
+    rows.drop_untimed();
     Stretch { rows, start, end, halt }
 }
 

@@ -3,9 +3,9 @@
 //! Kineto prints names into its output without escaping them, so a conforming parser rejects many
 //! real traces, and one that converts numbers to `f64` loses their nanoseconds.
 
-use std::borrow::Cow;
+use memchr::{memchr_iter, memchr2};
 
-use memchr::{memchr, memchr_iter, memchr2};
+use super::scalar::Scalar;
 
 /// The deepest nesting of arrays and objects inside one value.
 pub const MAX_DEPTH: u32 = u128::BITS;
@@ -319,67 +319,6 @@ pub fn next_event(bytes: &[u8], from: usize) -> Option<usize> {
         .find(|&at| starts_event(bytes, at))
 }
 
-/// The bytes of a string between its quotes, or of a number or a bare word.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Scalar<'a> {
-    pub raw: &'a [u8],
-    pub quoted: bool,
-}
-
-impl<'a> Scalar<'a> {
-    pub fn is_null(self) -> bool {
-        self.raw.is_empty() || (!self.quoted && self.raw == b"null")
-    }
-
-    /// The text, and whether it had to be repaired.
-    pub fn text(self) -> (Cow<'a, str>, bool) {
-        let text = match str::from_utf8(self.raw) {
-            Ok(text) => Cow::Borrowed(text),
-            Err(_) => String::from_utf8_lossy(self.raw),
-        };
-        let control = self.raw.iter().fold(false, |found, &byte| found | (byte < b' '));
-        let repaired = control || matches!(text, Cow::Owned(_));
-        if memchr(b'\\', self.raw).is_none() {
-            return (text, repaired);
-        }
-        // One bad escape shows that nothing was escaped: the `\n` of `C:\Users\new` is no newline.
-        match unescape(&text) {
-            Some(unescaped) => (Cow::Owned(unescaped), repaired),
-            None => (text, true),
-        }
-    }
-}
-
-fn unescape(text: &str) -> Option<String> {
-    let mut out = String::with_capacity(text.len());
-    let mut rest = text;
-    while let Some(at) = rest.find('\\') {
-        out.push_str(&rest[..at]);
-        rest = &rest[at..];
-        let mut units = Vec::new();
-        while let Some(digits) = rest.strip_prefix("\\u") {
-            units.push(u16::from_str_radix(digits.get(..4)?, 16).ok()?);
-            rest = &digits[4..];
-        }
-        if !units.is_empty() {
-            out.push_str(&String::from_utf16_lossy(&units));
-            continue;
-        }
-        out.push(match *rest.as_bytes().get(1)? {
-            b'b' => '\u{8}',
-            b'f' => '\u{c}',
-            b'n' => '\n',
-            b'r' => '\r',
-            b't' => '\t',
-            byte @ (b'"' | b'\\' | b'/') => char::from(byte),
-            _ => return None,
-        });
-        rest = &rest[2..];
-    }
-    out.push_str(rest);
-    Some(out)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -406,6 +345,7 @@ mod tests {
             r#"one " quote"#,
             r"C:\Users\new\train.py(3): step",
             r"C:\work\",
+            r"D:\new\train.py",
             "two\nlines",
         ];
         for name in names {

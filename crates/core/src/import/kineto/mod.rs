@@ -5,6 +5,7 @@ mod events;
 mod header;
 mod json;
 mod rows;
+mod scalar;
 mod window;
 
 use std::io::{self, Read};

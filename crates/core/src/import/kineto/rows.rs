@@ -6,13 +6,14 @@ use gpuscope_format::schema::{api_calls, copies, kernels, memory_events, ranges}
 use gpuscope_format::{StrId, word};
 
 use super::event::Event;
-use super::json::Scalar;
+use super::scalar::Scalar;
 use crate::Sink;
 use crate::import::decimal::scaled;
 use crate::import::notes::{Note, Notes};
 
+const DAY_NS: i64 = 86_400 * 1_000_000_000;
 /// CUPTI reports a start of 0 for work that it failed to time, which then seems to last decades.
-const LONGEST_EVENT_NS: i64 = 365 * 86_400 * 1_000_000_000;
+const LONGEST_EVENT_NS: i64 = 365 * DAY_NS;
 
 pub const REPAIRED: Note = Note::warning(
     "repaired-text",
@@ -20,10 +21,8 @@ pub const REPAIRED: Note = Note::warning(
 );
 const TEXT_TIME: Note =
     Note::info("text-timestamp", "timestamps written as strings were read as numbers");
-const NO_TIME: Note = Note::warning(
-    "zero-time",
-    "events whose ts and dur are both 0 were never timed, and were skipped",
-);
+const NO_TIME: Note =
+    Note::warning("zero-time", "events that were never timed, and have a ts of 0, were skipped");
 const BAD_TIME: Note =
     Note::warning("bad-time", "events whose ts or dur is missing, negative or absurd were skipped");
 const NO_NAME: Note = Note::warning("no-name", "events with no name are listed as (unknown)");
@@ -46,6 +45,18 @@ enum Row {
     Memory(Box<memory_events::Row>),
     Call(api_calls::Row),
     Range(ranges::Row),
+}
+
+impl Row {
+    fn start_ns(&self) -> i64 {
+        match self {
+            Row::Kernel(row) => row.start_ns,
+            Row::Copy(row) => row.start_ns,
+            Row::Memory(row) => row.time_ns,
+            Row::Call(row) => row.start_ns,
+            Row::Range(row) => row.start_ns,
+        }
+    }
 }
 
 enum Category {
@@ -89,6 +100,15 @@ impl<'a> Rows<'a> {
             self.rows.push((row, text));
         }
         self.notes.add_many(REPAIRED, repaired.into());
+    }
+
+    /// Kineto clamps a start that was never taken to 0, which is days before the events beside it.
+    pub fn drop_untimed(&mut self) {
+        if self.latest_ns > DAY_NS {
+            let count = self.rows.len();
+            self.rows.retain(|(row, _)| row.start_ns() != 0);
+            self.notes.add_many(NO_TIME, (count - self.rows.len()) as i64);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
