@@ -52,11 +52,6 @@ class MemoryAnalyses(Tables):
     `layer` for another. Where they take a `time_ns`, the default is each device's peak.
     """
 
-    @property
-    def origin_ns(self) -> int | None:
-        """The first time in the files, whatever is selected. Commands count times from it."""
-        return core.origin(self._handle)
-
     @cached
     def memory_summary(self, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each rank and device: peak and final requested, allocated and reserved bytes.

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import polars as pl
 import pytest
@@ -79,7 +80,7 @@ def test_four_columns_agree_with_a_naive_version(seed):
 
     timeline = trace.memory_timeline(7)
     edges = [*timeline["time_ns"], 10**6]
-    expected = [peak_between(blocks, *span) for span in zip(edges, edges[1:], strict=False)]
+    expected = [peak_between(blocks, *span) for span in pairwise(edges)]
     assert timeline["allocated_bytes"].to_list() == expected
     waste = trace.fragmentation(7).select("free_bytes", "fragmentation", "rounding_bytes")
     assert set(waste.rows()) == {(0, 0.0, 0)}
@@ -104,6 +105,7 @@ def test_a_window_with_no_events_still_has_its_live_blocks():
     window = trace.select(start_ns=400, end_ns=500)
     assert window.memory_summary()["peak_allocated_bytes"].item() == 100
     assert set(window.memory_timeline(4)["allocated_bytes"]) == {100}
+    assert trace.select(start_ns=-(10**9)).memory_timeline(4)["time_ns"][0] == 0
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -66,16 +66,11 @@ fn call_sites(py: Python<'_>, trace: &PyTrace) -> PyResult<PyFrame> {
     trace.frame(py, memory::call_sites)
 }
 
-#[pyfunction]
-fn origin(py: Python<'_>, trace: &PyTrace) -> PyResult<Option<i64>> {
-    trace.run(py, |trace| Ok(trace.whole().span().map(|(start_ns, _)| start_ns)))
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(liveness, module)?)?;
     module.add_function(wrap_pyfunction!(by_range, module)?)?;
     module.add_function(wrap_pyfunction!(by_range_name, module)?)?;
     module.add_function(wrap_pyfunction!(call_sites, module)?)?;
-    module.add_function(wrap_pyfunction!(origin, module)?)?;
+
     register_analyses(module)
 }

@@ -63,7 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _builders(trace: Trace, args: argparse.Namespace) -> dict[str, Callable[[], Section]]:
     """Each section by its key. Some take a pass over the trace, so none is built until wanted."""
     layer, capacity = args.layer, args.capacity
-    time_ns = args.at and args.at.ns + (0 if args.at.absolute else trace.origin_ns or 0)
+    time_ns = args.at and args.at.ns + (0 if args.at.absolute else trace.origin_ns)
     focus = cache(lambda: instant.Focus.on(trace, layer, time_ns))
     return {
         "memory": partial(whole_run.summary, trace, layer),

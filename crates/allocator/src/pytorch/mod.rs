@@ -55,19 +55,19 @@ impl Caching {
     fn take_cached(&mut self, pool: u32, size: u64) -> Option<u32> {
         let Heap { blocks, pools, .. } = &mut self.heap;
         let free = &mut pools[pool as usize].free;
-        let mut at = free.seek(Key::first_of(size));
-        let mut id = free.get(at)?;
+        let mut key = free.first_from(Key::first_of(size))?;
         // A block that could grow counts at that size, which keeps it for larger requests.
         let growable = |id: u32| match &blocks[blocks[id].next] {
             next if next.state == State::Unmapped => blocks[id].size + next.size,
             _ => blocks[id].size,
         };
-        while blocks[id].expandable
-            && let Some(next) = free.get(free.after(at))
-            && growable(next) < growable(id)
+        while blocks[key.id()].expandable
+            && let Some(next) = free.first_from(key.successor())
+            && growable(next.id()) < growable(key.id())
         {
-            (at, id) = (free.after(at), next);
+            key = next;
         }
+        let id = key.id();
         let settings = &self.settings;
         let too_large_from = if size < settings.max_split_size {
             settings.max_split_size
@@ -78,7 +78,7 @@ impl Caching {
         if blocks[id].size >= too_large_from {
             return None;
         }
-        free.remove_at(at);
+        free.remove(key);
         blocks[id].state = State::Live;
         Some(id)
     }

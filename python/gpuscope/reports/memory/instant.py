@@ -44,7 +44,7 @@ class Focus:
                 row = fatal.row(0, named=True)
                 what, shown_ns = "the failure", row["time_ns"]
                 time_ns = shown_ns
-        when = text.instant(shown_ns, trace.origin_ns or 0)
+        when = text.instant(shown_ns, trace.origin_ns)
         label = f"at {what} ({when})" if what else f"at {when}"
         if summary.height > 1:
             label += f", on rank {row['rank']}, device {text.cell('device', row['device'])}"

@@ -10,109 +10,143 @@ use super::sites::Sites;
 use super::state::{Block, Moment, Observer, Space, Walk};
 use crate::{Frame, Result, Selection, Trace, Values};
 
+const NAMES: [&str; 12] = [
+    "address",
+    "size_bytes",
+    "start_ns",
+    "end_ns",
+    "requested_bytes",
+    "call_site",
+    "stack",
+    "stream",
+    "pool",
+    "layer",
+    "device",
+    "rank",
+];
+
 /// Blocks come out as they are freed, and last those that never are. It covers every layer
 /// unless one is named. `call_site` is a row of [`super::call_sites`].
 pub struct Liveness {
     trace: Trace,
+    names: Vec<&'static str>,
     ranks: std::vec::IntoIter<i64>,
     walk: Option<Walk>,
     sites: Option<Arc<Sites>>,
     ended: Ended,
 }
 
-/// The columns of the next frame. Each of the later ones is `None` unless it is wanted.
+/// The rows of the next frame.
 struct Ended {
     selection: Selection,
     layer: Option<StrId>,
-    address: Vec<i64>,
-    size: Vec<i64>,
-    start: Vec<i64>,
-    end: Vec<i64>,
-    requested: Option<Vec<i64>>,
-    stream: Option<Vec<i64>>,
-    pool: Option<Vec<i64>>,
-    stack: Option<Vec<i64>>,
-    layers: Option<Vec<i64>>,
-    device: Option<Vec<i64>>,
-    wants_rank: bool,
+    /// Address, size, start and end.
+    lifetimes: Vec<[i64; 4]>,
+    /// Request, stack, stream and pool, if any of them is wanted.
+    details: Option<Vec<[i64; 4]>>,
+    /// The first row, the layer and the device of each run of rows from one space.
+    runs: Vec<(usize, [i64; 2])>,
+    /// The index of the last run's space, and whether it is selected.
+    current: Option<(usize, bool)>,
+}
+
+impl Ended {
+    #[cold]
+    fn switch_to(&mut self, space: &Space) -> bool {
+        let chosen = space.is_in(&self.selection) && self.layer.is_none_or(|id| id == space.layer);
+        self.runs.push((self.lifetimes.len(), [space.layer.to_cell(), space.device.to_cell()]));
+        self.current.insert((space.index, chosen)).1
+    }
 }
 
 impl Observer for Ended {
+    const NEEDS_PEAKS: bool = false;
+
     #[inline(always)]
     fn freed(&mut self, space: &Space, block: &Block, end_ns: i64) {
-        let outside = end_ns != NULL && !self.selection.window.overlaps(block.start_ns, end_ns);
-        if outside
-            || !space.is_in(&self.selection)
-            || self.layer.is_some_and(|layer| layer != space.layer)
-        {
-            return;
+        let chosen = match self.current {
+            Some((index, chosen)) if index == space.index => chosen,
+            _ => self.switch_to(space),
+        };
+        // The walk stays in the window, so only a block freed at its very start can be outside.
+        let start_ns = self.selection.window.start_ns;
+        if chosen && (end_ns != start_ns || end_ns == NULL || block.start_ns == start_ns) {
+            self.lifetimes.push([block.address, block.size, block.start_ns, end_ns]);
+            if let Some(details) = &mut self.details {
+                details.push([
+                    space.request_of(block).to_cell(),
+                    block.stack,
+                    block.stream,
+                    block.pool,
+                ]);
+            }
         }
-        self.address.push(block.address);
-        self.size.push(block.size);
-        self.start.push(block.start_ns);
-        self.end.push(end_ns);
-        let push =
-            |column: &mut Option<Vec<i64>>, cell| column.iter_mut().for_each(|c| c.push(cell));
-        push(&mut self.requested, space.request_of(block).to_cell());
-        push(&mut self.stream, block.stream);
-        push(&mut self.pool, block.pool);
-        push(&mut self.stack, block.stack);
-        push(&mut self.layers, space.layer.to_cell());
-        push(&mut self.device, space.device.to_cell());
     }
 }
 
 impl Liveness {
-    /// The frames have at least the columns that `wanted` names.
+    /// The frames have the columns that `wanted` names.
     pub fn new(trace: &Trace, layer: Option<&str>, wanted: impl Fn(&str) -> bool) -> Result<Self> {
-        let column = |name| wanted(name).then(Vec::new);
-        let sites = wanted("call_site").then(|| Sites::of(trace)).transpose()?;
+        let detailed = ["requested_bytes", "call_site", "stack", "stream", "pool"]
+            .iter()
+            .any(|name| wanted(name));
         let ended = Ended {
             selection: trace.selection().clone(),
             layer: choose(trace, layer)?,
-            address: Vec::new(),
-            size: Vec::new(),
-            start: Vec::new(),
-            end: Vec::new(),
-            requested: column("requested_bytes"),
-            stream: column("stream"),
-            pool: column("pool"),
-            stack: column("stack").or(column("call_site")),
-            layers: column("layer"),
-            device: column("device"),
-            wants_rank: wanted("rank"),
+            lifetimes: Vec::new(),
+            details: detailed.then(Vec::new),
+            runs: Vec::new(),
+            current: None,
         };
-        let ranks = trace.ranks().into_iter();
-        Ok(Liveness { trace: trace.clone(), ranks, walk: None, sites, ended })
+        Ok(Liveness {
+            trace: trace.clone(),
+            names: NAMES.into_iter().filter(|name| wanted(name)).collect(),
+            ranks: trace.ranks().into_iter(),
+            walk: None,
+            sites: wanted("call_site").then(|| Sites::of(trace)).transpose()?,
+            ended,
+        })
+    }
+
+    fn column(&self, name: &str, rank: i64) -> Vec<i64> {
+        let Ended { lifetimes, details, runs, .. } = &self.ended;
+        let details = details.as_deref().unwrap_or_default();
+        let pick = |rows: &[[i64; 4]], at: usize| rows.iter().map(|row| row[at]).collect();
+        let of_space = |at: usize| {
+            let mut cells = Vec::with_capacity(lifetimes.len());
+            let ends = runs.iter().skip(1).map(|run| run.0).chain([lifetimes.len()]);
+            runs.iter().zip(ends).for_each(|(run, end)| cells.resize(end, run.1[at]));
+            cells
+        };
+        match (name, &self.sites) {
+            ("address", _) => pick(lifetimes, 0),
+            ("size_bytes", _) => pick(lifetimes, 1),
+            ("start_ns", _) => pick(lifetimes, 2),
+            ("end_ns", _) => pick(lifetimes, 3),
+            ("requested_bytes", _) => pick(details, 0),
+            ("call_site", Some(sites)) => sites.numbers(rank, details.iter().map(|row| row[1])),
+            ("stack", _) => pick(details, 1),
+            ("stream", _) => pick(details, 2),
+            ("pool", _) => pick(details, 3),
+            ("layer", _) => of_space(0),
+            ("device", _) => of_space(1),
+            _ => vec![rank; lifetimes.len()],
+        }
     }
 
     /// Takes the rows gathered so far.
     fn frame(&mut self, rank: i64) -> Frame {
-        let ended = &mut self.ended;
-        let rows = ended.address.len();
-        let sites = self.sites.as_ref().zip(ended.stack.as_ref());
-        let mut sites = sites.map(|(sites, stacks)| sites.numbers(rank, stacks));
-        let mut ranks = ended.wants_rank.then(|| vec![rank; rows]);
-        let columns = [
-            ("address", Some(&mut ended.address)),
-            ("size_bytes", Some(&mut ended.size)),
-            ("start_ns", Some(&mut ended.start)),
-            ("end_ns", Some(&mut ended.end)),
-            ("requested_bytes", ended.requested.as_mut()),
-            ("call_site", sites.as_mut()),
-            ("stack", ended.stack.as_mut()),
-            ("stream", ended.stream.as_mut()),
-            ("pool", ended.pool.as_mut()),
-            ("layer", ended.layers.as_mut()),
-            ("device", ended.device.as_mut()),
-            ("rank", ranks.as_mut()),
-        ];
-        let columns = columns.into_iter().filter_map(|(name, cells)| {
+        let column = |&name: &&'static str| {
             let kind = if name == "layer" { Kind::Str } else { Kind::Int };
-            let room = Vec::with_capacity(rows + rows / 8);
-            Some((name, Values::Cells(kind, std::mem::replace(cells?, room))))
-        });
-        Frame { rows, columns: columns.collect() }
+            (name, Values::Cells(kind, self.column(name, rank)))
+        };
+        let columns = self.names.iter().map(column).collect();
+        let ended = &mut self.ended;
+        let rows = ended.lifetimes.drain(..).len();
+        ended.details.iter_mut().for_each(Vec::clear);
+        ended.runs.clear();
+        ended.current = None;
+        Frame { rows, columns }
     }
 
     fn next_frame(&mut self) -> Result<Option<Frame>> {
@@ -121,10 +155,13 @@ impl Liveness {
                 Some(walk) => walk,
                 None => {
                     let Some(rank) = self.ranks.next() else { return Ok(None) };
-                    let stream = self.ended.stream.as_ref().map(|_| col::stream);
-                    let stack = self.ended.stack.as_ref().map(|_| col::stack);
-                    let more: Vec<_> = stream.into_iter().chain(stack).collect();
-                    self.walk.insert(Walk::in_window(&self.trace, rank, &more)?)
+                    self.ended.current = None;
+                    let bare =
+                        self.ended.details.is_none() && self.trace.window().start_ns == i64::MIN;
+                    self.walk.insert(match bare {
+                        true => Walk::pairing(&self.trace, rank),
+                        false => Walk::in_window(&self.trace, rank, &[col::stream, col::stack])?,
+                    })
                 }
             };
             let rank = walk.rank;
@@ -134,7 +171,7 @@ impl Liveness {
                 }
                 self.walk = None;
             }
-            if !self.ended.address.is_empty() {
+            if !self.ended.lifetimes.is_empty() {
                 return Ok(Some(self.frame(rank)));
             }
         }

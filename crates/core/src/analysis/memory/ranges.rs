@@ -3,163 +3,187 @@
 //! A range holds the events from its start up to, but not at, its end. It counts those of every
 //! thread, as the pool's own counters would.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
-
-use gpuscope_format::StrId;
 use gpuscope_format::schema::ranges;
+use gpuscope_format::{Column, NULL, StrId, word};
+use rayon::prelude::*;
 
-use super::state::{Gauge, Ledger, Levels, Moment, Walk};
+use super::state::{Gauge, Ledger, Levels, Moment, Space, Walk};
 use super::summary::{Survey, survey};
-use super::{Place, each_rank, placed};
-use crate::{ByName, Frame, Result, Rows, Trace};
+use super::{Place, placed};
+use crate::{ByName, Error, Frame, Ordered, Result, Trace};
 
-const FRAME_ROWS: usize = 1 << 16;
-
-/// A range, on one device.
+/// A range, and what a space did during it.
 #[derive(Clone, Copy)]
 struct Visit {
-    range: ranges::Row,
-    place: Place,
+    name: StrId,
+    start_ns: i64,
+    end_ns: i64,
+    thread: i64,
+    /// Allocated bytes. A space that starts mid-run has none before its first event.
     entry: Option<i64>,
+    exit: Option<i64>,
     peak: Levels,
-    exit: Option<Levels>,
-    ledger: Ledger,
 }
 
 impl Visit {
     fn change(&self) -> Option<i64> {
-        Some(self.exit?.allocated - self.entry?)
+        Some(self.exit? - self.entry?)
     }
 }
 
-/// Merges one rank's ranges with its memory events.
+/// Merges ranges, which may overlap in any way, with the events of one space.
 struct Sweep {
     walk: Walk,
-
-    gauge: Gauge,
-    /// The spaces to describe, and whether each was empty before its first event.
-    spaces: Vec<(Survey, bool)>,
-    /// A visit for each space, by the end of the range. Of equals, the later started ends first.
-    open: BTreeMap<(i64, Reverse<u64>), Vec<Visit>>,
-    opened: u64,
-    ended: Vec<Visit>,
+    gauge: Option<Gauge>,
+    index: usize,
+    /// What it held before its first event.
+    at_first: Option<i64>,
+    /// In order of start. Each has the peak only up to the start of the next, so that an event
+    /// raises one peak however deep the ranges are.
+    open: Vec<Visit>,
+    /// No open range ends before this.
+    first_end_ns: i64,
 }
 
 impl Sweep {
-    fn new(trace: &Trace, rank: i64, surveys: &[Survey], start_ns: i64) -> Result<Sweep> {
-        let walk = Walk::near(trace, rank, &[], Moment::before(start_ns));
-        let own = surveys.iter().filter(|survey| survey.place.rank == rank);
-        let space = |survey: &Survey| {
-            Ok((survey.clone(), !survey.has_totals && !survey.place.starts_mid_run(trace)?))
-        };
+    fn new(trace: &Trace, survey: &Survey, start_ns: i64) -> Result<Sweep> {
+        let starts_empty = !survey.has_totals && !survey.place.starts_mid_run(trace)?;
         Ok(Sweep {
-            gauge: Gauge::new(trace, &walk)?,
-            walk,
-            spaces: own.map(space).collect::<Result<_>>()?,
-            open: BTreeMap::new(),
-            opened: 0,
-            ended: Vec::new(),
+            walk: Walk::near(trace, survey.place.rank, &[], Moment::before(start_ns)),
+            gauge: None,
+            index: survey.index,
+            at_first: starts_empty.then_some(0),
+            open: Vec::new(),
+            first_end_ns: i64::MAX,
         })
     }
 
-    /// Goes to just before `time_ns`, and raises the peak of every open range on the way.
-    fn advance(&mut self, time_ns: i64) -> Result<()> {
-        let now = Moment::before(time_ns);
-        self.gauge.run(&mut self.walk, now, &mut ())?;
-        for (position, (survey, _)) in self.spaces.iter().enumerate() {
-            if let Some(space) = self.walk.spaces_mut().get_mut(survey.index) {
-                let peak = space.take_peak(now);
-                let visits = self.open.values_mut().map(|visits| &mut visits[position]);
-                visits.for_each(|visit| visit.peak = visit.peak.max(peak));
-            }
-        }
-        Ok(())
+    fn space(&self) -> Option<&Space> {
+        self.walk.spaces().get(self.index)
     }
 
-    fn levels(&self, (survey, starts_empty): &(Survey, bool)) -> Option<Levels> {
-        let space = self.walk.spaces().get(survey.index);
-        space.map(|space| space.levels()).or(starts_empty.then(Levels::default))
+    /// Goes to just before `time_ns`, and returns the levels there.
+    #[inline]
+    fn advance(&mut self, time_ns: i64) -> Result<Option<Levels>> {
+        let now = Moment::before(time_ns);
+        match &mut self.gauge {
+            Some(gauge) => gauge.run(&mut self.walk, now, &mut ())?,
+            None => self.walk.run(now, &mut ())?,
+        }
+        let Some(space) = self.walk.spaces_mut().get_mut(self.index) else {
+            return Ok(self.at_first.map(|_| Levels::default()));
+        };
+        let peak = space.take_peak(now);
+        if let Some(last) = self.open.last_mut() {
+            last.peak = last.peak.max(peak);
+        }
+        Ok(Some(space.peak()))
     }
 
     /// Ranges must come in order of their start.
-    fn enter(&mut self, range: ranges::Row) -> Result<()> {
-        self.leave_until(range.start_ns)?;
-        self.advance(range.start_ns)?;
-        let visit = |space: &(Survey, bool)| {
-            let (entry, place) = (self.levels(space), space.0.place);
-            let (peak, ledger) = (entry.unwrap_or_default(), Ledger::default());
-            Visit { range, place, entry: entry.map(|l| l.allocated), peak, exit: None, ledger }
-        };
-        let visits = self.spaces.iter().map(visit).collect();
-        self.opened += 1;
-        self.open.insert((range.end_ns, Reverse(self.opened)), visits);
+    #[inline]
+    fn enter(
+        &mut self,
+        name: StrId,
+        (start_ns, end_ns): (i64, i64),
+        thread: i64,
+        ended: &mut impl FnMut(&Sweep, Visit),
+    ) -> Result<()> {
+        self.leave_until(start_ns, ended)?;
+        let levels = self.advance(start_ns)?;
+        let (entry, peak) = (levels.map(|levels| levels.allocated), levels.unwrap_or_default());
+        self.open.push(Visit { name, start_ns, end_ns, thread, entry, exit: None, peak });
+        self.first_end_ns = self.first_end_ns.min(end_ns);
         Ok(())
     }
 
-    fn leave_until(&mut self, time_ns: i64) -> Result<()> {
-        while let Some((&key, _)) = self.open.first_key_value().filter(|(key, _)| key.0 <= time_ns)
+    /// Of ranges that end together, the later started ends first.
+    #[inline]
+    fn leave_until(&mut self, time_ns: i64, ended: &mut impl FnMut(&Sweep, Visit)) -> Result<()> {
+        while self.first_end_ns <= time_ns
+            && let Some(at) = self.open.iter().rposition(|open| open.end_ns == self.first_end_ns)
         {
-            self.advance(key.0)?;
-            let visits = self.open.remove(&key).unwrap_or_default();
-            for (visit, space) in visits.into_iter().zip(&self.spaces) {
-                let all = self.walk.spaces();
-                let empty = Ledger { requested: space.1.then_some(0), ..Ledger::default() };
-                let ledger =
-                    all.get(space.0.index).map_or(empty, |own| self.gauge.ledger(all, own));
-                self.ended.push(Visit { exit: self.levels(space), ledger, ..visit });
+            let exit = self.advance(self.first_end_ns)?.map(|levels| levels.allocated);
+            let visit = self.open.remove(at);
+            if let Some(earlier) = self.open[..at].last_mut() {
+                earlier.peak = earlier.peak.max(visit.peak);
             }
+            let peak = self.open[at..].iter().fold(visit.peak, |peak, later| peak.max(later.peak));
+            self.first_end_ns =
+                self.open.iter().fold(i64::MAX, |first, open| first.min(open.end_ns));
+            ended(self, Visit { exit, peak, ..visit });
         }
         Ok(())
     }
 
-    /// Takes the next ranges. Returns false once they have all ended.
-    fn step(&mut self, ranges: &mut Rows<ranges::Row>) -> Result<bool> {
-        while self.ended.len() < FRAME_ROWS {
-            match ranges.next_until(i64::MAX)? {
-                Some(range) => self.enter(range)?,
-                None => return self.leave_until(i64::MAX).map(|()| false),
-            }
+    /// Takes the next batch of ranges. Returns false once they have all ended.
+    fn step(
+        &mut self,
+        ranges: &mut Ordered,
+        ended: &mut impl FnMut(&Sweep, Visit),
+    ) -> Result<bool> {
+        let Some(batch) = ranges.next().transpose()? else {
+            return self.leave_until(i64::MAX, ended).map(|()| false);
+        };
+        let (starts, ends) =
+            (batch.column(ranges::col::start_ns), batch.column(ranges::col::end_ns));
+        for row in 0..batch.rows {
+            let (name, thread) =
+                (batch.get(ranges::col::name, row), batch.get(ranges::col::thread, row));
+            self.enter(name, (starts[row], ends[row]), thread, ended)?;
         }
         Ok(true)
     }
 }
 
-fn over_ranges(trace: &Trace, rank: i64, surveys: &[Survey]) -> Result<(Sweep, Rows<ranges::Row>)> {
-    let columns = [ranges::col::end_ns, ranges::col::name, ranges::col::thread];
-    let mut ranges = trace.scan(ranges::TABLE, &columns).ordered(rank).rows();
-    let start_ns = ranges.next_start()?.unwrap_or(i64::MIN);
-    Ok((Sweep::new(trace, rank, surveys, start_ns)?, ranges))
+fn over_ranges(trace: &Trace, survey: &Survey, more: &[Column]) -> Result<(Sweep, Ordered)> {
+    let columns = [&[ranges::col::end_ns, ranges::col::name], more].concat();
+    let ranges = || trace.scan(ranges::TABLE, &columns).ordered(survey.place.rank);
+    // A range that reaches into the window may start long before it.
+    let start_ns = match trace.window().start_ns {
+        i64::MIN => i64::MIN,
+        start_ns => ranges().rows::<ranges::Row>().next_start()?.unwrap_or(start_ns),
+    };
+    Ok((Sweep::new(trace, survey, start_ns)?, ranges()))
 }
 
-/// A stream of frames with a row for each range and device, in the order that the ranges end.
+/// A stream of frames with a row for each device and range, in the order that the ranges end.
 pub struct RangeMemory {
     trace: Trace,
-    surveys: Vec<Survey>,
-    ranks: std::vec::IntoIter<i64>,
-    current: Option<(Sweep, Rows<ranges::Row>)>,
+    surveys: std::vec::IntoIter<Survey>,
+    current: Option<(Place, Sweep, Ordered)>,
 }
 
 impl RangeMemory {
     pub fn new(trace: &Trace, layer: Option<&str>) -> Result<Self> {
-        let surveys = survey(trace, layer)?;
+        let surveys = survey(trace, layer)?.into_iter();
         if trace.scan(ranges::TABLE, &[]).most_rows() == 0 {
             return Err(trace.missing("ranges", "Mark them with `gpuscope.range()` or NVTX."));
         }
-        let ranks = trace.ranks().into_iter();
-        Ok(RangeMemory { trace: trace.clone(), surveys, ranks, current: None })
+        Ok(RangeMemory { trace: trace.clone(), surveys, current: None })
     }
 
     fn next_frame(&mut self) -> Result<Option<Frame>> {
-        let (sweep, ranges) = match &mut self.current {
+        let (place, sweep, ranges) = match &mut self.current {
             Some(current) => current,
             None => {
-                let Some(rank) = self.ranks.next() else { return Ok(None) };
-                self.current.insert(over_ranges(&self.trace, rank, &self.surveys)?)
+                let Some(survey) = self.surveys.next() else { return Ok(None) };
+                let (mut sweep, ranges) =
+                    over_ranges(&self.trace, &survey, &[ranges::col::thread])?;
+                sweep.gauge = Some(Gauge::new(&self.trace, &sweep.walk)?);
+                self.current.insert((survey.place, sweep, ranges))
             }
         };
-        let more = sweep.step(ranges)?;
-        let frame = frame(&std::mem::take(&mut sweep.ended));
+        let mut rows = Vec::new();
+        let more = sweep.step(ranges, &mut |sweep, visit| {
+            let found = sweep.gauge.as_ref().zip(sweep.space());
+            let ledger = found.map(|(gauge, space)| gauge.ledger(sweep.walk.spaces(), space));
+            rows.push((
+                visit,
+                ledger.unwrap_or(Ledger { requested: sweep.at_first, ..Ledger::default() }),
+            ));
+        })?;
+        let frame = frame(&rows, *place);
         self.current.take_if(|_| !more);
         Ok(Some(frame))
     }
@@ -173,52 +197,50 @@ impl Iterator for RangeMemory {
     }
 }
 
-fn frame(visits: &[Visit]) -> Frame {
-    let frame = Frame::of(visits)
-        .cells("name", |visit| visit.range.name)
-        .cells("start_ns", |visit| visit.range.start_ns)
-        .cells("end_ns", |visit| visit.range.end_ns)
-        .cells("allocated_bytes", |visit| visit.exit.map(|exit| exit.allocated))
-        .cells("requested_bytes", |visit| visit.ledger.requested)
-        .cells("free_bytes", |visit| visit.exit.map(|_| visit.ledger.cached))
-        .cells("reserved_bytes", |visit| visit.exit.map(|exit| exit.reserved))
-        .cells("change_bytes", Visit::change)
-        .cells("peak_allocated_bytes", |visit| visit.exit.map(|_| visit.peak.allocated))
-        .cells("peak_reserved_bytes", |visit| visit.exit.map(|_| visit.peak.reserved))
-        .cells("device_used_bytes", |visit| visit.ledger.device_used)
-        .cells("device_total_bytes", |visit| visit.ledger.device_total)
-        .cells("thread", |visit| visit.range.thread);
-    placed(frame, |visit| visit.place)
+fn frame(rows: &[(Visit, Ledger)], place: Place) -> Frame {
+    let frame = Frame::of(rows)
+        .cells("name", |(visit, _)| visit.name)
+        .cells("start_ns", |(visit, _)| visit.start_ns)
+        .cells("end_ns", |(visit, _)| visit.end_ns)
+        .cells("allocated_bytes", |(visit, _)| visit.exit)
+        .cells("requested_bytes", |(_, ledger)| ledger.requested)
+        .cells("free_bytes", |(visit, ledger)| visit.exit.map(|_| ledger.cached))
+        .cells("reserved_bytes", |(visit, ledger)| visit.exit.map(|_| ledger.held + ledger.cached))
+        .cells("change_bytes", |(visit, _)| visit.change())
+        .cells("peak_allocated_bytes", |(visit, _)| visit.exit.map(|_| visit.peak.allocated))
+        .cells("peak_reserved_bytes", |(visit, _)| visit.exit.map(|_| visit.peak.reserved))
+        .cells("device_used_bytes", |(_, ledger)| ledger.device_used)
+        .cells("device_total_bytes", |(_, ledger)| ledger.device_total)
+        .cells("thread", |(visit, _)| visit.thread);
+    placed(frame, |_| place)
 }
 
 /// A row for each range name, to join to the summary of ranges. Entry, exit and peak are the
 /// allocated bytes of the one range, on any device, that peaked highest. The change is their sum.
 pub fn by_range_name(trace: &Trace) -> Result<Frame> {
-    let surveys = survey(trace, None)?;
-    let add = |names: &mut ByName<(Visit, i64)>, (name, (visit, change)): (StrId, (Visit, i64))| {
-        let (highest, total) = names.get_or(name, || (visit, 0));
+    let add = |(highest, total): &mut (Visit, i64), (visit, change): (Visit, i64)| {
         *total += change;
         if visit.peak.allocated > highest.peak.allocated {
             *highest = visit;
         }
     };
-    let of_ranks = each_rank(trace, |rank| {
-        let (mut sweep, mut ranges) = over_ranges(trace, rank, &surveys)?;
-        let (mut names, mut more) = (ByName::default(), true);
-        while more {
-            more = sweep.step(&mut ranges)?;
-            for visit in sweep.ended.drain(..).filter(|visit| visit.exit.is_some()) {
-                add(&mut names, (visit.range.name, (visit, visit.change().unwrap_or(0))));
+    let of_space = |survey: &Survey| {
+        let (mut sweep, mut ranges) = over_ranges(trace, survey, &[])?;
+        let mut names = ByName::default();
+        while sweep.step(&mut ranges, &mut |_, visit| {
+            if visit.exit.is_some() {
+                add(names.get_or(visit.name, || (visit, 0)), (visit, visit.change().unwrap_or(0)));
             }
-        }
-        Ok(names.into_entries())
-    })?;
+        })? {}
+        Ok(names)
+    };
+    let of_spaces: Vec<_> = survey(trace, None)?.par_iter().map(of_space).collect::<Result<_>>()?;
     let mut names = ByName::default();
-    of_ranks.into_iter().for_each(|entry| add(&mut names, entry));
+    of_spaces.into_iter().for_each(|more| names.merge(more, add));
     Ok(Frame::of(names.entries())
         .cells("name", |(name, _)| *name)
         .cells("entry_bytes", |(_, (visit, _))| visit.entry)
-        .cells("exit_bytes", |(_, (visit, _))| visit.exit.map(|exit| exit.allocated))
+        .cells("exit_bytes", |(_, (visit, _))| visit.exit)
         .cells("peak_bytes", |(_, (visit, _))| visit.peak.allocated)
         .cells("change_bytes", |(_, (_, change))| *change)
         .done())
@@ -233,19 +255,18 @@ pub fn peaks_between(
     edges_ns: &[i64],
 ) -> Result<Option<Vec<Option<i64>>>> {
     let mut surveys = match survey(trace, None) {
-        Err(crate::Error::MissingData(_)) => Vec::new(),
+        Err(Error::MissingData(_)) => Vec::new(),
         found => found?,
     };
     let same = |other: Option<i64>| device.zip(other).is_none_or(|(one, other)| one == other);
     surveys.retain(|survey| survey.place.rank == rank && same(survey.place.device));
-    if surveys.len() != 1 {
-        return Ok(None);
-    }
-    let mut sweep =
-        Sweep::new(trace, rank, &surveys, edges_ns.first().copied().unwrap_or(i64::MIN))?;
+    let [survey] = &surveys[..] else { return Ok(None) };
+    let mut sweep = Sweep::new(trace, survey, edges_ns.first().copied().unwrap_or(i64::MIN))?;
+    let mut peaks = Vec::new();
+    let ended = &mut |_: &Sweep, visit: Visit| peaks.push(visit.exit.map(|_| visit.peak.allocated));
     for span in edges_ns.windows(2) {
-        sweep.enter(ranges::Row { start_ns: span[0], end_ns: span[1], ..Default::default() })?;
+        sweep.enter(word::UNKNOWN, (span[0], span[1]), NULL, ended)?;
     }
-    sweep.leave_until(i64::MAX)?;
-    Ok(Some(sweep.ended.iter().map(|visit| visit.exit.map(|_| visit.peak.allocated)).collect()))
+    sweep.leave_until(i64::MAX, ended)?;
+    Ok(Some(peaks))
 }

@@ -125,8 +125,17 @@ impl Sites {
     }
 
     /// The numbers of the call sites of a column of stacks.
-    pub fn numbers(&self, rank: i64, stacks: &[i64]) -> Vec<i64> {
-        stacks.iter().map(|&stack| self.number(rank, stack).map_or(NULL, i64::from)).collect()
+    pub fn numbers(&self, rank: i64, stacks: impl Iterator<Item = i64>) -> Vec<i64> {
+        // A job uses few stacks over and over, and this spares most of them the hashing.
+        let mut recent = [(NULL, NULL); 1 << 10];
+        let number = |stack: i64| {
+            let known = &mut recent[stack as usize % (1 << 10)];
+            if known.0 != stack {
+                *known = (stack, self.number(rank, stack).map_or(NULL, i64::from));
+            }
+            known.1
+        };
+        stacks.map(number).collect()
     }
 
     pub fn name(&self, number: Option<u32>) -> Option<String> {

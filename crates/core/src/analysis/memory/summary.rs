@@ -23,7 +23,7 @@ pub(super) struct Survey {
     is_main: bool,
     peak: Levels,
     last: Levels,
-    failures: i64,
+    pub failures: i64,
 }
 
 fn survey_rank(trace: &Trace, rank: i64) -> Result<Vec<Survey>> {

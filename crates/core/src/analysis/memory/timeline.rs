@@ -15,9 +15,9 @@ fn buckets(trace: &Trace, count: i64) -> Result<Vec<(i64, i64)>> {
         return Err(Error::Usage(format!("buckets must be from 1 to 10,000,000, not {count}")));
     }
     let window = trace.window();
-    let (first, last) = trace.span().unwrap_or((window.start_ns, window.start_ns));
-    let first = if window.start_ns == i64::MIN { first } else { window.start_ns };
-    let length = i128::from(last.min(window.end_ns - 1).max(first)) - i128::from(first) + 1;
+    let (first, last) = trace.whole().span().unwrap_or_default();
+    let first = first.max(window.start_ns);
+    let length = i128::from(last.min(window.end_ns.saturating_sub(1)).max(first)) - i128::from(first) + 1;
     let count = length.min(count.into());
     let edge = |bucket: i128| (i128::from(first) + length * bucket / count) as i64;
     Ok((0..count).map(|bucket| (edge(bucket), edge(bucket + 1) - 1)).collect())

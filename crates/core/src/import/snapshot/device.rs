@@ -20,6 +20,8 @@ pub struct Block {
     pub stack: Option<i64>,
     /// The program let go of it, but another stream still uses it.
     pub pending: bool,
+    /// It is known only by its free.
+    pub freed: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -122,6 +124,7 @@ impl<'a> Reader<'a> {
                 stream,
                 stack: self.stack(block)?.or(self.stack(old)?),
                 pending: state != "active_allocated",
+                freed: false,
             };
             consistent &= device.end.blocks.insert(at, found).is_none();
         }

@@ -13,7 +13,7 @@ use crate::Sink;
 
 /// Returns the state before the first entry, and the entries with what the final state adds to
 /// them: the pool of each segment, and the size of each block that is still there.
-fn rewind(device: &Device) -> (State, Vec<(Entry, Option<i64>)>) {
+fn rewind(device: &Device, settings: &Settings) -> (State, Vec<(Entry, Option<i64>)>) {
     let mut state = device.end.clone();
     // PyTorch can be told to leave out an action.
     let completes = device.entries.iter().any(|entry| entry.action == word::FREE);
@@ -25,10 +25,15 @@ fn rewind(device: &Device) -> (State, Vec<(Entry, Option<i64>)>) {
             entry.action = word::FREE;
         }
         match entry.action {
-            word::ALLOC => *size = state.blocks.remove(&address).and_then(|block| block.size),
+            word::ALLOC => {
+                *size = state.blocks.remove(&address).and_then(|block| block.size);
+                bound_neighbour(&mut state, address, settings);
+            }
             word::FREE => {
                 let (requested, stream) = (Some(entry.size), entry.stream);
-                state.blocks.insert(address, Block { requested, stream, ..Block::default() });
+                state
+                    .blocks
+                    .insert(address, Block { requested, stream, freed: true, ..Block::default() });
             }
             word::FREE_REQUESTED => {
                 state.blocks.entry(address).and_modify(|block| block.pending = false);
@@ -42,6 +47,19 @@ fn rewind(device: &Device) -> (State, Vec<(Entry, Option<i64>)>) {
         }
     }
     (state, entries)
+}
+
+/// A large block keeps a remainder that is too small to split off. For one that is older than
+/// the history, an allocation just beyond it is what shows that it did.
+fn bound_neighbour(state: &mut State, address: i64, settings: &Settings) {
+    let segment = state.segments.holding(address).filter(|segment| !segment.expandable);
+    let lower =
+        segment.and_then(|segment| state.blocks.range_mut(segment.address..address).next_back());
+    if let Some((&start, block @ Block { size: None, .. })) = lower {
+        let (room, rounded) =
+            ((address - start) as u64, settings.round(block.requested.unwrap_or(0) as u64));
+        block.size = (settings.taken(rounded, room) == room).then_some(room as i64);
+    }
 }
 
 fn pool_at(state: &State, address: i64) -> Option<i64> {
@@ -138,7 +156,7 @@ impl Events<'_> {
         let (address, requested) = (entry.address.unwrap_or_default(), Some(entry.size));
         match action {
             word::ALLOC => {
-                self.alloc(address, Block { size, requested, stream, stack, pending: false })
+                self.alloc(address, Block { size, requested, stream, stack, ..Block::default() })
             }
             word::FREE_REQUESTED => self.defer(address, stack),
             word::FREE => self.free(address, stack),
@@ -182,7 +200,7 @@ impl Events<'_> {
 }
 
 pub fn write(number: i64, device: &Device, settings: &Settings, clock: Clock, sink: &mut Sink) {
-    let (start, entries) = rewind(device);
+    let (start, entries) = rewind(device, settings);
     let first_ns = match clock {
         Clock::Unix { first_ns, .. } => {
             entries.iter().find_map(|e| e.0.time_ns).unwrap_or(first_ns)
@@ -219,7 +237,7 @@ pub fn write(number: i64, device: &Device, settings: &Settings, clock: Clock, si
     let message = "blocks and segments are older than the snapshot's history, which starts mid-run \
                    or is empty; they appear just before its start";
     sink.note(word::INFO, "snapshot-mid-run", restated, message);
-    let older = start.blocks.values().filter(|block| block.size.is_none()).count();
+    let older = start.blocks.values().filter(|block| block.freed).count();
     let message =
         "frees are of blocks older than the history, whose sizes follow from their requests";
     sink.note(word::INFO, "snapshot-free-without-alloc", older as i64, message);

@@ -99,17 +99,18 @@ impl Verdict<'_> {
         if !self.fatal {
             sentences.push("The job survived this failure.".to_owned());
         }
-        match self.fix {
-            Some(fix) => sentences.extend(self.confirmed(fix, assumed)),
-            None => sentences.extend(self.unfixed(sites)),
-        }
         if self.cause == Cause::OutsideAllocator {
             let amount = self.outside().map_or("Memory".to_owned(), size);
             sentences.push(format!(
                 "{amount} of the device was held outside this allocator, by other libraries or \
                  processes. Without that, the request would have fitted."
             ));
-        } else if self.cause == Cause::Capacity {
+        }
+        match self.fix {
+            Some(fix) => sentences.extend(self.confirmed(fix, assumed)),
+            None => sentences.extend(self.unfixed(sites)),
+        }
+        if self.cause == Cause::Capacity {
             sentences.extend(self.list("The most is held by", &self.failure.holders, sites));
         }
         sentences.join(" ")

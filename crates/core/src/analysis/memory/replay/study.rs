@@ -4,6 +4,7 @@ use gpuscope_allocator::{Config, Limits, Ties};
 use gpuscope_format::word;
 
 use super::super::sites::Sites;
+use super::super::summary::survey;
 use super::super::{choose, each_rank, no_device_events};
 use super::player::{Outcome, Plan, Role};
 use super::recorded::{Capacity, Recorded, fraction_cap};
@@ -52,8 +53,8 @@ impl Take {
         checks.filter(|_| checkable).min_by_key(|(_, outcome)| outcome.missed)
     }
 
-    fn doubts(&self, config: &Config) -> Vec<&'static str> {
-        let own = self.recorded.config.as_ref() == Some(config);
+    fn doubts(&self, config: &Config, capacity_bytes: Option<i64>) -> Vec<&'static str> {
+        let own = self.recorded.config.as_ref() == Some(config) && capacity_bytes.is_none();
         let doubts = [
             (self.recorded.starts_mid_run || self.has_totals, "the history starts mid-run"),
             (
@@ -109,7 +110,8 @@ impl Question<'_> {
     fn second_plans(&self, first: &Take) -> Vec<Plan> {
         let Take { recorded, facts, .. } = first;
         let configs = (self.configs)(recorded);
-        let doubtful = configs.iter().any(|config| !first.doubts(config).is_empty());
+        let doubtful =
+            configs.iter().any(|config| !first.doubts(config, self.capacity_bytes).is_empty());
         let ran_short = !facts.failures.is_empty() || facts.refused.is_some();
         if !(doubtful || ran_short) || self.of_failures && facts.failures.is_empty() {
             return Vec::new();
@@ -141,12 +143,13 @@ impl Question<'_> {
         let trial = |config: Config| {
             let plan = self.plan(&take.recorded, &first.facts, &config, ties);
             let outcome = take.outcome(&plan)?.clone();
-            let doubts = take.doubts(&config);
+            let doubts = take.doubts(&config, self.capacity_bytes);
             let alike = take.outcomes.iter().filter(|(other, _)| {
                 !doubts.is_empty() && (&other.config, other.role) == (&config, plan.role)
             });
             let corrected = match plan.follows && take.has_segments {
                 _ if doubts.is_empty() || outcome.stopped_ns.is_some() => outcome.peak_reserved,
+                true if self.capacity_bytes.is_some() => outcome.peak_reserved,
                 true => take.peak.reserved as u64,
                 false => outcome.peak_reserved.saturating_add_signed(error),
             };
@@ -168,6 +171,9 @@ impl Question<'_> {
     pub fn ask(&self, trace: &Trace) -> Result<Vec<Study>> {
         if let Some(bytes @ ..=0) = self.capacity_bytes {
             return Err(Error::Usage(format!("the capacity must be positive, not {bytes} bytes")));
+        }
+        if self.of_failures && survey(trace, self.layer)?.iter().all(|found| found.failures == 0) {
+            return Ok(Vec::new());
         }
         let layer = choose(trace, self.layer)?;
         let sites = self.of_failures.then(|| Sites::of(trace)).transpose()?;

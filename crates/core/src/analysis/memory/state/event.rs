@@ -6,25 +6,48 @@ use gpuscope_format::{Batch, Cell, Column, NULL, StrId};
 /// Larger sizes are taken for damage. It is 128 TiB.
 const MAX_BYTES: i64 = 1 << 47;
 
-pub(super) struct Columns<'a>([&'a [i64]; TABLE.columns.len()]);
+/// So many rows that a `u8` can index them with no test of bounds.
+pub(super) const PAGE_ROWS: usize = 256;
+static NULLS: [i64; PAGE_ROWS] = [NULL; PAGE_ROWS];
 
-impl<'a> Columns<'a> {
-    pub fn of(batch: &'a Batch) -> Self {
-        Columns(std::array::from_fn(|column| &batch.columns[column][..]))
+/// Consecutive rows. A column that the walk did not ask for is null.
+pub(super) struct Page<'a>([&'a [i64; PAGE_ROWS]; TABLE.columns.len()]);
+
+impl<'a> Page<'a> {
+    /// Repeats the last row of a batch until it has whole pages. Its count of rows stays.
+    pub fn pad(batch: &mut Batch) {
+        for cells in &mut batch.columns {
+            let last = cells.last().copied().unwrap_or(NULL);
+            cells.resize(cells.len().next_multiple_of(PAGE_ROWS), last);
+        }
+    }
+
+    pub fn of(padded: &'a Batch, page: usize) -> Self {
+        let cells = |column: usize| padded.columns[column].as_chunks().0.get(page);
+        Page(std::array::from_fn(|column| cells(column).unwrap_or(&NULLS)))
+    }
+
+    /// Whether its rows are all of one space, and none has the allocator's own totals.
+    pub fn is_plain(&self) -> bool {
+        let differs =
+            |column: Column, cell| self.0[column].iter().fold(0, |bits, c| bits | c ^ cell);
+        let (device, layer) = (self.0[col::device][0], self.0[col::layer][0]);
+        differs(col::device, device) | differs(col::layer, layer) == 0
+            && differs(col::total_allocated_bytes, NULL) | differs(col::total_reserved_bytes, NULL)
+                == 0
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Event<'a> {
-    pub(super) columns: &'a Columns<'a>,
-    pub(super) row: usize,
+    pub(super) page: &'a Page<'a>,
+    pub(super) row: u8,
 }
 
 impl Event<'_> {
-    /// Null where the walk did not ask for the column.
     #[inline(always)]
     pub fn cell(self, column: Column) -> i64 {
-        self.columns.0[column].get(self.row).copied().unwrap_or(NULL)
+        self.page.0[column][usize::from(self.row)]
     }
 
     /// A number of bytes, if it is there and believable.

@@ -3,7 +3,8 @@
 use gpuscope_allocator::{Segment, Settings};
 use gpuscope_format::word;
 
-use super::space::{Block, Space};
+use super::parts::Block;
+use super::space::Space;
 
 /// PyTorch's large pool takes more than this from the driver at a time, and its small pool less.
 const LARGE_FROM: i64 = 10 << 20;

@@ -1,75 +1,18 @@
 //! One layer of one device: its live blocks, its segments and its totals.
 
 use std::collections::BTreeMap;
-use std::collections::hash_map::Entry;
 
-use foldhash::HashMap;
 use gpuscope_allocator::{Segment, Segments};
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{NULL, StrId, word};
 use serde::{Deserialize, Serialize};
 
 use super::event::Event;
+use super::parts::{Block, Levels, Oddities};
+use super::slots::Slots;
 use super::stored;
 use super::walk::{Moment, Observer};
 use crate::Selection;
-
-/// A live allocation. Its cells are null where the event's were.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Block {
-    pub address: i64,
-    pub size: i64,
-    pub requested: i64,
-    pub start_ns: i64,
-    pub stream: i64,
-    pub pool: i64,
-    pub stack: i64,
-    pub thread: i64,
-    /// A small number that no other live block of the space has.
-    pub slot: u32,
-    /// The program let go of it, but another stream still uses it.
-    pub pending: bool,
-    /// It lies in no known segment, so it counts as reserved by itself.
-    loose: bool,
-    /// It took the address of a block whose free had not come yet.
-    usurper: bool,
-}
-
-impl Block {
-    #[inline]
-    pub fn requested_or_size(&self) -> i64 {
-        if self.requested == NULL { self.size } else { self.requested }
-    }
-}
-
-/// The three figures of PyTorch's `memory_stats()`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Levels {
-    pub requested: i64,
-    pub allocated: i64,
-    pub reserved: i64,
-}
-
-impl Levels {
-    pub fn max(self, other: Levels) -> Levels {
-        Levels {
-            requested: self.requested.max(other.requested),
-            allocated: self.allocated.max(other.allocated),
-            reserved: self.reserved.max(other.reserved),
-        }
-    }
-}
-
-/// Counts of events that could not be taken as they came.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Oddities {
-    pub unmatched_frees: i64,
-    pub reused_addresses: i64,
-    pub unmatched_segments: i64,
-    pub no_address: i64,
-    pub no_size: i64,
-    pub unknown_actions: i64,
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Space {
@@ -86,7 +29,7 @@ pub struct Space {
     pub(super) segments: Segments,
     /// Whether the pool reports its segments itself.
     pub has_segments: bool,
-    slots: HashMap<i64, u32>,
+    slots: Slots,
     blocks: Vec<Block>,
     vacant: Vec<u32>,
     /// The sums over live blocks: of requests, of sizes, of pending sizes and of loose sizes.
@@ -119,7 +62,7 @@ impl Space {
             oddities: Oddities::default(),
             segments: Segments::default(),
             has_segments: false,
-            slots: HashMap::default(),
+            slots: Slots::new(),
             blocks: Vec::new(),
             vacant: Vec::new(),
             requested: 0,
@@ -210,13 +153,13 @@ impl Space {
 
     /// Whether a block of an earlier state is still live.
     pub fn still_has(&self, block: &Block) -> bool {
-        self.slots.get(&block.address) == Some(&block.slot)
+        self.slots.get(block.address) == Some(block.slot)
             && self.blocks[block.slot as usize].start_ns == block.start_ns
     }
 
     /// The live blocks, by address.
     pub fn blocks(&self) -> Vec<Block> {
-        let live = self.slots.values().map(|&slot| self.blocks[slot as usize]);
+        let live = self.slots.values().map(|slot| self.blocks[slot as usize]);
         let mut blocks: Vec<_> = live.collect();
         blocks.sort_unstable_by_key(|block| block.address);
         blocks
@@ -230,31 +173,45 @@ impl Space {
             && (!self.is_pool() || self.segments.holding(event.cell(col::address)).is_none())
     }
 
+    /// `events` counts this one. `PLAIN` promises that neither the space nor the event has
+    /// totals, and that the driver's blocks are not its segments, which saves much of the work.
     #[inline(always)]
-    pub(super) fn apply(&mut self, event: Event, now: Moment, observer: &mut impl Observer) {
-        match event.action() {
-            word::ALLOC => self.alloc(event, observer),
+    pub(super) fn apply<const PLAIN: bool, O: Observer>(
+        &mut self,
+        event: Event,
+        events: u64,
+        observer: &mut O,
+    ) {
+        observer.coming(self, event);
+        let action = event.action();
+        match action {
+            word::ALLOC => self.alloc::<PLAIN>(event, observer),
             word::FREE => self.free(event, observer),
             _ => self.other(event, observer),
         }
-        if let Some(total) = event.bytes(col::total_allocated_bytes) {
-            self.reported_allocated = Some(total);
+        if !PLAIN {
+            if let Some(total) = event.bytes(col::total_allocated_bytes) {
+                self.reported_allocated = Some(total);
+            }
+            if let Some(total) = event.bytes(col::total_reserved_bytes) {
+                self.report_pool(event.cell(col::pool), total);
+            }
         }
-        if let Some(total) = event.bytes(col::total_reserved_bytes) {
-            self.report_pool(event.cell(col::pool), total);
+        if O::NEEDS_PEAKS && (!PLAIN || action != word::FREE) {
+            let levels = self.levels();
+            if levels.allocated > self.peak.allocated {
+                self.peak_at = Moment { time_ns: event.time_ns(), events };
+            }
+            self.peak = self.peak.max(levels);
         }
-        let levels = self.levels();
-        if levels.allocated > self.peak.allocated {
-            self.peak_at = now;
-        }
-        self.peak = self.peak.max(levels);
+        observer.settled(self, event.time_ns());
     }
 
     #[inline(always)]
-    fn alloc(&mut self, event: Event, observer: &mut impl Observer) {
+    fn alloc<const PLAIN: bool>(&mut self, event: Event, observer: &mut impl Observer) {
         let (address, start_ns) = (event.cell(col::address), event.time_ns());
         let requested = event.bytes(col::requested_bytes);
-        let Some(size) = event.bytes(col::size_bytes).or(requested) else {
+        let Some(size) = event.bytes(col::size_bytes) else {
             self.oddities.no_size += 1;
             return;
         };
@@ -264,7 +221,16 @@ impl Space {
             self.anonymous += size;
             return;
         }
-        let mut block = Block {
+        let vacant = || self.vacant.pop().unwrap_or(self.blocks.len() as u32);
+        let (slot, usurper) = self.slots.get_or(address, vacant);
+        if usurper {
+            self.usurp(slot, start_ns, observer);
+        }
+        let loose = if PLAIN { !self.has_segments } else { self.lacks_segment(event) };
+        if slot as usize == self.blocks.len() {
+            self.blocks.push(Block::default());
+        }
+        self.blocks[slot as usize] = Block {
             address,
             size,
             requested: requested.unwrap_or(NULL),
@@ -273,42 +239,34 @@ impl Space {
             pool: event.cell(col::pool),
             stack: event.cell(col::stack),
             thread: event.cell(col::thread),
-            slot: 0,
+            slot,
             pending: false,
-            loose: self.lacks_segment(event),
-            usurper: false,
+            loose,
+            usurper,
         };
-        match self.slots.entry(address) {
-            Entry::Vacant(entry) => {
-                block.slot = *entry.insert(self.vacant.pop().unwrap_or(self.blocks.len() as u32));
-            }
-            Entry::Occupied(entry) => {
-                (block.slot, block.usurper) = (*entry.get(), true);
-                self.oddities.reused_addresses += 1;
-                self.retire(block.slot, start_ns, observer);
-            }
-        }
-        match self.blocks.get_mut(block.slot as usize) {
-            Some(slot) => *slot = block,
-            None => self.blocks.push(block),
-        }
         self.saw_requested |= requested.is_some();
-        self.requested += block.requested_or_size();
+        self.requested += requested.unwrap_or(size);
         self.held += size;
-        self.loose += if block.loose { size } else { 0 };
-        observer.allocated(self, &block);
+        self.loose += if loose { size } else { 0 };
+        observer.allocated(self, &self.blocks[slot as usize]);
+    }
+
+    #[cold]
+    fn usurp(&mut self, slot: u32, time_ns: i64, observer: &mut impl Observer) {
+        self.oddities.reused_addresses += 1;
+        self.retire(slot, time_ns, observer);
     }
 
     #[inline(always)]
     fn free(&mut self, event: Event, observer: &mut impl Observer) {
         let (address, time_ns) = (event.cell(col::address), event.time_ns());
-        let Some(slot) = self.slots.remove(&address) else { return self.free_unknown(event) };
+        let Some(slot) = self.slots.remove(address) else { return self.free_unknown(event) };
         let block = &mut self.blocks[slot as usize];
         if block.usurper && block.start_ns == time_ns {
             // The clock could not order this free and the next allocation. It is the old block's.
             block.usurper = false;
             self.oddities.reused_addresses -= 1;
-            self.slots.insert(address, slot);
+            self.slots.get_or(address, || slot);
             return;
         }
         self.vacant.push(slot);
@@ -375,7 +333,7 @@ impl Space {
     }
 
     fn defer(&mut self, address: i64, observer: &mut impl Observer) {
-        let Some(&slot) = self.slots.get(&address) else { return };
+        let Some(slot) = self.slots.get(address) else { return };
         let block = &mut self.blocks[slot as usize];
         if !std::mem::replace(&mut block.pending, true) {
             self.pending += block.size;

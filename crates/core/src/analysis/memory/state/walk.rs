@@ -1,6 +1,7 @@
 //! Takes one rank's memory events in order of time, and keeps a [`Space`] for each layer.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use foldhash::HashMap;
 use gpuscope_allocator::Segment;
@@ -8,23 +9,17 @@ use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{Batch, Cell, Column, NULL, StrId, word};
 use serde::{Deserialize, Serialize};
 
-use super::event::{Columns, Event};
+use super::event::{Event, PAGE_ROWS, Page};
 use super::history::History;
-use super::space::{Block, Space};
+use super::parts::Block;
+use super::space::Space;
 use crate::{Ordered, Result, Selection, Trace, Window};
 
-/// What the totals of every space depend on.
-const ALWAYS: [Column; 9] = [
-    col::action,
-    col::address,
-    col::size_bytes,
-    col::device,
-    col::layer,
-    col::requested_bytes,
-    col::pool,
-    col::total_allocated_bytes,
-    col::total_reserved_bytes,
-];
+/// What pairing allocations with frees depends on.
+const PAIRING: [Column; 5] = [col::action, col::address, col::size_bytes, col::device, col::layer];
+/// What the levels of a space depend on, besides those.
+const LEVELS: [Column; 4] =
+    [col::requested_bytes, col::pool, col::total_allocated_bytes, col::total_reserved_bytes];
 
 /// A point between two events. Several events can share a time, so it also counts them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,6 +46,8 @@ impl Moment {
 /// Is told of each change, with the space as the change left it.
 #[allow(unused_variables)]
 pub trait Observer {
+    const NEEDS_PEAKS: bool = true;
+
     /// Before any event is applied.
     #[inline]
     fn coming(&mut self, space: &Space, event: Event) {}
@@ -108,9 +105,18 @@ impl Walk {
     /// Starts at a checkpoint, or else at the first event: the state inside a window comes from
     /// before it. Blocks may have null in the columns that are not asked for.
     pub fn new(trace: &Trace, rank: i64, more: &[Column], from: Option<&Checkpoint>) -> Walk {
+        Walk::reading(trace, rank, &[&PAIRING[..], &LEVELS, more].concat(), from)
+    }
+
+    /// A walk from the first event, in which only the blocks' addresses, sizes and times are right.
+    pub fn pairing(trace: &Trace, rank: i64) -> Walk {
+        Walk::reading(trace, rank, &PAIRING, None)
+    }
+
+    fn reading(trace: &Trace, rank: i64, columns: &[Column], from: Option<&Checkpoint>) -> Walk {
         let now = from.map_or(Moment { time_ns: i64::MIN, events: 0 }, |from| from.moment);
         let window = Window { start_ns: now.time_ns + i64::from(from.is_some()), ..trace.window() };
-        let scan = trace.whole().scan(TABLE, &[&ALWAYS[..], more].concat());
+        let scan = trace.whole().scan(TABLE, columns);
         Walk {
             rank,
             selection: trace.selection().clone(),
@@ -172,8 +178,13 @@ impl Walk {
         Ok(())
     }
 
+    #[inline]
     pub fn run(&mut self, until: Moment, observer: &mut impl Observer) -> Result<()> {
-        while self.step(until, observer)? {}
+        // Between the edges of ranges there is most often nothing to do.
+        let idle = |walk: &Walk| {
+            walk.row < walk.batch.rows && walk.batch.columns[col::time_ns][walk.row] > until.time_ns
+        };
+        while !idle(self) && self.step(until, observer)? {}
         Ok(())
     }
 
@@ -182,26 +193,25 @@ impl Walk {
         if self.row == self.batch.rows {
             let Some(batch) = self.batches.next().transpose()? else { return Ok(false) };
             (self.batch, self.row) = (batch, 0);
+            Page::pad(&mut self.batch);
         }
-        let times = &self.batch.column(col::time_ns)[self.row..];
+        let times = &self.batch.columns[col::time_ns][self.row..self.batch.rows];
         if times[0] > until.time_ns || self.now.events >= until.events {
             return Ok(false);
         }
-        let due = times.partition_point(|&time_ns| time_ns <= until.time_ns);
+        // Between nested ranges there are few events, which a search of the whole batch would dwarf.
+        let near = times.iter().take(8).position(|&time_ns| time_ns > until.time_ns);
+        let due =
+            near.unwrap_or_else(|| times.partition_point(|&time_ns| time_ns <= until.time_ns));
         let due = (due as u64).min(until.events - self.now.events) as usize;
-        let columns = &Columns::of(&self.batch);
-        let (mut current, mut now) = (None, self.now);
-        for row in self.row..self.row + due {
-            let event = Event { columns, row };
-            now = Moment { time_ns: event.time_ns(), events: now.events + 1 };
-            let key = (event.cell(col::device), event.cell(col::layer));
-            let index = match current {
-                Some((known, index)) if known == key => index,
-                _ => current.insert((key, self.state.index_of(key, now))).1,
-            };
-            self.state.apply(index, event, now, observer);
+        let (last_ns, end) = (times[due - 1], self.row + due);
+        while self.row < end {
+            let (page, first) = (Page::of(&self.batch, self.row / PAGE_ROWS), self.row % PAGE_ROWS);
+            let rows = first..PAGE_ROWS.min(first + end - self.row);
+            self.row += rows.len();
+            self.now.events = self.state.apply_page(&page, rows, self.now.events, observer);
         }
-        (self.row, self.now) = (self.row + due, now);
+        self.now.time_ns = last_ns;
         Ok(true)
     }
 }
@@ -216,15 +226,40 @@ impl State {
         })
     }
 
-    #[inline(always)]
-    fn apply(&mut self, index: usize, event: Event, now: Moment, observer: &mut impl Observer) {
-        let space = &self.spaces[index];
-        observer.coming(space, event);
-        if !space.has_segments && (space.is_pool() || self.driver_blocks.is_some()) {
-            self.share_segments(index, event);
+    /// Returns the count of events after them.
+    fn apply_page(
+        &mut self,
+        page: &Page,
+        mut rows: Range<usize>,
+        mut events: u64,
+        observer: &mut impl Observer,
+    ) -> u64 {
+        let plain = rows.len() > 16 && page.is_plain();
+        let mut current = None;
+        while let Some(row) = rows.next() {
+            let event = Event { page, row: row as u8 };
+            events += 1;
+            let now = Moment { time_ns: event.time_ns(), events };
+            let key = (event.cell(col::device), event.cell(col::layer));
+            let index = match current {
+                Some((known, index)) if known == key => index,
+                _ => current.insert((key, self.index_of(key, now))).1,
+            };
+            let space = &self.spaces[index];
+            let shares = !space.has_segments && (space.is_pool() || self.driver_blocks.is_some());
+            if shares {
+                self.share_segments(index, event);
+            }
+            let space = &mut self.spaces[index];
+            space.apply::<false, _>(event, events, observer);
+            if plain && !shares && !space.has_totals() {
+                for row in rows.by_ref() {
+                    events += 1;
+                    space.apply::<true, _>(Event { page, row: row as u8 }, events, observer);
+                }
+            }
         }
-        self.spaces[index].apply(event, now, observer);
-        observer.settled(&self.spaces[index], now.time_ns);
+        events
     }
 
     /// A pool that reports no segments has the driver's blocks as its segments:
