@@ -56,40 +56,75 @@ impl Launched {
     }
 }
 
+/// Time that is owed to a range name, and not yet in its map.
+struct Owed {
+    name: StrId,
+    ns: i64,
+}
+
+/// One sort of work, and what it owes at each depth. A kernel nearly always runs inside the same
+/// ranges as it did the last time, so this spares a hash lookup for each of them.
+struct Sort {
+    key: (bool, Option<i64>, Option<u32>),
+    index: u32,
+    owed: Vec<Owed>,
+}
+
+struct Tally {
+    found: RankWork,
+    /// How many more times by sort may be held.
+    room: usize,
+}
+
+impl Tally {
+    fn settle(&mut self, sort: u32, owed: Owed) {
+        let launched = self.found.by_range.get_mut(owed.name);
+        if let Some(times) = launched.and_then(|launched| launched.ns_by_sort.as_mut()) {
+            let before = times.len();
+            *times.entry(sort).or_default() += owed.ns;
+            self.room = self.room.saturating_sub(times.len() - before);
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, sorts: &mut Vec<Sort>, work: &Work, names: &[StrId], inside_ns: i64) {
+        let key = (work.is_kernel, work.device, (work.end_ns - work.start_ns).checked_ilog2());
+        let at = sorts.iter().position(|sort| sort.key == key).unwrap_or_else(|| {
+            sorts.push(Sort { key, index: self.found.sorts.len() as u32, owed: Vec::new() });
+            self.found.sorts.push(*work);
+            sorts.len() - 1
+        });
+        let sort = &mut sorts[at];
+        for (depth, &name) in names.iter().enumerate() {
+            let ns_by_sort = || (self.room > 0).then(HashMap::default);
+            let new = || Launched { ns_by_sort: ns_by_sort(), ..Launched::default() };
+            self.found.by_range.get_or(name, new).add(work);
+            let now = Owed { name, ns: inside_ns };
+            match sort.owed.get_mut(depth) {
+                Some(owed) if owed.name == name => owed.ns += inside_ns,
+                Some(owed) => self.settle(sort.index, std::mem::replace(owed, now)),
+                None => sort.owed.push(now),
+            }
+        }
+    }
+}
+
 fn of_rank(trace: &Trace, rank: i64) -> Result<RankWork> {
-    let mut found = RankWork { rank, by_range: ByName::default(), sorts: Vec::new() };
+    let found = RankWork { rank, by_range: ByName::default(), sorts: Vec::new() };
     if trace.scan(ranges::TABLE, &[]).rank(rank).most_rows() == 0 {
         return Ok(found);
     }
     let window = trace.window();
-    let mut room = MOST_TIMES / trace.ranks().len();
-    let mut known = ByName::<Vec<_>>::default();
+    let mut tally = Tally { found, room: MOST_TIMES / trace.ranks().len() };
+    let mut sorts = ByName::default();
     for_each(trace, rank, |work, names| {
-        let key = (work.is_kernel, work.device, (work.end_ns - work.start_ns).checked_ilog2());
-        let sorts = known.get_or(work.name, Vec::new);
-        let sort = sorts.iter().find(|sort: &&(_, u32)| sort.0 == key).map(|sort| sort.1);
-        let sort = sort.unwrap_or_else(|| {
-            sorts.push((key, found.sorts.len() as u32));
-            found.sorts.push(*work);
-            found.sorts.len() as u32 - 1
-        });
         let inside_ns = work.end_ns.min(window.end_ns) - work.start_ns.max(window.start_ns);
-        for &name in names {
-            let new = || Launched {
-                ns_by_sort: (room > 0).then(HashMap::default),
-                ..Launched::default()
-            };
-            let launched = found.by_range.get_or(name, new);
-            launched.add(work);
-            if let Some(times) = &mut launched.ns_by_sort {
-                *times.entry(sort).or_insert_with(|| {
-                    room = room.saturating_sub(1);
-                    0
-                }) += inside_ns;
-            }
-        }
+        tally.add(sorts.get_or(work.name, Vec::new), work, names, inside_ns);
     })?;
-    Ok(found)
+    for sort in sorts.into_entries().into_iter().flat_map(|(_, sorts)| sorts) {
+        sort.owed.into_iter().for_each(|owed| tally.settle(sort.index, owed));
+    }
+    Ok(tally.found)
 }
 
 /// One pass, which serves both the time and the energy of ranges.
