@@ -142,3 +142,9 @@ def test_sizes():
         3 << 19,
         7,
     ]
+
+
+def test_an_html_report_never_replaces_its_trace(cli, path):
+    assert cli("report", path, "--html", path).returncode == 2
+    assert cli("report", path, "--html", path.with_suffix(".html")).returncode == 0
+    assert "axpy&lt;float&gt;" in path.with_suffix(".html").read_text()

@@ -13,8 +13,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from gpuscope.reports import text
-from gpuscope.reports.names import short_name
+from gpuscope.reports import cells, text
 from gpuscope.reports.section import Section
 
 _GAP = "  "
@@ -39,20 +38,12 @@ def _grid(section: Section, top: int | None) -> _Grid:
     if limit and frame.height > limit:
         notes.insert(0, f"{frame.height - limit:,} more rows: --top 0 shows all.")
         frame = frame.head(limit)
-    plain = {name: name.replace("_", " ") for name in frame.columns}
-    headings = plain if section.columns is None else section.columns
-    # A column of nothing but unknowns only takes room.
-    names = [n for n in headings if n in frame.columns and frame[n].null_count() < frame.height]
-
-    def show(name: str, value: object) -> str:
-        if name == "name" and isinstance(value, str):
-            value = short_name(value)
-        return text.cell(name, value, section.origin_ns)
-
+    headings = cells.headings(section)
+    rows = frame.select(list(headings)).iter_rows(named=True) if headings else ()
     return _Grid(
-        headings=[text.printable(headings[name]) for name in names],
-        rows=[list(map(show, names, row)) for row in frame.select(names).iter_rows() if row],
-        numeric=[frame.schema[name].is_numeric() for name in names],
+        headings=list(map(text.printable, headings.values())),
+        rows=[[cells.shown(*cell, section.origin_ns) for cell in row.items()] for row in rows],
+        numeric=[frame.schema[name].is_numeric() for name in headings],
         notes=notes,
     )
 
@@ -90,8 +81,8 @@ def _abridged(cell: str, width: int) -> str:
     return f"{cell[: width - tail - 1]}…{cell[-tail:]}"
 
 
-def _line(cells: list[str], widths: list[int], numeric: list[bool]) -> str:
-    columns = zip(map(_abridged, cells, widths), widths, numeric, strict=True)
+def _line(row: list[str], widths: list[int], numeric: list[bool]) -> str:
+    columns = zip(map(_abridged, row, widths), widths, numeric, strict=True)
     return _GAP.join(fit(cell, width, right=right) for cell, width, right in columns).rstrip()
 
 
