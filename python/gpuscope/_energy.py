@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from gpuscope._cache import cached
 from gpuscope._core import energy
 from gpuscope._tables import Tables
 
@@ -9,6 +10,7 @@ from gpuscope._tables import Tables
 class EnergyAnalyses(Tables):
     """Analyses of `sensors`. Totals are measured; the energy of a kernel is an estimate."""
 
+    @cached
     def kernel_energy(self) -> pl.DataFrame:
         """A row for each kernel name, with the most energy first.
 
@@ -19,6 +21,7 @@ class EnergyAnalyses(Tables):
         """
         return self._frame(energy.kernel_energy(self._handle))
 
+    @cached
     def energy_summary(self) -> pl.DataFrame:
         """A row for each rank and device: the measured `total_j`, and how it divides.
 
@@ -27,6 +30,7 @@ class EnergyAnalyses(Tables):
         """
         return self._frame(energy.energy_summary(self._handle))
 
+    @cached
     def power_timeline(self, buckets: int = 1000) -> pl.DataFrame:
         """A row for each rank, device and time bucket: the lowest, mean and highest power.
 
@@ -34,6 +38,7 @@ class EnergyAnalyses(Tables):
         """
         return self._frame(energy.power_timeline(self._handle, min(max(buckets, 0), 2**31)))
 
+    @cached
     def sensor_summary(self) -> pl.DataFrame:
         """Energy, and the lowest, mean and highest value of each sensor, with no model.
 
@@ -42,6 +47,16 @@ class EnergyAnalyses(Tables):
         """
         return self._frame(energy.sensor_summary(self._handle))
 
+    @cached
+    def iterations(self) -> pl.DataFrame:
+        """A row for each iteration of the job's loop, found with no annotations.
+
+        The loop comes from the order of the kernels or, where there are none, from the power.
+        `energy_j` is measured. An aperiodic job has no rows, and a diagnostic says so.
+        """
+        return self._frame(energy.iterations(self._handle))
+
+    @cached
     def _range_energy(self) -> pl.DataFrame:
         """The energy of the work launched in each range name that launched any."""
         return self._frame(energy.range_energy(self._handle))

@@ -1,6 +1,6 @@
 //! `gpuscope._core.energy`.
 
-use gpuscope_core::analysis::energy;
+use gpuscope_core::analysis::{self, energy};
 use pyo3::prelude::*;
 
 use crate::arrow_out::PyFrame;
@@ -31,7 +31,20 @@ fn power_timeline(py: Python<'_>, trace: &PyTrace, buckets: usize) -> PyResult<P
     trace.frame(py, |trace| energy::power_timeline(trace, buckets))
 }
 
+#[pyfunction]
+fn iterations(py: Python<'_>, trace: &PyTrace) -> PyResult<PyFrame> {
+    trace.frame(py, analysis::iterations::iterations)
+}
+
+/// The period of `(seconds, watts)` readings in the order of time, if they have one.
+#[pyfunction]
+fn period(py: Python<'_>, readings: Vec<(f64, f64)>) -> Option<f64> {
+    py.detach(|| Some(analysis::iterations::rhythm(&readings)?.period))
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(iterations, module)?)?;
+    module.add_function(wrap_pyfunction!(period, module)?)?;
     module.add_function(wrap_pyfunction!(kernel_energy, module)?)?;
     module.add_function(wrap_pyfunction!(energy_summary, module)?)?;
     module.add_function(wrap_pyfunction!(range_energy, module)?)?;

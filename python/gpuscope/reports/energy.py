@@ -76,6 +76,26 @@ def ranges(trace: Trace, top: int) -> Section:
     return Section("range_energy", title, frame, columns, top, notes)
 
 
+def iterations(trace: Trace, top: int) -> list[Section]:
+    """The usual iteration of each rank and device, and then every one."""
+    every = trace.iterations()
+    usual = every.group_by("rank", "device", maintain_order=True).agg(
+        pl.col("duration_ns", "gpu_ns", "energy_j", "edp_js").median(),
+        pl.col("peak_allocated_bytes").max(),
+        count=pl.len(),
+    )
+    columns = {"duration_ns": "period", "gpu_ns": "GPU time", "energy_j": "energy"}
+    columns |= {"edp_js": "EDP (J s)", "peak_allocated_bytes": "peak memory"}
+    aperiodic = trace.known_diagnostics().filter(code="aperiodic")["message"].unique().sort()
+    notes = tuple(f"{message}." for message in aperiodic[:3])
+    medians = _known(usual, {**_PLACE, "count": "count", **columns})
+    rows = _known(every, {**_PLACE, "iteration": "iteration", **columns})
+    return [
+        Section("period", "Iterations (medians)", usual, medians, 16, notes),
+        Section("iterations", "Iterations", every, rows, top),
+    ]
+
+
 def sensors(trace: Trace, top: int) -> Section:
     frame = trace.sensor_summary().with_columns(span_ns=pl.col("end_ns") - pl.col("start_ns"))
     columns = {**_PLACE, "span_ns": "span", "energy_j": "energy", "above_idle_j": "above idle"}

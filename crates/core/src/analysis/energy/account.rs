@@ -177,7 +177,7 @@ impl Books<'_> {
             clock: board.sensors.get(word::SM_CLOCK_MHZ),
             limit_w,
             classes,
-            fills: &excerpts::fills(self.trace, this, &windows)?,
+            fills: &excerpts::fills(self.trace, this, classes, &windows)?,
             excerpts: &excerpts::read(self.trace, this, classes, &windows, self.origin)?,
             periods: &coverage.periods,
         };
@@ -250,12 +250,18 @@ impl Books<'_> {
         let most = |series: &Series| series.spread_held(from, to).map_or(0.0, |spread| spread.max);
         let others = most(board.sensors.get(word::PROCESS_COUNT)) - board.users.len() as f64;
         let mean_w = account.totals.map_or(0.0, |totals| totals.power.mean);
+        // A polled sensor's readings have no exact times, so they fit worse.
+        let sampled = account.totals.is_some_and(|totals| totals.sensor == word::POWER_SAMPLE_W);
+        let usual = if sampled { 0.12 } else { 0.3 };
+        // A steady loop can beat against the sensor's own clock, which is no one else's doing.
+        let varies = fit.explained_w > 0.05 * mean_w;
         let cause = if others >= 1.0 {
             Some(format!("{others} more processes used it than the trace has"))
         } else if excess_s > 0.03 * (to - from) {
             Some(format!("for {excess_s:.0} s it drew far more power than its work explains"))
         } else {
-            (fit.residual_w > 0.15 * mean_w).then(|| "its power does not follow its work".into())
+            (to - from > 5.0 && varies && fit.residual_w > usual * mean_w)
+                .then(|| "its power does not follow its work".into())
         };
         if let Some(cause) = cause {
             let message = format!(

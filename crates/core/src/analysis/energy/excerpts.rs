@@ -12,6 +12,7 @@ use super::boards::Host;
 use super::series::Origin;
 use super::sweep::{Class, size_of, sweep};
 use super::usage::{Bins, Usage, most_rows};
+use crate::analysis::gpu_time::is_communication;
 use crate::{Result, Trace, Window};
 
 /// A run of up to this length is kept whole.
@@ -25,6 +26,8 @@ const SHAPE_CHUNKS: usize = 2;
 const USUAL_SM_COUNT: i64 = 100;
 /// An SM needs about this many threads to keep its pipelines busy.
 const BUSY_THREADS: f64 = 128.0;
+/// The fill of a kernel that mostly waits, where the trace has no launch shapes.
+const WAITING_FILL: f64 = 0.25;
 
 /// One run of a kernel or copy. `class` is a position in the board's list.
 #[derive(Clone, Copy, Debug)]
@@ -128,10 +131,16 @@ pub(super) fn read(
     windows.par_iter().map(excerpt).collect()
 }
 
+/// Whether a kernel is a collective, or PyTorch's `_sleep`. Both are launched on few SMs.
+fn waits(name: &str) -> bool {
+    is_communication(name) || name.contains("::spin_kernel(")
+}
+
 /// The mean fill of the launches at the start of each window.
 pub(super) fn fills(
     trace: &Trace,
     (host, board): (&Host, usize),
+    classes: &[(Class, Usage)],
     windows: &[Window],
 ) -> Result<Fills> {
     use col::{block_x, block_y, block_z, end_ns, grid_x, grid_y, grid_z, name, start_ns};
@@ -156,5 +165,9 @@ pub(super) fn fills(
             }
         }
     }
-    Ok(sums.into_iter().map(|(key, (sum, count))| (key, sum / count)).collect())
+    let mut fills: Fills = sums.into_iter().map(|(key, (sum, count))| (key, sum / count)).collect();
+    for (class, _) in classes.iter().filter(|(class, _)| waits(trace.strings().get(class.name))) {
+        fills.entry((class.name, class.size())).or_insert(WAITING_FILL);
+    }
+    Ok(fills)
 }

@@ -210,7 +210,7 @@ impl Meter {
     }
 
     /// The new values between two times: a log repeats each until the sensor has the next.
-    pub(super) fn readings(&self, from: f64, to: f64) -> Vec<Reading> {
+    pub fn readings(&self, from: f64, to: f64) -> Vec<Reading> {
         let (polled, counted) =
             (self.sensor != word::POWER_SAMPLE_W, self.sensor == word::ENERGY_J);
         let mut readings: Vec<Reading> = Vec::new();

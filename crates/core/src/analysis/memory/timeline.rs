@@ -17,7 +17,8 @@ fn buckets(trace: &Trace, count: i64) -> Result<Vec<(i64, i64)>> {
     let window = trace.window();
     let (first, last) = trace.whole().span().unwrap_or_default();
     let first = first.max(window.start_ns);
-    let length = i128::from(last.min(window.end_ns.saturating_sub(1)).max(first)) - i128::from(first) + 1;
+    let length =
+        i128::from(last.min(window.end_ns.saturating_sub(1)).max(first)) - i128::from(first) + 1;
     let count = length.min(count.into());
     let edge = |bucket: i128| (i128::from(first) + length * bucket / count) as i64;
     Ok((0..count).map(|bucket| (edge(bucket), edge(bucket + 1) - 1)).collect())

@@ -60,6 +60,12 @@ impl Matrix {
         (0..self.size).map(|row| dot(&self[row], vector)).collect()
     }
 
+    /// `self * other'`
+    pub fn times_transposed(&self, other: &Matrix) -> Matrix {
+        let cells = (0..self.size).flat_map(|row| other.times(&self[row])).collect();
+        Matrix { size: self.size, cells }
+    }
+
     /// `vector' * self * vector`
     pub fn quadratic(&self, vector: &[f64]) -> f64 {
         let used = vector.iter().enumerate().filter(|(_, value)| **value != 0.0);

@@ -68,6 +68,7 @@ pub struct Fit {
     pub response: Response,
     pub shutter_hz: Option<f64>,
     pub residual_w: f64,
+    pub explained_w: f64,
 }
 
 impl Evidence<'_> {
@@ -260,7 +261,7 @@ pub fn fit(evidence: &Evidence, control: &Control) -> Result<Fit> {
         fitter.solve(2);
     }
     // Only the samples have timestamps good enough to find the shutter by.
-    for round in 0..3 {
+    for round in 0..MOST_ROUNDS {
         control.check()?;
         if meter.sensor != word::POWER_SAMPLE_W || !fitter.refit_shutters() {
             break;
@@ -283,5 +284,6 @@ pub fn fit(evidence: &Evidence, control: &Control) -> Result<Fit> {
         response: fitter.response,
         shutter_hz: views.iter().find_map(|view| Some(view.shutter.as_ref()?.hertz)),
         residual_w: solution.residual_w,
+        explained_w: solution.explained_w,
     })
 }

@@ -40,13 +40,22 @@ pub struct Solution {
     freedom: f64,
     /// The root mean square of the readings' residuals.
     pub residual_w: f64,
+    /// The deviation of the fitted readings about their median.
+    pub explained_w: f64,
 }
 
 impl Solution {
     /// Where to start from: the prior alone.
     pub fn unfitted(prior: &Prior) -> Solution {
         let (powers, information) = (prior.mean.clone(), Matrix::zeros(prior.mean.len()));
-        Solution { powers, information, weights: Vec::new(), freedom: 0.0, residual_w: 0.0 }
+        Solution {
+            powers,
+            information,
+            weights: Vec::new(),
+            freedom: 0.0,
+            residual_w: 0.0,
+            explained_w: 0.0,
+        }
     }
 }
 
@@ -126,7 +135,7 @@ pub fn solve(rows: &[Row], prior: &Prior, last: &Solution) -> Solution {
     let (drift, inflation) = correlation(&errors);
     let repeats = (rows.len() as f64).min(SYSTEMATIC_READINGS);
     let size = prior.mean.len();
-    let (mut information, mut pull) = (Matrix::zeros(size), prior.precision.times(&prior.mean));
+    let (mut information, mut pull) = (Matrix::zeros(size), vec![0.0; size]);
     for block in blocks(&errors) {
         let (mut along, mut along_watts, mut stiffness) = (vec![0.0; size], 0.0, 1.0 / drift);
         for Error { row, dynamic, variance, .. } in block {
@@ -141,6 +150,11 @@ pub fn solve(rows: &[Row], prior: &Prior, last: &Solution) -> Solution {
         information.add_outer(-1.0 / stiffness, &along);
         add_scaled(&mut pull, -along_watts / stiffness, &along);
     }
+    // What the rows say more faintly than the bounds do is more likely an artefact than a fact.
+    // This fades it out, and leaves what they say clearly almost as it is.
+    let fade = information.times_transposed(&information.plus(&prior.flat_precision).inverse());
+    let (information, mut pull) = (fade.times_transposed(&information), fade.times(&pull));
+    add_scaled(&mut pull, 1.0, &prior.precision.times(&prior.mean));
     let covariance = information.plus(&prior.precision).inverse();
     let freedom = covariance.trace_with(&information);
     let powers = bounded::mean(covariance.times(&pull), covariance, &prior.ceilings);
@@ -148,6 +162,8 @@ pub fn solve(rows: &[Row], prior: &Prior, last: &Solution) -> Solution {
     let squares: f64 =
         readings().map(|e| (e.row.watts - dot(&e.row.duties, &powers)).powi(2)).sum();
     let residual_w = (squares / readings().count().max(1) as f64).sqrt();
+    let level = |q| quantile(readings().map(|error| error.dynamic), q).unwrap_or(0.0);
+    let explained_w = (level(0.75) - level(0.25)) / 1.35;
     let weights = errors.iter().map(|error| error.variance.recip()).collect();
-    Solution { powers, information, weights, freedom, residual_w }
+    Solution { powers, information, weights, freedom, residual_w, explained_w }
 }

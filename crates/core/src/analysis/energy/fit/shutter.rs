@@ -25,6 +25,8 @@ const POINTS: usize = 1 << 16;
 /// The converter's clock drifts with temperature, so its phase is followed over this time.
 const TRACKING_S: f64 = 0.5;
 const HARMONICS: usize = 5;
+/// The shutter is open for at least this part of a cycle. Smearing only widens it.
+const OPEN: f64 = 1.0 / 6.0;
 const TABLE: usize = 256;
 const FEWEST_READINGS: usize = 100;
 /// A part of the load's spectrum that is this much above the rest is a line.
@@ -118,6 +120,9 @@ impl Leftover<'_> {
             let (blame, load) = (spectrum(1.0), spectrum(-1.0));
             let levels: Vec<f64> = load.chunks(width).map(|part| part.iter().sum()).collect();
             let broad = quantile(levels.iter().copied(), 0.5)?;
+            let around =
+                |at: usize| levels[at.saturating_sub(1)..].iter().take(3).sum::<f64>() / 3.0;
+            let levels = (0..levels.len()).map(|at| levels[at].max(around(at)));
             for ((score, power), level) in
                 score.chunks_mut(width).zip(blame.chunks(width)).zip(levels)
             {
@@ -262,10 +267,15 @@ impl Leftover<'_> {
         }
         (0..2 * HARMONICS).for_each(|index| normal[index][index] += 1.0);
         let found = normal.inverse().times(&pull);
+        let opening = |m: usize| {
+            let angle = PI * OPEN * (m + 1) as f64;
+            angle.sin() / angle
+        };
         std::array::from_fn(|m| {
             let coefficient = Complex64::new(found[2 * m], found[2 * m + 1]);
-            // Even a shutter that opens for an instant has coefficients of only 2.
-            coefficient * (2.0 / coefficient.norm()).min(1.0)
+            // Harmonics that are too strong would pass for kernels that are too alike.
+            let most = (found[0].hypot(found[1]) / opening(0)).min(2.0) * opening(m);
+            coefficient * (most / coefficient.norm()).min(1.0)
         })
     }
 

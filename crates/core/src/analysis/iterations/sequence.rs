@@ -1,0 +1,181 @@
+//! Finds the loop in a sequence of kernel launches.
+//!
+//! In a loop, some kernel comes back after the same number of launches every time. That holds
+//! when streams reorder their kernels, and when changing shapes make a library pick other ones.
+
+use std::hash::BuildHasher;
+
+use foldhash::HashMap;
+use foldhash::quality::FixedState;
+use gpuscope_format::StrId;
+
+/// The least part of the work that must be in regular iterations.
+const LEAST_SCORE: f64 = 0.55;
+/// Iterations may differ by this part of their launches.
+const TOLERANCE: f64 = 0.02;
+/// A shorter loop is passed over if this much more of the time goes to kernels outside it.
+const OUTSIDE: f64 = 0.03;
+const MOST_ANCHORS: usize = 96;
+/// Where no kernel runs just once an iteration: how many are tried, and up to how many runs.
+const REPEATED_ANCHORS: usize = 6;
+const MOST_REPEATS: usize = 64;
+/// A pause shorter than this does not mark the start of an iteration.
+const PAUSE_NS: i64 = 20_000;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Launch {
+    pub name: StrId,
+    pub start_ns: i64,
+    pub end_ns: i64,
+}
+
+/// An iteration has `launches` kernels, and starts `lead` of them before each `every`th `anchor`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Loop {
+    pub anchor: StrId,
+    pub every: usize,
+    pub lead: usize,
+    pub launches: usize,
+}
+
+struct Candidate {
+    found: Loop,
+    /// The anchor's position in each regular iteration.
+    regular: Vec<usize>,
+    score: f64,
+    /// The part of the time that goes to kernels which come only every few iterations.
+    outside: f64,
+}
+
+struct Sequence<'a> {
+    launches: &'a [Launch],
+    /// The time that the launches before each position took.
+    elapsed_ns: Vec<f64>,
+    /// The sum of a hash of the names before each position.
+    digests: Vec<u64>,
+    /// Each name's positions, the rarest name first.
+    names: Vec<(StrId, Vec<usize>)>,
+}
+
+impl Sequence<'_> {
+    fn candidate(&self, (anchor, all): &(StrId, Vec<usize>), every: usize) -> Option<Candidate> {
+        let marks: Vec<usize> = all.iter().copied().step_by(every).collect();
+        let mut lengths: Vec<usize> = marks.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        let count = Some(lengths.len()).filter(|&count| count >= 2)?;
+        let launches = *lengths.select_nth_unstable(count / 2).1;
+        let slack = (TOLERANCE * launches as f64) as usize;
+        // Enough runs of any kernel are evenly spread, so those must match name for name.
+        let content = |pair: &[usize]| self.digests[pair[1]].wrapping_sub(self.digests[pair[0]]);
+        let usual = content(&marks[count / 2..]);
+        let steady = marks.windows(2).filter(|pair| match every {
+            1 => launches.abs_diff(pair[1] - pair[0]) <= slack,
+            _ => content(pair) == usual,
+        });
+        let regular: Vec<usize> = steady.map(|pair| pair[0]).collect();
+
+        // What comes before the first anchor and after the last makes one more iteration.
+        let total = self.launches.len();
+        let by_launches = (regular.len() * launches) as f64 / (total - launches) as f64;
+        let time = |&at: &usize| self.elapsed_ns[(at + launches).min(total)] - self.elapsed_ns[at];
+        let regular_ns: f64 = regular.iter().map(time).sum();
+        let by_time = regular_ns / (self.elapsed_ns[total] - regular_ns / regular.len() as f64);
+        let score = (regular.len() as f64 / count as f64).min(by_launches).min(by_time);
+        let found = Loop { anchor: *anchor, every, lead: 0, launches };
+        (regular.len() >= 2 && score >= LEAST_SCORE).then(|| Candidate {
+            found,
+            outside: self.outside(&marks),
+            regular,
+            score,
+        })
+    }
+
+    fn outside(&self, marks: &[usize]) -> f64 {
+        let (first, last) = (marks[0], marks[marks.len() - 1]);
+        let mut rare_ns = 0.0;
+        for (_, positions) in &self.names {
+            let inside = &positions[positions.partition_point(|&at| at < first)..];
+            let inside = &inside[..inside.partition_point(|&at| at < last)];
+            let (mut present, mut rest) = (Vec::new(), inside);
+            while let Some(&at) = rest.first() {
+                let next = marks.partition_point(|&mark| mark <= at);
+                present.push(next);
+                rest = &rest[rest.partition_point(|&at| at < marks[next])..];
+            }
+            // A kernel that comes at random, as with changing shapes, is no sign of a longer loop.
+            let even = present.windows(3).filter(|p| p[1] - p[0] == p[2] - p[1]).count();
+            if 4 * present.len() < 3 * (marks.len() - 1) && 4 * even >= 3 * present.len().max(3) - 6
+            {
+                let time = |&at: &usize| self.elapsed_ns[at + 1] - self.elapsed_ns[at];
+                rare_ns += inside.iter().map(time).sum::<f64>();
+            }
+        }
+        rare_ns / (self.elapsed_ns[last] - self.elapsed_ns[first])
+    }
+
+    /// How far before the anchor an iteration starts: at the pause where the host waits for a
+    /// result, or failing that, where the last iteration ends.
+    fn lead(&self, Candidate { found, regular, .. }: &Candidate, whole: bool) -> usize {
+        let (launches, length) = (self.launches, found.launches);
+        let some = || regular.iter().step_by(regular.len().div_ceil(15));
+        let pause = |offset: usize| {
+            let pause = |&at: &usize| {
+                Some(launches.get(at + offset)?.start_ns - launches[at + offset - 1].end_ns)
+            };
+            let mut pauses: Vec<i64> = some().filter_map(pause).collect();
+            pauses.sort_unstable();
+            (pauses.get(pauses.len() / 2).copied().unwrap_or(0), offset)
+        };
+        let mut pauses: Vec<_> = (1..=length).map(pause).collect();
+        pauses.sort_unstable_by(|a, b| b.cmp(a));
+        let clear = pauses[0].0 > PAUSE_NS.max(2 * pauses.get(1).map_or(0, |next| next.0));
+        if clear || !whole {
+            return length - pauses[0].1;
+        }
+        let last = regular[regular.len() - 1];
+        let repeats = |&at: &usize| launches[at].name == launches[at - length].name;
+        let further = (last + length..launches.len()).take_while(repeats).count();
+        (length - further % length) % length
+    }
+}
+
+/// The shortest loop that holds nearly all the work. `whole` says that these are all the launches.
+pub(super) fn find(launches: &[Launch], whole: bool) -> Option<Loop> {
+    let mut positions = HashMap::<StrId, Vec<usize>>::default();
+    let (mut elapsed_ns, mut digests) = (vec![0.0], vec![0u64]);
+    for (at, launch) in launches.iter().enumerate() {
+        positions.entry(launch.name).or_default().push(at);
+        digests.push(digests[at].wrapping_add(FixedState::default().hash_one(launch.name)));
+        elapsed_ns.push(elapsed_ns[at] + (launch.end_ns - launch.start_ns).max(1) as f64);
+    }
+    let mut names: Vec<_> = positions.into_iter().collect();
+    names.sort_by_key(|(_, positions)| (positions.len(), positions[0]));
+    let sequence = Sequence { launches, elapsed_ns, digests, names };
+
+    // Names that run equally often tell the same, and those of a start-up phase tell nothing.
+    let lasting = |at: &[usize]| at.len() > 2 && 3 * (at[at.len() - 1] - at[0]) >= launches.len();
+    let mut anchors: Vec<_> = sequence.names.iter().filter(|name| lasting(&name.1)).collect();
+    anchors.dedup_by_key(|name| name.1.len());
+    let alike = |name: &(StrId, Vec<usize>)| {
+        sequence.names.iter().filter(|other| other.1.len() == name.1.len()).count()
+    };
+    anchors.sort_by_cached_key(|name| usize::MAX - alike(name));
+    anchors.truncate(MOST_ANCHORS);
+    anchors.sort_by_key(|name| name.1.len());
+    let mut candidates: Vec<_> = anchors.iter().filter_map(|a| sequence.candidate(a, 1)).collect();
+    let settled = |candidate: &Candidate| candidate.score >= 0.9 && candidate.outside <= OUTSIDE;
+    if !candidates.iter().any(settled) {
+        let repeated = |anchor| {
+            (2..=MOST_REPEATS).filter_map(|every| sequence.candidate(anchor, every)).find(settled)
+        };
+        candidates.extend(anchors.iter().copied().take(REPEATED_ANCHORS).find_map(repeated));
+    }
+    let best = candidates.iter().map(|candidate| candidate.score).reduce(f64::max)?;
+    candidates.retain(|candidate| candidate.score >= 0.75 * best);
+    let least = candidates.iter().map(|candidate| candidate.outside).reduce(f64::min)?;
+    let chosen = (candidates.iter())
+        .filter(|candidate| candidate.outside <= least + OUTSIDE)
+        .min_by_key(|candidate| candidate.found.launches)?;
+    // Which run of a repeated anchor comes first is known only from the start of the job.
+    let lead = if whole || chosen.found.every == 1 { sequence.lead(chosen, whole) } else { 0 };
+    Some(Loop { lead, ..chosen.found })
+}
