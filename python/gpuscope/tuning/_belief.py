@@ -1,0 +1,59 @@
+"""A Gaussian process over the clock, for a curve that is smooth but for bumps and noise."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: float
+    deviation: float
+
+    def chance_below(self, value: float) -> float:
+        return 0.5 * math.erfc((self.mean - value) / self.deviation / math.sqrt(2))
+
+    def shortfall(self, value: float) -> float:
+        """The expected amount by which it lies below `value`."""
+        z = (value - self.mean) / self.deviation
+        density = math.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+        return self.deviation * (z * self.chance_below(value) + density)
+
+
+def _dot(a: Sequence[float], b: Sequence[float]) -> float:
+    return sum(x * y for x, y in zip(a, b, strict=False))
+
+
+class Belief:
+    """A function given noisy values of it, its prior mean and its prior covariance."""
+
+    def __init__(
+        self,
+        mean: Callable[[float], float],
+        covariance: Callable[[float, float], float],
+        noise: float,
+        points: Sequence[tuple[float, float]],
+    ) -> None:
+        self._mean, self._covariance = mean, covariance
+        self._places: list[float] = []
+        self._factor: list[list[float]] = []  # Cholesky's, a row at a time
+        self._whitened: list[float] = []
+        for place, value in points:
+            row = self._solve(place)
+            pivot = math.sqrt(covariance(place, place) + noise**2 - _dot(row, row))
+            self._whitened.append((value - mean(place) - _dot(row, self._whitened)) / pivot)
+            self._factor.append([*row, pivot])
+            self._places.append(place)
+
+    def _solve(self, place: float) -> list[float]:
+        solved: list[float] = []
+        for known, row in zip(self._places, self._factor, strict=True):
+            solved.append((self._covariance(place, known) - _dot(row, solved)) / row[-1])
+        return solved
+
+    def at(self, place: float) -> Normal:
+        row = self._solve(place)
+        variance = self._covariance(place, place) - _dot(row, row)
+        return Normal(
+            self._mean(place) + _dot(row, self._whitened), math.sqrt(max(variance, 1e-12))
+        )
