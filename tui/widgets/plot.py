@@ -128,19 +128,21 @@ class Axis(Plot):
         decade = 10 ** math.floor(math.log10(least_ns))
         step_ns = next(decade * n for n in (1, 2, 5, 10) if decade * n >= least_ns)
         cells: list[Cell] = [(" ", ink.dim)] * columns
+        marks = {view.column(at, columns): (glyph, color) for at, glyph, color in self.marks}
         first_ns = view.span.start_ns + (view.clock.origin_ns - view.span.start_ns) % step_ns
         for time_ns in range(first_ns, view.span.end_ns, step_ns):
             column, label = (
                 view.column(time_ns, columns),
                 "▏" + view.clock.instant(time_ns, step_ns),
             )
-            label = label if column + len(label) <= columns else "▏"
+            end = column + len(label)
+            label = "▏" if end > columns or any(column < at < end for at in marks) else label
             cells[column : column + len(label)] = [(glyph, ink.dim) for glyph in label]
         for column in self.marked_columns:
             cells[column] = cells[column][0], pen(ink.caution, None, "reverse")
-        for time_ns, glyph, color in self.marks:
-            if view.span.start_ns <= time_ns < view.span.end_ns:
-                cells[view.column(time_ns, columns)] = glyph, pen(getattr(ink, color), None, "bold")
+        for column, (glyph, color) in marks.items():
+            if 0 <= column < columns:
+                cells[column] = glyph, pen(getattr(ink, color), None, "bold")
         zoom = view.bounds.length_ns / view.span.length_ns
         label = "" if zoom == 1 else f"×{zoom:,.0f}" if zoom < 1e7 else f"×{zoom:.0e}"
         return [[Segment(f"{label:>{GUTTER - 1}} ", ink.dim), *joined(cells)]]

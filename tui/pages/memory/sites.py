@@ -16,7 +16,7 @@ from gpuscope.tui.source import Excerpt
 from gpuscope.tui.widgets.drawing import Drawing, Line, bar, cut, padded
 from gpuscope.tui.widgets.listing import Listing
 
-_DEEPEST_INDENT = 10
+_DEEPEST_INDENT = 8
 
 
 class Sites(Listing):
@@ -62,16 +62,17 @@ class Sites(Listing):
 
     def draw(self, width: int, height: int) -> list[Line]:
         ink, lines = self.ink, []
-        bar_width = 10 if width >= 70 else 4
+        bar_width = 10 if width >= 60 else 4
         for index in self.in_view(height):
             node = self._rows[index]
             share = node.size_bytes / (self._root.size_bytes or 1)
+            indent = "  " * min(len(node.path) - 1, _DEEPEST_INDENT)
             handle = " " if not node.children else "▾" if node.path in self._opened else "▸"
             line = [
                 Segment(f"{text.size(node.size_bytes):>9} "),
                 Segment(bar(share, bar_width), pen(ink.memory)),
                 Segment(f"{f'{node.blocks:,}×':>7}" if width >= 60 else "", ink.dim),
-                Segment(" " * min(len(node.path), _DEEPEST_INDENT) + handle + " ", ink.dim),
+                Segment(f" {indent}{handle} ", ink.dim),
             ]
             room = width - sum(segment.cell_length for segment in line)
             line.append(Segment(cut(short_site(node.path[-1]), room - 1)))
