@@ -8,17 +8,19 @@ from gpuscope import Trace
 
 MEMORY = {"allocated_bytes": "allocated", "reserved_bytes": "reserved", "driver_bytes": "driver"}
 POWER = {"mean_power_w": "mean", "max_power_w": "highest"}
-BUSY = {"mean_share": "kernels running"}
+BUSY = {"mean_share": "busy"}
 
 
 def busy(trace: Trace, buckets: int, start_ns: int, end_ns: int) -> pl.DataFrame:
-    """The share of each bucket that kernels took. Streams add up, to 100% at most."""
+    """The share of each bucket that kernels and copies took. Streams add up, to 100% at most."""
     length_ns = end_ns - start_ns
     buckets = min(buckets, length_ns)
     share = pl.col("busy_ns") / (pl.col("end_ns") - pl.col("start_ns"))
     middle = pl.col("start_ns") - start_ns + (pl.col("end_ns") - pl.col("start_ns")) // 2
+    tables = "kernels", "copies"
+    lanes = (trace.timeline(buckets, start_ns=start_ns, end_ns=end_ns, table=t) for t in tables)
     shares = (
-        trace.timeline(buckets, start_ns=start_ns, end_ns=end_ns, table="kernels")
+        pl.concat(lanes)
         .group_by("rank", "device", bucket=(middle / length_ns * buckets).cast(pl.Int64))
         .agg(mean_share=share.sum().clip(upper_bound=1))
     )
