@@ -56,6 +56,7 @@ class TimePage(Page):
         """Make `scope` all that there is to pan over."""
         self.view.clock, self._read_for = scope.clock, None
         self.view.set_bounds(scope.bounds)
+        self.axis.redraw()
 
     def fill_chart(
         self, chart: Chart, read: Callable[[Scope, Span, int], Curves], scope: Scope

@@ -70,8 +70,10 @@ async def test_a_kernel_leads_to_its_runs_in_turn(explore, trace):
 
 async def test_every_screen_follows_a_selected_span(explore, trace):
     async with explore(trace) as user:
-        await user.press("2", "j", "j", "j", "g", "x")
+        await user.press("5", "2", "j", "j", "j", "g", "x")
         assert "0.000–0.100 s" in user.lines[-1]
+        await user.press("5")
+        assert "▏0.08 s" in user.screen
         await user.press("3")
         assert "50.0 ms" in user.lines[3]
         assert "rare" not in user.screen

@@ -14,7 +14,7 @@ from gpuscope.tui import export, source
 
 HOSTILE = "a[/b] [red]x\x1b[31m\u202e漢字\n=1"
 SHOWN = r"a[/b] [red]x\x1b[31m\u202e漢字\n=1"
-TOUR = ["1", "2", "enter", "3", "t", "t", "t", "t", "4", "t", "t", "t", "t", "5", "t", "6"]
+TOUR = ["1", "2", "enter", "3", "t", "t", "t", "t", "4", "t", "t", "t", "t", "5", "t", "t", "6"]
 
 
 @pytest.fixture(scope="module")

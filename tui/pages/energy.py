@@ -12,7 +12,7 @@ from gpuscope.reports import energy, text
 from gpuscope.reports.section import Section
 from gpuscope.tui import answers, curves
 from gpuscope.tui.jobs import Jobs
-from gpuscope.tui.scope import Scope, gpus_in
+from gpuscope.tui.scope import Scope, Span, gpus_in
 from gpuscope.tui.time_page import TimePage
 from gpuscope.tui.widgets.drawing import Paragraphs
 from gpuscope.tui.widgets.listing import Listing
@@ -34,6 +34,14 @@ def _ranges(scope: Scope) -> Section:
     return replace(scope.ask(energy.ranges, 0), columns=columns)
 
 
+def _iterations(scope: Scope) -> Section:
+    # A short span would look aperiodic, so iterations are found in the whole run.
+    usual, every = scope.narrowed(None, scope.gpu).ask(energy.iterations, 0)
+    start_ns, end_ns = scope.bounds
+    frame = every.frame.filter(pl.col("end_ns") > start_ns, pl.col("start_ns") < end_ns)
+    return replace(every, frame=frame, notes=usual.notes)
+
+
 def _gpus(scope: Scope) -> Section:
     columns = {"rank": "rank", "device": "GPU", "total_j": "total", "kernel_j": "≈kernels"}
     columns |= {"idle_j": "≈idle", "mean_power_w": "mean", "max_power_w": "max"}
@@ -44,6 +52,7 @@ def _gpus(scope: Scope) -> Section:
 _SECTIONS: dict[str, Callable[[Scope], Section]] = {
     "Kernels": _kernels,
     "Ranges": _ranges,
+    "Iterations": _iterations,
     "GPUs": _gpus,
     "Sensors": lambda scope: scope.ask(energy.sensors, 0),
 }
@@ -103,5 +112,8 @@ class EnergyPage(TimePage):
             self.fill(self._tables[name], lambda: _SECTIONS[name](scope), self._tables[name].show)
 
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
-        if (row := self._tables[self._views.current].row) and "name" in row:
+        row = self._tables[self._views.current].row or {}
+        if "name" in row:
             self.post_message(self.Jump("Timeline", row["name"]))
+        elif "iteration" in row:
+            self.post_message(self.Narrow(Span(row["start_ns"], row["end_ns"]), self.scope.gpu))
