@@ -131,7 +131,7 @@ def test_sensors_are_those_of_the_used_gpu_and_enclose_its_kernels(tmp_path):
     steady = sensors.filter(pl.col("sensor") != "energy_j").select("sensor", "value").unique()
     assert sorted(steady.rows()) == [
         ("memory_clock_mhz", 2619),
-        ("memory_used_bytes", 1024),
+        ("memory_used_bytes", 1000),
         ("memory_utilization_pct", 30),
         ("power_average_w", 200),
         ("power_instant_w", 200),
@@ -155,6 +155,7 @@ def test_a_sensor_that_the_card_lacks_is_absent(tmp_path):
     record("gpu.start(); gpu.launch()", tmp_path / "trace.bin", STANDIN_COARSE_SENSORS=1)
     sensors = set(gpuscope.load(tmp_path / "trace.bin").sensors.collect()["sensor"])
     assert {name for name in sensors if name.endswith(("_w", "_j"))} == {"power_average_w"}
+    assert "memory_used_bytes" in sensors
 
 
 def test_cupti_12_0_gives_the_same_calls_and_no_library(tmp_path):

@@ -132,9 +132,27 @@ def test_cupti_records_and_constants(release):
     check(release, "cupti.h", facts)
 
 
+def names_from_headers(release, folder):
+    """A library whose `cuptiGetCallbackName` gives the names in a release's headers."""
+    entries = [
+        f'[{domain}][{number}] = "{call}",'
+        for domain, name in enumerate(["driver", "runtime"], 1)
+        for call, number in re.findall(
+            r"_CBID_(_*cu\w+)\s*= (\d+)", header(release, f"cupti_{name}_cbid.h").read_text()
+        )
+    ]
+    source = folder / "names.c"
+    source.write_text(
+        f"static const char *names[3][2048] = {{{''.join(entries)}}};"
+        "int cuptiGetCallbackName(int domain, int id, const char **name)"
+        "{ return !(*name = names[domain][id]); }"
+    )
+    return standins.compile_c(source, folder / "names.so", "-shared", "-fPIC")
+
+
 @pytest.mark.parametrize("release", HEADERS)
 def test_every_launch_in_the_real_library_is_recorded(release, tmp_path):
-    """The real libcupti names its calls even with no GPU, so the stand-in can borrow the names."""
+    """The stand-in borrows the real library's names. From 13.2 that needs a real driver."""
     [real] = header(release, "cupti.h").parent.parent.glob("lib/libcupti.so.1?")
     expected = {}
     for domain, name in enumerate(["driver", "runtime"], 1):
@@ -144,6 +162,8 @@ def test_every_launch_in_the_real_library_is_recorded(release, tmp_path):
         ):
             if not re.search("Graph(?!Launch)|^cu64", call):
                 expected[domain, int(number)] = call.strip("_").split("_")[0]
+    if release >= "13.2":
+        real = names_from_headers(release, tmp_path)
     calls = "".join(f"gpu.call({domain}, {number})\n" for domain, number in expected)
     standins.record(f"gpu.start()\n{calls}", tmp_path / "trace.bin", STANDIN_NAMES_FROM=real)
     recorded = gpuscope.load(tmp_path / "trace.bin").api_calls.sort("correlation")
@@ -169,6 +189,8 @@ def test_nvml_layouts_and_constants():
         "offsetof(nvmlFieldValue_t, valueType) == 24",
         "offsetof(nvmlFieldValue_t, nvmlReturn) == 28",
         "sizeof(nvmlMemory_t) == 24 && offsetof(nvmlMemory_t, used) == 16",
+        "nvmlMemory_v2 == (40 | 2 << 24) && offsetof(nvmlMemory_v2_t, used) == 32",
+        "offsetof(nvmlMemory_v2_t, total) == 8 && offsetof(nvmlMemory_v2_t, reserved) == 16",
         "sizeof(nvmlUtilization_t) == 8 && offsetof(nvmlUtilization_t, memory) == 4",
     ]
     check(newest_with("nvml.h"), "nvml.h", facts)

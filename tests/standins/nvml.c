@@ -24,6 +24,11 @@ int nvmlDeviceGetMemoryInfo(size_t gpu, uint64_t *bytes) { return bytes[0] = 409
 int nvmlDeviceGetCurrentClocksThrottleReasons(size_t gpu, uint64_t *mask) { return *mask = 4, 0; }
 int nvmlDeviceGetComputeRunningProcesses_v3(size_t gpu, unsigned *count, void *list) { return *count = 1, 7; }
 
+int nvmlDeviceGetMemoryInfo_v2(size_t gpu, uint64_t *memory) {
+  if ((uint32_t)memory[0] != (40 | 2 << 24)) return 25;
+  return memcpy(memory + 1, (uint64_t[]){4096, 24, 3072, 1000}, 32), fine_sensors();
+}
+
 int nvmlDeviceGetUUID(size_t gpu, char *text, unsigned size) {
   snprintf(text, size, "GPU-aNaNaNaN-aNaN-aNaN-aNaN-aNaNaNaNaNaN");
   for (; *text; text++) if (*text == 'N') *text = '0' + gpu - 1;

@@ -37,7 +37,8 @@ def launch(command: Sequence[str], output: str, options: Options) -> int:
     with Supervisor() as supervisor:
         if trouble:
             _library.warn(f"{trouble}. The job runs unrecorded.")
-            return supervisor.run(command, {**os.environ, _marks.VARIABLE: os.devnull})
+            marks = {_marks.VARIABLE: os.devnull} if options.sensors_only else {}
+            return supervisor.run(command, {**os.environ, **marks})
         earlier = set(target.files())
         started_ns = time.time_ns()
         settings = _settings(target, options, started_ns)

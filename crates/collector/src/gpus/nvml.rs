@@ -9,6 +9,8 @@ use crate::dynamic::{Library, buffer_text, fetch, functions};
 const INSUFFICIENT_SIZE: c_int = 7;
 const TOTAL_POWER_SAMPLES: u32 = 0;
 const FIELD_POWER_INSTANT: u32 = 186;
+/// The size of `Memory`, and its version in the top byte.
+const MEMORY_V2: u32 = 40 | (2 << 24);
 const TEMPERATURE_GPU: u32 = 0;
 pub const CLOCK_SM: u32 = 1;
 pub const CLOCK_MEMORY: u32 = 2;
@@ -34,6 +36,16 @@ pub struct Field {
     value: [u8; 8],
 }
 
+#[repr(C)]
+#[derive(Default)]
+pub struct Memory {
+    version: u32,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
 functions! {
     Functions {
         nvmlInit_v2();
@@ -51,6 +63,7 @@ functions! {
         nvmlDeviceGetTemperature(gpu: usize, sensor: u32, celsius: *mut u32);
         nvmlDeviceGetUtilizationRates(gpu: usize, percents: *mut [u32; 2]);
         nvmlDeviceGetMemoryInfo(gpu: usize, bytes: *mut [u64; 3]);
+        nvmlDeviceGetMemoryInfo_v2(gpu: usize, memory: *mut Memory);
         nvmlDeviceGetCurrentClocksEventReasons(gpu: usize, mask: *mut u64);
         nvmlDeviceGetCurrentClocksThrottleReasons(gpu: usize, mask: *mut u64);
         nvmlDeviceGetComputeRunningProcesses_v3(gpu: usize, count: *mut u32, processes: *mut c_void);
@@ -158,9 +171,15 @@ impl Gpu {
         read!(self.nvmlDeviceGetUtilizationRates())
     }
 
-    /// Total, free and used.
+    /// Total, free and used. Like CUDA, it leaves out what the driver keeps for itself, which
+    /// only the second version of the call tells apart.
     pub fn memory_bytes(&self) -> Option<[u64; 3]> {
-        read!(self.nvmlDeviceGetMemoryInfo())
+        let mut memory = Memory { version: MEMORY_V2, ..Default::default() };
+        // SAFETY: `memory` is writable, and states its version.
+        match unsafe { self.api.nvmlDeviceGetMemoryInfo_v2(self.handle, &mut memory) } {
+            0 => Some([memory.total.saturating_sub(memory.reserved), memory.free, memory.used]),
+            _ => read!(self.nvmlDeviceGetMemoryInfo()),
+        }
     }
 
     pub fn throttle_reasons(&self) -> Option<f64> {
