@@ -6,6 +6,7 @@
 Launches are paced in the first loop, and no longer in the phases after it.
 """
 
+import itertools
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -17,20 +18,17 @@ Operations = dict[str, Callable[[], object]]
 
 
 def operations() -> Operations:
-    """Each reads far more than the L2 cache holds, or next to nothing, so order cannot matter."""
+    """Inputs come from memory and not the L2 cache, so that a call alone is like one in a mix."""
     with torch.device("cuda"):
         large, unit = torch.randn(64 << 20), torch.rand(24 << 20)
-        narrow, rows, square = (
-            torch.randn(1024, 64),
-            torch.randn(40, 500_000),
-            torch.randn(5000, 5000),
-        )
+        narrow = itertools.cycle(torch.randn(2048, 512, 64).unbind())
+        rows, square = torch.randn(40, 500_000), torch.randn(5000, 5000)
         left, right = torch.randn(512, 2048).double(), torch.randn(2048, 512).double()
         target = torch.empty(64 << 20)
     return {
         "sum": large.sum,
         "erfinv": unit.erfinv,
-        "scan": lambda: narrow.cumsum(0),
+        "scan": lambda: next(narrow).cumsum(0),
         "transpose": lambda: square.t().contiguous(),
         "gemm_fp64": lambda: left @ right,
         "fill": lambda: target.fill_(1.5),

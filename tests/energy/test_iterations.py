@@ -68,9 +68,10 @@ def test_an_iteration_has_its_time_energy_and_peak_memory():
         kernels=work.frame(), sensors=sensors, memory_events=pl.DataFrame(events)
     )
     found = trace.iterations()
-    assert found["energy_j"][:-1].to_numpy() == pytest.approx(
-        np.diff(work.joules_until(truth)), rel=0.04
-    )
+    assert starts(trace) == pytest.approx(truth)
+    true_j = np.diff(work.joules_until(truth))
+    assert found["energy_j"][:-1].sum() == pytest.approx(true_j.sum(), rel=0.01)
+    assert found["energy_j"][:-1].to_numpy() == pytest.approx(true_j, rel=0.04)
     assert found["gpu_ns"].sum() / 1e9 == pytest.approx((work.end - work.start)[30:].sum())
     assert found["peak_allocated_bytes"].to_list() == sizes[::2].tolist()
 

@@ -12,7 +12,7 @@ from gpuscope.tuning._search import search
 from gpuscope.tuning._watch import Observation, Timer, observe
 
 # The search starts again when power or speed has moved this far in two windows running.
-_DRIFT = 0.18
+_DRIFT, _PACE_DRIFT = 0.18, 0.07
 # The part of a window that is left to pass after a change of clock.
 _SETTLE = 0.15
 # Clocks below this part of the highest save nothing on any card that was measured.
@@ -237,8 +237,9 @@ class Controller:
         while strays < 2:
             seen = self._observe()
             paces = [seen.paces.get(kind, pace) / pace for kind, pace in settled.paces.items()]
-            changes = [seen.watts / settled.watts, *paces[:1]]
-            strays = (strays + 1) * any(abs(change - 1) > _DRIFT for change in changes)
+            moved = abs(seen.watts / settled.watts - 1) > _DRIFT
+            moved |= any(abs(pace - 1) > _PACE_DRIFT for pace in paces[:1])
+            strays = strays + 1 if moved else 0
         self._say("the job has changed: searching again")
 
     def _tune(self, baseline: Observation) -> None:

@@ -3,10 +3,7 @@
 //! In a loop, some kernel comes back after the same number of launches every time. That holds
 //! when streams reorder their kernels, and when changing shapes make a library pick other ones.
 
-use std::hash::BuildHasher;
-
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
 use gpuscope_format::StrId;
 
 /// The least part of the work that must be in regular iterations.
@@ -51,8 +48,6 @@ struct Sequence<'a> {
     launches: &'a [Launch],
     /// The time that the launches before each position took.
     elapsed_ns: Vec<f64>,
-    /// The sum of a hash of the names before each position.
-    digests: Vec<u64>,
     /// Each name's positions, the rarest name first.
     names: Vec<(StrId, Vec<usize>)>,
 }
@@ -65,11 +60,10 @@ impl Sequence<'_> {
         let launches = *lengths.select_nth_unstable(count / 2).1;
         let slack = (TOLERANCE * launches as f64) as usize;
         // Enough runs of any kernel are evenly spread, so those must match name for name.
-        let content = |pair: &[usize]| self.digests[pair[1]].wrapping_sub(self.digests[pair[0]]);
-        let usual = content(&marks[count / 2..]);
+        let names = |pair: &[usize]| self.launches[pair[0]..pair[1]].iter().map(|one| one.name);
         let steady = marks.windows(2).filter(|pair| match every {
             1 => launches.abs_diff(pair[1] - pair[0]) <= slack,
-            _ => content(pair) == usual,
+            _ => names(pair).eq(names(&marks[count / 2..])),
         });
         let regular: Vec<usize> = steady.map(|pair| pair[0]).collect();
 
@@ -141,15 +135,14 @@ impl Sequence<'_> {
 /// The shortest loop that holds nearly all the work. `whole` says that these are all the launches.
 pub(super) fn find(launches: &[Launch], whole: bool) -> Option<Loop> {
     let mut positions = HashMap::<StrId, Vec<usize>>::default();
-    let (mut elapsed_ns, mut digests) = (vec![0.0], vec![0u64]);
+    let mut elapsed_ns = vec![0.0];
     for (at, launch) in launches.iter().enumerate() {
         positions.entry(launch.name).or_default().push(at);
-        digests.push(digests[at].wrapping_add(FixedState::default().hash_one(launch.name)));
         elapsed_ns.push(elapsed_ns[at] + (launch.end_ns - launch.start_ns).max(1) as f64);
     }
     let mut names: Vec<_> = positions.into_iter().collect();
     names.sort_by_key(|(_, positions)| (positions.len(), positions[0]));
-    let sequence = Sequence { launches, elapsed_ns, digests, names };
+    let sequence = Sequence { launches, elapsed_ns, names };
 
     // Names that run equally often tell the same, and those of a start-up phase tell nothing.
     let lasting = |at: &[usize]| at.len() > 2 && 3 * (at[at.len() - 1] - at[0]) >= launches.len();
