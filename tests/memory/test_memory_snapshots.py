@@ -107,6 +107,17 @@ def test_any_tail_of_a_real_history_gives_the_same_end(load, name):
         assert "snapshot-history-differs" not in codes(tail)
 
 
+def test_an_older_block_keeps_the_remainder_that_the_history_shows_it_had(load):
+    history = [
+        entry("alloc", 5 * MIB, 2 * MIB),
+        entry("free_completed", 0, 4 * MIB + 1),
+        entry("free_completed", 5 * MIB, 2 * MIB),
+    ]
+    trace = load({"segments": [segment(0, (20 * MIB, None))], "device_traces": [history]})
+    assert trace.memory_at()["size_bytes"].to_list() == [5 * MIB, 2 * MIB]
+    assert trace.replay()["match_share"].item() == 1
+
+
 class Hostile:
     def __init__(self, path):
         self.path = path

@@ -51,7 +51,7 @@ def advice(trace: Trace, capacity_bytes: int | None, layer: str | None) -> Secti
 
 
 def _table(key: str, title: str, frame: pl.DataFrame) -> Section:
-    settings, peak = pl.col("settings"), pl.col("peak_reserved_bytes")
+    settings, peak = pl.col("settings"), pl.col("peak_reserved_high_bytes")
     mark = pl.when(settings == pl.col("recorded_settings")).then(pl.lit("  <- recorded"))
     frame = frame.with_columns(
         # The peak of a replay that stopped early is not the job's.
@@ -61,7 +61,7 @@ def _table(key: str, title: str, frame: pl.DataFrame) -> Section:
     columns = {**whose(frame), "peak_reserved_bytes": "peak reserved"}
     if frame["estimate"].any():
         columns |= {"peak_reserved_low_bytes": "low", "peak_reserved_high_bytes": "high"}
-    columns |= {"change_bytes": "change"}
+    columns |= {"change_bytes": "change at worst" if frame["estimate"].any() else "change"}
     if frame["capacity_bytes"].is_not_null().any() or not frame["fits"].all():
         columns |= {"fits": "fits", "retries": "retries"}
     columns |= {"label": "settings"}

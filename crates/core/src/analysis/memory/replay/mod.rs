@@ -42,7 +42,8 @@ pub fn advise(trace: &Trace, capacity_bytes: Option<i64>, layer: Option<&str>) -
         trials.sort_by_key(|trial| {
             let outcome = &trial.outcome;
             let reached = std::cmp::Reverse(failed_ns(study, trial).unwrap_or(i64::MAX));
-            (reached, outcome.peak_reserved, outcome.retries)
+            // Packing a history's first blocks afresh flatters every setting but the recorded one.
+            (reached, trial.bounds.1, outcome.retries)
         });
         study.trials = trials;
     }
