@@ -45,9 +45,7 @@ fn plain(name: &str) -> &str {
 
 /// Launches, copies, waits, and the calls that allocate or free.
 pub fn is_recorded(name: &str) -> bool {
-    const STARTS: [&str; 16] = [
-        "Launch",
-        "GraphLaunch",
+    const STARTS: [&str; 14] = [
         "Memcpy",
         "Memset",
         "Malloc",
@@ -65,8 +63,8 @@ pub fn is_recorded(name: &str) -> bool {
     ];
     name.strip_prefix("cuda").or(name.strip_prefix("cu")).is_some_and(|verb| {
         STARTS.iter().any(|start| verb.starts_with(start))
-            || verb.ends_with("Synchronize")
-            || verb.ends_with("WaitEvent")
+            || verb.contains("Launch")
+            || ["Synchronize", "WaitEvent"].iter().any(|end| verb.ends_with(end))
     })
 }
 
