@@ -23,15 +23,17 @@ fn main() {
         println!("cargo::rerun-if-changed={input}");
     }
     let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
-    // The outer cargo holds the lock on the usual target folder.
+    // The outer cargo holds the lock on the usual target folder. This one lies within that,
+    // above OUT_DIR, whose name changes with settings that do not concern the collector.
+    let folder = out.ancestors().nth(3).unwrap_or(&out).join("collector");
     let status = Command::new(variable("CARGO"))
         .args(["build", "--release", "--manifest-path", "../collector/Cargo.toml"])
         .args(["--target", &target, "--target-dir"])
-        .arg(out.join("target"))
+        .arg(&folder)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cargo can be started");
     assert!(status.success(), "the collector did not build");
-    let built = out.join("target").join(target).join("release").join(LIBRARY);
+    let built = folder.join(target).join("release").join(LIBRARY);
     std::fs::copy(built, out.join(LIBRARY)).expect("the collector was built");
 }
