@@ -144,3 +144,22 @@ def test_odd_traces_give_finite_figures_that_add_up(seed):
     assert found.select(pl.col("energy_j").is_between("energy_low_j", "energy_high_j").all()).item()
     if total["kernel_j"][0] is not None:
         assert total["kernel_j"][0] + total["idle_j"][0] == pytest.approx(total["total_j"][0])
+
+
+@pytest.mark.parametrize("counter_stalls", [False, True])
+def test_the_counter_has_the_energy_of_samples_that_were_lost(counter_stalls):
+    """A stalled NVML loses samples just as the load rises, so a line across them is far off."""
+    times = np.arange(0, 12.001, 0.02)
+    watts = np.where(times < 5.5, 120.0, 700.0)
+    joules = np.concatenate([[0], np.cumsum(watts[:-1] * 0.02)])
+    sampled = (times < 3) | (times > 6)
+    counted = (np.arange(len(times)) % 5 == 0) & (
+        ~((times > 1) & (times < 7)) | (not counter_stalls)
+    )
+    rows = [("power_sample_w", *row) for row in zip(times[sampled], watts[sampled], strict=True)]
+    rows += [("energy_j", *row) for row in zip(times[counted], joules[counted], strict=True)]
+    sensors = pl.DataFrame(rows, ["sensor", "time_ns", "value"], orient="row")
+    sensors = sensors.with_columns(time_ns=(pl.col("time_ns") * 1e9).round())
+    kernels = {"start_ns": [5_500_000_000], "end_ns": [12 * 10**9], "name": ["gemm"]}
+    summary = gpuscope.from_frames(sensors=sensors, kernels=kernels).energy_summary()
+    assert summary["total_j"][0] == pytest.approx(joules[-1], rel=0.003)

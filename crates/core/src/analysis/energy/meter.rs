@@ -18,6 +18,9 @@ const MOST_WATTS: f64 = 1e5;
 /// A counter is read late by some milliseconds, so shorter steps say little about power.
 const SHORTEST_STEP_S: f64 = 0.08;
 
+/// Samples this many intervals apart have lost some between them, as when NVML's ring overflows.
+const LOST_INTERVALS: f64 = 5.0;
+
 /// Something wrong with the sensors: a diagnostic's code and message.
 pub(crate) type Fault = (&'static str, String);
 
@@ -42,6 +45,8 @@ pub(crate) struct Meter {
     counter: Series,
     /// The counter's joules for each joule under `power`.
     scale: f64,
+    /// Joules so far that the counter saw, beyond the line drawn across missing samples.
+    unsampled: Series,
     /// Long stretches with no reading.
     holes: Vec<(f64, f64)>,
 }
@@ -119,6 +124,26 @@ fn counter_power(counter: &Series) -> Series {
     Series(power)
 }
 
+/// A step of the counter in which samples are missing.
+struct Lapse {
+    step: (f64, f64),
+    /// From the first moment in it without samples to the last.
+    missing: (f64, f64),
+}
+
+fn lapses(counter: &Series, samples: &Series, interval: f64) -> Vec<Lapse> {
+    let times = || samples.0.iter().map(|point| point.0);
+    let pairs = [f64::MIN].into_iter().chain(times()).zip(times().chain([f64::MAX]));
+    let gaps: Vec<_> = pairs.filter(|(from, to)| to - from > LOST_INTERVALS * interval).collect();
+    let lapse = |pair: &[(f64, f64)]| {
+        let step = (pair[0].0, pair[1].0);
+        let later = &gaps[gaps.partition_point(|gap| gap.1 <= step.0)..];
+        let inside = &later[..later.partition_point(|gap| gap.0 < step.1)];
+        Some(Lapse { step, missing: (inside.first()?.0.max(step.0), inside.last()?.1.min(step.1)) })
+    };
+    counter.0.windows(2).filter_map(lapse).collect()
+}
+
 impl Meter {
     /// Gives `None` if no sensor is usable.
     pub fn new(sensors: &mut Sensors, faults: &mut Vec<Fault>) -> Option<Meter> {
@@ -149,20 +174,37 @@ impl Meter {
         .find(|(_, series)| series.0.len() > 1)?;
         let (interval, read) = (power.interval()?, power.span()?);
 
+        let lapses = match sensor {
+            word::POWER_SAMPLE_W => lapses(&counter, &power, interval),
+            _ => Vec::new(),
+        };
+        let rise = |(from, to)| counter.at(to) - counter.at(from);
+        let area = |(from, to)| power.integral(from, to);
         let mut scale = 1.0;
         if let Some((first, last)) = counter.span().filter(|_| sensor != word::ENERGY_J) {
             let (from, to) = (first.max(read.0), last.min(read.1));
-            let ratio = (counter.at(to) - counter.at(from)) / power.integral(from, to);
-            if to - from >= 1.0 && ratio.is_normal() {
+            // Only where there are both can the two be compared.
+            let both = |measure: &dyn Fn((f64, f64)) -> f64| {
+                let cut = lapses.iter().map(|lapse| (lapse.step.0.max(from), lapse.step.1.min(to)));
+                measure((from, to)) - cut.filter(|(from, to)| from < to).map(measure).sum::<f64>()
+            };
+            let (ratio, seconds) = (both(&rise) / both(&area), both(&|(from, to)| to - from));
+            if seconds >= 1.0 && ratio.is_normal() {
                 scale = ratio;
             }
-            if to - from >= 5.0 && (scale - 1.0).abs() > 0.1 {
+            if seconds >= 5.0 && (scale - 1.0).abs() > 0.1 {
                 let message = format!(
                     "energy_j counted {scale:.2} times what {} adds up to, and totals follow it",
                     name(sensor)
                 );
                 faults.push(("sensors-disagree", message));
             }
+        }
+        let (mut unsampled, mut so_far) = (Series::default(), 0.0);
+        for Lapse { step, missing } in lapses {
+            unsampled.0.push((missing.0, so_far));
+            so_far += (rise(step) - scale * area(step)).max(-scale * area(missing));
+            unsampled.0.push((missing.1, so_far));
         }
         let gaps = power.0.windows(2).map(|pair| (pair[0].0, pair[1].0));
         let hole =
@@ -173,17 +215,18 @@ impl Meter {
             faults.push(("sensor-gap", message));
         }
         let span = counter.span().unwrap_or(read);
-        Some(Meter { sensor, power, interval, span, counter, scale, holes })
+        Some(Meter { sensor, power, interval, span, counter, scale, unsampled, holes })
     }
 
     /// The energy that the sensors show between two times, with no allowance for their lag.
     pub fn joules(&self, from: f64, to: f64) -> f64 {
         let under = |from, to| self.scale * self.power.integral(from, to);
         let (first, last) = (from.max(self.span.0), to.min(self.span.1));
-        // The samples place energy in time better than the counter, unless some are missing.
-        let sampled = self.sensor == word::POWER_SAMPLE_W
-            && self.power.between(from, to).len() as f64 + 2.0 >= 0.9 * (to - from) / self.interval;
-        if sampled || self.counter.0.is_empty() || first >= last {
+        if !self.unsampled.0.is_empty() {
+            return (under(from, to) + self.unsampled.at(to) - self.unsampled.at(from)).max(0.0);
+        }
+        // The samples place energy in time better than the counter.
+        if self.sensor == word::POWER_SAMPLE_W || self.counter.0.is_empty() || first >= last {
             return under(from, to);
         }
         under(from, first) + self.counter.at(last) - self.counter.at(first) + under(last, to)
