@@ -1,6 +1,7 @@
 """The cache, the limits, progress and interruption."""
 
 import os
+import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,3 +156,15 @@ def test_cgroup_limits_are_found_in_both_versions(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(_resources.cgroup_memory_limits(tmp_path)) == [4000, 3000]
+
+
+def test_a_job_may_have_more_files_than_the_soft_limit(tmp_path):
+    content = write(tmp_path / "0.bin", 10).read_bytes()
+    for rank in range(300):
+        (tmp_path / f"{rank}.bin").write_bytes(content)
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    try:
+        assert gpuscope.load(tmp_path).ranks == list(range(300))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)

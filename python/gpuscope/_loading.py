@@ -15,6 +15,7 @@ import polars as pl
 from gpuscope import _core
 from gpuscope._frames import build_part
 from gpuscope._nsight import export_report
+from gpuscope._resources import allow_open_files
 from gpuscope._schema import SCHEMAS
 from gpuscope._trace import Trace
 from gpuscope.errors import ReadError, UsageError
@@ -50,6 +51,7 @@ def load(
             inputs = [_prepare(found, scratch) for found in _find(paths)]
         except OSError as error:
             raise ReadError(f"cannot read {error.filename or paths}: {error.strerror}") from None
+        allow_open_files(len(inputs))
         trace = Trace(_core.importing.load(inputs, timezone, interval_ms))
     return trace.select(start_ns=start_ns, end_ns=end_ns, rank=rank, device=device)
 

@@ -1,6 +1,7 @@
 """Control over the core's long work: its threads, its memory, and who watches it."""
 
 import mmap
+import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from gpuscope.errors import MemoryLimitError, UsageError
 # A login node has many cores and many users, so take only a few unless asked.
 _POLITE_THREADS = 8
 _MOST_THREADS = 1024
+_SPARE_FILES = 256
 # What Python and polars hold, and the chunks that one thread has in hand.
 _BASE_BYTES = 128 << 20
 _THREAD_BYTES = 128 << 20
@@ -64,6 +66,17 @@ def cgroup_memory_limits(root: Path = Path("/")) -> Iterator[int]:
             for folder in (inner, *inner.parents):
                 with suppress(OSError, ValueError):
                     yield int((mount / folder / name).read_text())
+
+
+def allow_open_files(count: int) -> None:
+    """A trace keeps its files open, and a job may have more ranks than the usual limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count + _SPARE_FILES:
+        wanted = count + soft
+        with suppress(OSError, ValueError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard)
+            )
 
 
 def _held_bytes() -> int:
