@@ -148,3 +148,12 @@ def test_an_html_report_never_replaces_its_trace(cli, path):
     assert cli("report", path, "--html", path).returncode == 2
     assert cli("report", path, "--html", path.with_suffix(".html")).returncode == 0
     assert "axpy&lt;float&gt;" in path.with_suffix(".html").read_text()
+
+
+@pytest.mark.parametrize("command", ["report", "kernels"])
+def test_a_file_of_counters_shows_their_means(cli, tmp_path, command):
+    counters = {"launch": [0, 0, 1], "name": ["k"] * 3, "value": [5.0, 100.0, 300.0]}
+    counters["metric"] = ["Registers", "Duration", "Duration"]
+    gpuscope.from_frames(counters=counters).save(tmp_path / "t.bin")
+    rows = json.loads(cli(command, tmp_path / "t.bin", "--format", "json").stdout)["counters"]
+    assert [(row["metric"], row["mean"]) for row in rows] == [("Duration", 200), ("Registers", 5)]

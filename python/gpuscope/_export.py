@@ -10,6 +10,7 @@ from typing import cast
 import polars as pl
 
 from gpuscope import _core
+from gpuscope._atomic import replacing
 from gpuscope._memory import MemoryAnalyses
 from gpuscope._schema import SCHEMAS
 from gpuscope._tables import Tables
@@ -81,9 +82,6 @@ class Exports(Tables):
                 file.replace(folder / file.name)
 
     def _write_folded(self, path: Path, weight: str | None) -> None:
-        target = path.resolve()
-        if target.exists() and not target.is_file():
-            raise WriteError(f"cannot write {path}: it exists and is not a regular file")
         count = self._handle.count
         if weight is None and not count("kernels") and count("memory_events"):
             weight = "memory"
@@ -99,10 +97,8 @@ class Exports(Tables):
             .filter(pl.col("weight") > 0)
             .sort("stack")
         )
-        with _scratch(target.parent) as scratch:
-            staged = scratch / "stacks"
+        with replacing(path) as staged:
             lines.write_csv(staged, include_header=False, separator=" ", quote_style="never")
-            staged.replace(target)
 
     def _memory_stacks(self) -> pl.DataFrame:
         """The bytes that are live at each device's peak, by the call stack that allocated them."""

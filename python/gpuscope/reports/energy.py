@@ -20,7 +20,8 @@ def _no_power(trace: Trace) -> MissingDataError:
     found = trace.known_diagnostics()
     for code in _WHY_NO_POWER:
         for message in found.filter(code=code)["message"]:
-            return MissingDataError(f"The energy is unknown. {message}.")
+            lead = "" if code == "sensor-absent" else "The energy is unknown. "
+            return MissingDataError(f"{lead}{message}.")
     return MissingDataError(
         "There are no power readings here. To get them, run the job with `gpuscope record`."
     )

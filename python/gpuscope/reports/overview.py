@@ -2,7 +2,7 @@
 
 from gpuscope import Trace
 from gpuscope._concurrent import side_by_side
-from gpuscope.reports import energy, info, memory, ranks, time
+from gpuscope.reports import counters, energy, info, memory, ranks, time
 from gpuscope.reports.section import Section, or_missing
 
 _TOP = 8
@@ -21,5 +21,6 @@ def report(trace: Trace) -> list[Section]:
         lambda: ranks.overview(trace) if len(trace.ranks) > 1 else [],
         lambda: [time.kernels(trace, _TOP), time.copies(trace, _TOP), time.api_calls(trace, 5)],
     )
+    summaries.append(counters.means(trace, 2 * _TOP))
     filled = [section for section in summaries + ranges if not section.frame.is_empty()]
     return [info.run(trace), *gpu_time, *filled, *memories, *energies, *across]
