@@ -1,5 +1,15 @@
 from gpuscope._core import Frame, Trace
 
+__all__ = [
+    "energy_summary",
+    "iterations",
+    "kernel_energy",
+    "period",
+    "power_timeline",
+    "range_energy",
+    "sensor_summary",
+]
+
 def kernel_energy(trace: Trace) -> Frame: ...
 def energy_summary(trace: Trace) -> Frame: ...
 def range_energy(trace: Trace) -> Frame: ...
