@@ -71,9 +71,7 @@ impl Batch {
         let Some((start, _)) = self.table.time_columns() else { return };
         let starts = &self.columns[start];
         if !starts.is_sorted() {
-            let mut order: Vec<usize> = (0..self.rows).collect();
-            order.sort_by_key(|&row| starts[row]);
-            *self = self.take(&order);
+            *self = self.take(&stable_order(starts));
         }
     }
 
@@ -103,4 +101,23 @@ impl Batch {
         let (start, end) = self.table.time_columns()?;
         Some((*self.columns[start].iter().min()?, *self.columns[end].iter().max()?))
     }
+}
+
+/// Rows are usually nearly in order, as when a range is stored after those inside it. Insertion
+/// suits that best, so it is tried until it has moved a few places for each row.
+fn stable_order(keys: &[i64]) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..keys.len()).collect();
+    let mut moves_left = 8 * keys.len();
+    for row in 1..keys.len() {
+        let later = order[..row].iter().rev().take_while(|&&other| keys[other] > keys[row]).count();
+        if later > moves_left {
+            order.sort_by_key(|&row| keys[row]);
+            break;
+        }
+        if later > 0 {
+            moves_left -= later;
+            order[row - later..=row].rotate_right(1);
+        }
+    }
+    order
 }

@@ -114,9 +114,12 @@ macro_rules! tables {
                         $(columns[col::$field].push(self.$field.to_cell());)*
                     }
 
-                    #[inline]
+                    #[inline(always)]
                     fn read(batch: &Batch, row: usize) -> Self {
-                        Row { $($field: batch.get(col::$field, row),)* }
+                        // One check of the length, so that unused fields leave no code behind.
+                        let columns = &batch.columns[..TABLE.columns.len()];
+                        let cell = |at: usize| columns[at].get(row).copied().unwrap_or(crate::NULL);
+                        Row { $($field: Cell::from_cell(cell(col::$field)),)* }
                     }
                 }
             }

@@ -51,7 +51,13 @@ fn to_array(values: Values, strings: &StringViews) -> ArrayRef {
         Values::Cells(kind, cells) => (kind, cells),
     };
     let bits = |test: fn(i64) -> bool| BooleanBuffer::collect_bool(cells.len(), |i| test(cells[i]));
-    let nulls = cells.contains(&NULL).then(|| NullBuffer::new(bits(|cell| cell != NULL)));
+    // Nearly every column is all known or all null. These two tests compile to vector code:
+    // NULL is the one value whose lowest set bit is its sign.
+    let any_null = cells.iter().fold(0, |any, &cell| any | (cell & cell.wrapping_neg())) < 0;
+    let nulls = any_null.then(|| match cells.iter().fold(0, |any, &cell| any | (cell ^ NULL)) {
+        0 => NullBuffer::new_null(cells.len()),
+        _ => NullBuffer::new(bits(|cell| cell != NULL)),
+    });
     match kind {
         Kind::Int => Arc::new(Int64Array::new(cells.into(), nulls)),
         Kind::Float => {

@@ -39,7 +39,7 @@ impl WorkStream {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next_work(&mut self) -> Result<Option<Work>> {
         let next_copy = self.copies.next_start()?.unwrap_or(i64::MAX);
         if let Some(row) = self.kernels.next_until(next_copy)? {

@@ -42,7 +42,13 @@ impl Ordered {
 
     /// The same rows, one at a time, for merging several tables.
     pub fn rows<R: Record>(self) -> Rows<R> {
-        Rows { batches: self, batch: Batch::new(R::TABLE, None), row: 0, record: PhantomData }
+        Rows {
+            batches: self,
+            batch: Batch::new(R::TABLE, None),
+            row: 0,
+            ended: false,
+            record: PhantomData,
+        }
     }
 
     /// Takes out the rows that no chunk still to come can precede.
@@ -102,26 +108,36 @@ pub struct Rows<R> {
     batches: Ordered,
     batch: Batch,
     row: usize,
+    ended: bool,
     record: PhantomData<R>,
 }
 
+// Inlined into its caller, a row costs only the fields that the caller uses.
 impl<R: Record> Rows<R> {
+    #[cold]
+    fn refill(&mut self) -> Result<()> {
+        let next = self.batches.next().transpose()?;
+        self.ended = next.is_none();
+        (self.batch, self.row) = (next.unwrap_or_else(|| Batch::new(R::TABLE, None)), 0);
+        Ok(())
+    }
+
     /// When the next row starts, or `None` at the end.
-    #[inline]
+    #[inline(always)]
     pub fn next_start(&mut self) -> Result<Option<i64>> {
-        if self.row == self.batch.rows {
-            let Some(batch) = self.batches.next().transpose()? else { return Ok(None) };
-            (self.batch, self.row) = (batch, 0);
+        if self.row == self.batch.rows && !self.ended {
+            self.refill()?;
         }
-        Ok(Some(self.batch.columns[0][self.row]))
+        Ok(self.batch.columns[0].get(self.row).copied())
     }
 
     /// The next row, if it starts at or before `time_ns`.
-    #[inline]
+    #[inline(always)]
     pub fn next_until(&mut self, time_ns: i64) -> Result<Option<R>> {
-        Ok(self.next_start()?.filter(|&start| start <= time_ns).map(|_| {
-            self.row += 1;
-            R::read(&self.batch, self.row - 1)
-        }))
+        if self.next_start()?.is_none_or(|start| start > time_ns) {
+            return Ok(None);
+        }
+        self.row += 1;
+        Ok(Some(R::read(&self.batch, self.row - 1)))
     }
 }
