@@ -7,6 +7,10 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 /// Demangling and the parsers recurse, up to their stated limits.
 const STACK_BYTES: usize = 16 << 20;
 
+/// glibc keeps up to twice the largest block that it has seen freed. Without such a block it gives
+/// each chunk's columns back to the system, and a quarter of decoding is spent in page faults.
+const WARM_BYTES: usize = 16 << 20;
+
 struct Workers {
     count: usize,
     /// The pool, and the process that made it: a forked child has none of its threads.
@@ -37,6 +41,7 @@ pub fn pool() -> Result<Arc<ThreadPool>, rayon::ThreadPoolBuildError> {
     if let Some((_, pool)) = &workers.pool {
         return Ok(pool.clone());
     }
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(WARM_BYTES)));
     let pool = ThreadPoolBuilder::new()
         .num_threads(workers.count)
         .stack_size(STACK_BYTES)
