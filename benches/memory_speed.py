@@ -22,16 +22,17 @@ SIZES = (10_000_000, 100_000_000)
 REPEATS = 3
 
 # Each prints the seconds that its work took. The loops start with their events already in
-# lists, while gpuscope's time includes opening and decoding the file.
+# lists, while gpuscope's time includes opening and decoding the file. No imports are timed.
 TIMED = """
 import gc, sys, time, gpuscope, polars as pl
+from gpuscope import load
 {setup}
 began = time.perf_counter()
 {work}
 print(time.perf_counter() - began)
 """
 LISTS = """
-events = gpuscope.load(sys.argv[1]).memory_events.filter(pl.col("action").is_in(["alloc", "free"]))
+events = load(sys.argv[1]).memory_events.filter(pl.col("action").is_in(["alloc", "free"]))
 events = events.select("time_ns", pl.col("action") == "alloc", "address", "size_bytes").collect()
 columns = [column.to_list() for column in events]
 gc.disable()
@@ -46,11 +47,11 @@ def pair(keep):
             live.pop(address)
 """
 LIVENESS = """
-rows = gpuscope.load(sys.argv[1]).liveness().select({columns})
+rows = load(sys.argv[1]).liveness().select({columns})
 assert sum(frame.height for frame in rows.collect_batches()) > 0
 """
 REPLAY = """
-found = gpuscope.load(sys.argv[1]).replay({settings!r})
+found = load(sys.argv[1]).replay({settings!r})
 assert found["match_share"][0] == 1 and not found["estimate"][0]
 """
 PEERS = {

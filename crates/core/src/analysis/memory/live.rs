@@ -152,6 +152,7 @@ fn place_in_ranges(
 ) -> Result<()> {
     let mut phase_of = ByName::default();
     let mut from_ranges = vec![None; live.len()];
+    let mut from = 0;
     let batches = |span| trace.scan_all(ranges::TABLE).rank(rank).window(span).batches();
     for batch in spans(trace, nearby, live).into_iter().flat_map(batches) {
         for range in batch?.records::<ranges::Row>() {
@@ -159,7 +160,11 @@ fn place_in_ranges(
                 *phase_of.get_or(range.name, || Phase::of_range(trace.strings().get(range.name)));
             let phase = phase.or((range.kind == Some(word::MODULE)).then_some(Phase::Forward));
             phase.into_iter().for_each(|phase| phases.saw(phase, range.start_ns));
-            let from = live.partition_point(|live| live.block.start_ns < range.start_ns);
+            // Most ranges start between the same two blocks as the one before.
+            let earlier = |live: &Live| live.block.start_ns < range.start_ns;
+            if !live[..from].last().is_none_or(earlier) || live.get(from).is_some_and(earlier) {
+                from = live.partition_point(earlier);
+            }
             let inside = live[from..].iter_mut().zip(&mut from_ranges[from..]);
             for (live, found) in inside.take_while(|(live, _)| live.block.start_ns < range.end_ns) {
                 *found = phase.max(*found);

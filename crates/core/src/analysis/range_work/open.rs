@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use foldhash::HashSet;
 use gpuscope_format::schema::ranges::{self, col};
 use gpuscope_format::{StrId, word};
 
@@ -9,6 +10,7 @@ use crate::{Result, Rows, Trace, Window};
 
 /// Beyond this depth on one thread, further ranges get no work.
 pub const MAX_DEPTH: usize = 1024;
+const MOST_KNOWN: usize = 1 << 14;
 
 /// The distinct names of the ranges around a launch, outermost first.
 pub type Names = Rc<[StrId]>;
@@ -42,18 +44,40 @@ impl Thread {
         self.open.iter().filter(|range| range.annotation)
     }
 
-    fn names(&mut self, inherited: &[StrId]) -> Names {
-        if self.names.first().is_none_or(|known| **known != *inherited) {
+    fn names(&mut self, inherited: &[StrId], known: &mut Known) -> Names {
+        if self.names.first().is_none_or(|first| **first != *inherited) {
             self.names = vec![inherited.into()];
         }
         for depth in self.names.len() - 1..self.open.len() {
-            let (outer, name) = (&self.names[depth], self.open[depth].name);
-            self.names.push(match outer.contains(&name) {
-                true => outer.clone(),
-                false => outer.iter().copied().chain([name]).collect(),
-            });
+            self.names.push(known.nested(&self.names[depth], self.open[depth].name));
         }
         self.names[self.open.len()].clone()
+    }
+}
+
+/// A loop nests the same ranges again and again, and need not allocate their names each time.
+#[derive(Default)]
+struct Known {
+    all: HashSet<Names>,
+    scratch: Vec<StrId>,
+}
+
+impl Known {
+    fn nested(&mut self, outer: &Names, name: StrId) -> Names {
+        if outer.contains(&name) {
+            return outer.clone();
+        }
+        self.scratch.clear();
+        self.scratch.extend(outer.iter().chain([&name]));
+        if let Some(names) = self.all.get(&self.scratch[..]) {
+            return names.clone();
+        }
+        if self.all.len() == MOST_KNOWN {
+            self.all.clear();
+        }
+        let names = Names::from(&self.scratch[..]);
+        self.all.insert(names.clone());
+        names
     }
 }
 
@@ -61,6 +85,7 @@ pub struct OpenRanges {
     rows: Rows<ranges::Row>,
     threads: Vec<Thread>,
     inherited: Vec<StrId>,
+    known: Known,
     /// Serves the threads that have no range of their own.
     bare: Thread,
     pub too_deep: i64,
@@ -69,11 +94,12 @@ pub struct OpenRanges {
 impl OpenRanges {
     pub fn new(trace: &Trace, rank: i64, window: Window) -> Self {
         let scan = trace.scan(ranges::TABLE, &[col::end_ns, col::name, col::thread, col::kind]);
-        let (threads, inherited, bare) = Default::default();
+        let (threads, inherited, known, bare) = Default::default();
         OpenRanges {
             rows: scan.window(window).ordered(rank).rows(),
             threads,
             inherited,
+            known,
             bare,
             too_deep: 0,
         }
@@ -119,6 +145,8 @@ impl OpenRanges {
                 }
             }
         }
-        Ok(own.map_or(&mut self.bare, |own| &mut self.threads[own]).names(&self.inherited))
+        Ok(own
+            .map_or(&mut self.bare, |own| &mut self.threads[own])
+            .names(&self.inherited, &mut self.known))
     }
 }
