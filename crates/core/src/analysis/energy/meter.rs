@@ -58,7 +58,7 @@ fn name(sensor: StrId) -> &'static str {
 /// Takes out the stretches in which a sensor was stuck.
 fn unstick(sensor: StrId, series: &mut Series, faults: &mut Vec<Fault>) {
     let everything = series.0.len();
-    let mut kept = Vec::with_capacity(everything);
+    let (mut kept, mut next) = (vec![true; everything], 0);
     let (mut stuck_s, mut stuck_at) = (0.0, 0.0);
     for run in series.0.chunk_by(|a, b| a.1 == b.1) {
         let (seconds, value) = (run[run.len() - 1].0 - run[0].0, run[0].1);
@@ -70,10 +70,9 @@ fn unstick(sensor: StrId, series: &mut Series, faults: &mut Vec<Fault>) {
         let dead = run.len() == everything && everything > 1 && sensor == word::ENERGY_J;
         if dead || (run.len() >= STUCK_READINGS && seconds >= limit) {
             (stuck_s, stuck_at) = (stuck_s + seconds, value);
-            kept.extend((run.len() < everything).then_some(run[0]));
-        } else {
-            kept.extend_from_slice(run);
+            kept[next + usize::from(run.len() < everything)..next + run.len()].fill(false);
         }
+        next += run.len();
     }
     if stuck_s > 0.0 {
         let message = format!(
@@ -82,12 +81,14 @@ fn unstick(sensor: StrId, series: &mut Series, faults: &mut Vec<Fault>) {
         );
         faults.push(("sensor-stuck", message));
     }
-    series.0 = kept;
+    // In place: a day of samples is the largest thing that this analysis holds.
+    let mut kept = kept.into_iter();
+    series.0.retain(|_| kept.next() == Some(true));
 }
 
 /// A counter from zero that only rises. Across a reset it goes on at its previous rate.
-fn steady_counter(raw: &Series, faults: &mut Vec<Fault>) -> Series {
-    let mut points = raw.0.clone();
+fn steady_counter(raw: Series, faults: &mut Vec<Fault>) -> Series {
+    let Series(mut points) = raw;
     // Polling outruns the counter, and a value belongs to the time it was first seen.
     points.dedup_by_key(|point| point.1);
     let (mut joules, mut watts, mut jumps) = (0.0, 0.0, 0);
@@ -160,7 +161,7 @@ impl Meter {
             }
         }
         let [samples, counter, instant, average] = all;
-        let mut counter = steady_counter(&counter, faults);
+        let mut counter = steady_counter(counter, faults);
         if counter.0.len() < 2 {
             counter.0.clear();
         }

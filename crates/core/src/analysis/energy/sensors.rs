@@ -66,7 +66,9 @@ pub(crate) fn read(
         }
     }
     for Series(points) in devices.values_mut().flat_map(|sensors| sensors.0.values_mut()) {
-        points.sort_by(|a, b| a.0.total_cmp(&b.0));
+        if !points.is_sorted_by_key(|point| point.0) {
+            points.sort_by(|a, b| a.0.total_cmp(&b.0));
+        }
         points.dedup_by_key(|point| point.0);
     }
     let message = "power readings that are negative or not numbers were left out";

@@ -1,5 +1,8 @@
 //! The readings of one sensor over time.
 
+/// So many, evenly spread, show a sensor's usual interval.
+const ENOUGH_INTERVALS: usize = 1 << 16;
+
 /// Converts between a trace's nanoseconds and seconds since an origin, which floats hold exactly
 /// enough.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +53,8 @@ impl Series {
 
     /// The usual time between points.
     pub fn interval(&self) -> Option<f64> {
-        quantile(self.0.windows(2).map(|pair| pair[1].0 - pair[0].0), 0.5)
+        let pairs = self.0.windows(2).step_by(1 + self.0.len() / ENOUGH_INTERVALS);
+        quantile(pairs.map(|pair| pair[1].0 - pair[0].0), 0.5)
     }
 
     /// The points from `from` to `to`, both included.
