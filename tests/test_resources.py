@@ -168,3 +168,13 @@ def test_a_job_may_have_more_files_than_the_soft_limit(tmp_path):
         assert gpuscope.load(tmp_path).ranks == list(range(300))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_a_quick_result_that_followed_slow_work_is_kept(cache, total, tmp_path, monkeypatch):
+    monkeypatch.setattr(_cache, "_WORTH_KEEPING_S", 1000)
+    path = write(tmp_path / "t.bin", 10)
+    assert [total(path), total(path)] == [(11, True), (11, True)]
+    trace = gpuscope.load(path)
+    trace._analysed_s = 1000
+    trace.kernel_summary()
+    assert total(path) == (11, False)

@@ -17,6 +17,7 @@ class TraceBase:
     def __init__(self, handle: _core.Trace, warned: set[str] | None = None) -> None:
         self._handle = handle
         self._warned = set() if warned is None else warned
+        self._analysed_s = 0.0
         self._warn_of_damage()
 
     @property

@@ -36,7 +36,9 @@ def cached(
             return pl.read_ipc(io.BytesIO(kept))
         began = time.monotonic()
         frame = analysis(trace, *args, **kwargs)
-        if time.monotonic() - began >= _WORTH_KEEPING_S:
+        # A result may be quick only because an earlier one made the pass that both need.
+        trace._analysed_s += time.monotonic() - began
+        if trace._analysed_s >= _WORTH_KEEPING_S:
             out = io.BytesIO()
             # The oldest layout stores a frame's own strings, and not all that they are views of.
             frame.write_ipc(out, compression="zstd", compat_level=pl.CompatLevel.oldest())
