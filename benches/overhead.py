@@ -161,6 +161,7 @@ def launch_bound(folder: Path, args: argparse.Namespace) -> None:
     # Started late, as by --delay or from inside a program, CUPTI sees every call.
     variants = {
         "plain": job,
+        "CUPTI alone": [*build_floor(folder, args.floor[0]), *job],
         "gpuscope --no-tensors": recorded(folder, job, "--no-tensors"),
         "gpuscope": recorded(folder, job),
         "gpuscope --delay": recorded(folder, job, "--delay=1"),

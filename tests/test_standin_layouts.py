@@ -33,6 +33,8 @@ FIELDS = {
     "registers": "registersPerThread",
     "static_shared": "staticSharedMemory",
     "dynamic_shared": "dynamicSharedMemory",
+    "has_carveout": "isSharedMemoryCarveoutRequested",
+    "carveout": "sharedMemoryCarveoutRequested",
     "direction": "copyKind",
     "source_kind": "srcKind",
     "target_kind": "dstKind",
@@ -106,6 +108,8 @@ def test_cupti_records_and_constants(release):
         facts.append(f"CUPTI_ACTIVITY_KIND_{RENAMED.get(name, name)} == {value}")
     for name, value in constants("cupti/records.rs", "memory_kind").items():
         facts.append(f"CUPTI_ACTIVITY_MEMORY_KIND_{name} == {value}")
+    for name, value in constants("cupti/records.rs", "prefer").items():
+        facts.append(f"CU_FUNC_CACHE_PREFER_{name} == {value}")
     for name, value in constants("gpus/driver.rs", "attribute").items():
         facts.append(f"CU_DEVICE_ATTRIBUTE_{name} == {value}")
     ours = {}
@@ -127,6 +131,11 @@ def test_cupti_records_and_constants(release):
         f"CUPTI_CB_DOMAIN_RUNTIME_API == {domains['RUNTIME']}",
         f"CUPTI_DRIVER_TRACE_CBID_SIZE < {domains['ID_LIMIT']}",
         f"CUPTI_RUNTIME_TRACE_CBID_SIZE < {domains['ID_LIMIT']}",
+        "offsetof(CUpti_CallbackData, functionName) == 8",
+        "offsetof(CUpti_CallbackData, functionParams) == 16",
+        "offsetof(CUpti_CallbackData, functionReturnValue) == 24",
+        "offsetof(CUpti_CallbackData, symbolName) == 32",
+        "offsetof(CUpti_CallbackData, context) == 40",
         "offsetof(CUpti_CallbackData, correlationId) == 64",
     ]
     check(release, "cupti.h", facts)

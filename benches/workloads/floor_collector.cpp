@@ -2,16 +2,28 @@
 // for, and throws them away unread.
 #include <cstdlib>
 #include <cupti.h>
+#include <mutex>
 #include <regex>
+#include <vector>
 
-static const size_t BUFFER_BYTES = 8 << 20;
+static const size_t BUFFER_BYTES = 1 << 20;
+// Fresh buffers would add page faults. These are never destroyed, since CUPTI outlives statics.
+static auto &spare = *new std::vector<uint8_t *>;
+static auto &guard = *new std::mutex;
 
 static void CUPTIAPI lend(uint8_t **buffer, size_t *size, size_t *most_records) {
-  *buffer = static_cast<uint8_t *>(std::malloc(*size = BUFFER_BYTES));
+  const std::lock_guard<std::mutex> held(guard);
+  if (spare.empty()) spare.push_back(static_cast<uint8_t *>(std::malloc(BUFFER_BYTES)));
+  *buffer = spare.back();
+  spare.pop_back();
+  *size = BUFFER_BYTES;
   *most_records = 0;
 }
 
-static void CUPTIAPI discard(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t) { std::free(buffer); }
+static void CUPTIAPI discard(CUcontext, uint32_t, uint8_t *buffer, size_t, size_t) {
+  const std::lock_guard<std::mutex> held(guard);
+  spare.push_back(buffer);
+}
 
 extern "C" int InitializeInjection() {
   cuptiActivityRegisterCallbacks(lend, discard);

@@ -34,7 +34,7 @@ def _library(source, output, *flags):
 
 @functools.cache
 def folder():
-    """The built libraries. `old/` has a CUPTI that cannot enable calls one by one."""
+    """The built libraries. `old/` has a CUPTI that cannot enable calls one by one, or count."""
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("the stand-in libraries need Linux and a C compiler")
     built = Path(tempfile.mkdtemp(prefix="standins-"))
@@ -42,7 +42,7 @@ def folder():
     driver = built / "libcuda.so.1"
     _library("cuda.c", driver)
     _library("nvml.c", built / "libnvidia-ml.so.1")
-    _library("cupti.c", built / "libcupti.so.13", driver)
+    _library("cupti.c", built / "libcupti.so.13", SOURCES / "profiler.c", driver)
     _library("cupti.c", built / "old/libcupti.so.12", driver, "-DBEFORE_12_5")
     shutil.copy(SOURCES / "gpu.py", built)
     return built

@@ -10,6 +10,7 @@ static const Tool *tool;
 static _Atomic int started;
 static _Atomic uint32_t correlations;
 static uint64_t busy_until_ns;
+static int capturing, grid_x = 1;
 
 void standin_attach(const Tool *attached) { tool = attached; }
 static void emit(Record record, uint64_t ends_ns) { if (tool) tool->emit(&record, ends_ns); }
@@ -38,6 +39,29 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
   return *value = values[attribute], 0;
 }
 
+int cuCtxGetDevice(int *device) { return *device = 0; }
+int cuCtxSetCurrent(void *context) { return 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &capturing, 0; }
+
+/* An event is the time at which the work before it ends. The real call would spoil a capture. */
+int cuEventCreate(uint64_t **event, unsigned flags) { return !(*event = calloc(1, sizeof **event)); }
+int cuCtxRecordEvent(void *context, uint64_t *event) { return capturing ? abort(), 900 : (*event = busy_until_ns, 0); }
+int cuStreamIsCapturing(void *stream, int *status) { return *status = capturing, 0; }
+int cuEventQuery(uint64_t *event) { return now_ns() > *event ? 0 : 600; }
+int cuEventDestroy_v2(uint64_t *event) { return free(event), 0; }
+
+static void announce(uint32_t id) {
+  const uint32_t correlation = ++correlations;
+  for (int site = 0; tool && site < 2; site++) tool->notify(id, site, correlation, NULL, NULL);
+}
+
+void gpu_capture(int64_t on) { announce((capturing = on) ? CU_BEGIN_CAPTURE : CU_END_CAPTURE); }
+void gpu_stream(void) { announce(CU_STREAM_CREATE); }
+
+int cuFuncGetAttribute(int *value, int attribute, void *function) {
+  return *value = attribute == 4 ? 40 : attribute == 1 ? 1000 : setting("STANDIN_CARVEOUT", -1), 0;
+}
+
 static void call(uint32_t kind, uint32_t id, uint32_t correlation, uint64_t start_ns) {
   static __thread uint32_t thread;
   if (!thread) thread = syscall(SYS_gettid);
@@ -54,6 +78,7 @@ static Record work(uint32_t kind, uint64_t duration_ns) {
   return record;
 }
 
+void gpu_grid(int64_t width) { grid_x = width; }
 void gpu_start(void) { cuInit(0), emit(record_of(CONTEXT), 0); }
 
 /* `name` must outlive the process. Through the runtime, a launch nests a driver call. */
@@ -62,13 +87,20 @@ void gpu_launch(const char *name, int64_t count, int64_t duration_ns, int64_t de
     const uint64_t start = now_ns();
     if (through_runtime) call(RUNTIME, CUDA_GET_DEVICE, ++correlations, start);
     const uint32_t correlation = ++correlations;
-    if (tool) tool->enter(CU_LAUNCH_KERNEL, correlation);
+    const uint32_t params[14] = {[2] = grid_x, 2, 3, 32, 4, 5, 24};
+    if (tool) tool->notify(CU_LAUNCH_KERNEL, 0, correlation, params, name);
+    const uint64_t entered = now_ns(); /* A call's own record leaves its callbacks out. */
+    if (tool) tool->run(name, duration_ns);
     Record kernel = work(KERNEL, duration_ns);
     PUT(kernel, 6, uint16_t, 40), PUT(kernel, 40, uint32_t, device), PUT(kernel, 48, uint32_t, 7);
-    memcpy(kernel.bytes + 52, (int32_t[]){1, 2, 3, 32, 4, 5, 1000, 24}, 32);
+    memcpy(kernel.bytes + 52, (int32_t[]){grid_x, 2, 3, 32, 4, 5, 1000, 24}, 32);
     PUT(kernel, 92, uint32_t, correlation), PUT(kernel, 104, const char *, name), PUT(kernel, 156, uint32_t, graph);
+    const long carveout = setting("STANDIN_CARVEOUT", -1);
+    PUT(kernel, 4, uint8_t, 0x10 | setting("STANDIN_CACHE_CONFIG", 0));
+    PUT(kernel, 137, uint8_t, carveout >= 0), PUT(kernel, 138, uint8_t, carveout);
     emit(kernel, busy_until_ns);
-    call(DRIVER, CU_LAUNCH_KERNEL, correlation, start + 1);
+    call(DRIVER, CU_LAUNCH_KERNEL, correlation, entered);
+    if (tool) tool->notify(CU_LAUNCH_KERNEL, 1, correlation, params, name);
     if (through_runtime) call(RUNTIME, CUDA_LAUNCH_KERNEL, correlation, start);
   }
 }
@@ -87,7 +119,7 @@ void gpu_transfer(int64_t kind, int64_t direction, int64_t source_kind, int64_t 
 void gpu_memory(int64_t operation, int64_t address, int64_t bytes, int64_t memory_kind, int64_t pool_bytes) {
   const uint32_t correlation = ++correlations;
   const uint64_t start = now_ns();
-  if (tool && operation == 1) tool->enter(CU_MEM_ALLOC, correlation);
+  if (tool && operation == 1) tool->notify(CU_MEM_ALLOC, 0, correlation, NULL, NULL);
   Record record = record_of(MEMORY);
   PUT(record, 4, uint32_t, operation), PUT(record, 8, uint32_t, memory_kind), PUT(record, 12, uint32_t, correlation);
   PUT(record, 16, uint64_t, address), PUT(record, 24, uint64_t, bytes), PUT(record, 32, uint64_t, start);

@@ -59,22 +59,27 @@ static void emit(const Record *record, uint64_t ends_ns) {
   pthread_mutex_unlock(&lock);
 }
 
-static void enter(uint32_t id, uint32_t correlation) {
-  Record data = record_of(0);
+static void notify(uint32_t id, uint32_t site, uint32_t correlation, const void *params, const char *kernel) {
+  Record data = record_of(site);
+  PUT(data, 8, const char *, "cu"), PUT(data, 16, const void *, params), PUT(data, 24, int *, &(int){0}), PUT(data, 32, const char *, kernel);
   PUT(data, 64, uint32_t, correlation);
   Callback subscriber = callback;
   if (subscriber && callbacks[id]) subscriber(NULL, 1, id, &data);
 }
 
+__attribute__((weak)) void profiler_sees(const char *kernel, uint64_t duration_ns, int traced) {}
+static void run(const char *kernel, uint64_t duration_ns) { profiler_sees(kernel, duration_ns, kinds[KERNEL]); }
+
 void standin_attach(const Tool *tool);
 __attribute__((constructor)) static void attach(void) {
-  static const Tool tool = {emit, enter};
+  static const Tool tool = {emit, notify, run};
   dropped = setting("STANDIN_DROPPED", 0);
   standin_attach(&tool);
 }
 
 int cuptiGetVersion(uint32_t *version) { return *version = setting("STANDIN_CUPTI_VERSION", 130001), 0; }
 int cuptiGetTimestamp(uint64_t *time) { return *time = now_ns(), 0; }
+int cuptiGetStreamIdEx(void *context, void *stream, uint8_t per_thread, uint32_t *id) { return *id = 7, 0; }
 int cuptiGetThreadIdType(uint32_t *type) { return *type = thread_id_type, 0; }
 int cuptiSetThreadIdType(uint32_t type) { return thread_id_type = type, 0; }
 
@@ -104,7 +109,9 @@ int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
   if (path && !real) real = dlsym(dlopen(path, RTLD_LAZY), "cuptiGetCallbackName");
   if (real) return real(domain, id, name);
   static const char *names[3][1024] = {
-      [1] = {[CU_MEM_ALLOC] = "cuMemAlloc_v2", [CU_LAUNCH_KERNEL] = "cuLaunchKernel"},
+      [1] = {[CU_MEM_ALLOC] = "cuMemAlloc_v2", [CU_LAUNCH_KERNEL] = "cuLaunchKernel",
+             [CU_STREAM_CREATE] = "cuStreamCreate",
+             [CU_BEGIN_CAPTURE] = "cuStreamBeginCapture_v2", [CU_END_CAPTURE] = "cuStreamEndCapture"},
       [2] = {[CUDA_GET_DEVICE] = "cudaGetDevice_v3020", [CUDA_MALLOC] = "cudaMalloc_v3020",
              [CUDA_SYNCHRONIZE] = "cudaDeviceSynchronize_v3020", [CUDA_LAUNCH_KERNEL] = "cudaLaunchKernel_v7000"}};
   return !(id < 1024 && (*name = names[domain][id]));

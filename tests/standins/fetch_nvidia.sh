@@ -9,6 +9,6 @@ fetch() {
 }
 fetch 12.0 'nvidia-cuda-cupti-cu12==12.0.*'
 fetch 12.9 'nvidia-cuda-cupti-cu12==12.9.*' nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12
-fetch 13.0 'nvidia-cuda-cupti==13.0.*'
+fetch 13.0 'nvidia-cuda-cupti==13.0.*' 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-sanitizer-api==13.0.*'
 fetch 13.5 'nvidia-cuda-cupti==13.5.*' 'nvidia-cuda-runtime==13.5.*' 'nvidia-cuda-crt==13.5.*' \
     'nvidia-nvml-dev==13.5.*' 'nvidia-nvtx==13.5.*'

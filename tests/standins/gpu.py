@@ -26,6 +26,19 @@ def launch(name="kernel", count=1, *, ns=1000, device=0, runtime=True, graph=0):
     _call("gpu_launch", _strdup(name.encode()), count, ns, device, runtime, graph)
 
 
+def grid(width):
+    """Set the width of the grids that follow."""
+    _call("gpu_grid", width)
+
+
+def stream():
+    _call("gpu_stream")
+
+
+def capture(on):
+    _call("gpu_capture", on)
+
+
 def call(domain, number):
     _call("gpu_call", domain, number)
 

@@ -31,8 +31,10 @@ static inline long setting(const char *name, long fallback) {
 /* How the driver reaches CUPTI, once someone has loaded it. */
 typedef struct {
   void (*emit)(const Record *record, uint64_t ends_ns);
-  void (*enter)(uint32_t driver_call, uint32_t correlation);
+  /* `site` is 0 as a call starts, and 1 as it ends. */
+  void (*notify)(uint32_t driver_call, uint32_t site, uint32_t correlation, const void *params, const char *kernel);
+  void (*run)(const char *kernel, uint64_t duration_ns);
 } Tool;
 
-enum { CU_MEM_ALLOC = 243, CU_LAUNCH_KERNEL = 307 };
+enum { CU_STREAM_CREATE = 124, CU_MEM_ALLOC = 243, CU_LAUNCH_KERNEL = 307, CU_END_CAPTURE = 497, CU_BEGIN_CAPTURE = 539 };
 enum { CUDA_GET_DEVICE = 17, CUDA_MALLOC = 20, CUDA_SYNCHRONIZE = 165, CUDA_LAUNCH_KERNEL = 211 };

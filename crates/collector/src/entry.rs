@@ -10,7 +10,7 @@ use crate::dynamic::{bytes, text};
 use crate::options::{self, Mode, Options};
 use crate::ranges::{self, Event};
 use crate::session::{self, Request};
-use crate::{cupti, gpus, os, pools, queue};
+use crate::{accesses, cupti, gpus, os, pools, queue};
 
 /// Ranges and pools may report before CUDA starts, so the queue opens as the library loads.
 #[used]
@@ -115,6 +115,10 @@ pub unsafe extern "C" fn gpuscope_probe(
         let packages = options::packages(|name| unsafe { setting(settings, name) });
         let mut facts = gpus::probe();
         facts.push(("cupti", cupti::probe(&packages)));
+        if facts.iter().any(|(subject, fact)| *subject == "driver" && fact.is_ok()) {
+            facts.extend(cupti::probe_counters().map(|fact| ("counters", fact)));
+        }
+        facts.push(("sanitizer", accesses::probe(&packages)));
         let line = |(subject, fact): (&str, Result<String, String>)| match fact {
             Ok(text) => format!("{subject}\tok\t{}\n", text.replace('\n', " ")),
             Err(text) => format!("{subject}\tno\t{}\n", text.replace('\n', " ")),

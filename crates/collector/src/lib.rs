@@ -5,6 +5,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod accesses;
 mod cupti;
 mod destination;
 mod dynamic;

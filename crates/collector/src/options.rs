@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use crate::accesses;
 use crate::window::Window;
 
 pub const OUTPUT: &str = "GPUSCOPE_OUTPUT";
@@ -42,6 +43,8 @@ pub struct Options {
     pub command: Option<String>,
     pub window: Window,
     pub separate_energy_s: Option<f64>,
+    pub counters: bool,
+    pub accesses: Option<accesses::Settings>,
     /// Folders in which Python packages are installed, which may include a libcupti.
     pub packages: Vec<PathBuf>,
 }
@@ -59,6 +62,8 @@ impl Options {
                 end_ns: parse(get("GPUSCOPE_END_NS")).unwrap_or(i64::MAX),
             },
             separate_energy_s: parse(get("GPUSCOPE_SEPARATE_ENERGY")),
+            counters: get("GPUSCOPE_COUNTERS").is_some(),
+            accesses: accesses::Settings::read(&get),
             packages: packages(&get),
         })
     }
@@ -68,6 +73,6 @@ pub fn packages(get: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
     get("GPUSCOPE_PACKAGES").map(|paths| env::split_paths(&paths).collect()).unwrap_or_default()
 }
 
-fn parse<T: FromStr>(value: Option<OsString>) -> Option<T> {
+pub fn parse<T: FromStr>(value: Option<OsString>) -> Option<T> {
     value?.to_str()?.trim().parse().ok()
 }

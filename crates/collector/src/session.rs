@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use gpuscope_format::{StrId, word};
 
+use crate::accesses::{self, Following};
 use crate::cupti::Tracing;
 use crate::gpus::Watch;
 use crate::options::{Mode, Options};
@@ -102,18 +103,26 @@ pub fn start(options: Options) -> Result<(), String> {
     pools::begin();
     let no_thread = |error| format!("cannot start a thread: {error}");
     let writing = Writing::start(&options).map_err(no_thread)?;
-    let mut session =
-        Session { tracing: None, watch: None, writing: Some(writing), _ending: ending };
+    let mut session = Session {
+        tracing: None,
+        accesses: None,
+        watch: None,
+        writing: Some(writing),
+        _ending: ending,
+    };
     if options.mode != Mode::SensorsOnly {
         if let Some(seconds) = options.separate_energy_s {
             pacing::configure(seconds);
         }
-        session.tracing = Tracing::start(&options)
-            .map_err(|(code, why)| complain(code, format!("kernels are not recorded: {why}")))
-            .ok();
+        session.accesses = Following::start(&options);
+        if !session.is_patching() {
+            session.tracing = Tracing::start(&options)
+                .map_err(|(code, why)| complain(code, format!("kernels are not recorded: {why}")))
+                .ok();
+        }
         intercept::exits();
     }
-    if session.tracing.is_some() || options.mode == Mode::SensorsOnly {
+    if session.tracing.is_some() || session.is_patching() || options.mode == Mode::SensorsOnly {
         session.watch = Some(Watch::start(&options).map_err(no_thread)?);
     }
     // Registered after CUPTI's and NVML's own handlers, so it runs before them.
@@ -148,12 +157,17 @@ impl Drop for Ending {
 
 struct Session {
     tracing: Option<Tracing>,
+    accesses: Option<Following>,
     watch: Option<Watch>,
     writing: Option<Writing>,
     _ending: Ending,
 }
 
 impl Session {
+    fn is_patching(&self) -> bool {
+        self.accesses.as_ref().is_some_and(Following::excludes_cupti)
+    }
+
     fn run(mut self, options: &Options) {
         let started = Instant::now();
         let mut flushed = started;
@@ -189,6 +203,7 @@ impl Session {
                 let message = "the job subscribed to CUPTI's callbacks, so later driver \
                                allocations have no stack";
                 note(word::INFO, "subscriber-taken", 1, message.into());
+                accesses::lose_sight();
             }
             Request::Unsubscribe.answer();
         }
@@ -197,6 +212,7 @@ impl Session {
                 let message = "the job started a profiler of its own, and CUPTI serves only one. \
                                The trace keeps the kernels so far, and has none from here on.";
                 complain("stepped-aside", message.into());
+                accesses::lose_sight();
                 self.leave_gpu(Request::StepAside);
             }
             Request::StepAside.answer();
@@ -205,6 +221,7 @@ impl Session {
             if let Some(tracing) = &self.tracing {
                 tracing.settle(Request::Checkpoint.grace());
             }
+            self.accesses.iter().for_each(|accesses| accesses.settle(Request::Checkpoint.grace()));
             self.writing.iter().for_each(Writing::catch_up);
             Request::Checkpoint.answer();
         }
@@ -214,6 +231,7 @@ impl Session {
         if let Some(tracing) = self.tracing.take() {
             tracing.settle(reason.grace());
         }
+        self.accesses.iter().for_each(|accesses| accesses.settle(reason.grace()));
         // The last records may be the first sign that a GPU was used.
         self.writing.iter().for_each(Writing::catch_up);
         self.watch = None;

@@ -11,7 +11,7 @@ use gpuscope_format::word;
 use crate::destination::Destination;
 use crate::options::{Mode, Options};
 use crate::output::Output;
-use crate::{cupti, os, pacing, pools, queue, ranges};
+use crate::{accesses, cupti, os, pacing, pools, queue, ranges};
 
 const POLL: Duration = Duration::from_millis(50);
 const SEAL_EVERY: Duration = Duration::from_secs(1);
@@ -76,6 +76,7 @@ fn run(mut out: Output, requests: &Requests) -> io::Result<()> {
         let lost = queue::drain(&mut out) + cupti::take_discarded() + ranges.drain(&mut out);
         pools::drain(&mut out);
         pacing::drain(&mut out);
+        accesses::drain(&mut out);
         if lost > 0 {
             let message = "records were dropped because the disk or the writer could not keep up";
             out.diagnostic(word::WARNING, "queue-full", lost as i64, message);

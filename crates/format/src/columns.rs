@@ -102,13 +102,14 @@ impl Body {
 pub struct Projection {
     columns: u64,
     durations: bool,
+    sparse: bool,
 }
 
 impl Projection {
-    pub const ALL: Projection = Projection { columns: u64::MAX, durations: false };
+    pub const ALL: Projection = Projection { columns: u64::MAX, durations: false, sparse: false };
 
     pub fn of(columns: &[Column]) -> Self {
-        let none = Projection { columns: 0, durations: false };
+        let none = Projection { columns: 0, ..Projection::ALL };
         columns.iter().fold(none, |projection, &column| projection.with(column))
     }
 
@@ -119,6 +120,11 @@ impl Projection {
     /// Puts each interval's length in the place of `end_ns`, which spares decoding the starts.
     pub fn with_durations(self, durations: bool) -> Self {
         Projection { durations, ..self }
+    }
+
+    /// Leaves an optional column empty where the chunk lacks it, which spares filling it with nulls.
+    pub fn sparse(self) -> Self {
+        Projection { sparse: true, ..self }
     }
 
     pub fn contains(self, column: Column) -> bool {
@@ -206,7 +212,10 @@ pub fn decode_rows(
     let directory = Directory::parse(body, header.rows as usize)?;
     let mut batch = Batch { rows: directory.rows, ..Batch::new(table, header.rank) };
     let within = |values: &[i64], least: i64, most: i64| {
-        let inside = values.iter().fold(true, |inside, &v| inside & (least <= v) & (v <= most));
+        // Signs and not comparisons, which plain x86-64 cannot do on vectors of 64 bits.
+        let outside = |value: &i64| value.wrapping_sub(least) | most.wrapping_sub(*value);
+        let inside =
+            least <= most && values.iter().map(outside).fold(0, |any, signs| any | signs) >= 0;
         inside.then_some(()).ok_or(Corrupt::Layout("a time lies outside the chunk's span"))
     };
     let (earliest, latest) = (header.earliest_ns, header.latest_ns);
@@ -241,7 +250,9 @@ pub fn decode_rows(
     }
     let first = table.time_columns().map_or(0, |(_, end)| end + 1);
     for id in (first..table.columns.len()).filter(|&id| wanted.contains(id)) {
-        batch.columns[id] = directory.nullable(id as u16)?;
+        if !wanted.sparse || table.columns[id].required || directory.find(id as u16).is_some() {
+            batch.columns[id] = directory.nullable(id as u16)?;
+        }
     }
     Ok(batch)
 }

@@ -61,6 +61,7 @@ tables! {
         registers: Option<i64>,
         shared_memory_bytes: Option<i64>,
         graph: Option<i64>,
+        carveout_pct: Option<i64>,
     }
 
     /// Copies and memsets.
@@ -147,12 +148,30 @@ tables! {
         correlation: Option<i64>,
     }
 
-    /// Spans of memory that a GPU operation touched.
+    /// Spans of memory that a GPU operation touched. `time_ns` is that of its row in `operations`.
     12 accesses {
         time_ns: i64,
         address: i64,
         size_bytes: Option<i64>,
         device: Option<i64>,
         correlation: Option<i64>,
+        mode: Option<StrId>,
+        exact: Option<bool>,
+        traffic_bytes: Option<i64>,
+    }
+
+    /// The work that the host gave the GPU, and the calls that order it. No two share a time.
+    13 operations {
+        time_ns: i64,
+        kind: StrId,
+        name: Option<StrId>,
+        device: Option<i64>,
+        stream: Option<i64>,
+        stream_kind: Option<StrId>,
+        event: Option<i64>,
+        correlation: Option<i64>,
+        stack: Option<i64>,
+        observed: Option<StrId>,
+        sampled_share: Option<f64>,
     }
 }

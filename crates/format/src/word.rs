@@ -79,4 +79,33 @@ words! {
     THROTTLE_REASONS = "throttle_reasons",
     /// How many processes have a context on the GPU.
     PROCESS_COUNT = "process_count",
+
+    // accesses.mode
+    READ = "read",
+    WRITE = "write",
+    /// A kernel's arguments point into the span, so it may have been read or written.
+    ARGUMENT = "argument",
+
+    // operations.kind, with `SET`
+    KERNEL = "kernel",
+    COPY = "copy",
+    GRAPH = "graph",
+    /// An event is recorded in a stream.
+    RECORD = "record",
+    /// A stream waits for an event.
+    WAIT = "wait",
+    /// The host has waited for an event, a stream or a device.
+    SYNC = "sync",
+
+    // operations.stream_kind
+    LEGACY = "legacy",
+    /// It waits for the legacy default stream, and that for it.
+    BLOCKING = "blocking",
+    NON_BLOCKING = "non_blocking",
+
+    // operations.observed
+    NONE = "none",
+    ARGS = "args",
+    OBJECTS = "objects",
+    ADDRESSES = "addresses",
 }

@@ -19,6 +19,7 @@ functions! {
         cuptiGetResultString(status: c_int, text: *mut *const c_char);
         cuptiGetCallbackName(domain: u32, id: u32, name: *mut *const c_char);
         cuptiGetTimestamp(time_ns: *mut u64);
+        cuptiGetStreamIdEx(context: usize, stream: usize, per_thread: u8, id: *mut u32);
         cuptiGetThreadIdType(kind: *mut u32);
         cuptiSetThreadIdType(kind: u32);
         cuptiActivityRegisterCallbacks(requested: Requested, completed: Completed);

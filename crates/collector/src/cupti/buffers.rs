@@ -31,6 +31,24 @@ struct Store {
     returned_bytes: usize,
 }
 
+impl Store {
+    fn wanted_bytes(&self) -> usize {
+        (self.returned_bytes / 4).next_power_of_two().clamp(LEAST_BYTES, MOST_BYTES)
+    }
+
+    fn resize(&mut self, bytes: usize) {
+        if std::mem::replace(&mut self.bytes, bytes) != bytes {
+            self.spare.clear();
+        }
+    }
+
+    /// Each buffer costs the job about 35 µs, so they grow as soon as a burst begins.
+    fn count_return(&mut self, bytes: usize) {
+        self.returned_bytes += bytes;
+        self.resize(self.wanted_bytes().max(self.bytes));
+    }
+}
+
 static STORE: PerProcess<Mutex<Store>> = PerProcess::new();
 static DISCARDED: AtomicUsize = AtomicUsize::new(0);
 
@@ -101,7 +119,7 @@ pub extern "C" fn completed(
     os::guard((), || {
         // A buffer that we did not lend was left by an earlier profiler, and is not ours to free.
         let Some((_, words)) = store().lent.remove(&(buffer as usize)) else { return };
-        store().returned_bytes += valid;
+        store().count_return(valid);
         let bytes = size_of_val(&*words);
         let filled = Filled { words, valid: valid.min(bytes) };
         if queue::has_room(bytes) {
@@ -112,15 +130,12 @@ pub extern "C" fn completed(
     });
 }
 
-/// Sizes the next buffers at about a quarter of what came back since the last call.
+/// Sizes the next buffers by what came back since the last call.
 pub fn adapt() {
     let mut store = store();
-    let wanted = (std::mem::take(&mut store.returned_bytes) / 4).next_power_of_two();
-    let bytes = wanted.clamp(LEAST_BYTES, MOST_BYTES);
-    if bytes != store.bytes {
-        store.bytes = bytes;
-        store.spare.clear();
-    }
+    let wanted = store.wanted_bytes();
+    store.resize(wanted);
+    store.returned_bytes = 0;
 }
 
 /// Returns a test of whether all the buffers that are out now have come back.
@@ -132,4 +147,22 @@ pub fn all_returned() -> impl Fn() -> bool {
 /// How many records were thrown away since the last call, because the queue was full.
 pub fn take_discarded() -> usize {
     DISCARDED.swap(0, Relaxed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_after_a_rest_soon_has_large_buffers() {
+        let mut store = Store { bytes: LEAST_BYTES, ..Store::default() };
+        let sizes: Vec<_> = (0..30)
+            .map(|_| {
+                store.count_return(store.bytes);
+                store.bytes
+            })
+            .collect();
+        assert_eq!(sizes[..4], [LEAST_BYTES; 4]);
+        assert_eq!(sizes[29], MOST_BYTES);
+    }
 }

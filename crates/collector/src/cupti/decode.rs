@@ -10,11 +10,12 @@ use gpuscope_format::{StrId, word};
 use super::api::{Cupti, Version};
 use super::buffers::Filled;
 use super::calls::{self, DRIVER, RUNTIME};
+use super::counters;
 use super::records::{
-    self, Any, Call, Kernel, Memory, PeerTransfer, Pool, Transfer, kind, memory_kind,
+    self, Any, Call, Kernel, Memory, PeerTransfer, Pool, Transfer, kind, memory_kind, prefer,
 };
 use crate::output::Output;
-use crate::{dynamic, gpus, os, pools};
+use crate::{accesses, dynamic, gpus, os, pools};
 
 /// How long after a driver call the runtime call around it may still be delivered.
 const NESTING_NS: i64 = os::SECOND_NS / 2;
@@ -101,6 +102,7 @@ impl Decoder {
             kind @ (kind::MEMCPY | kind::MEMCPY_PEER | kind::MEMSET) => {
                 self.transfer(kind, Transfer(record), out)
             }
+            kind::MEMORY | kind::MEMORY_POOL if accesses::is_on() => Some(()),
             kind::MEMORY => self.memory(cupti, Memory(record), out),
             kind::MEMORY_POOL => self.pool(Pool(record), out),
             _ => Some(()),
@@ -143,6 +145,14 @@ impl Decoder {
                     i64::from(record.static_shared()?) + i64::from(record.dynamic_shared()?),
                 ),
                 graph: nonzero(record.graph()?),
+                // The cache preference that was asked for is in the low bits.
+                carveout_pct: match (record.has_carveout()?, record.cache_config()? & 0xf) {
+                    (1.., _) => Some(record.carveout()?.into()).filter(|&share| share <= 100),
+                    (_, prefer::SHARED) => Some(100),
+                    (_, prefer::EQUAL) => Some(50),
+                    (_, prefer::L1) => Some(0),
+                    _ => None,
+                },
             });
         }
         Some(())
@@ -200,13 +210,17 @@ impl Decoder {
             return Some(());
         };
         let (thread, correlation) = (record.thread()?, record.correlation()?);
-        let row = api_calls::Row {
+        let mut row = api_calls::Row {
             start_ns,
             end_ns,
             name,
             thread: Some(thread.into()),
             correlation: nonzero(correlation),
         };
+        if let Some((from_ns, to_ns)) = counters::pause(correlation) {
+            row.name = out.intern(&format!("{} (counters)", cupti.calls.name(domain, id)?));
+            (row.start_ns, row.end_ns) = (start_ns.min(from_ns), end_ns.max(to_ns));
+        }
         let last = self.threads.entry(thread).or_default();
         let nested = last.correlation.replace(correlation) == Some(correlation) && correlation != 0;
         match last.held.take() {

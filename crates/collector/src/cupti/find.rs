@@ -47,14 +47,14 @@ pub fn library(packages: &[PathBuf]) -> Result<Library, String> {
     ))
 }
 
-fn within(
+pub fn within(
     roots: impl IntoIterator<Item = PathBuf>,
     folders: &[&str],
 ) -> impl Iterator<Item = PathBuf> {
     roots.into_iter().flat_map(move |root| folders.iter().map(move |folder| root.join(folder)))
 }
 
-fn toolkits() -> Vec<PathBuf> {
+pub fn toolkits() -> Vec<PathBuf> {
     let named =
         ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
     let path = env::var_os("PATH").unwrap_or_default();

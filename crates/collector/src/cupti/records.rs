@@ -25,6 +25,12 @@ pub mod memory_kind {
     pub const MANAGED_STATIC: u32 = 7;
 }
 
+pub mod prefer {
+    pub const SHARED: u8 = 1;
+    pub const L1: u8 = 2;
+    pub const EQUAL: u8 = 3;
+}
+
 pub const ALLOCATION: u32 = 1;
 pub const RELEASE: u32 = 2;
 pub const POOL_LOCAL: u32 = 1;
@@ -49,6 +55,7 @@ macro_rules! records {
 records! {
     Any { kind: u32 = 0, }
     Kernel {
+        cache_config: u8 = 4,
         registers: u16 = 6,
         start: i64 = 16,
         end: i64 = 24,
@@ -64,6 +71,8 @@ records! {
         dynamic_shared: i32 = 80,
         correlation: u32 = 92,
         name: usize = 104,
+        has_carveout: u8 = 137,
+        carveout: u8 = 138,
         graph: u32 = 156,
     }
     // A copy and a memset have these in common, apart from the first three.

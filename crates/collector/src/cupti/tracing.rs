@@ -15,7 +15,7 @@ use crate::dynamic::{ABSENT, fetch};
 use crate::gpus::driver;
 use crate::options::{Mode, Options};
 use crate::os::{self, SECOND_NS};
-use crate::{intercept, queue, session};
+use crate::{accesses, intercept, queue, session};
 
 const SYSTEM_THREAD_IDS: u32 = 1;
 const NOT_COMPATIBLE: c_int = 14;
@@ -44,12 +44,15 @@ impl Tracing {
         if is_tracing(cupti) {
             return Err(busy());
         }
-        let subscription = Subscription::new(cupti, options.separate_energy_s.is_some());
+        let subscription = Subscription::new(cupti, options);
         // Inside a running program the subscriber may be a profiler that has long finished.
         if options.mode == Mode::Injected
             && subscription.as_ref().err() == Some(&MULTIPLE_SUBSCRIBERS)
         {
             return Err(busy());
+        }
+        if subscription.is_err() {
+            accesses::lose_sight();
         }
         // SAFETY: the pointers are writable, and the callbacks have CUPTI's signatures.
         let mut tracing = unsafe {

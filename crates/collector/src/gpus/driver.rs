@@ -22,7 +22,7 @@ functions! {
     }
 }
 
-mod attribute {
+pub mod attribute {
     pub const CLOCK_RATE: i32 = 13;
     pub const MULTIPROCESSOR_COUNT: i32 = 16;
     pub const MEMORY_CLOCK_RATE: i32 = 36;

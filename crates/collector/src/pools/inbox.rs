@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::event::{Action, Event, Memory, Name, PYTORCH};
 use super::stacks::{Frames, Table};
 use crate::os::{self, PerProcess};
-use crate::queue;
+use crate::{accesses, queue};
 
 /// About 37 MB, which is reached only while the writer is stalled.
 const MAX_EVENTS: usize = 1 << 19;
@@ -85,6 +85,14 @@ impl Inbox {
 
     /// A free that completes as soon as it is requested becomes one event.
     pub fn push_memory(&mut self, event: Memory) {
+        let Memory { layer, device, address, size, requested, .. } = event;
+        match event.action {
+            Action::Alloc => {
+                accesses::pool_block(layer, device, address, Some(size.max(requested)))
+            }
+            Action::Free => accesses::pool_block(layer, device, address, None),
+            _ => {}
+        }
         if event.action == Action::Free
             && let Some(Event::Memory(last)) = self.events.last_mut()
             && last.action == Action::FreeRequested

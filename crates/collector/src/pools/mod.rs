@@ -71,6 +71,19 @@ pub fn allocating(correlation: u32) {
     inbox::with(|inbox| inbox.stacks.note_call(correlation, seen));
 }
 
+/// The calling thread's stack. Only one that is `needed` may use up the time for unwinding.
+pub fn stack_here(needed: bool) -> Option<i64> {
+    match stacks::look(if needed { u64::MAX } else { 0 }) {
+        stacks::Seen::Skipped if !needed => None,
+        seen => inbox::with(|inbox| inbox.stacks.intern(seen))?.map(i64::from),
+    }
+}
+
+/// The time, later than that of every event so far, and earlier than the next.
+pub fn now_ns() -> i64 {
+    inbox::with(inbox::Inbox::now_ns).unwrap_or_else(os::now_ns)
+}
+
 /// The stack that `allocating` saw.
 pub fn stack_of(correlation: u32, out: &mut Output) -> Option<i64> {
     let (stack, fresh) = inbox::visit(|inbox| {

@@ -98,7 +98,9 @@ impl Symbols {
 
 fn is_cuda(library: &Path) -> bool {
     let name = library.file_name().unwrap_or_default().to_string_lossy();
-    ["libcuda.so", "libcudart.so", "libcupti.so"].iter().any(|prefix| name.starts_with(prefix))
+    ["libcuda.so", "libcudart.so", "libcupti.so", "libsanitizer-public.so"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
 }
 
 /// Whether a frame lies between the allocating line and the collector. nvcc links the runtime
@@ -107,7 +109,9 @@ fn is_plumbing(frame: &Frame, source: &Source) -> bool {
     let is_api = |function: &String| {
         // A template's name starts with its return type.
         let function = function.strip_prefix("cudaError ").unwrap_or(function);
-        ["cudaMalloc", "cudaHostAlloc"].iter().any(|prefix| function.starts_with(prefix))
+        ["cudaMalloc", "cudaHostAlloc", "cudaFree", "cudaMemcpy", "cudaMemset"]
+            .iter()
+            .any(|prefix| function.starts_with(prefix))
     };
     let in_header =
         |file: &String| ["/gpuscope.h", "/cuda_runtime.h"].iter().any(|name| file.ends_with(name));
