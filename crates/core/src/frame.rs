@@ -4,7 +4,7 @@ use gpuscope_format::{Batch, Cell, Kind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Values {
-    /// Cells as in a batch. Strings are ids in the trace's [`crate::Strings`].
+    /// Cells as in a batch, or none if all are null. Strings are ids in the trace's [`crate::Strings`].
     Cells(Kind, Vec<i64>),
     /// Text that an analysis composed.
     Text(Vec<Option<String>>),

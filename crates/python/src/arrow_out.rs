@@ -1,17 +1,17 @@
 //! Hands frames to polars through the Arrow C stream interface, without copying numbers.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use arrow_array::builder::make_view;
 use arrow_array::ffi_stream::FFI_ArrowArrayStream;
 use arrow_array::{
     ArrayRef, BooleanArray, Float64Array, Int64Array, RecordBatch, RecordBatchIterator,
-    RecordBatchOptions, StringViewArray,
+    RecordBatchOptions, StringViewArray, new_null_array,
 };
 use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
-use arrow_schema::{Field, Schema};
+use arrow_schema::{DataType, Field, Schema};
 use gpuscope_core::{Control, Frame, Result, Strings, Values};
-use gpuscope_format::{Kind, NULL};
+use gpuscope_format::{Kind, NULL, limits};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -45,19 +45,36 @@ impl StringViews {
     }
 }
 
-fn to_array(values: Values, strings: &StringViews) -> ArrayRef {
+/// A column of a chunk that is all null. All such columns share their bytes.
+fn null_array(kind: Kind, rows: usize) -> ArrayRef {
+    static NULLS: LazyLock<[ArrayRef; 4]> = LazyLock::new(|| {
+        [DataType::Int64, DataType::Float64, DataType::Boolean, DataType::Utf8View]
+            .map(|kind| new_null_array(&kind, limits::CHUNK_ROWS))
+    });
+    let [int, float, bool, text] = &*NULLS;
+    match kind {
+        Kind::Int => int.slice(0, rows),
+        Kind::Float => float.slice(0, rows),
+        Kind::Bool => bool.slice(0, rows),
+        Kind::Str => text.slice(0, rows),
+    }
+}
+
+fn to_array(values: Values, rows: usize, strings: &StringViews) -> ArrayRef {
     let (kind, cells) = match values {
         Values::Text(texts) => return Arc::new(StringViewArray::from(texts)),
+        Values::Cells(kind, cells) if cells.len() < rows => return null_array(kind, rows),
         Values::Cells(kind, cells) => (kind, cells),
     };
     let bits = |test: fn(i64) -> bool| BooleanBuffer::collect_bool(cells.len(), |i| test(cells[i]));
-    // Nearly every column is all known or all null. These two tests compile to vector code:
-    // NULL is the one value whose lowest set bit is its sign.
-    let any_null = cells.iter().fold(0, |any, &cell| any | (cell & cell.wrapping_neg())) < 0;
-    let nulls = any_null.then(|| match cells.iter().fold(0, |any, &cell| any | (cell ^ NULL)) {
-        0 => NullBuffer::new_null(cells.len()),
-        _ => NullBuffer::new(bits(|cell| cell != NULL)),
-    });
+    // Nearly every column is all null, or has no negative cell and so no null. One pass of vector
+    // code tells: NULL is the sign bit alone.
+    let first = cells.first().map_or(0, |first| first & NULL);
+    let nulls = match (first, cells.iter().fold(0, |any, &cell| any | (cell ^ first))) {
+        (0, 0..) => None,
+        (NULL, 0) => Some(NullBuffer::new_null(cells.len())),
+        _ => Some(NullBuffer::new(bits(|cell| cell != NULL))).filter(|mask| mask.null_count() > 0),
+    };
     match kind {
         Kind::Int => Arc::new(Int64Array::new(cells.into(), nulls)),
         Kind::Float => {
@@ -75,7 +92,7 @@ pub struct PyFrame(RecordBatch);
 impl PyFrame {
     pub fn new(frame: Frame, strings: &StringViews) -> Self {
         let convert = |(name, values)| {
-            let array = to_array(values, strings);
+            let array = to_array(values, frame.rows, strings);
             (Field::new(name, array.data_type().clone(), true), array)
         };
         let (fields, arrays): (Vec<_>, Vec<_>) = frame.columns.into_iter().map(convert).unzip();

@@ -9,8 +9,8 @@ use crate::arrow_out::PyFrame;
 use crate::trace::PyTrace;
 
 #[pyfunction]
-fn write_perfetto(py: Python<'_>, trace: &PyTrace, path: PathBuf) -> PyResult<()> {
-    trace.run(py, |trace| export::write_perfetto(trace, &path))
+fn write_perfetto(py: Python<'_>, trace: &PyTrace, path: PathBuf, objects: bool) -> PyResult<()> {
+    trace.run(py, |trace| export::write_perfetto(trace, &path, objects))
 }
 
 #[pyfunction]

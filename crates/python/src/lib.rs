@@ -7,8 +7,10 @@ mod export;
 mod import;
 mod memory;
 mod run;
+mod stalls;
 mod trace;
 mod view;
+mod waste;
 
 use std::num::NonZero;
 
@@ -63,15 +65,17 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arrow_out::FrameStream>()?;
     module.add_class::<trace::PyPart>()?;
     module.add_class::<trace::PyTrace>()?;
-    let submodules: [(&str, Register); 5] = [
+    let submodules: &[(&str, Register)] = &[
         ("energy", energy::register),
         ("export", export::register),
         ("importing", import::register),
         ("memory", memory::register),
+        ("stalls", stalls::register),
         ("view", view::register),
+        ("waste", waste::register),
     ];
     let loaded = module.py().import("sys")?.getattr("modules")?;
-    for (name, register) in submodules {
+    for &(name, register) in submodules {
         let full_name = format!("gpuscope._core.{name}");
         let submodule = PyModule::new(module.py(), &full_name)?;
         register(&submodule)?;

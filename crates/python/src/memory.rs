@@ -31,6 +31,7 @@ macro_rules! analyses {
 analyses! {
     summary();
     memory_at(time_ns: Option<i64>);
+    by_call_site(time_ns: Option<i64>);
     ledger(time_ns: Option<i64>);
     address_map(time_ns: Option<i64>);
     timeline(buckets: i64);

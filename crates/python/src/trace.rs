@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use gpuscope_core::analysis::{self, gpu_time, range_work, ranks, summary};
+use gpuscope_core::analysis::{self, batches, gpu_time, range_work, ranks, summary};
 use gpuscope_core::{Control, Frame, Part, Result, Selection, Trace, Window};
 use gpuscope_format::Table;
 use pyo3::exceptions::{PyKeyError, PyValueError};
@@ -145,7 +145,7 @@ impl PyTrace {
         self.run(py, |trace| {
             let window = trace.window().intersect(Window::new(start_ns, end_ns));
             let views = self.views().clone();
-            let frames = trace.scan(table, &columns).window(window).map(move |batch| {
+            let frames = trace.scan(table, &columns).window(window).sparse().map(move |batch| {
                 let frame = Frame::from_batch(batch, |name| names.iter().any(|n| n == name));
                 PyFrame::new(frame, &views)
             });
@@ -190,6 +190,10 @@ impl PyTrace {
 
     fn gpu_time(&self, py: Python<'_>) -> PyResult<PyFrame> {
         self.frame(py, gpu_time::gpu_time)
+    }
+
+    fn batches(&self, py: Python<'_>, edges_ns: batches::Edges) -> PyResult<PyFrame> {
+        self.frame(py, |trace| batches::batches(trace, &edges_ns))
     }
 
     fn rank_waits(&self, py: Python<'_>) -> PyResult<PyFrame> {

@@ -1,13 +1,17 @@
 //! Analyses. Each sees only tables, and streams over them in bounded memory.
 
+pub mod batches;
+mod calls;
 pub mod energy;
 pub mod gpu_time;
+pub mod idle;
 pub mod iterations;
 mod median;
 pub mod memory;
 pub mod range_work;
 pub mod ranks;
 pub mod summary;
+pub mod transfers;
 pub mod work;
 
 use gpuscope_format::schema;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gpuscope_format::schema::{counters, kernels, stacks};
+use gpuscope_format::schema::{counters, kernels, operations, stacks};
 use gpuscope_format::{
     Batch, Cell, Chunk, Column, Content, Corrupt, Index, Kind, NULL, Projection, Source, StrId,
     Table, decode_rows, decode_strings, limits, word,
@@ -15,9 +15,10 @@ use crate::cache::Key;
 use crate::{Error, Result, Strings};
 
 /// Columns that may hold mangled C++ names.
-const SYMBOLS: [(&Table, Column); 3] = [
+const SYMBOLS: [(&Table, Column); 4] = [
     (kernels::TABLE, kernels::col::name),
     (counters::TABLE, counters::col::name),
+    (operations::TABLE, operations::col::name),
     (stacks::TABLE, stacks::col::function),
 ];
 
@@ -168,9 +169,10 @@ fn shift(cells: &mut [i64], by: i64) {
 fn demangle(batch: &mut Batch, strings: &Strings, raw_names: bool) {
     if raw_names {
         let mut raw = std::mem::take(&mut batch.columns[kernels::col::raw_name]);
-        let pairs = raw.iter_mut().zip(batch.column(kernels::col::name));
+        let pairs = raw.iter_mut().zip(&batch.columns[kernels::col::name]);
         pairs.filter(|(raw, _)| **raw == NULL).for_each(|(raw, name)| *raw = *name);
-        batch.columns[kernels::col::raw_name] = raw;
+        let names = || batch.columns[kernels::col::name].clone();
+        batch.columns[kernels::col::raw_name] = if raw.is_empty() { names() } else { raw };
     }
     if let Some(&(_, column)) = SYMBOLS.iter().find(|(table, _)| *table == batch.table) {
         for cell in batch.columns[column].iter_mut().filter(|cell| **cell != NULL) {

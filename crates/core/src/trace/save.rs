@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use gpuscope_format::schema::{self, memory_events};
+use gpuscope_format::schema::{self, accesses, memory_events, operations};
 use gpuscope_format::{Batch, Cell, Compression, EncodedChunk, Kind, NULL, StrId, Writer, limits};
 use rayon::prelude::*;
 
@@ -11,15 +11,15 @@ use super::Trace;
 use crate::{Error, Result, Strings, write_atomically};
 
 impl Trace {
-    /// Saves the selection. With a time window, the memory events before it are kept too,
-    /// since they decide what is live in it.
+    /// Saves the selection. With a time window, the memory events and accesses before it are kept
+    /// too, since they decide what is live in it, and whether that was used.
     pub fn save(&self, path: &Path) -> Result<()> {
         write_atomically(path, |out| {
             let mut saver = Saver::new(Writer::new(out, Compression::Small));
             for &table in schema::ALL {
                 for rank in self.ranks() {
                     let mut scan = self.scan_all(table).rank(rank).stored();
-                    if table == memory_events::TABLE {
+                    if [memory_events::TABLE, operations::TABLE, accesses::TABLE].contains(&table) {
                         scan = scan.window(self.window().with_history());
                     }
                     let mut open = Batch::new(table, Some(rank));

@@ -71,6 +71,11 @@ impl Scan {
         Scan { wanted: self.wanted.with(1).with_durations(true), ..self }
     }
 
+    /// Leaves an optional column empty in the batches whose chunk lacks it.
+    pub fn sparse(self) -> Scan {
+        Scan { wanted: self.wanted.sparse(), ..self }
+    }
+
     /// Leaves names as they are stored.
     pub(super) fn stored(self) -> Scan {
         Scan { demangle: false, ..self }
@@ -163,7 +168,7 @@ impl Scan {
         }
         if let Some((devices, column)) = devices {
             batch.retain(|batch, row| {
-                let device = batch.columns[column][row];
+                let device: i64 = batch.get(column, row);
                 device == NULL || devices.contains(&device)
             });
         }

@@ -12,7 +12,7 @@ use crate::{Frame, Result, Scan, Trace};
 /// Durations that agree in this many leading bits share a bin, which is 1.6% to 3.1% wide.
 const BIN_BITS: u32 = 6;
 
-const SHAPE: [Column; 8] = [
+const SHAPE: [Column; 9] = [
     col::grid_x,
     col::grid_y,
     col::grid_z,
@@ -21,6 +21,7 @@ const SHAPE: [Column; 8] = [
     col::block_z,
     col::registers,
     col::shared_memory_bytes,
+    col::carveout_pct,
 ];
 
 #[derive(Clone, Copy, Default)]

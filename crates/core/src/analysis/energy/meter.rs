@@ -165,14 +165,11 @@ impl Meter {
         if counter.0.len() < 2 {
             counter.0.clear();
         }
-        let (sensor, power) = [
-            (word::POWER_SAMPLE_W, samples),
-            (word::POWER_INSTANT_W, instant),
-            (word::ENERGY_J, counter_power(&counter)),
-            (word::POWER_AVERAGE_W, average),
-        ]
-        .into_iter()
-        .find(|(_, series)| series.0.len() > 1)?;
+        let (sensor, power) = [(word::POWER_SAMPLE_W, samples), (word::POWER_INSTANT_W, instant)]
+            .into_iter()
+            .chain(std::iter::once_with(|| (word::ENERGY_J, counter_power(&counter))))
+            .chain([(word::POWER_AVERAGE_W, average)])
+            .find(|(_, series)| series.0.len() > 1)?;
         let (interval, read) = (power.interval()?, power.span()?);
 
         let lapses = match sensor {

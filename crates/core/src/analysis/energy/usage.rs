@@ -126,8 +126,11 @@ pub(super) fn tally(trace: &Trace, host: &Host, bins: &Bins) -> Result<Vec<Vec<(
         let window = Window::new(edge(task), edge(task + 1));
         let mut tallies = HashMap::<Class, (usize, Tally)>::default();
         sweep(trace, host, window, |board, piece| {
-            let (_, tally) =
-                tallies.entry(piece.class).or_insert_with(|| (board, Tally::default()));
+            // A plain look-up is inlined, and `entry` is not.
+            let (_, tally) = match tallies.get_mut(&piece.class) {
+                Some(known) => known,
+                None => tallies.entry(piece.class).or_insert((board, Tally::default())),
+            };
             tally.add(&piece, bins);
             if piece.whole.0 >= window.start_ns {
                 let usage = &mut tally.usage;

@@ -1,10 +1,11 @@
-//! The ledger and the address map at one instant.
+//! The ledger, the call sites and the address map at one instant.
 
+use foldhash::HashMap;
 use gpuscope_format::schema::memory_events::col;
 use rayon::prelude::*;
 
 use super::placed;
-use super::sites::Sites;
+use super::sites::{Site, Sites};
 use super::state::{Gauge, Moment, Region, Space, Span, Walk};
 use super::summary::{Survey, survey};
 use crate::{Error, Frame, Result, Trace};
@@ -61,6 +62,32 @@ pub fn ledger(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Resul
         .cells("device_used_bytes", |(.., (ledger, ..))| ledger.device_used)
         .cells("device_total_bytes", |(.., (ledger, ..))| ledger.device_total);
     Ok(placed(frame, |row| row.0.place))
+}
+
+/// A row for each rank, device, call site and origin, with the live blocks that it made.
+pub fn by_call_site(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Result<Frame> {
+    let sites = Sites::of(trace)?;
+    let spaces = each_at(trace, time_ns, layer, |_, walk, space| {
+        let mut held = HashMap::<_, (i64, i64, i64)>::default();
+        for block in space.by_slot().into_iter().flatten().filter(|block| !block.pending) {
+            let frames = sites.get(walk.rank, block.stack).map(Site::frames);
+            let (bytes, blocks, _) = held.entry(frames).or_insert((0, 0, block.stack));
+            (*bytes, *blocks) = (*bytes + block.size, *blocks + 1);
+        }
+        let mut held: Vec<_> = held.into_iter().collect();
+        held.sort_unstable_by_key(|&(frames, (bytes, ..))| (-bytes, frames));
+        held
+    })?;
+    let mut rows = Vec::new();
+    for (survey, _, held) in spaces {
+        rows.extend(held.into_iter().map(|(_, sums)| (survey.place, sums)));
+    }
+    let frame = Frame::of(&rows)
+        .text("call_site", |(place, (.., stack))| sites.call_site(place.rank, *stack))
+        .text("origin", |(place, (.., stack))| sites.origin(place.rank, *stack))
+        .cells("size_bytes", |(_, (bytes, ..))| *bytes)
+        .cells("blocks", |(_, (_, blocks, _))| *blocks);
+    Ok(placed(frame, |row| row.0))
 }
 
 /// A row for each block and each gap in a pool's segments, in order of address.

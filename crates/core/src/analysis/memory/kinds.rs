@@ -1,8 +1,10 @@
 //! What a tensor is for, judged by the phase of training that made it and by what it outlives.
 
+use serde::{Deserialize, Serialize};
+
 /// Where a stack has frames of several phases, the later one here wins: a forward pass that is
 /// recomputed belongs to the backward pass, and so does one inside an optimizer's closure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Phase {
     Setup,
     Optimizer,

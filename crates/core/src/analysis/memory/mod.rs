@@ -8,12 +8,14 @@ mod instant;
 mod kinds;
 mod live;
 mod liveness;
+mod origins;
 mod ranges;
 mod replay;
 mod sites;
 mod state;
 mod summary;
 mod timeline;
+pub mod waste;
 
 use std::collections::BTreeSet;
 
@@ -22,7 +24,7 @@ use gpuscope_format::{Cell, StrId, word};
 use rayon::prelude::*;
 
 pub use self::growth::growth;
-pub use self::instant::{address_map, ledger};
+pub use self::instant::{address_map, by_call_site, ledger};
 pub use self::live::memory_at;
 pub use self::liveness::Liveness;
 pub use self::ranges::{RangeMemory, by_range_name, peaks_between};

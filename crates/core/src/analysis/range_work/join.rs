@@ -5,56 +5,13 @@
 //! that is how autograd's thread comes under a `backward` range. Work whose launch call is
 //! unknown takes those same annotations, at the time that it started on the GPU.
 
-use std::collections::VecDeque;
-
 use gpuscope_format::schema::api_calls::{self, col};
 use gpuscope_format::{StrId, word};
 
-use super::open::{MAX_DEPTH, Names, OpenRanges};
+use super::open::{MAX_DEPTH, OpenRanges};
+use crate::analysis::calls::{Calls, QUEUE_NS, SKEW_NS};
 use crate::analysis::work::{Work, WorkStream};
 use crate::{Result, Rows, Trace};
-
-/// A launch call may seem to begin this long after its work, since the two clocks differ.
-const SKEW_NS: i64 = 2_000_000;
-/// With a time window, launch calls are looked for this long before it.
-const QUEUE_NS: i64 = 10_000_000_000;
-/// This many calls are remembered. CUDA queues about a thousand launches on a stream.
-const REMEMBERED_CALLS: usize = 1 << 17;
-
-/// Recent calls by correlation id. Ids climb, and work runs in about the order of its calls,
-/// so both ends of this are nearly always one step from where they were.
-#[derive(Default)]
-struct Calls {
-    sorted: VecDeque<(i64, Names)>,
-    last_found: usize,
-}
-
-impl Calls {
-    fn add(&mut self, id: i64, names: Names) {
-        if self.sorted.len() == REMEMBERED_CALLS {
-            self.sorted.pop_front();
-            self.last_found = self.last_found.saturating_sub(1);
-        }
-        match self.sorted.back() {
-            Some(last) if last.0 >= id => match self.search(id) {
-                Ok(index) => self.sorted[index].1 = names,
-                Err(index) => self.sorted.insert(index, (id, names)),
-            },
-            _ => self.sorted.push_back((id, names)),
-        }
-    }
-
-    fn search(&self, id: i64) -> Result<usize, usize> {
-        self.sorted.binary_search_by_key(&id, |call| call.0)
-    }
-
-    fn find(&mut self, id: i64) -> Option<&Names> {
-        let mut near = self.last_found..self.sorted.len().min(self.last_found + 4);
-        self.last_found =
-            near.find(|&at| self.sorted[at].0 == id).or_else(|| self.search(id).ok())?;
-        Some(&self.sorted[self.last_found].1)
-    }
-}
 
 /// Calls `visit` for each kernel and copy of a rank, in the order that they started,
 /// with the distinct names of the ranges that it belongs to.

@@ -11,6 +11,7 @@ use gpuscope_format::schema::{copies, kernels, ranges};
 use rayon::prelude::*;
 
 pub use self::join::for_each;
+use super::gpu_time::Times;
 use super::summary;
 use super::work::{Union, Work};
 use crate::{ByName, Frame, Result, Trace, Window};
@@ -116,18 +117,20 @@ fn of_rank(trace: &Trace, rank: i64) -> Result<RankWork> {
     }
     let window = trace.window();
     let mut tally = Tally { found, room: MOST_TIMES / trace.ranks().len() };
-    let mut sorts = ByName::default();
+    let (mut sorts, mut times) = (ByName::default(), Times::new(trace));
     for_each(trace, rank, |work, names| {
+        times.add(trace, work);
         let inside_ns = work.end_ns.min(window.end_ns) - work.start_ns.max(window.start_ns);
         tally.add(sorts.get_or(work.name, Vec::new), work, names, inside_ns);
     })?;
+    times.share(trace, rank)?;
     for sort in sorts.into_entries().into_iter().flat_map(|(_, sorts)| sorts) {
         sort.owed.into_iter().for_each(|owed| tally.settle(sort.index, owed));
     }
     Ok(tally.found)
 }
 
-/// One pass, which serves both the time and the energy of ranges.
+/// One pass, which serves the time and the energy of ranges, and `gpu_time`.
 pub fn launched(trace: &Trace) -> Result<Arc<Vec<RankWork>>> {
     trace.memo("range work", || {
         trace.ranks().into_par_iter().map(|rank| of_rank(trace, rank)).collect()

@@ -4,6 +4,7 @@
 
 mod json;
 mod lanes;
+mod objects;
 
 use std::cmp::Reverse;
 use std::io::{BufWriter, Write};
@@ -24,7 +25,8 @@ use crate::{Error, Result, Rows, Trace, Window, write_atomically};
 const EXACT_TIMES_NS: i64 = 1 << 50;
 
 /// Writes the selection as JSON, through gzip if `path` ends in `.gz`.
-pub fn write_perfetto(trace: &Trace, path: &Path) -> Result<()> {
+/// With `objects`, each allocation gets a track.
+pub fn write_perfetto(trace: &Trace, path: &Path, objects: bool) -> Result<()> {
     let Some(first_ns) = first_time(trace)? else {
         return Err(trace.missing(
             "events with a time",
@@ -34,10 +36,10 @@ pub fn write_perfetto(trace: &Trace, path: &Path) -> Result<()> {
     let base_ns = if (0..EXACT_TIMES_NS).contains(&first_ns) { 0 } else { first_ns };
     write_atomically(path, |out| {
         if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("gz")) {
-            return write(trace, path, out, base_ns);
+            return write(trace, path, out, base_ns, objects);
         }
         let mut zipped = GzEncoder::new(out, Compression::new(2));
-        write(trace, path, BufWriter::with_capacity(1 << 20, &mut zipped), base_ns)?;
+        write(trace, path, BufWriter::with_capacity(1 << 20, &mut zipped), base_ns, objects)?;
         zipped.try_finish().map_err(|error| Error::write(path, error))
     })
 }
@@ -62,7 +64,7 @@ fn first_time(trace: &Trace) -> Result<Option<i64>> {
     Ok(first)
 }
 
-fn write(trace: &Trace, path: &Path, out: impl Write, base_ns: i64) -> Result<()> {
+fn write(trace: &Trace, path: &Path, out: impl Write, base_ns: i64, objects: bool) -> Result<()> {
     let failed = |error| Error::write(path, error);
     let mut timeline = Timeline {
         trace,
@@ -75,7 +77,9 @@ fn write(trace: &Trace, path: &Path, out: impl Write, base_ns: i64) -> Result<()
     };
     for rank in trace.ranks() {
         timeline.rank = rank;
-        for part in [Timeline::gpu_work, Timeline::host_work, Timeline::memory, Timeline::sensors] {
+        let usual = [Timeline::gpu_work, Timeline::host_work, Timeline::memory, Timeline::sensors];
+        for part in usual.into_iter().chain(objects.then_some(Timeline::objects as fn(&mut _) -> _))
+        {
             part(&mut timeline)?;
             timeline.events.status().map_err(failed)?;
         }
@@ -87,6 +91,7 @@ fn write(trace: &Trace, path: &Path, out: impl Write, base_ns: i64) -> Result<()
 enum Process {
     Host,
     Gpu(Option<i64>),
+    Objects(Option<i64>),
 }
 
 /// A thread or a stream, and the tid of each of its lanes.
@@ -133,6 +138,8 @@ impl<'a, W: Write> Timeline<'a, W> {
         }
         let what = match process {
             Process::Host => "host".to_owned(),
+            Process::Objects(None) => "objects".to_owned(),
+            Process::Objects(Some(device)) => format!("objects on GPU {device}"),
             Process::Gpu(None) => "GPU".to_owned(),
             Process::Gpu(Some(device)) => {
                 let known =

@@ -96,6 +96,7 @@ fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
             registers,
             shared_memory_bytes: fixed.and_then(|fixed| fixed.checked_add(dynamic.unwrap_or(0))),
             graph: graph.or(graph_of(node)).filter(|&graph| graph != 0),
+            carveout_pct: None,
         };
         out.push(process, row);
     })

@@ -121,7 +121,7 @@ pub(super) fn pass(
     sites: Option<&Sites>,
     cast: &Cast,
 ) -> Result<BTreeMap<Option<i64>, Take>> {
-    let mut walk = Walk::new(trace, rank, &[col::stream, col::stack, col::device_free_bytes], None);
+    let mut walk = Walk::new(trace, rank, &[col::stream, col::stack, col::device_free_bytes]);
     let mut stage = Stage { trace, rank, layer, sites, cast, lanes: Vec::new(), error: None };
     while walk.step(Moment::END, &mut stage)? {
         stage.error.take().map_or(Ok(()), Err)?;

@@ -9,23 +9,35 @@ use gpuscope_format::schema::memory_events::col;
 use serde::{Deserialize, Serialize};
 
 use super::space::Space;
-use super::walk::{Checkpoint, Moment, Walk};
+use super::stays::{Stay, Stays};
+use super::walk::{Moment, State, Walk};
 use crate::{Error, Result, Trace, Window};
 
 /// Walking this many events takes a few milliseconds, so closer checkpoints gain nothing.
 const LEAST_SPACING: u64 = 1 << 18;
-const MOST_CHECKPOINTS: usize = 64;
-/// In the checkpoints of all ranks together, which is about 40 MB.
-const MOST_BLOCKS: usize = 1 << 19;
+const MOST_CHECKPOINTS: usize = 256;
+/// How many blocks that have ended, and segments, the checkpoints of all ranks may hold together.
+const MOST_SPARE: usize = 1 << 18;
 /// What a block can have besides the columns of every walk.
 pub const BLOCK_COLUMNS: [Column; 3] = [col::stream, col::stack, col::thread];
 
+/// The state after every event of some time, less its blocks.
 #[derive(Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub moment: Moment,
+    /// Counts the checkpoints that were taken before it, dropped ones included.
+    pub serial: u32,
+    state: State,
+}
+
+#[derive(Default, Serialize, Deserialize)]
 pub struct History {
     pub checkpoints: Vec<Checkpoint>,
+    /// The blocks of the checkpoints, by space.
+    pub stays: Vec<Stays>,
     /// The counts of allocations and of failures in each space before the window.
     pub before: Vec<(i64, i64)>,
-    /// The spaces at the window's end, with their peaks inside it.
+    /// The spaces at the window's end, with their peaks inside it, and without their blocks.
     pub spaces: Vec<Space>,
 }
 
@@ -48,13 +60,14 @@ impl History {
     fn read(trace: &Trace, rank: i64) -> Result<History> {
         let start = Moment::before(trace.window().start_ns);
         let mut walk = Walk::near(trace, rank, &BLOCK_COLUMNS, start);
-        let most_blocks = MOST_BLOCKS / trace.whole().ranks().len().max(1);
-        let mut keeper = Keeper { kept: Vec::new(), spacing: LEAST_SPACING, most_blocks };
+        let most_spare = MOST_SPARE / trace.whole().ranks().len().max(1);
+        let mut keeper = Keeper { history: History::default(), spacing: LEAST_SPACING, most_spare };
         keeper.run(&mut walk, start)?;
         walk.enter_window()?;
         let before = walk.spaces().iter().map(|s| (s.allocations, s.failures)).collect();
         keeper.run(&mut walk, Moment::END)?;
-        Ok(History { checkpoints: keeper.kept, before, spaces: walk.spaces().to_vec() })
+        let spaces = walk.spaces_mut().iter_mut().map(Space::without_blocks).collect();
+        Ok(History { before, spaces, ..keeper.history })
     }
 
     /// How many checkpoints lie before `moment`.
@@ -64,36 +77,87 @@ impl History {
         };
         self.checkpoints.partition_point(earlier)
     }
+
+    /// A walk that starts at one of the checkpoints.
+    pub fn walk_from(&self, trace: &Trace, rank: i64, more: &[Column], from: &Checkpoint) -> Walk {
+        let mut state = from.state.clone();
+        for (space, stays) in state.spaces.iter_mut().zip(&self.stays) {
+            let live = stays.iter().filter(|stay| (stay.first..=stay.last).contains(&from.serial));
+            space.restore(live.map(|stay| stay.block));
+        }
+        Walk::resume(trace, rank, more, from.moment, state)
+    }
+
+    fn add_checkpoint(&mut self, walk: &mut Walk) -> Result<()> {
+        let (moment, state) = walk.checkpoint()?;
+        let serial = self.checkpoints.last().map_or(0, |last| last.serial + 1);
+        self.checkpoints.push(Checkpoint { moment, serial, state });
+        self.stays.resize_with(walk.spaces().len(), Stays::default);
+        for (space, stays) in walk.spaces().iter().zip(&mut self.stays) {
+            let mut unmatched = space.by_slot();
+            let before = std::mem::take(stays);
+            let (mut old, mut slot) = (before.iter(), 0);
+            let next = || {
+                if let Some(stay) = old.next() {
+                    let same = |block: &mut &_| stay.last + 1 == serial && **block == stay.block;
+                    let lives = unmatched[stay.block.slot as usize].take_if(same).is_some();
+                    return Some(Stay { last: stay.last + u32::from(lives), ..stay });
+                }
+                slot += unmatched[slot..].iter().position(Option::is_some)?;
+                Some(Stay { block: *unmatched[slot].take()?, first: serial, last: serial })
+            };
+            *stays = std::iter::from_fn(next).collect();
+        }
+        Ok(())
+    }
+
+    /// The blocks and segments that are held only for the sake of earlier checkpoints.
+    fn spare(&self) -> usize {
+        let Some((newest, earlier)) = self.checkpoints.split_last() else { return 0 };
+        let ended =
+            self.stays.iter().flat_map(Stays::iter).filter(|stay| stay.last < newest.serial);
+        ended.count() + earlier.iter().map(|point| point.state.segment_count()).sum::<usize>()
+    }
+
+    /// Drops every other checkpoint, but never the newest.
+    fn thin(&mut self) {
+        let newest_first = self.checkpoints.drain(..).rev().step_by(2);
+        self.checkpoints = newest_first.rev().collect();
+        let points = &self.checkpoints;
+        let needed = |stay: &Stay| {
+            points[points.partition_point(|point| point.serial < stay.first)].serial <= stay.last
+        };
+        self.stays.iter_mut().for_each(|stays| *stays = stays.iter().filter(needed).collect());
+    }
 }
 
 fn key(rank: i64) -> String {
     format!("memory history {rank}")
 }
 
-/// Takes checkpoints evenly. When there are too many, it drops every other one.
+/// Takes checkpoints evenly, and further apart whenever there are too many.
 struct Keeper {
-    kept: Vec<Checkpoint>,
+    history: History,
     spacing: u64,
-    most_blocks: usize,
+    most_spare: usize,
 }
 
 impl Keeper {
     fn run(&mut self, walk: &mut Walk, until: Moment) -> Result<()> {
         loop {
-            let last = self.kept.last().map_or(0, |point| point.moment.events);
+            let last = self.history.checkpoints.last().map_or(0, |point| point.moment.events);
             let due = (last + self.spacing).max(walk.now().events + 1);
             walk.run(Moment { events: due, ..until }, &mut ())?;
             if walk.now().events < due {
                 return Ok(());
             }
             let blocks: usize = walk.spaces().iter().map(Space::slot_count).sum();
-            // Copying a large live set must stay a small part of the work.
+            // Going through a large live set must stay a small part of the work.
             self.spacing = self.spacing.max(16 * blocks as u64);
-            self.kept.push(walk.checkpoint()?);
-            let room = (self.most_blocks / blocks.max(1)).clamp(1, MOST_CHECKPOINTS);
-            if self.kept.len() > room {
-                let newest_first = self.kept.drain(..).rev().step_by(2);
-                self.kept = newest_first.rev().collect();
+            self.history.add_checkpoint(walk)?;
+            let history = &mut self.history;
+            if history.checkpoints.len() > MOST_CHECKPOINTS || history.spare() > self.most_spare {
+                history.thin();
                 self.spacing *= 2;
             }
         }

@@ -7,6 +7,7 @@ mod layout;
 mod parts;
 mod slots;
 mod space;
+mod stays;
 mod stored;
 mod walk;
 

@@ -4,7 +4,7 @@ use gpuscope_format::NULL;
 use serde::{Deserialize, Serialize};
 
 /// A live allocation. Its cells are null where the event's were.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Block {
     pub address: i64,
     pub size: i64,

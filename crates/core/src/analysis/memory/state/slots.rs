@@ -3,12 +3,14 @@
 //! Every event looks here once, so it is a plain table that the walk can inline whole.
 
 use gpuscope_format::NULL;
-use serde::{Deserialize, Serialize};
 
 const EMPTY: (i64, u32) = (NULL, 0);
 
-/// Open addressing with linear probing. It is at most a quarter full, and a null key is no key.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// A table is at most a quarter full, which is quickest, or half full from this many entries on.
+const LARGE: usize = 1 << 16;
+
+/// Open addressing with linear probing. A null key is no key.
+#[derive(Clone, Debug)]
 pub struct Slots {
     entries: Vec<(i64, u32)>,
     count: usize,
@@ -16,11 +18,13 @@ pub struct Slots {
     seed: u64,
 }
 
-impl Slots {
-    pub fn new() -> Slots {
+impl Default for Slots {
+    fn default() -> Slots {
         Slots { entries: vec![EMPTY; 64], count: 0, seed: fastrand::u64(..) }
     }
+}
 
+impl Slots {
     #[inline(always)]
     fn home(&self, address: i64) -> usize {
         let product = u128::from(address as u64 ^ self.seed) * 0x9e37_79b9_7f4a_7c15;
@@ -46,7 +50,8 @@ impl Slots {
     /// The slot of an address that is not null, and whether it was there already.
     #[inline(always)]
     pub fn get_or(&mut self, address: i64, new: impl FnOnce() -> u32) -> (u32, bool) {
-        if self.count * 4 >= self.entries.len() {
+        let length = self.entries.len();
+        if self.count * 4 >= length && (length < LARGE || self.count * 2 >= length) {
             self.grow();
         }
         let at = self.find(address);
@@ -80,10 +85,6 @@ impl Slots {
         Some(slot)
     }
 
-    pub fn values(&self) -> impl Iterator<Item = u32> {
-        self.entries.iter().filter(|entry| entry.0 != NULL).map(|entry| entry.1)
-    }
-
     #[cold]
     fn grow(&mut self) {
         let larger = vec![EMPTY; 2 * self.entries.len()];
@@ -105,7 +106,7 @@ mod tests {
     #[test]
     fn it_agrees_with_a_hash_map() {
         let mut random = fastrand::Rng::with_seed(2);
-        let (mut slots, mut map) = (Slots { seed: 5, ..Slots::new() }, HashMap::new());
+        let (mut slots, mut map) = (Slots { seed: 5, ..Slots::default() }, HashMap::new());
         for slot in 0..100_000 {
             let address = random.i64(-2000..2000) * 512;
             if random.bool() {
@@ -116,7 +117,7 @@ mod tests {
                 assert_eq!(slots.remove(address), map.remove(&address));
             }
         }
-        assert_eq!(slots.values().count(), map.len());
+        assert_eq!(slots.count, map.len());
         assert_eq!(slots.remove(NULL), None);
     }
 }

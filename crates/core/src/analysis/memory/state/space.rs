@@ -1,6 +1,7 @@
 //! One layer of one device: its live blocks, its segments and its totals.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 
 use gpuscope_allocator::{Segment, Segments};
 use gpuscope_format::schema::memory_events::col;
@@ -29,8 +30,11 @@ pub struct Space {
     pub(super) segments: Segments,
     /// Whether the pool reports its segments itself.
     pub has_segments: bool,
+    #[serde(skip)]
     slots: Slots,
+    #[serde(skip)]
     blocks: Vec<Block>,
+    #[serde(skip)]
     vacant: Vec<u32>,
     /// The sums over live blocks: of requests, of sizes, of pending sizes and of loose sizes.
     requested: i64,
@@ -62,7 +66,7 @@ impl Space {
             oddities: Oddities::default(),
             segments: Segments::default(),
             has_segments: false,
-            slots: Slots::new(),
+            slots: Slots::default(),
             blocks: Vec::new(),
             vacant: Vec::new(),
             requested: 0,
@@ -151,16 +155,32 @@ impl Space {
         self.blocks.len()
     }
 
-    /// Whether a block of an earlier state is still live.
-    pub fn still_has(&self, block: &Block) -> bool {
-        self.slots.get(block.address) == Some(block.slot)
-            && self.blocks[block.slot as usize].start_ns == block.start_ns
+    /// The block in each slot.
+    pub fn by_slot(&self) -> Vec<Option<&Block>> {
+        let mut blocks: Vec<_> = self.blocks.iter().map(Some).collect();
+        self.vacant.iter().for_each(|&slot| blocks[slot as usize] = None);
+        blocks
+    }
+
+    /// A copy that has the totals of the live blocks, but not the blocks themselves.
+    pub(super) fn without_blocks(&mut self) -> Space {
+        let live = (take(&mut self.slots), take(&mut self.blocks), take(&mut self.vacant));
+        let copy = self.clone();
+        (self.slots, self.blocks, self.vacant) = live;
+        copy
+    }
+
+    /// Gives such a copy its blocks back, in new slots.
+    pub(super) fn restore(&mut self, blocks: impl Iterator<Item = Block>) {
+        for (block, slot) in blocks.zip(0..) {
+            self.slots.get_or(block.address, || slot);
+            self.blocks.push(Block { slot, ..block });
+        }
     }
 
     /// The live blocks, by address.
     pub fn blocks(&self) -> Vec<Block> {
-        let live = self.slots.values().map(|slot| self.blocks[slot as usize]);
-        let mut blocks: Vec<_> = live.collect();
+        let mut blocks: Vec<_> = self.by_slot().into_iter().flatten().copied().collect();
         blocks.sort_unstable_by_key(|block| block.address);
         blocks
     }

@@ -30,6 +30,7 @@ pub struct Moment {
 }
 
 impl Moment {
+    const START: Moment = Moment { time_ns: i64::MIN, events: 0 };
     pub const END: Moment = Moment::after(i64::MAX);
 
     /// After every event of this time.
@@ -79,22 +80,9 @@ pub struct Walk {
     now: Moment,
 }
 
-/// The state after every event of some time.
-#[derive(Serialize, Deserialize)]
-pub struct Checkpoint {
-    pub moment: Moment,
-    state: State,
-}
-
-impl Checkpoint {
-    pub fn spaces(&self) -> &[Space] {
-        &self.state.spaces
-    }
-}
-
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct State {
-    spaces: Vec<Space>,
+pub(super) struct State {
+    pub spaces: Vec<Space>,
     /// By the cells of device and layer.
     indices: HashMap<(i64, i64), usize>,
     /// The sizes of the driver's blocks, kept once a pool needs them as its segments.
@@ -102,25 +90,34 @@ struct State {
 }
 
 impl Walk {
-    /// Starts at a checkpoint, or else at the first event: the state inside a window comes from
-    /// before it. Blocks may have null in the columns that are not asked for.
-    pub fn new(trace: &Trace, rank: i64, more: &[Column], from: Option<&Checkpoint>) -> Walk {
-        Walk::reading(trace, rank, &[&PAIRING[..], &LEVELS, more].concat(), from)
+    /// Starts at the first event: the state inside a window comes from before it.
+    /// Blocks may have null in the columns that are not asked for.
+    pub fn new(trace: &Trace, rank: i64, more: &[Column]) -> Walk {
+        Walk::resume(trace, rank, more, Moment::START, State::default())
     }
 
     /// A walk from the first event, in which only the blocks' addresses, sizes and times are right.
     pub fn pairing(trace: &Trace, rank: i64) -> Walk {
-        Walk::reading(trace, rank, &PAIRING, None)
+        Walk::reading(trace, rank, &PAIRING, Moment::START, State::default())
     }
 
-    fn reading(trace: &Trace, rank: i64, columns: &[Column], from: Option<&Checkpoint>) -> Walk {
-        let now = from.map_or(Moment { time_ns: i64::MIN, events: 0 }, |from| from.moment);
-        let window = Window { start_ns: now.time_ns + i64::from(from.is_some()), ..trace.window() };
+    pub(super) fn resume(
+        trace: &Trace,
+        rank: i64,
+        more: &[Column],
+        now: Moment,
+        state: State,
+    ) -> Walk {
+        Walk::reading(trace, rank, &[&PAIRING[..], &LEVELS, more].concat(), now, state)
+    }
+
+    fn reading(trace: &Trace, rank: i64, columns: &[Column], now: Moment, state: State) -> Walk {
+        let window = Window { start_ns: now.time_ns + i64::from(now.events > 0), ..trace.window() };
         let scan = trace.whole().scan(TABLE, columns);
         Walk {
             rank,
             selection: trace.selection().clone(),
-            state: from.map(|from| from.state.clone()).unwrap_or_default(),
+            state,
             batches: scan.window(window).ordered(rank),
             batch: Batch::new(TABLE, None),
             row: 0,
@@ -130,16 +127,22 @@ impl Walk {
 
     /// Starts as late as it can before `moment`, but so that it sees what leads up to it.
     pub fn near(trace: &Trace, rank: i64, more: &[Column], moment: Moment) -> Walk {
+        Walk::before(trace, rank, more, moment, 2)
+    }
+
+    /// Starts so many checkpoints `back` from `moment`.
+    fn before(trace: &Trace, rank: i64, more: &[Column], moment: Moment, back: usize) -> Walk {
         let history = (moment.time_ns > i64::MIN).then(|| History::known(trace, rank)).flatten();
-        let from = history.as_ref().and_then(|history| {
-            history.checkpoints.get(history.count_before(moment).checked_sub(2)?)
+        let resumed = history.and_then(|history| {
+            let from = history.checkpoints.get(history.count_before(moment).checked_sub(back)?)?;
+            Some(history.walk_from(trace, rank, more, from))
         });
-        Walk::new(trace, rank, more, from)
+        resumed.unwrap_or_else(|| Walk::new(trace, rank, more))
     }
 
     /// A walk that has come to the start of the window.
     pub fn in_window(trace: &Trace, rank: i64, more: &[Column]) -> Result<Walk> {
-        let mut walk = Walk::near(trace, rank, more, Moment::before(trace.window().start_ns));
+        let mut walk = Walk::before(trace, rank, more, Moment::before(trace.window().start_ns), 1);
         walk.enter_window()?;
         Ok(walk)
     }
@@ -149,9 +152,13 @@ impl Walk {
         self.now
     }
 
-    pub(super) fn checkpoint(&mut self) -> Result<Checkpoint> {
+    /// Goes past every event of the present time, and copies the state there, less its blocks.
+    pub(super) fn checkpoint(&mut self) -> Result<(Moment, State)> {
         self.run(Moment::after(self.now.time_ns), &mut ())?;
-        Ok(Checkpoint { moment: self.now, state: self.state.clone() })
+        let State { spaces, indices, driver_blocks } = &mut self.state;
+        let spaces = spaces.iter_mut().map(Space::without_blocks).collect();
+        let (indices, driver_blocks) = (indices.clone(), driver_blocks.clone());
+        Ok((self.now, State { spaces, indices, driver_blocks }))
     }
 
     /// The spaces that stand for the selected devices.
@@ -217,6 +224,11 @@ impl Walk {
 }
 
 impl State {
+    pub fn segment_count(&self) -> usize {
+        let pooled: usize = self.spaces.iter().map(|space| space.segments.iter().count()).sum();
+        pooled + self.driver_blocks.as_ref().map_or(0, BTreeMap::len)
+    }
+
     fn index_of(&mut self, (device, layer): (i64, i64), now: Moment) -> usize {
         let layer = Option::from_cell(layer).unwrap_or(word::DRIVER);
         *self.indices.entry((device, layer.to_cell())).or_insert_with(|| {

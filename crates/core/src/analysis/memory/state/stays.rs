@@ -1,0 +1,92 @@
+//! The blocks of a space's checkpoints. Each is held once, however many it lives through.
+
+use serde::{Deserialize, Serialize};
+
+use super::parts::Block;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stay {
+    pub block: Block,
+    /// The serials of the first and the last checkpoint at which it is live.
+    pub(super) first: u32,
+    pub last: u32,
+}
+
+type Cells = [i64; 11];
+
+impl Stay {
+    fn to_cells(self) -> Cells {
+        let Block { address, size, requested, start_ns, stream, pool, stack, thread, .. } =
+            self.block;
+        let Block { slot, pending, loose, usurper, .. } = self.block;
+        let bits = i64::from(pending) | i64::from(loose) << 1 | i64::from(usurper) << 2;
+        let (slot, first, last) =
+            (i64::from(slot) << 3 | bits, self.first.into(), self.last.into());
+        [address, size, requested, start_ns, stream, pool, stack, thread, slot, first, last]
+    }
+
+    fn from_cells(cells: Cells) -> Stay {
+        let [address, size, requested, start_ns, stream, pool, stack, thread, slot, first, last] =
+            cells;
+        let [pending, loose, usurper] = [1, 2, 4].map(|bit| slot & bit != 0);
+        let slot = (slot >> 3) as u32;
+        let block = Block {
+            address,
+            size,
+            requested,
+            start_ns,
+            stream,
+            pool,
+            stack,
+            thread,
+            slot,
+            pending,
+            loose,
+            usurper,
+        };
+        Stay { block, first: first as u32, last: last as u32 }
+    }
+}
+
+/// Each stay is stored as its difference from the one before, which takes a fifth of the room.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Stays(Vec<u8>);
+
+impl Stays {
+    pub fn iter(&self) -> impl Iterator<Item = Stay> {
+        let (mut rest, mut cells) = (&self.0[..], Cells::default());
+        std::iter::from_fn(move || {
+            let changes: Cells;
+            (changes, rest) = postcard::take_from_bytes(rest).ok()?;
+            cells = std::array::from_fn(|at| cells[at].wrapping_add(changes[at]));
+            Some(Stay::from_cells(cells))
+        })
+    }
+}
+
+impl FromIterator<Stay> for Stays {
+    fn from_iter<I: IntoIterator<Item = Stay>>(stays: I) -> Stays {
+        let (mut bytes, mut before) = (Vec::new(), Cells::default());
+        for cells in stays.into_iter().map(Stay::to_cells) {
+            let changes: Cells = std::array::from_fn(|at| cells[at].wrapping_sub(before[at]));
+            bytes = postcard::to_extend(&changes, bytes).expect("a vector can grow");
+            before = cells;
+        }
+        bytes.shrink_to_fit();
+        Stays(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stays_come_back_as_they_went_in() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut cell = || [i64::MIN, i64::MAX, random.i64(..), random.i64(0..9)][random.usize(..4)];
+        let stays: Vec<_> =
+            (0..500).map(|_| Stay::from_cells(std::array::from_fn(|_| cell()))).collect();
+        assert!(stays.iter().copied().collect::<Stays>().iter().eq(stays));
+    }
+}

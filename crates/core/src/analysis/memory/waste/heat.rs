@@ -1,0 +1,207 @@
+//! Which parts of one object each operation touched, and how often.
+
+use gpuscope_format::schema::memory_events::col;
+use gpuscope_format::{StrId, word};
+
+use super::super::state::{Block, Moment, Observer, Space, Walk};
+use super::super::{Place, choose, placed};
+use super::work::{Step, Touch, Work};
+use crate::{Error, Frame, Result, Trace, Window};
+
+const MOST_CELLS: i64 = 1 << 22;
+
+#[derive(Clone, Copy, Default)]
+struct Heat {
+    traffic: f64,
+    read: bool,
+    written: bool,
+    named: bool,
+    /// Something touched it, or may have, that `traffic` lacks.
+    partial: bool,
+}
+
+/// Consecutive operations that touched the object.
+struct Band {
+    time_ns: i64,
+    operations: i64,
+    /// Theirs, if they all have the same.
+    name: Option<StrId>,
+    /// Whether any of them had its accesses counted.
+    counted: bool,
+    cells: Vec<Heat>,
+}
+
+impl Band {
+    fn absorb(&mut self, other: &Band) {
+        self.operations += other.operations;
+        self.name = self.name.filter(|_| self.name == other.name);
+        self.counted |= other.counted;
+        for (mine, theirs) in self.cells.iter_mut().zip(&other.cells) {
+            mine.traffic += theirs.traffic;
+            mine.read |= theirs.read;
+            mine.written |= theirs.written;
+            mine.named |= theirs.named;
+            mine.partial |= theirs.partial;
+        }
+    }
+}
+
+struct Map {
+    place: Place,
+    block: Block,
+    /// The offset at which each bucket starts, and then the object's size.
+    edges: Vec<i64>,
+    bands: Vec<Band>,
+    /// The operations in a full band.
+    width: i64,
+}
+
+impl Map {
+    fn band(&self, step: &Step) -> Option<Band> {
+        let mut band = None;
+        let size = self.edges[self.edges.len() - 1];
+        for touch in step.spans.iter().filter_map(|span| Touch::of(span, self.block.address, size))
+        {
+            let band = band.get_or_insert_with(|| Band {
+                time_ns: step.row.time_ns,
+                operations: 1,
+                name: step.row.name.or(Some(step.row.kind)),
+                counted: false,
+                cells: vec![Heat::default(); self.edges.len() - 1],
+            });
+            band.counted |= touch.density.is_some();
+            let first = self.edges.partition_point(|&edge| edge <= touch.bytes.start) - 1;
+            let buckets = self.edges.windows(2).zip(&mut band.cells).skip(first);
+            for (edges, cell) in buckets.take_while(|(edges, _)| edges[0] < touch.bytes.end) {
+                let bytes = edges[1].min(touch.bytes.end) - edges[0].max(touch.bytes.start);
+                cell.traffic += touch.density.unwrap_or(0.0) * bytes as f64;
+                cell.partial |= touch.density.is_none() || step.share() < 1.0;
+                cell.read |= touch.mode == word::READ;
+                cell.written |= touch.mode == word::WRITE;
+                cell.named |= touch.mode == word::ARGUMENT;
+            }
+        }
+        band
+    }
+
+    /// When the bands run out, neighbours are joined.
+    fn push(&mut self, band: Band, most: usize) {
+        let full = |map: &Map| map.bands.last().is_none_or(|last| last.operations >= map.width);
+        if full(self) && self.bands.len() == most {
+            let mut old = std::mem::take(&mut self.bands).into_iter();
+            while let Some(mut first) = old.next() {
+                old.next().inspect(|second| first.absorb(second));
+                self.bands.push(first);
+            }
+            self.width *= 2;
+        }
+        match (full(self), self.bands.last_mut()) {
+            (false, Some(last)) => last.absorb(&band),
+            _ => self.bands.push(band),
+        }
+    }
+}
+
+/// Waits for a block to be freed.
+struct End {
+    space: usize,
+    address: i64,
+    time_ns: Option<i64>,
+}
+
+impl Observer for End {
+    fn freed(&mut self, space: &Space, block: &Block, time_ns: i64) {
+        if (space.index, block.address) == (self.space, self.address) {
+            self.time_ns.get_or_insert(time_ns);
+        }
+    }
+}
+
+/// The innermost block that holds an address at a time, and its life.
+fn locate(
+    trace: &Trace,
+    rank: i64,
+    (address, time_ns): (i64, i64),
+    layer: Option<StrId>,
+) -> Result<Option<(Place, Block, Window)>> {
+    let mut walk = Walk::near(&trace.whole(), rank, &[col::stack], Moment::after(time_ns));
+    walk.run(Moment::after(time_ns), &mut ())?;
+    let chosen = |space: &&Space| {
+        space.is_in(trace.selection())
+            && layer.map_or(space.layer != word::HOST, |l| l == space.layer)
+    };
+    let holder = |space: &Space| {
+        let holds = |b: &Block| (b.address..b.address.saturating_add(b.size)).contains(&address);
+        Some((Place::of(rank, space), space.index, space.blocks().into_iter().find(holds)?))
+    };
+    let holders = walk.spaces().iter().filter(chosen).filter_map(holder);
+    let Some((place, space, block)) = holders.min_by_key(|(.., block)| block.size) else {
+        return Ok(None);
+    };
+    let mut end = End { space, address: block.address, time_ns: None };
+    while end.time_ns.is_none() && walk.step(Moment::END, &mut end)? {}
+    Ok(Some((place, block, Window::new(Some(block.start_ns), end.time_ns))))
+}
+
+/// A row for each of up to `steps` runs of operations, and each of `buckets` parts of the object.
+pub fn heatmap(
+    trace: &Trace,
+    address: i64,
+    time_ns: i64,
+    buckets: i64,
+    steps: i64,
+    layer: Option<&str>,
+) -> Result<Frame> {
+    if buckets < 1 || steps < 1 || buckets.saturating_mul(steps) > MOST_CELLS {
+        let wanted = format!("at least 1, with a product of at most {MOST_CELLS}");
+        return Err(Error::Usage(format!("buckets and steps must be {wanted}")));
+    }
+    let layer = choose(trace, layer)?;
+    let mut maps = Vec::new();
+    for rank in super::recorded_ranks(trace)? {
+        let Some((place, block, life)) = locate(trace, rank, (address, time_ns), layer)? else {
+            continue;
+        };
+        let size = block.requested_or_size().clamp(1, block.size);
+        let count = buckets.min(size);
+        let edge = |index| (i128::from(size) * i128::from(index) / i128::from(count)) as i64;
+        let edges = (0..=count).map(edge).collect();
+        let mut map = Map { place, block, edges, bands: Vec::new(), width: 1 };
+        let mut work = Work::new(trace, rank, life.intersect(trace.window()));
+        while let Some(step) = work.advance()? {
+            if let Some(band) = map.band(step) {
+                map.push(band, steps as usize);
+            }
+        }
+        maps.push(map);
+    }
+    if maps.is_empty() {
+        let (label, address) = (trace.label(), address as u64);
+        return Err(Error::Usage(format!(
+            "{label} has no live object at {address:#x} at that time"
+        )));
+    }
+
+    let mut rows = Vec::new();
+    for map in &maps {
+        for (step, band) in (0i64..).zip(&map.bands) {
+            let cells = map.edges.windows(2).zip(&band.cells);
+            rows.extend(cells.map(|(edges, cell)| (map, step, band, edges[0]..edges[1], cell)));
+        }
+    }
+    let frame = Frame::of(&rows)
+        .cells("step", |row| row.1)
+        .cells("time_ns", |row| row.2.time_ns)
+        .cells("operations", |row| row.2.operations)
+        .cells("name", |row| row.2.name)
+        .cells("offset_bytes", |row| row.3.start)
+        .cells("size_bytes", |row| row.3.end - row.3.start)
+        .cells("touches", |(_, _, band, bytes, cell)| {
+            let known = band.counted || !cell.partial;
+            known.then(|| cell.traffic / (bytes.end - bytes.start) as f64)
+        })
+        .cells("exact", |row| !row.4.partial)
+        .cells("read", |row| (row.4.read || !row.4.named).then_some(row.4.read))
+        .cells("written", |row| (row.4.written || !row.4.named).then_some(row.4.written));
+    Ok(placed(frame, |row| row.0.place))
+}

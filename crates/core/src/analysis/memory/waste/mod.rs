@@ -1,0 +1,234 @@
+//! Memory that was held but not needed. `docs/waste.md` defines the ten rules.
+//!
+//! A [`study`] reads a rank once, and keeps its operations and each object's uses. The rules then
+//! judge each object, and every fix is weighed against the level over time.
+
+mod fold;
+mod gaps;
+mod heat;
+mod hoarding;
+mod leaks;
+mod objects;
+mod order;
+mod parts;
+mod peak;
+mod reuse;
+mod rules;
+mod study;
+mod tracks;
+mod work;
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use gpuscope_format::{StrId, word};
+
+use self::fold::{Need, Row};
+pub use self::heat::heatmap;
+use self::study::Study;
+pub use self::tracks::{Track, for_each_track};
+use self::work::Work;
+use super::sites::Sites;
+use super::{Place, choose, each_rank, placed};
+use crate::{Error, Frame, Result, Trace};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Rule {
+    Leak,
+    Early,
+    Late,
+    Unused,
+    Redundant,
+    Idle,
+    DeadWrite,
+    Overallocation,
+    Uneven,
+    Sliced,
+}
+
+/// A threshold's default, and the least and the most that it may be.
+type Threshold = (f64, f64, f64);
+
+/// In the order of [`Rule`].
+const RULES: [(&str, Option<Threshold>); 10] = [
+    ("memory-leak", None),
+    ("early-allocation", Some((1.0, 1.0, f64::INFINITY))),
+    ("late-free", Some((1.0, 1.0, f64::INFINITY))),
+    ("unused-allocation", None),
+    ("redundant-allocation", Some((0.1, 0.0, f64::INFINITY))),
+    ("temporary-idleness", Some((2.0, 1.0, f64::INFINITY))),
+    ("dead-write", None),
+    ("overallocation", Some((0.8, 0.0, 1.0))),
+    ("uneven-access", Some((0.2, 0.0, f64::INFINITY))),
+    ("sliced-access", Some((2.0, 2.0, f64::INFINITY))),
+];
+
+impl Rule {
+    fn name(self) -> &'static str {
+        RULES[self as usize].0
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Thresholds([f64; RULES.len()]);
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Thresholds(RULES.map(|(_, threshold)| threshold.map_or(0.0, |(default, ..)| default)))
+    }
+}
+
+impl Thresholds {
+    /// The defaults, but for the rules that are named.
+    pub fn new(changes: &[(String, f64)]) -> Result<Thresholds> {
+        let adjustable = || (0..).zip(RULES).filter_map(|(at, (name, t))| Some((at, name, t?)));
+        let mut thresholds = Thresholds::default();
+        for (rule, value) in changes {
+            let Some((at, _, (_, least, most))) = adjustable().find(|found| found.1 == rule) else {
+                let names = adjustable().map(|(_, name, _)| name).collect::<Vec<_>>().join(", ");
+                return Err(Error::Usage(format!(
+                    "{rule:?} has no threshold: choose from {names}"
+                )));
+            };
+            if !(least..=most).contains(value) {
+                let top = if most.is_finite() { format!("to {most}") } else { "up".into() };
+                let message = format!(
+                    "the threshold of {rule} runs from {least} {top}, so it cannot be {value}"
+                );
+                return Err(Error::Usage(message));
+            }
+            thresholds.0[at] = *value;
+        }
+        Ok(thresholds)
+    }
+
+    fn of(&self, rule: Rule) -> f64 {
+        self.0[rule as usize]
+    }
+}
+
+#[derive(Debug)]
+struct Query {
+    thresholds: Thresholds,
+    by_object: bool,
+    layer: Option<StrId>,
+}
+
+impl Query {
+    fn covers(&self, trace: &Trace, place: Place) -> bool {
+        let chosen = self.layer.map_or(place.layer != word::HOST, |layer| layer == place.layer);
+        chosen && is_selected(trace, place)
+    }
+}
+
+fn is_selected(trace: &Trace, place: Place) -> bool {
+    let chosen = trace.selection().devices.as_ref().zip(place.device);
+    chosen.is_none_or(|(devices, device)| devices.contains(&device))
+}
+
+/// Whether the program had more to do when the recording of it ended.
+fn cut_short(trace: &Trace, rank: i64) -> Result<bool> {
+    let value = |key| {
+        let found = trace.whole().metadata(key)?.into_iter().find(|(of, _)| *of == rank);
+        Ok::<_, Error>(found.and_then(|(_, row)| row.value).map(|id| trace.strings().get(id)))
+    };
+    let taken_mid_run = matches!(value("source")?, Some("pytorch_snapshot" | "kineto"));
+    let partial = value("fatal_error")?.or(value("history")?).is_some();
+    Ok(taken_mid_run || partial || !trace.damage().is_empty())
+}
+
+/// The ranks whose accesses were recorded. There is at least one.
+fn recorded_ranks(trace: &Trace) -> Result<Vec<i64>> {
+    let mut ranks = trace.ranks();
+    ranks.retain(|&rank| Work::is_recorded(trace, rank));
+    let advice = "Record them with `gpuscope record --accesses objects`.";
+    if ranks.is_empty() { Err(trace.missing("memory accesses", advice)) } else { Ok(ranks) }
+}
+
+/// What the accesses of all ranks show. They are studied in turn, to bound the memory.
+fn examine(trace: &Trace, query: &Query) -> Result<Arc<(Vec<Row>, Vec<Need>)>> {
+    let compute = || {
+        let (mut rows, mut needs) = (Vec::new(), Vec::new());
+        for rank in trace.ranks().into_iter().filter(|&rank| Work::is_recorded(trace, rank)) {
+            let (study, sites) = (Study::of(trace, rank)?, Sites::of(trace)?);
+            for (&space, arena) in &study.objects.arenas {
+                trace.control().check()?;
+                if query.covers(trace, arena.place) {
+                    let (found, need) = fold::examine(&study, space, &sites, query);
+                    rows.extend(found);
+                    needs.push(need);
+                }
+            }
+        }
+        Ok((rows, needs))
+    };
+    // A row for each object is too much to keep.
+    if query.by_object {
+        compute().map(Arc::new)
+    } else {
+        trace.memo(&format!("{query:?}"), compute)
+    }
+}
+
+/// A row for each rule and call site, or for each rule and object. The largest saving is first.
+pub fn findings(
+    trace: &Trace,
+    thresholds: &[(String, f64)],
+    by_object: bool,
+    layer: Option<&str>,
+) -> Result<Frame> {
+    let (thresholds, layer) = (Thresholds::new(thresholds)?, choose(trace, layer)?);
+    let query = Query { thresholds, by_object, layer };
+    let (leaked, mut rows): (Vec<_>, Vec<_>) =
+        examine(trace, &query)?.0.iter().cloned().partition(|row| row.rule == Rule::Leak);
+    rows.extend(each_rank(trace, |rank| leaks::leaks(trace, rank, &query, &leaked))?);
+    rows.sort_by_key(|row| {
+        let saving = row.saving_bytes.unwrap_or(0);
+        Reverse((saving, row.evidence.affected_bytes, row.total_bytes, row.evidence.distance))
+    });
+    let sites = Sites::of(trace)?;
+    let frame = Frame::of(&rows)
+        .text("rule", |row| row.rule.name().to_owned())
+        .text("call_site", |row| sites.call_site(row.place.rank, row.stack))
+        .cells("saving_bytes", |row| row.saving_bytes)
+        .cells("peak_bytes", |row| row.peak_bytes)
+        .cells("count", |row| row.count)
+        .cells("total_bytes", |row| row.total_bytes)
+        .cells("growth_bytes", |row| row.growth_bytes)
+        .cells("likely", |row| row.likely)
+        .cells("sampled_share", |row| row.evidence.sampled_share)
+        .cells("address", |row| row.address)
+        .cells("start_ns", |row| row.start_ns)
+        .cells("size_bytes", |row| row.size_bytes)
+        .cells("affected_bytes", |row| row.evidence.affected_bytes)
+        .cells("distance", |row| row.evidence.distance)
+        .cells("fragmentation", |row| row.evidence.fragmentation)
+        .cells("variation", |row| row.evidence.variation)
+        .cells("slices", |row| row.evidence.slices)
+        .cells("operation", |row| row.operation)
+        .text("other_site", |row| sites.call_site(row.place.rank, row.other_stack))
+        .text("origin", |row| sites.origin(row.place.rank, row.stack));
+    Ok(placed(frame, |row| row.place))
+}
+
+/// A row for each space that has objects: its peak, and what that could have been.
+pub fn needed(trace: &Trace, thresholds: &[(String, f64)], layer: Option<&str>) -> Result<Frame> {
+    let (thresholds, layer) = (Thresholds::new(thresholds)?, choose(trace, layer)?);
+    recorded_ranks(trace)?;
+    let mut needs = examine(trace, &Query { thresholds, by_object: false, layer })?.1.clone();
+    needs.retain(|need| need.objects > 0);
+    needs
+        .sort_by_key(|need| (need.place.rank, need.place.device, need.place.layer == word::DRIVER));
+    let frame = Frame::of(&needs)
+        .cells("peak_bytes", |need| need.peak_bytes)
+        .cells("trimmed_peak_bytes", |need| need.trimmed_bytes)
+        .cells("mended_peak_bytes", |need| need.mended_bytes)
+        .cells("kernel_bytes", |need| need.hungriest.map(|(bytes, _)| bytes))
+        .cells("name", |need| need.hungriest.map(|(_, name)| name))
+        .cells("objects", |need| need.objects)
+        .cells("unknown_objects", |need| need.unknown_objects)
+        .cells("likely", |need| need.likely)
+        .cells("sampled", |need| need.sampled)
+        .cells("stopped_time_ns", |need| need.stopped_ns);
+    Ok(placed(frame, |need| need.place))
+}

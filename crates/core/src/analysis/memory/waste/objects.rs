@@ -1,0 +1,252 @@
+//! The objects of a rank, and which of them are live at an address.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use gpuscope_format::schema::memory_events::col;
+use gpuscope_format::{NULL, word};
+
+use super::super::Place;
+use super::super::state::{Block, Event, Observer, Space};
+use super::order::{OpId, Tick};
+use super::parts::{Inside, Parts};
+
+pub type ObjectId = u32;
+
+/// The tick at which an object that is never freed ends.
+pub const NEVER: Tick = Tick::MAX;
+
+/// An allocation of the driver's, or a block of a pool.
+#[derive(Clone, Debug)]
+pub struct Object {
+    /// The index of its space.
+    pub space: u32,
+    pub address: i64,
+    pub size: i64,
+    pub requested: i64,
+    pub stack: i64,
+    pub start_ns: i64,
+    pub end_ns: Option<i64>,
+    pub life: Range<Tick>,
+    /// The operations that touched it, and those that were not observed while it lived.
+    pub uses: Vec<OpId>,
+    pub inside: Option<Box<Inside>>,
+    /// Once freed, its memory serves others without the driver.
+    pub pooled: bool,
+    /// It holds a pool's blocks, and so is no object.
+    pub segment: bool,
+    /// It is older than what was read, so its first uses are missing.
+    pub inherited: bool,
+    /// Some operation is known to have used it.
+    pub named: bool,
+    /// Some of what happened in its life is only inferred.
+    pub likely: bool,
+}
+
+/// An access that a later one on another stream may have to follow.
+pub struct Claim {
+    pub op: OpId,
+    pub bytes: Range<i64>,
+    pub writes: bool,
+    pub exact: bool,
+}
+
+/// What is kept only while an object lives.
+pub struct Live {
+    pub id: ObjectId,
+    end: i64,
+    guesses_before: u64,
+    pub parts: Parts,
+    pub claims: Vec<Claim>,
+}
+
+pub struct Arena {
+    pub place: Place,
+    pub live: BTreeMap<i64, Live>,
+}
+
+impl Arena {
+    fn overlapping(&self, span: &Range<i64>) -> impl Iterator<Item = &Live> {
+        let start = span.start;
+        self.live.range(..span.end).rev().map(|(_, live)| live).take_while(move |l| l.end > start)
+    }
+}
+
+pub struct Objects {
+    rank: i64,
+    pub all: Vec<Object>,
+    /// By the index of the space. The host's have none.
+    pub arenas: BTreeMap<u32, Arena>,
+    tick: Tick,
+    /// How often something had to be inferred so far.
+    pub guesses: u64,
+    /// The objects with an `inside`, and the uses of all.
+    insides: usize,
+    pub uses: usize,
+}
+
+impl Objects {
+    pub fn new(rank: i64) -> Objects {
+        let (all, arenas) = Default::default();
+        Objects { rank, all, arenas, tick: 0, guesses: 0, insides: 0, uses: 0 }
+    }
+
+    /// What is held now, and what the rules will add for it.
+    pub fn bytes(&self) -> usize {
+        let live: usize = self.arenas.values().map(|arena| arena.live.len()).sum();
+        self.all.len() * (size_of::<Object>() + 128)
+            + self.insides * size_of::<Inside>()
+            + self.uses * 24
+            + live * 4 * size_of::<Live>()
+    }
+
+    pub fn next_tick(&mut self) -> Tick {
+        self.tick += 1;
+        self.tick
+    }
+
+    /// The live objects that a span overlaps. Addresses are unique across devices in a real
+    /// process, but need not be in a table that was made by hand, so its own device comes first.
+    pub fn find(&self, span: &Range<i64>, device: Option<i64>, mut visit: impl FnMut(ObjectId)) {
+        let mut any = false;
+        for own in [true, false] {
+            let chosen = |arena: &&Arena| (arena.place.device == device) == own;
+            for live in self.arenas.values().filter(chosen).flat_map(|a| a.overlapping(span)) {
+                any = true;
+                if !self.all[live.id as usize].segment {
+                    visit(live.id);
+                }
+            }
+            if any {
+                return;
+            }
+        }
+    }
+
+    /// Takes the driver's blocks under a span of a pool's for segments.
+    pub fn cover(&mut self, device: Option<i64>, address: i64, size: i64) {
+        let span = address..address.saturating_add(size);
+        let under = |arena: &&Arena| {
+            arena.place.layer == word::DRIVER && may_be_one(arena.place.device, device)
+        };
+        for live in self.arenas.values().filter(under).flat_map(|arena| arena.overlapping(&span)) {
+            self.all[live.id as usize].segment = true;
+        }
+    }
+
+    fn retire(&mut self, live: Live, end: Option<(Tick, i64)>) {
+        let object = &mut self.all[live.id as usize];
+        (object.life.end, object.end_ns) = (end.map_or(NEVER, |end| end.0), end.map(|end| end.1));
+        object.likely |= self.guesses > live.guesses_before;
+        object.uses.shrink_to_fit();
+        let inside = live.parts.finish(object.requested);
+        let partial =
+            |c: super::parts::Coverage| c.slices.is_some() || c.touched_bytes < object.requested;
+        let telling = inside.coverage.is_some_and(partial)
+            || inside.dead_write.is_some()
+            || inside.unevenness.is_some();
+        object.inside = telling.then(|| Box::new(inside));
+        self.insides += usize::from(telling);
+    }
+
+    fn release(&mut self, space: &Space, block: &Block, time_ns: i64) {
+        let arena = self.arenas.get_mut(&(space.index as u32));
+        if let Some(live) = arena.and_then(|arena| arena.live.remove(&block.address)) {
+            let tick = self.next_tick();
+            self.retire(live, Some((tick, time_ns)));
+        }
+    }
+
+    /// Closes the books of those that are still live.
+    pub fn finish(&mut self) {
+        let rest = self.arenas.values_mut().map(|arena| std::mem::take(&mut arena.live));
+        for live in rest.collect::<Vec<_>>().into_iter().flat_map(BTreeMap::into_values) {
+            self.retire(live, None);
+        }
+    }
+}
+
+/// Whether two devices may be the same one.
+pub fn may_be_one(a: Option<i64>, b: Option<i64>) -> bool {
+    a == b || a.is_none() || b.is_none()
+}
+
+/// An observer of the memory events that feeds [`Objects`].
+pub struct Watcher<'a> {
+    objects: &'a mut Objects,
+    now_ns: i64,
+}
+
+impl Objects {
+    pub fn watcher(&mut self) -> Watcher<'_> {
+        Watcher { objects: self, now_ns: 0 }
+    }
+
+    pub fn add(&mut self, space: &Space, block: &Block) {
+        if space.layer == word::HOST || block.size == 0 || block.pending {
+            return;
+        }
+        let span = block.address..block.address.saturating_add(block.size);
+        // The driver's events have their own source, and may be stamped just after the pool's.
+        let holds_blocks = |arena: &Arena| {
+            arena.place.layer != word::DRIVER
+                && may_be_one(arena.place.device, space.device)
+                && arena.overlapping(&span).next().is_some()
+        };
+        let segment = !space.is_pool() && self.arenas.values().any(holds_blocks);
+        if space.is_pool() {
+            self.cover(space.device, block.address, block.size);
+        }
+        let (id, tick) = (self.all.len() as ObjectId, self.next_tick());
+        self.all.push(Object {
+            space: space.index as u32,
+            address: block.address,
+            size: block.size,
+            requested: block.requested_or_size().clamp(1, block.size),
+            stack: block.stack,
+            start_ns: block.start_ns,
+            end_ns: None,
+            life: tick..NEVER,
+            uses: Vec::new(),
+            inside: None,
+            pooled: space.is_pool() || block.pool != NULL,
+            segment,
+            inherited: false,
+            named: false,
+            likely: false,
+        });
+        let fresh = || Arena { place: Place::of(self.rank, space), live: BTreeMap::new() };
+        let (parts, claims) = Default::default();
+        let live = Live { id, end: span.end, guesses_before: self.guesses, parts, claims };
+        let arena = self.arenas.entry(space.index as u32).or_insert_with(fresh);
+        arena.live.insert(block.address, live);
+    }
+}
+
+impl Observer for Watcher<'_> {
+    const NEEDS_PEAKS: bool = false;
+
+    fn coming(&mut self, _: &Space, event: Event) {
+        self.now_ns = event.time_ns();
+    }
+
+    fn allocated(&mut self, space: &Space, block: &Block) {
+        self.objects.add(space, block);
+    }
+
+    fn freed(&mut self, space: &Space, block: &Block, time_ns: i64) {
+        self.objects.release(space, block, time_ns);
+    }
+
+    /// The program has done its part, and the block no longer counts as allocated.
+    fn deferred(&mut self, space: &Space, block: &Block) {
+        self.objects.release(space, block, self.now_ns);
+    }
+
+    fn resized(&mut self, space: &Space, event: Event) {
+        if space.is_pool() && [word::SEGMENT_ALLOC, word::SEGMENT_MAP].contains(&event.action()) {
+            let size = event.bytes(col::size_bytes).unwrap_or(0);
+            self.objects.cover(space.device, event.cell(col::address), size);
+        }
+    }
+}

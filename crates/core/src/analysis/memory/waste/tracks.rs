@@ -1,0 +1,73 @@
+//! Each object's life, uses and gaps, for a timeline to draw.
+
+use std::ops::Range;
+
+use gpuscope_format::StrId;
+
+use super::super::sites::Sites;
+use super::order::Tick;
+use super::rules::judge;
+use super::study::Study;
+use super::work::Work;
+use super::{Rule, Thresholds};
+use crate::{Result, Trace};
+
+/// Times are the host's.
+pub struct Track {
+    pub device: Option<i64>,
+    pub layer: StrId,
+    pub address: i64,
+    pub size_bytes: i64,
+    pub call_site: Option<String>,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// The time and the name of each operation that used it, or may have.
+    pub uses: Vec<(i64, StrId)>,
+    /// The start and the end of each stretch in which it was not needed, and the rule it breaks.
+    pub gaps: Vec<(i64, i64, &'static str)>,
+}
+
+/// Visits the objects of a rank in the order of their allocation.
+pub fn for_each_track(trace: &Trace, rank: i64, mut visit: impl FnMut(Track)) -> Result<()> {
+    let Some((first_ns, last_ns)) = trace.span() else { return Ok(()) };
+    let (study, sites) = (Study::of(trace, rank)?, Sites::of(trace)?);
+    let (order, recorded) = (&study.order, Work::is_recorded(trace, rank));
+    for object in study.objects.all.iter().filter(|object| !object.segment) {
+        trace.control().check()?;
+        let place = study.objects.arenas[&object.space].place;
+        if !super::is_selected(trace, place) {
+            continue;
+        }
+        let start_ns = object.start_ns.max(first_ns);
+        let end_ns = object.end_ns.or(study.stopped_ns).unwrap_or(last_ns).max(start_ns);
+        // A gap starts with its object or just after an operation, and ends at one or with it.
+        let times = |ticks: &Range<Tick>| {
+            let ops = order.issued(ticks.clone());
+            let (first, last) = (ticks.start == object.life.start, ticks.end == object.life.end);
+            let from_ns = if first { start_ns } else { order.op(ops.start - 1).time_ns };
+            (from_ns, if last { end_ns } else { order.op(ops.end).time_ns })
+        };
+        let findings = recorded.then(|| judge(&study, object, &Thresholds::default()).findings);
+        let (mut gaps, findings) = (Vec::new(), findings.unwrap_or_default());
+        let shown: &[_] = match object.uses.is_empty() {
+            true => &[Rule::Unused],
+            false => &[Rule::Early, Rule::Idle, Rule::Late, Rule::Leak],
+        };
+        for finding in findings.iter().filter(|finding| shown.contains(&finding.rule)) {
+            let stretches = finding.reliefs.iter().map(|relief| times(&relief.ticks));
+            gaps.extend(stretches.map(|(from_ns, to_ns)| (from_ns, to_ns, finding.rule.name())));
+        }
+        visit(Track {
+            device: place.device,
+            layer: place.layer,
+            address: object.address,
+            size_bytes: object.size,
+            call_site: sites.call_site(rank, object.stack),
+            start_ns,
+            end_ns,
+            uses: object.uses.iter().map(|&op| (order.op(op).time_ns, order.op(op).name)).collect(),
+            gaps,
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! What copies between the host and the GPU cost, and which kernels they surround.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpuscope_format::schema::{copies, kernels};
+use gpuscope_format::{Batch, StrId, word};
+use rayon::prelude::*;
+
+use super::work::Union;
+use crate::frame::Builder;
+use crate::{ByName, Frame, Result, Rows, Trace};
+
+/// Copies surround a burst of kernels only if it has no more than this many.
+const MOST_KERNELS: i64 = 8;
+
+/// Sums over copies, and the span of the longest.
+#[derive(Clone, Copy, Default)]
+struct Volume {
+    count: i64,
+    pageable_count: i64,
+    size_bytes: i64,
+    total_ns: i64,
+    /// Their time after all earlier work had ended, and before the next kernel started.
+    exposed_ns: i64,
+    longest: (i64, i64),
+}
+
+impl Volume {
+    fn add(&mut self, more: Volume) {
+        if self.count == 0 || more.longest.1 - more.longest.0 > self.longest.1 - self.longest.0 {
+            self.longest = more.longest;
+        }
+        self.count += more.count;
+        self.pageable_count += more.pageable_count;
+        self.size_bytes = self.size_bytes.saturating_add(more.size_bytes);
+        self.total_ns = self.total_ns.saturating_add(more.total_ns);
+        self.exposed_ns = self.exposed_ns.saturating_add(more.exposed_ns);
+    }
+}
+
+/// Kernels with no such copy between them, with the uploads before and the downloads after.
+#[derive(Clone, Copy, Default)]
+struct Burst {
+    kernel_count: i64,
+    kernel_ns: i64,
+    /// The duration and the name of its longest kernel.
+    main: Option<(i64, StrId)>,
+    copies: Volume,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Bursts {
+    count: i64,
+    kernel_ns: i64,
+    copies: Volume,
+}
+
+/// A copy's kind, and whether the host's memory was pageable.
+type Sort = (StrId, Option<bool>);
+
+#[derive(Default)]
+struct Gpu {
+    by_sort: BTreeMap<Sort, Volume>,
+    by_kernel: ByName<Bursts>,
+    burst: Burst,
+    /// Those since the last kernel. They belong to the next burst.
+    uploads: Volume,
+    /// The last copy, unless a kernel has started since. That kernel may hide some of it.
+    pending: Option<(Sort, Volume)>,
+    busy: Union,
+}
+
+impl Gpu {
+    #[inline]
+    fn kernel(&mut self, row: &kernels::Row) {
+        if self.pending.is_some() {
+            self.settle(row.start_ns);
+            self.next_burst();
+        }
+        let duration_ns = row.end_ns - row.start_ns;
+        self.burst.kernel_count += 1;
+        self.burst.kernel_ns = self.burst.kernel_ns.saturating_add(duration_ns);
+        self.burst.main = self.burst.main.max(Some((duration_ns, row.name)));
+        self.busy.add(row.start_ns, row.end_ns);
+    }
+
+    fn copy(&mut self, row: &copies::Row) {
+        self.settle(i64::MAX);
+        let before_ns = self.busy.total_ns;
+        self.busy.add(row.start_ns, row.end_ns);
+        let one = Volume {
+            count: 1,
+            pageable_count: i64::from(row.pageable == Some(true)),
+            size_bytes: row.size_bytes.unwrap_or(0).max(0),
+            total_ns: row.end_ns - row.start_ns,
+            exposed_ns: self.busy.total_ns - before_ns,
+            longest: (row.start_ns, row.end_ns),
+        };
+        self.pending = Some(((row.kind, row.pageable), one));
+    }
+
+    fn settle(&mut self, hidden_from_ns: i64) {
+        let Some((sort, mut one)) = self.pending.take() else { return };
+        one.exposed_ns -= one.longest.1.saturating_sub(hidden_from_ns).clamp(0, one.exposed_ns);
+        self.by_sort.entry(sort).or_default().add(one);
+        if sort.0 == word::H2D { &mut self.uploads } else { &mut self.burst.copies }.add(one);
+    }
+
+    fn next_burst(&mut self) {
+        let next = Burst { copies: std::mem::take(&mut self.uploads), ..Burst::default() };
+        let Burst { kernel_count, kernel_ns, main, copies } =
+            std::mem::replace(&mut self.burst, next);
+        if let Some((_, name)) = main.filter(|_| kernel_count <= MOST_KERNELS && copies.count > 0) {
+            let bursts = self.by_kernel.get_or(name, Bursts::default);
+            bursts.count += 1;
+            bursts.kernel_ns = bursts.kernel_ns.saturating_add(kernel_ns);
+            bursts.copies.add(copies);
+        }
+    }
+}
+
+fn of_rank(trace: &Trace, rank: i64) -> Result<Vec<Placed>> {
+    use copies::col::{device, end_ns, kind, pageable, size_bytes};
+    let scan = trace.scan(copies::TABLE, &[end_ns, kind, size_bytes, device, pageable]);
+    let crosses = |batch: &Batch, row| [word::H2D, word::D2H].contains(&batch.get(kind, row));
+    let mut copies: Rows<copies::Row> = scan.filter(crosses).ordered(rank).rows();
+    if copies.next_start()?.is_none() {
+        return Ok(Vec::new());
+    }
+    let columns = [kernels::col::end_ns, kernels::col::name, kernels::col::device];
+    let mut kernels: Rows<kernels::Row> = trace.scan(kernels::TABLE, &columns).ordered(rank).rows();
+    let mut gpus: BTreeMap<Option<i64>, Gpu> = BTreeMap::new();
+    loop {
+        let copy = copies.next_until(i64::MAX)?;
+        while let Some(row) = kernels.next_until(copy.map_or(i64::MAX, |row| row.start_ns))? {
+            gpus.entry(row.device).or_default().kernel(&row);
+        }
+        let Some(row) = copy else { break };
+        gpus.entry(row.device).or_default().copy(&row);
+    }
+    for gpu in gpus.values_mut() {
+        gpu.settle(i64::MAX);
+        gpu.next_burst();
+    }
+    Ok(gpus.into_values().map(|gpu| (rank, gpu)).collect())
+}
+
+/// A GPU with its rank.
+type Placed = (i64, Gpu);
+
+fn gpus(trace: &Trace) -> Result<Arc<Vec<Placed>>> {
+    trace.memo("transfers", || {
+        let each = trace.ranks().into_par_iter().map(|rank| of_rank(trace, rank));
+        Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    })
+}
+
+fn with_volume<R>(frame: Builder<'_, R>, volume: impl Fn(&R) -> Volume) -> Frame {
+    frame
+        .cells("count", |row| volume(row).count)
+        .cells("pageable_count", |row| volume(row).pageable_count)
+        .cells("size_bytes", |row| volume(row).size_bytes)
+        .cells("total_ns", |row| volume(row).total_ns)
+        .cells("exposed_ns", |row| volume(row).exposed_ns)
+        .cells("start_ns", |row| volume(row).longest.0)
+        .cells("end_ns", |row| volume(row).longest.1)
+        .done()
+}
+
+/// A row for each GPU, direction and sort of host memory. The span is the longest copy's.
+pub fn host_copies(trace: &Trace) -> Result<Frame> {
+    let mut rows = Vec::new();
+    for (rank, gpu) in gpus(trace)?.iter() {
+        rows.extend(gpu.by_sort.iter().map(|(&sort, &volume)| (*rank, sort, volume)));
+    }
+    let frame = Frame::of(&rows)
+        .cells("rank", |row| row.0)
+        .cells("kind", |row| row.1.0)
+        .cells("pageable", |row| row.1.1);
+    Ok(with_volume(frame, |row| row.2))
+}
+
+/// A row for each GPU and each kernel that was the longest of some short burst between copies.
+pub fn surrounded_kernels(trace: &Trace) -> Result<Frame> {
+    let mut rows = Vec::new();
+    for (rank, gpu) in gpus(trace)?.iter() {
+        rows.extend(gpu.by_kernel.entries().iter().map(|&(name, bursts)| (*rank, name, bursts)));
+    }
+    let frame = Frame::of(&rows)
+        .cells("rank", |row| row.0)
+        .cells("name", |row| row.1)
+        .cells("burst_count", |row| row.2.count)
+        .cells("kernel_ns", |row| row.2.kernel_ns);
+    Ok(with_volume(frame, |row| row.2.copies))
+}
