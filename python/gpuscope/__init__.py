@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpuscope.errors import (
     DamagedTraceWarning,
+    DistortedTimingsWarning,
     GpuscopeError,
     MemoryLimitError,
     MissingDataError,
@@ -18,9 +19,11 @@ from gpuscope.errors import (
 
 if TYPE_CHECKING:
     from gpuscope._batch import batch
+    from gpuscope._common.progress import watch_progress
+    from gpuscope._diff import diff
     from gpuscope._frames import from_frames
     from gpuscope._loading import load
-    from gpuscope._resources import set_limits, watch_progress
+    from gpuscope._resources import set_limits
     from gpuscope._trace import Trace
     from gpuscope.recording import range as range
     from gpuscope.recording import record
@@ -30,18 +33,20 @@ __version__ = "0.1.0"
 _HOMES = {
     "Trace": "_trace",
     "batch": "_batch",
+    "diff": "_diff",
     "from_frames": "_frames",
     "load": "_loading",
     "range": "recording",
     "record": "recording",
     "set_limits": "_resources",
-    "watch_progress": "_resources",
+    "watch_progress": "_common.progress",
 }
-_MODULES = ("pool", "tuning")
+_MODULES = ("bench", "pool", "tuning")
 
 # `range` is left out, or a star import would hide the built-in.
 __all__ = [
     "DamagedTraceWarning",
+    "DistortedTimingsWarning",
     "GpuscopeError",
     "MemoryLimitError",
     "MissingDataError",
@@ -50,6 +55,7 @@ __all__ = [
     "UsageError",
     "WriteError",
     "batch",
+    "diff",
     "from_frames",
     "load",
     "record",

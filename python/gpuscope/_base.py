@@ -18,6 +18,7 @@ class TraceBase:
         self._handle = handle
         self._warned = set() if warned is None else warned
         self._analysed_s = 0.0
+        self._recent: dict[str, pl.DataFrame] = {}
         self._warn_of_damage()
 
     @property

@@ -1,13 +1,12 @@
 """Analyses many traces, each by itself, into one set of Parquet tables."""
 
-import glob
 import hashlib
 import io
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,15 @@ from typing import Any
 import polars as pl
 
 from gpuscope import __version__
-from gpuscope._atomic import replacing
-from gpuscope._loading import StrPath, _parquet_tables, load
+from gpuscope._common.atomic import replacing
+from gpuscope._files import StrPath, of_many_jobs, parts
+from gpuscope._loading import load
 from gpuscope._trace import Trace
 from gpuscope.errors import (
     DamagedTraceWarning,
+    DistortedTimingsWarning,
     GpuscopeError,
     MissingDataError,
-    UsageError,
     WriteError,
 )
 
@@ -72,7 +72,7 @@ def batch(
     see the same files. `on_trace(done, total)` follows the progress. `options` go to `load`.
     """
     folder = Path(output)
-    traces = _find(paths, folder)
+    traces = of_many_jobs(paths, folder)
     done = {trace: folder / ".done" / _key(trace, options) for trace in traces}
     errors: dict[Path, str] = {}
     try:
@@ -92,42 +92,10 @@ def batch(
         raise WriteError(f"cannot write {error.filename or folder}: {error.strerror}") from None
 
 
-def _find(paths: StrPath | Iterable[StrPath], output: Path) -> list[Path]:
-    """Each file is a trace, with the parts beside it, and so is each folder of Parquet tables."""
-
-    def within(path: Path) -> Iterator[Path]:
-        owner = path.parent.with_suffix("") if path.parent.suffix == ".parts" else None
-        if path.resolve() == output.resolve() or (owner and owner.is_file()):
-            return
-        if not path.is_dir() or _parquet_tables(path) or not os.access(path, os.R_OK | os.X_OK):
-            yield path
-            return
-        for entry in sorted(path.iterdir()):
-            if not entry.name.startswith(".") and not (entry.is_symlink() and entry.is_dir()):
-                yield from within(entry)
-
-    given = [
-        os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
-    ]
-    found: dict[Path, Path] = {}
-    for pattern in given:
-        matches = [] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-        for match in matches or [pattern]:
-            for trace in within(Path(match)):
-                found.setdefault(trace.resolve(), trace)
-    if not found:
-        raise UsageError(f"there are no traces in {', '.join(given) or 'an empty list'}")
-    return list(found.values())
-
-
 def _key(trace: Path, options: dict[str, Any]) -> str:
     """Changes when the trace does, or the way that it is read."""
     facts: list[object] = [__version__, trace.resolve(), sorted(options.items())]
-    for file in (
-        trace,
-        *sorted(trace.glob("*.parquet")),
-        *sorted(Path(f"{trace}.parts").glob("*")),
-    ):
+    for file in (trace, *sorted(trace.glob("*.parquet")), *parts(trace)):
         with suppress(OSError):
             status = file.stat()
             facts.append((file.name, status.st_size, status.st_mtime_ns))
@@ -160,6 +128,7 @@ def _analyse(path: Path, options: dict[str, Any]) -> _Outcome:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DamagedTraceWarning)
+            warnings.simplefilter("ignore", DistortedTimingsWarning)
             tables = _tables(load(path, **options))
     except GpuscopeError as error:
         return str(error)

@@ -13,6 +13,8 @@ from gpuscope import __version__, _core
 from gpuscope._base import TraceBase
 
 _WORTH_KEEPING_S = 0.03
+# A report asks for some results twice, so a few small ones stay in memory, cache or no cache.
+_MOST_RECENT, _MOST_RECENT_BYTES = 24, 2 << 20
 _PLAIN = (int, float, str, type(None))
 
 _P = ParamSpec("_P")
@@ -32,6 +34,15 @@ def cached(
         if not all(isinstance(value, _PLAIN) for value in (*args, *kwargs.values())):
             return analysis(trace, *args, **kwargs)
         key = repr((analysis.__qualname__, args, sorted(kwargs.items())))
+        if (recent := trace._recent.get(key)) is not None:
+            return recent.clone()
+        frame = recalled(key, trace, *args, **kwargs)
+        if frame.estimated_size() <= _MOST_RECENT_BYTES:
+            # A new dict, since other threads may be reading the old one.
+            trace._recent = dict([*trace._recent.items(), (key, frame.clone())][-_MOST_RECENT:])
+        return frame
+
+    def recalled(key: str, trace: _T, /, *args: _P.args, **kwargs: _P.kwargs) -> pl.DataFrame:
         if (kept := trace._handle.recall(key)) is not None:
             return pl.read_ipc(io.BytesIO(kept))
         began = time.monotonic()

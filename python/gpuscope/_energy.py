@@ -2,14 +2,17 @@
 
 import polars as pl
 
+from gpuscope._arguments import integer
 from gpuscope._cache import cached
 from gpuscope._core import energy
+from gpuscope._distortion import timed
 from gpuscope._tables import Tables
 
 
 class EnergyAnalyses(Tables):
     """Analyses of `sensors`. Totals are measured; the energy of a kernel is an estimate."""
 
+    @timed
     @cached
     def kernel_energy(self) -> pl.DataFrame:
         """A row for each kernel name, with the most energy first.
@@ -21,6 +24,7 @@ class EnergyAnalyses(Tables):
         """
         return self._frame(energy.kernel_energy(self._handle))
 
+    @timed
     @cached
     def energy_summary(self) -> pl.DataFrame:
         """A row for each rank and device: the measured `total_j`, and how it divides.
@@ -30,14 +34,17 @@ class EnergyAnalyses(Tables):
         """
         return self._frame(energy.energy_summary(self._handle))
 
+    @timed
     @cached
     def power_timeline(self, buckets: int = 1000) -> pl.DataFrame:
         """A row for each rank, device and time bucket: the lowest, mean and highest power.
 
         `time_ns` is the bucket's start. A bucket that the sensors did not cover has no row.
         """
-        return self._frame(energy.power_timeline(self._handle, min(max(buckets, 0), 2**31)))
+        buckets = integer("buckets", buckets, floats=True, within=range(2**31 + 1))
+        return self._frame(energy.power_timeline(self._handle, buckets))
 
+    @timed
     @cached
     def sensor_summary(self) -> pl.DataFrame:
         """Energy, and the lowest, mean and highest value of each sensor, with no model.
@@ -47,6 +54,7 @@ class EnergyAnalyses(Tables):
         """
         return self._frame(energy.sensor_summary(self._handle))
 
+    @timed
     @cached
     def iterations(self) -> pl.DataFrame:
         """A row for each iteration of the job's loop, found with no annotations.

@@ -10,7 +10,8 @@ from typing import cast
 import polars as pl
 
 from gpuscope import _core
-from gpuscope._atomic import replacing
+from gpuscope._common.atomic import replacing
+from gpuscope._common.inert import CONTROLS, inert_for_csv
 from gpuscope._memory import MemoryAnalyses
 from gpuscope._schema import SCHEMAS
 from gpuscope._tables import Tables
@@ -18,19 +19,24 @@ from gpuscope.errors import UsageError, WriteError
 
 _FORMATS = ("parquet", "csv", "perfetto", "folded")
 _BY_ENDING = {".json": "perfetto", ".json.gz": "perfetto", ".folded": "folded", ".csv": "csv"}
-_CONTROLS = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 
 
 class Exports(Tables):
     """Ways out of gpuscope."""
 
     def export(
-        self, path: str | os.PathLike[str], format: str | None = None, *, weight: str | None = None
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        *,
+        weight: str | None = None,
+        objects: bool = False,
     ) -> None:
         """Write the trace, or the selected part of it, for other tools.
 
         - "parquet" and "csv" write a folder with a file for each table.
-        - "perfetto" writes a timeline as JSON, gzipped if `path` ends in `.gz`.
+        - "perfetto" writes a timeline as JSON, gzipped if `path` ends in `.gz`. `objects` adds a
+          track for each allocation, with its uses and the gaps in which it was not needed.
         - "folded" writes stacks for flame graphs. `weight` is "time", for GPU time by range and
           kernel, or "memory", for peak memory by call stack. It is time if there are kernels.
 
@@ -44,9 +50,11 @@ class Exports(Tables):
             raise UsageError(f"no format is named {format!r}: choose from {', '.join(_FORMATS)}")
         if weight is not None and (format != "folded" or weight not in ("time", "memory")):
             raise UsageError("weight applies to folded stacks, and is 'time' or 'memory'")
+        if objects and format != "perfetto":
+            raise UsageError("tracks for objects need the perfetto format, as in out.json.gz")
         try:
             if format == "perfetto":
-                _core.export.write_perfetto(self._handle, path)
+                _core.export.write_perfetto(self._handle, path, bool(objects))
             elif format == "folded":
                 self._write_folded(path, weight)
             else:
@@ -58,8 +66,6 @@ class Exports(Tables):
         self._warn_of_damage()
 
     def _write_tables(self, folder: Path, format: str) -> None:
-        from gpuscope.reports.formats import inert_for_csv
-
         if folder.exists() and not folder.is_dir():
             raise WriteError(f"cannot write {folder}: it is a file, and {format} needs a folder")
         with _scratch(folder if folder.is_dir() else folder.parent) as scratch:
@@ -92,7 +98,7 @@ class Exports(Tables):
         )
         root = pl.format("rank {};", "rank") if len(self.ranks) > 1 else pl.lit("")
         lines = (
-            stacks.group_by(stack=root + pl.col("stack").str.replace_all(_CONTROLS, " "))
+            stacks.group_by(stack=root + pl.col("stack").str.replace_all(CONTROLS, " "))
             .agg(pl.col("weight").sum())
             .filter(pl.col("weight") > 0)
             .sort("stack")

@@ -1,15 +1,14 @@
 """Where the memory went. `docs/memory.md` defines every figure."""
 
-import operator
 from collections.abc import Iterator
 
 import polars as pl
 
+from gpuscope._arguments import integer
 from gpuscope._cache import cached
 from gpuscope._core import memory as core
 from gpuscope._lazy import Request, lazy_frame
 from gpuscope._tables import Tables
-from gpuscope.errors import UsageError
 
 
 def _schema(columns: str) -> pl.Schema:
@@ -30,21 +29,6 @@ _BY_RANGE = _schema(
 )
 
 
-def _whole(name: str, value: int) -> int:
-    """Takes 80e9 as readily as 80_000_000_000."""
-    try:
-        number = int(value) if isinstance(value, float) else operator.index(value)
-    except (TypeError, ValueError, OverflowError):
-        raise UsageError(f"{name} must be a number, not {value!r}") from None
-    if abs(number) >= 2**63:
-        raise UsageError(f"{name} must fit 64 bits, which {value!r} does not")
-    return number
-
-
-def _optional(name: str, value: int | None) -> int | None:
-    return None if value is None else _whole(name, value)
-
-
 class MemoryAnalyses(Tables):
     """Analyses of `memory_events`.
 
@@ -63,7 +47,8 @@ class MemoryAnalyses(Tables):
     @cached
     def memory_timeline(self, buckets: int = 200, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each rank, device and span of time, with the highest levels in that span."""
-        return self._frame(core.timeline(self._handle, _whole("buckets", buckets), layer))
+        buckets = integer("buckets", buckets, floats=True)
+        return self._frame(core.timeline(self._handle, buckets, layer))
 
     @cached
     def fragmentation(self, buckets: int = 200, *, layer: str | None = None) -> pl.DataFrame:
@@ -71,7 +56,8 @@ class MemoryAnalyses(Tables):
 
         `fragmentation` is the share of the cached free bytes that is not in their longest run.
         """
-        return self._frame(core.fragmentation(self._handle, _whole("buckets", buckets), layer))
+        buckets = integer("buckets", buckets, floats=True)
+        return self._frame(core.fragmentation(self._handle, buckets, layer))
 
     def liveness(self, *, layer: str | None = None) -> pl.LazyFrame:
         """A row for each allocation of every layer, or of `layer`, in the order that they end.
@@ -94,7 +80,19 @@ class MemoryAnalyses(Tables):
     @cached
     def memory_at(self, time_ns: int | None = None, *, layer: str | None = None) -> pl.DataFrame:
         """A row for each live allocation, largest first, with its call site, range and kind."""
-        return self._frame(core.memory_at(self._handle, _optional("time_ns", time_ns), layer))
+        time_ns = integer("time_ns", time_ns, floats=True)
+        return self._frame(core.memory_at(self._handle, time_ns, layer))
+
+    @cached
+    def memory_by_call_site(
+        self, time_ns: int | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """A row for each rank, device, `call_site` and `origin`: its live `blocks` and their size.
+
+        It is `memory_at` summed, and far lighter where millions of blocks are live.
+        """
+        time_ns = integer("time_ns", time_ns, floats=True)
+        return self._frame(core.by_call_site(self._handle, time_ns, layer))
 
     @cached
     def memory_ledger(
@@ -104,7 +102,8 @@ class MemoryAnalyses(Tables):
 
         Requested, rounding, free, other and remainder bytes add up to `device_used_bytes`.
         """
-        return self._frame(core.ledger(self._handle, _optional("time_ns", time_ns), layer))
+        time_ns = integer("time_ns", time_ns, floats=True)
+        return self._frame(core.ledger(self._handle, time_ns, layer))
 
     @cached
     def memory_map(self, time_ns: int | None = None, *, layer: str | None = None) -> pl.DataFrame:
@@ -112,7 +111,8 @@ class MemoryAnalyses(Tables):
 
         `pinned_bytes` is a block's share of the free bytes that its segment cannot give back.
         """
-        return self._frame(core.address_map(self._handle, _optional("time_ns", time_ns), layer))
+        time_ns = integer("time_ns", time_ns, floats=True)
+        return self._frame(core.address_map(self._handle, time_ns, layer))
 
     def memory_by_range(self, *, layer: str | None = None) -> pl.LazyFrame:
         """A row for each range and device: the levels at its end, its change and its peak."""
@@ -139,7 +139,7 @@ class MemoryAnalyses(Tables):
         capacity is the one that the job ran under. `match_share` says how much of the recording
         a replay of its own settings repeats.
         """
-        capacity = _optional("capacity_bytes", capacity_bytes)
+        capacity = integer("capacity_bytes", capacity_bytes, floats=True)
         return self._frame(core.replay(self._handle, settings, capacity, layer))
 
     @cached
@@ -147,7 +147,7 @@ class MemoryAnalyses(Tables):
         self, capacity_bytes: int | None = None, *, layer: str | None = None
     ) -> pl.DataFrame:
         """The rows of `replay` for each setting that is worth trying, the best first."""
-        capacity = _optional("capacity_bytes", capacity_bytes)
+        capacity = integer("capacity_bytes", capacity_bytes, floats=True)
         return self._frame(core.advise(self._handle, capacity, layer))
 
     @cached
@@ -159,7 +159,7 @@ class MemoryAnalyses(Tables):
         `settings` is null unless a replay under them serves the request. `capacity_bytes` is the
         process's cap or the device's size, for a trace that lacks it, as snapshots do.
         """
-        capacity = _optional("capacity_bytes", capacity_bytes)
+        capacity = integer("capacity_bytes", capacity_bytes, floats=True)
         return self._frame(core.explain_oom(self._handle, capacity, layer))
 
     @cached

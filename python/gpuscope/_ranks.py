@@ -5,13 +5,14 @@ from contextlib import suppress
 import polars as pl
 
 from gpuscope._cache import cached
+from gpuscope._distortion import timed
 from gpuscope._energy import EnergyAnalyses
 from gpuscope._memory import MemoryAnalyses
 from gpuscope._time import TimeAnalyses
 from gpuscope.errors import MissingDataError
 
 _TIMES = ("busy_ns", "idle_ns", "compute_ns", "comm_ns", "overlap_ns")
-_STEP_NAMES = r"(?i)^(profiler|train(ing)?[_ ]?)?(step|iter|iteration)([#_ ]?\d+)?$"
+STEP_NAMES = r"(?i)^(profiler|train(ing)?[_ ]?)?(step|iter|iteration)([#_ ]?\d+)?$"
 # An outlier is this many robust standard deviations from the median rank, and this share of it.
 _OUTLIER_DEVIATIONS = 5
 _OUTLIER_SHARE = 0.05
@@ -21,6 +22,7 @@ _MAD_TO_DEVIATION = 1.4826
 class RankAnalyses(TimeAnalyses, MemoryAnalyses, EnergyAnalyses):
     """Analyses across ranks. `docs/ranks.md` gives the method and its limits."""
 
+    @timed
     @cached
     def rank_summary(self) -> pl.DataFrame:
         """A row for each rank: its time, waiting, clock, peak memory and energy.
@@ -47,6 +49,7 @@ class RankAnalyses(TimeAnalyses, MemoryAnalyses, EnergyAnalyses):
         outlier = pl.concat_str(flags, separator=", ", ignore_nulls=True).replace("", None)
         return frame.with_columns(outlier=outlier)
 
+    @timed
     @cached
     def stragglers(self) -> pl.DataFrame:
         """A row for each step: the rank that the others waited for, and for how long.
@@ -57,6 +60,7 @@ class RankAnalyses(TimeAnalyses, MemoryAnalyses, EnergyAnalyses):
         """
         return self._frame(self._handle.stragglers(self._step_edges()))
 
+    @timed
     @cached
     def rank_steps(self) -> pl.DataFrame:
         """A row for each step and rank: how long it waited, and how late it came when last.
@@ -74,7 +78,7 @@ class RankAnalyses(TimeAnalyses, MemoryAnalyses, EnergyAnalyses):
         first = type(self)(
             self._handle.select(None, None, [working["rank"][0]], None), self._warned
         )
-        marked = first.ranges.filter(pl.col("name").str.contains(_STEP_NAMES))
+        marked = first.ranges.filter(pl.col("name").str.contains(STEP_NAMES))
         steps = marked.select("start_ns", "end_ns").collect()
         if steps.is_empty():
             with suppress(MissingDataError):

@@ -1,14 +1,14 @@
-"""Control over the core's long work: its threads, its memory, and who watches it."""
+"""Control over the core's long work: its threads and its memory."""
 
 import mmap
 import resource
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpuscope import _core
+from gpuscope._common.progress import current_watcher
 from gpuscope.errors import MemoryLimitError, UsageError
 
 # A login node has many cores and many users, so take only a few unless asked.
@@ -27,7 +27,6 @@ class _Limits:
 
 
 _limits = _Limits()
-_watcher: ContextVar[Callable[[int, int], None] | None] = ContextVar("watcher", default=None)
 
 
 def set_limits(*, threads: int | None = None, memory_bytes: int | None = None) -> None:
@@ -87,23 +86,6 @@ def _held_bytes() -> int:
     return 0
 
 
-@contextmanager
-def watch_progress(watcher: Callable[[int, int], None]) -> Iterator[None]:
-    """Call `watcher(done, total)`, in bytes, several times a second during long work.
-
-    It applies to work that this thread starts. An exception from `watcher` stops that work.
-    """
-    token = _watcher.set(watcher)
-    try:
-        yield
-    finally:
-        _watcher.reset(token)
-
-
-def current_watcher() -> Callable[[int, int], None] | None:
-    return _watcher.get()
-
-
 def report(done: int, total: int) -> None:
     """The extension calls this during long work, and stops the work if it raises."""
     if _limits.memory_bytes and _held_bytes() > _limits.memory_bytes:
@@ -111,7 +93,7 @@ def report(done: int, total: int) -> None:
             f"this needs more than the memory limit of {_limits.memory_bytes >> 20:,} MiB. "
             "Raise the limit, use fewer threads, or choose fewer ranks or a shorter time"
         )
-    if watcher := _watcher.get():
+    if watcher := current_watcher():
         watcher(done, total)
 
 

@@ -47,6 +47,11 @@ class Tables(TraceBase):
         return self.table("counters")
 
     @property
+    def operations(self) -> pl.LazyFrame:
+        """A row for each launch, copy, memset or wait, in the order that the host issued them."""
+        return self.table("operations")
+
+    @property
     def accesses(self) -> pl.LazyFrame:
         """A row for each span of memory that an operation touched."""
         return self.table("accesses")

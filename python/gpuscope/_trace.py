@@ -1,16 +1,19 @@
 """The trace that users hold."""
 
-import operator
 import os
 from collections.abc import Callable, Iterable
 
 import polars as pl
 
+from gpuscope import _notebook, _rules
+from gpuscope._arguments import integer, integers
 from gpuscope._cache import cached
-from gpuscope._concurrent import side_by_side
+from gpuscope._common.concurrent import side_by_side
+from gpuscope._distortion import timed
 from gpuscope._export import Exports
+from gpuscope._kernels import KernelAnalyses
 from gpuscope._ranks import RankAnalyses
-from gpuscope._views import Views
+from gpuscope._waste import WasteAnalyses
 from gpuscope.errors import MissingDataError, UsageError
 
 _RANGE_COLUMNS = {
@@ -19,7 +22,7 @@ _RANGE_COLUMNS = {
 }
 
 
-class Trace(RankAnalyses, Views, Exports):
+class Trace(RankAnalyses, KernelAnalyses, WasteAnalyses, Exports):
     """One or more recorded processes. Get one from `gpuscope.load` or `gpuscope.from_frames`.
 
     Tables are properties, and analyses are methods. Both read the files a chunk at a time.
@@ -27,6 +30,9 @@ class Trace(RankAnalyses, Views, Exports):
 
     def __repr__(self) -> str:
         return f"<gpuscope.Trace of {self._handle.label()!r}>"
+
+    def _repr_html_(self) -> str:
+        return _notebook.summary(self, self._handle.label())
 
     def select(
         self,
@@ -41,25 +47,39 @@ class Trace(RankAnalyses, Views, Exports):
         An event is kept, whole, if any of it lies from `start_ns` up to but not at `end_ns`.
         Rows with no device, such as API calls, are kept whatever `device` is.
         """
-        start_ns = None if start_ns is None else _integer("start_ns", start_ns)
-        end_ns = None if end_ns is None else _integer("end_ns", end_ns)
+        start_ns, end_ns = integer("start_ns", start_ns), integer("end_ns", end_ns)
         if start_ns is not None and end_ns is not None and end_ns < start_ns:
             raise UsageError(f"the span ends at {end_ns} ns, before it starts at {start_ns} ns")
-        ranks = _integers("rank", rank)
+        ranks = integers("rank", rank)
         if absent := sorted(set(ranks or ()) - set(self.ranks)):
             known = ", ".join(map(str, self.ranks)) or "none"
             raise UsageError(f"{self._handle.label()} has no rank {absent[0]}: it has {known}")
-        handle = self._handle.select(start_ns, end_ns, ranks, _integers("device", device))
+        handle = self._handle.select(start_ns, end_ns, ranks, integers("device", device))
         return Trace(handle, self._warned)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace, or the selected part of it, as one file. It appears whole or not at all.
 
-        With a span of time, earlier memory events are kept too: they decide what is live in it.
+        With a span of time, earlier memory events and accesses are kept too: they decide what is
+        live in it, and whether that was used.
         """
         self._handle.save(path)
         self._warn_of_damage()
 
+    def findings(
+        self, *, roofs: str | os.PathLike[str] | None = None, quick: bool = False
+    ) -> pl.DataFrame:
+        """A row for each piece of advice, the most important first.
+
+        The order is by `severity` (`error`, `warning`, `info`), and then by `saving_share`: the
+        estimated saving as a part of the run's own peak memory, time or energy. Findings with no
+        estimate come last. `message` has the evidence, and `fix` what to do.
+
+        `roofs` is as for `roofline`. `quick` leaves out the rules that need passes of their own.
+        """
+        return _rules.findings(_rules.Run(self, quick, roofs))
+
+    @timed
     @cached
     def range_summary(self) -> pl.DataFrame:
         """A row for each range name: its time on the host, its GPU work, energy and memory.
@@ -87,19 +107,3 @@ def _by_name(analysis: Callable[[], pl.DataFrame]) -> pl.DataFrame:
 
 def _joined(frame: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
     return frame.join(more, on="name", how="left", maintain_order="left")
-
-
-def _integer(name: str, value: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise UsageError(f"{name} must be an integer, not {value!r}") from None
-    if abs(number) >= 2**63:
-        raise UsageError(f"{name} must fit in 64 bits, and {number} does not")
-    return number
-
-
-def _integers(name: str, values: int | Iterable[int] | None) -> list[int] | None:
-    if values is None:
-        return None
-    return [_integer(name, v) for v in (values if isinstance(values, Iterable) else [values])]

@@ -3,10 +3,13 @@
 import polars as pl
 
 from gpuscope import _core
+from gpuscope._arguments import integer
 from gpuscope._cache import cached
+from gpuscope._distortion import timed
 from gpuscope._tables import Tables
 
-_LIMIT_NS = 2**62
+# The core takes differences of these, which must fit in 64 bits.
+_USABLE = range(-(2**62), 2**62 + 1)
 
 
 class Views(Tables):
@@ -31,8 +34,10 @@ class Views(Tables):
         of a bucket from an even split. The first wide view indexes this trace, so zoom with
         these arguments, and not with `select`.
         """
-        start, end = (None if time is None else _clamped(time) for time in (start_ns, end_ns))
-        return self._frame(_core.view.timeline(self._handle, _clamped(buckets), start, end, table))
+        buckets = integer("buckets", buckets, floats=True, within=_USABLE)
+        start = integer("start_ns", start_ns, floats=True, within=_USABLE)
+        end = integer("end_ns", end_ns, floats=True, within=_USABLE)
+        return self._frame(_core.view.timeline(self._handle, buckets, start, end, table))
 
     def find_event(
         self, text: str, time_ns: int | None = None, *, backward: bool = False
@@ -43,9 +48,11 @@ class Views(Tables):
         before it. The frame has one row, or none.
         """
         if time_ns is None:
-            time_ns = _LIMIT_NS if backward else -_LIMIT_NS
-        return self._frame(_core.view.find_event(self._handle, text, _clamped(time_ns), backward))
+            time_ns = _USABLE[-1 if backward else 0]
+        time_ns = integer("time_ns", time_ns, floats=True, within=_USABLE)
+        return self._frame(_core.view.find_event(self._handle, text, time_ns, backward))
 
+    @timed
     @cached
     def duration_histogram(self) -> pl.DataFrame:
         """A row for each kernel name and each bin of durations that holds a run of it.
@@ -59,7 +66,3 @@ class Views(Tables):
         """A row for each kernel name and each grid, block, register count and shared memory size
         that it was launched with, longest total first."""
         return self._frame(_core.view.launch_shapes(self._handle))
-
-
-def _clamped(number: int) -> int:
-    return max(-_LIMIT_NS, min(number, _LIMIT_NS))

@@ -27,3 +27,7 @@ class UsageError(GpuscopeError, ValueError):
 
 class DamagedTraceWarning(UserWarning):
     """Part of a trace file was unreadable. The rest was read, and `diagnostics` has the count."""
+
+
+class DistortedTimingsWarning(UserWarning):
+    """The trace was recorded in a way that slows the job, so its times and energy mislead."""

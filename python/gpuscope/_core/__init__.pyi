@@ -9,7 +9,9 @@ from . import energy as energy
 from . import export as export
 from . import importing as importing
 from . import memory as memory
+from . import stalls as stalls
 from . import view as view
+from . import waste as waste
 
 __all__ = [
     "DEBUG_BUILD",
@@ -25,8 +27,10 @@ __all__ = [
     "importing",
     "memory",
     "set_threads",
+    "stalls",
     "tables",
     "view",
+    "waste",
 ]
 
 DEBUG_BUILD: bool
@@ -85,6 +89,7 @@ class Trace:
     def copy_summary(self) -> Frame: ...
     def range_summary(self) -> Frame: ...
     def gpu_time(self) -> Frame: ...
+    def batches(self, edges_ns: dict[tuple[int, int | None], list[int]]) -> Frame: ...
     def rank_waits(self) -> Frame: ...
     def stragglers(self, edges_ns: list[int] | None) -> Frame: ...
     def rank_steps(self, edges_ns: list[int] | None) -> Frame: ...

@@ -17,23 +17,29 @@ from gpuscope.reports.text import printable
 
 BAD_INPUT = 2
 
-_COMMANDS = {
+COMMANDS = {
     "record": "run a command and record what its GPUs do",
     "report": "show where the time, the memory and the energy went",
     "tui": "explore a trace in the terminal",
-    "kernels": "list kernels, copies, API calls or ranges by the time they took",
+    "kernels": "show where the time went: kernels, ranges, idle time, rooflines",
     "memory": "show peak memory, what holds it, and why it ran out",
     "energy": "show the energy of the run and of each kernel",
+    "check": "rank what to fix, with evidence and savings; fail a build on it",
+    "diff": "show what changed between two runs; fail a build on it",
     "info": "show what a trace holds, and what is wrong with it",
     "batch": "analyse many traces into Parquet tables, here or on Dask",
     "convert": "save any readable trace in gpuscope's format",
     "export": "write a trace as Parquet, CSV, a Perfetto trace or folded stacks",
     "tune": "find the GPU clock that saves a job the most energy",
+    "bench": "time a suite of jobs on this machine, with their memory and energy",
+    "bench compare": "compare machines by their results, in tables and charts",
     "doctor": "say what this machine can record, and how to mend what it cannot",
+    "completion": "print a script for your shell's Tab key",
 }
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def parser_for(*chosen: str) -> argparse.ArgumentParser:
+    """A parser that lists every command, and knows the arguments of those chosen."""
     parser = argparse.ArgumentParser(
         prog="gpuscope",
         description="A GPU profiler that says where the memory, the time and the energy went.",
@@ -41,14 +47,21 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"gpuscope {__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
+    groups = {"": parser.add_subparsers(metavar="COMMAND", required=True)}
+    for name, summary in COMMANDS.items():
+        parent, _, word = name.rpartition(" ")
+        if parent not in groups:
+            groups[parent] = (
+                groups[""]
+                .choices[parent]
+                .add_subparsers(metavar="COMMAND", prog=f"gpuscope {parent}")
+            )
         description = f"{summary[0].upper()}{summary[1:]}."
-        command = commands.add_parser(
-            name, help=summary, description=description, allow_abbrev=False
+        command = groups[parent].add_parser(
+            word, help=summary, description=description, allow_abbrev=False
         )
-        if name == chosen:
-            module = import_module(f"gpuscope.cli.{name}")
+        if name in chosen:
+            module = import_module(f"gpuscope.cli.{name.replace(' ', '_')}")
             module.configure(command)
             command.set_defaults(run=module.run)
     return parser
@@ -59,7 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        args = _parser(arguments[0]).parse_args(arguments)
+        first, *rest = arguments
+        args = parser_for(first, *(f"{first} {word}" for word in rest)).parse_args(arguments)
         status: int = args.run(args)
         sys.stdout.flush()
     except GpuscopeError as error:

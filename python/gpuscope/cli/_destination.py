@@ -20,7 +20,7 @@ def check_free(args: argparse.Namespace) -> None:
         raise gpuscope.WriteError(f"cannot write {output}: it exists. --force replaces it")
 
 
-def check_not_input(args: argparse.Namespace, trace: gpuscope.Trace) -> None:
+def check_not_input(args: argparse.Namespace, trace: "gpuscope.Trace") -> None:
     output: Path = args.output
     if output.exists() and any(p.exists() and os.path.samefile(p, output) for p in trace.paths):
         raise gpuscope.WriteError(f"cannot write {output}: it is one of the inputs")

@@ -62,6 +62,10 @@ def _numbers(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("traces", nargs="+", metavar="TRACE", help="a file, a folder or a glob")
+    add_options(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("choosing a part of the trace")
     group.add_argument(
         "--from",
@@ -77,10 +81,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _import_options.add_arguments(parser)
 
 
-def load(args: argparse.Namespace) -> gpuscope.Trace:
-    """The traces that the arguments name, before any selection."""
+def load(args: argparse.Namespace, path: str | None = None) -> gpuscope.Trace:
+    """The traces that the arguments name, or the one at `path`, before any selection."""
     apply_limits(args)
-    return gpuscope.load(args.traces, **_import_options.keywords(args))
+    return gpuscope.load(args.traces if path is None else path, **_import_options.keywords(args))
 
 
 def select(whole: gpuscope.Trace, args: argparse.Namespace) -> gpuscope.Trace:
@@ -89,22 +93,30 @@ def select(whole: gpuscope.Trace, args: argparse.Namespace) -> gpuscope.Trace:
 
 
 @contextmanager
-def opened(args: argparse.Namespace, *, warn: bool = True) -> Iterator[gpuscope.Trace]:
-    """The selected trace. Long work on it shows a progress bar, and its warnings follow."""
+def working() -> Iterator[None]:
+    """Long work shows a progress bar. Warnings are left to `print_warnings`."""
     with warnings.catch_warnings(), progress_bar():
         warnings.simplefilter("ignore", gpuscope.DamagedTraceWarning)
+        warnings.simplefilter("ignore", gpuscope.DistortedTimingsWarning)
+        yield
+
+
+@contextmanager
+def opened(args: argparse.Namespace, *, warn: bool = True) -> Iterator[gpuscope.Trace]:
+    """The selected trace. Long work on it shows a progress bar, and its warnings follow."""
+    with working():
         trace = select(load(args), args)
         try:
             yield trace
         except gpuscope.MissingDataError:
             # What is missing may well have been lost.
-            _print_warnings(trace)
+            print_warnings(trace)
             raise
     if warn:
-        _print_warnings(trace)
+        print_warnings(trace)
 
 
-def _print_warnings(trace: gpuscope.Trace) -> None:
+def print_warnings(trace: gpuscope.Trace, prefix: str = "") -> None:
     found = trace.known_diagnostics().select("severity", "count", "message").iter_rows()
     counts: dict[str, int] = {}
     for severity, count, message in found:
@@ -116,4 +128,4 @@ def _print_warnings(trace: gpuscope.Trace) -> None:
     if len(lines) > _MOST_WARNINGS:
         lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more: see `gpuscope info`"]
     for line in lines:
-        print(f"gpuscope: warning: {printable(line)}", file=sys.stderr)
+        print(f"gpuscope: warning: {printable(prefix + line)}", file=sys.stderr)

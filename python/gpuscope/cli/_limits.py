@@ -3,11 +3,12 @@
 import argparse
 import os
 import re
+from decimal import Decimal
 
 import gpuscope
 from gpuscope._resources import thread_count
 
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,19}\.?\d*)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
 
 
 def parse_size(text: str) -> int:
@@ -15,7 +16,18 @@ def parse_size(text: str) -> int:
     if not (found := _SIZE.fullmatch(text.strip().lower())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 2G, 500MB or 1.5GiB")
     base = 1000 if found[3] == "b" else 1024
-    return int(float(found[1]) * base ** " kmgt".index(found[2] or " "))
+    return int(Decimal(found[1]) * base ** " kmgt".index(found[2] or " "))
+
+
+def parse_share(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = -1
+    # A bare 5 would allow a job to take six times as long, which no one means.
+    if not (0 <= value < 1 or (value >= 1 and text.endswith("%"))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 5% or 0.05")
+    return value
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,9 @@
 import argparse
 
 from gpuscope import Trace
-from gpuscope.cli import _input, _output
+from gpuscope.cli import _input, _output, _plot
 from gpuscope.reports import energy
+from gpuscope.reports.plots.energy import draw
 from gpuscope.reports.section import Section
 
 _TOP = 30
@@ -13,6 +14,7 @@ _TOP = 30
 def configure(parser: argparse.ArgumentParser) -> None:
     _input.add_arguments(parser)
     _output.add_arguments(parser)
+    _plot.add_arguments(parser, "power over time and the energy of kernels")
     parser.epilog = "--section iterations lists every iteration, and --section sensors every mark."
 
 
@@ -46,5 +48,7 @@ def _sections(trace: Trace, wanted: str | None) -> list[Section]:
 def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
         sections = _sections(trace, args.section)
+        if args.plot:
+            draw(args.plot, trace, args.top)
     _output.emit(sections, args)
     return 0

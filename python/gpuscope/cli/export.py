@@ -22,6 +22,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=["time", "memory"],
         help="what folded stacks show: GPU time by range, or peak memory by call stack",
     )
+    parser.add_argument(
+        "--objects",
+        action="store_true",
+        help="for perfetto: a track for each allocation, with its uses and idle stretches",
+    )
     _input.add_arguments(parser)
 
 
@@ -29,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     _destination.check_free(args)
     with _input.opened(args) as trace:
         _destination.check_not_input(args, trace)
-        trace.export(args.output, args.format, weight=args.weight)
+        trace.export(args.output, args.format, weight=args.weight, objects=args.objects)
     print(f"gpuscope: wrote {text.printable(str(args.output))}", file=sys.stderr)
     if args.output.stat().st_size > _LARGE_TIMELINE_BYTES:
         print("gpuscope: a browser may not open this much; --from and --to cut it", file=sys.stderr)

@@ -1,35 +1,51 @@
 """`gpuscope kernels`."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 
-from gpuscope.cli import _input, _output
-from gpuscope.reports import counters, time
+from gpuscope import Trace
+from gpuscope.cli import _input, _output, _plot, _roofs
+from gpuscope.reports import counters, performance, time
+from gpuscope.reports.plots import roofline
+from gpuscope.reports.plots.time import draw
+from gpuscope.reports.section import Section
 
-_TABLES = {
+_TABLES: dict[str, Callable[[Trace, int], Section]] = {
     "kernels": time.kernels,
     "copies": time.copies,
     "api_calls": time.api_calls,
     "ranges": time.ranges,
     "counters": counters.means,
+    "idle": performance.idle,
+    "launch_delays": performance.launch_delays,
+    "occupancy": performance.occupancy,
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     _input.add_arguments(parser)
     _output.add_arguments(parser)
-    parser.epilog = (
-        "--section copies, api_calls, ranges or counters lists those in place of kernels."
-    )
+    _plot.add_arguments(parser, "the table as bars, under how busy the GPU was")
+    _roofs.add_arguments(parser)
+    others = ", ".join([*_TABLES, "roofline"][1:])
+    parser.epilog = f"In place of kernels, --section lists one of: {others}."
 
 
 def run(args: argparse.Namespace) -> int:
+    tables = dict(_TABLES)
+    tables["roofline"] = partial(performance.roofline, roofs=args.roofs)
     with _input.opened(args) as trace:
-        keys = [args.section or "kernels"]
+        keys = [args.section or ("roofline" if args.roofs else "kernels")]
         # An unknown section is reported with the names of all the real ones.
-        sections = [_TABLES[key](trace, 30) for key in (keys if keys[0] in _TABLES else _TABLES)]
+        sections = [tables[key](trace, 30) for key in (keys if keys[0] in tables else tables)]
         if args.section is None and sections[0].frame.is_empty():
             # A file from Nsight Compute has kernels, but no timeline.
             measured = counters.means(trace, 30)
             sections = sections if measured.frame.is_empty() else [measured]
+        if args.plot and keys == ["roofline"]:
+            roofline.draw(args.plot, sections[0].frame, args.top)
+        elif args.plot and len(sections) == 1:
+            draw(args.plot, trace, sections[0], args.top)
     _output.emit(sections, args)
     return 0

@@ -1,27 +1,27 @@
 """`gpuscope memory`."""
 
 import argparse
-import re
 from collections.abc import Callable
-from decimal import Decimal
 from functools import cache, partial
 
 from gpuscope import Trace, UsageError
-from gpuscope.cli import _input, _output
-from gpuscope.reports.memory import instant, replay
+from gpuscope.cli import _input, _output, _plot
+from gpuscope.cli._limits import parse_size
+from gpuscope.reports.memory import instant, replay, waste
 from gpuscope.reports.memory import run as whole_run
+from gpuscope.reports.plots.memory import draw
 from gpuscope.reports.section import Section
 
-_SIZE = re.compile(r"(\d{1,19}\.?\d*)\s*(?:([KMGT])(i?B)?|B)?", re.IGNORECASE)
 _USUAL = ("memory", "failures", "ledger", "call_sites", "kinds", "ranges", "pools", "culprits")
 _OVER_TIME = ("growth", "timeline", "fragmentation")
 
 
-def _size(text: str) -> int:
-    if not (found := _SIZE.fullmatch(text.strip())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB or 7500MiB")
-    base = 1000 if (found[3] or "").upper() == "B" else 1024
-    return int(Decimal(found[1]) * base ** " KMGT".index((found[2] or " ").upper()))
+def _threshold(text: str) -> tuple[str, float]:
+    rule, _, value = text.partition("=")
+    try:
+        return rule, float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like temporary-idleness=5") from None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,23 +49,45 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--capacity",
-        type=_size,
+        type=parse_size,
         metavar="SIZE",
         help="the cap or the device's size, such as 80GiB; default: the one the job ran under",
     )
+    group = parser.add_argument_group("waste, for a recording with --accesses")
+    group.add_argument(
+        "--waste", action="store_true", help="only what was held but not needed, and what to fix"
+    )
+    group.add_argument(
+        "--threshold",
+        type=_threshold,
+        action="append",
+        default=[],
+        metavar="RULE=VALUE",
+        help="change a rule's threshold, such as temporary-idleness=5; may be repeated",
+    )
+    group.add_argument(
+        "--heatmap",
+        metavar="OBJECT",
+        help="the accesses to an object: by call site (app.cu:42), rule, or 0xADDRESS with --at",
+    )
     _output.add_arguments(parser)
+    _plot.add_arguments(parser, "memory over time and the call sites that hold it")
     parser.epilog = (
         "--section by_range gives the pool's counters after each range, "
-        "--section blocks the live blocks, and --section map the address map."
+        "--section blocks the live blocks, --section map the address map, "
+        "and --section waste every finding on wasted memory."
     )
 
 
-def _builders(trace: Trace, args: argparse.Namespace) -> dict[str, Callable[[], Section]]:
+def _builders(
+    trace: Trace, focus: Callable[[], instant.Focus], args: argparse.Namespace
+) -> dict[str, Callable[[], Section]]:
     """Each section by its key. Some take a pass over the trace, so none is built until wanted."""
     layer, capacity = args.layer, args.capacity
-    time_ns = args.at and args.at.ns + (0 if args.at.absolute else trace.origin_ns)
-    focus = cache(lambda: instant.Focus.on(trace, layer, time_ns))
-    return {
+    time_ns = args.at and args.at.on(trace)
+    thresholds, drawn = dict(args.threshold), args.format in ("table", "markdown")
+    heat = partial(waste.heatmap, trace, args.heatmap, time_ns, layer, drawn=drawn)
+    return ({} if args.heatmap is None else {"heatmap": heat}) | {
         "memory": partial(whole_run.summary, trace, layer),
         "failures": partial(replay.failures, trace, capacity, layer),
         "ledger": lambda: instant.ledger(focus()),
@@ -82,13 +104,20 @@ def _builders(trace: Trace, args: argparse.Namespace) -> dict[str, Callable[[], 
         "by_range": partial(whole_run.by_range, trace, layer),
         "advice": partial(replay.advice, trace, capacity, layer),
         "replay": partial(replay.replayed, trace, args.replay or "", capacity, layer),
+        "needed": partial(waste.needed, trace, thresholds, layer),
+        "fixes": partial(waste.advice, trace, thresholds, layer),
+        "waste": partial(waste.findings, trace, thresholds, layer),
     }
 
 
 def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
-        builders = _builders(trace, args)
+        focus = cache(lambda: instant.Focus.on(trace, args.layer, args.at and args.at.on(trace)))
+        builders = _builders(trace, focus, args)
         keys = ["advice"] * args.advise + ["replay"] * (args.replay is not None)
+        wasted = ["fixes", "needed"] if waste.is_recorded(trace) else []
+        keys += (wasted or ["fixes"]) * (args.waste or bool(args.threshold))
+        keys += ["heatmap"] * (args.heatmap is not None)
         if args.section in builders:
             keys = [args.section]
         elif args.section is not None:
@@ -99,7 +128,9 @@ def run(args: argparse.Namespace) -> int:
         else:
             # The tables over time have rows for each device, so they are kept for a single one.
             single = trace.memory_summary(layer=args.layer).height == 1
-            keys = [*_USUAL, *_OVER_TIME[: None if single else 1]]
+            keys = [*_USUAL, *_OVER_TIME[: None if single else 1], *wasted]
         sections = [builders[key]() for key in keys]
+        if args.plot:
+            draw(args.plot, focus(), args.top)
     _output.emit(sections, args)
     return 0

@@ -4,6 +4,7 @@ import argparse
 import re
 
 from gpuscope.errors import UsageError
+from gpuscope.recording._accesses import LEVELS, Accesses
 
 _UNIT_S = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SEPARATE_S = 10.0
@@ -48,6 +49,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="attribute kernels to PyTorch's operators and modules, at some cost in speed",
     )
     what.add_argument(
+        "--counters",
+        action="store_true",
+        help="read occupancy, memory traffic and FLOPs at a few launches of each kernel",
+    )
+    what.add_argument(
         "--separate-energy",
         type=_seconds,
         nargs="?",
@@ -61,6 +67,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help='only power, energy and clocks, around any command; `echo LABEL > "$GPUSCOPE_MARKS"` '
         "adds a mark",
+    )
+    touched = parser.add_argument_group("which memory is used (distorts times and energy)")
+    touched.add_argument(
+        "--accesses",
+        choices=LEVELS,
+        metavar="LEVEL",
+        help="args: the objects that each kernel is given; objects: those that it reads and "
+        "writes; addresses: which parts, and how often",
+    )
+    touched.add_argument(
+        "--kernel",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="patch only kernels whose names hold this; repeat it for several",
+    )
+    touched.add_argument(
+        "--every-launch",
+        type=int,
+        default=1,
+        metavar="N",
+        help="count addresses in one in N launches of each kernel",
+    )
+    touched.add_argument(
+        "--every-block", type=int, default=1, metavar="N", help="count addresses in one in N blocks"
     )
 
 
@@ -76,6 +107,12 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--duration must be more than zero")
     if args.sensors_only and (args.operators or args.separate_energy is not None):
         raise UsageError("--operators and --separate-energy need kernels, so not --sensors-only")
+    if args.counters and args.sensors_only:
+        raise UsageError("--counters needs kernels, so not --sensors-only")
+    if args.accesses and (args.counters or args.sensors_only or args.separate_energy is not None):
+        raise UsageError(
+            "--accesses goes with none of --counters, --separate-energy and --sensors-only"
+        )
     options = Options(
         force=args.force,
         tensors=not args.no_tensors,
@@ -84,5 +121,7 @@ def run(args: argparse.Namespace) -> int:
         delay_s=args.delay,
         duration_s=args.duration,
         separate_energy_s=args.separate_energy,
+        counters=args.counters,
+        accesses=Accesses(args.accesses, tuple(args.kernel), args.every_launch, args.every_block),
     )
     return pass_on(launch(command, args.output, options))

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from gpuscope import UsageError
-from gpuscope._atomic import replacing
+from gpuscope._common.atomic import replacing
 from gpuscope.cli import _input, _output
 from gpuscope.reports import html
 from gpuscope.reports.overview import report

@@ -15,6 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _input.add_arguments(parser)
     parser.add_argument("--follow", action="store_true", help="keep up with a growing trace")
     parser.add_argument(
+        "--against", metavar="BEFORE", help="open on what has changed since this earlier trace"
+    )
+    parser.add_argument(
         "--theme", choices=["dark", "light"], help="default: dark, unless COLORFGBG says otherwise"
     )
     parser.epilog = "Press ? for the keys, and q to quit."
@@ -26,20 +29,24 @@ def _terminal_theme() -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    def load() -> gpuscope.Trace:
-        return _input.select(_input.load(args), args)
+    def load(path: str | None = None) -> gpuscope.Trace:
+        return _input.select(_input.load(args, path), args)
 
     with warnings.catch_warnings():
         # The Overview lists the damage.
         warnings.simplefilter("ignore", gpuscope.DamagedTraceWarning)
+        warnings.simplefilter("ignore", gpuscope.DistortedTimingsWarning)
         # Textual draws on stderr.
         if not (os.isatty(0) and sys.stderr.isatty()):
-            load()
+            for path in {None, args.against}:
+                load(path)
             raise gpuscope.UsageError(
                 "tui needs a terminal. Use `ssh -t` or `srun --pty`, or else `gpuscope report`"
             )
         theme = args.theme or _terminal_theme()
-        app = Explorer(Opener(load, args.traces), follow=args.follow, theme=theme)
+        against = Opener(lambda: load(args.against), [args.against]) if args.against else None
+        opener = Opener(load, args.traces)
+        app = Explorer(opener, follow=args.follow, theme=theme, against=against)
         try:
             error = app.run()
         finally:

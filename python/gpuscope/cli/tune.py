@@ -1,7 +1,6 @@
 """`gpuscope tune`."""
 
 import argparse
-import csv
 import os
 import shutil
 import sys
@@ -9,26 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gpuscope.cli import _output
-from gpuscope.errors import ReadError, UsageError
+from gpuscope.cli._limits import parse_share
+from gpuscope.errors import UsageError
 from gpuscope.reports.tuning import sections
 from gpuscope.tuning import Curve, Report, Run, Tuner
 from gpuscope.tuning._goal import OBJECTIVES, Goal
+from gpuscope.tuning._runs import read_runs
 from gpuscope.tuning._search import STRATEGIES
 
-_MOST_RUNS_BYTES = 1 << 20
 _CLOCK_STEP_MHZ = 15
-_MOST_CLOCK_MHZ = 100_000
-
-
-def _fraction(text: str) -> float:
-    try:
-        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        value = -1
-    # A bare 5 would allow a job to take six times as long, which no one means.
-    if not (0 <= value < 1 or (value >= 1 and text.endswith("%"))):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 5% or 0.05")
-    return value
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,13 +32,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--objective", choices=OBJECTIVES, default="energy", help="what to minimise")
     add(
         "--max-slowdown",
-        type=_fraction,
+        type=parse_share,
         metavar="PART",
         help="default: 5%% for energy, and no limit for edp and ed2p",
     )
     add(
         "--min-saving",
-        type=_fraction,
+        type=parse_share,
         default=0.1,
         metavar="PART",
         help="the energy that --objective time must save (default: 10%%)",
@@ -74,27 +62,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _output.add_arguments(parser)
 
 
-def _read_runs(path: Path) -> list[Run]:
-    with path.open("rb") as file:
-        content = file.read(_MOST_RUNS_BYTES + 1)
-    if len(content) > _MOST_RUNS_BYTES:
-        raise ReadError(f"cannot read {path}: it is over the limit of 1 MiB")
-    lines = content.decode("utf-8-sig", "replace").splitlines()
-    runs = []
-    try:
-        for row in csv.DictReader(lines, skipinitialspace=True, restval=""):
-            needed = (float(row[name]) for name in ("sm_clock_mhz", "seconds", "joules"))
-            memory = float(row["memory_clock_mhz"]) if row.get("memory_clock_mhz") else None
-            runs.append(Run(next(needed), next(needed), next(needed), memory))
-    except KeyError as error:
-        raise ReadError(f"cannot read {path}: it has no column {error}") from None
-    except (ValueError, csv.Error) as error:
-        raise ReadError(f"cannot read {path}: in run {len(runs) + 1}, {error}") from None
-    if not all(1 <= run.sm_clock_mhz < _MOST_CLOCK_MHZ for run in runs):
-        raise ReadError(f"cannot read {path}: its SM clocks are not all in MHz")
-    return runs
-
-
 def _from_runs(runs: list[Run], goal: Goal) -> Report:
     """Predictions between the lowest and the highest measured clock."""
     report, curve = Report(), Curve.fit(runs)
@@ -109,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     limit = 0.05 if args.max_slowdown is None and args.objective == "energy" else args.max_slowdown
     goal = Goal(args.objective, limit, args.min_saving)
-    runs = _read_runs(args.runs) if args.runs else None
+    runs = read_runs(args.runs) if args.runs else None
     if not command:
         if runs is None or args.apply:
             raise UsageError("name the job to tune: gpuscope tune -- python train.py")

@@ -29,6 +29,8 @@ _ADVICE = {
     ),
     "sensors": "Kernels and memory can be recorded on this GPU, but not energy.",
     "cupti": "Until then, --sensors-only records power and energy. A job may bring its own CUPTI.",
+    "counters": "Only --counters needs them. Occupancy in theory, and most findings, do not.",
+    "sanitizer": "Only --accesses objects and addresses need it.",
     "other profiler": "Leave that profiler, or unset CUDA_INJECTION64_PATH.",
     "probe": "Check that nvidia-smi works. GPUSCOPE_CUPTI can name another libcupti.",
 }

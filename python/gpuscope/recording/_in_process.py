@@ -4,10 +4,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Literal
 
 from gpuscope import hooks
 from gpuscope.errors import UsageError
 from gpuscope.recording import _library, _ranges
+from gpuscope.recording._accesses import Accesses
 from gpuscope.recording._paths import Target
 
 # The process that is inside a block. A forked child inherits the variable but not the block.
@@ -21,6 +23,8 @@ def record(
     force: bool = False,
     tensors: bool = True,
     operators: bool = False,
+    counters: bool = False,
+    accesses: Literal["args"] | None = None,
 ) -> Iterator[None]:
     """Record what this process does on its GPUs during a `with` block.
 
@@ -32,7 +36,17 @@ def record(
         force: Replace a trace that is there already.
         tensors: Follow the blocks in PyTorch's and CuPy's pools, with their stacks.
         operators: Add a range for each PyTorch operator and module.
+        counters: Read hardware counters at a few launches of each kernel.
+        accesses: `"args"` records the objects that each kernel is given. The deeper levels must
+            start with CUDA, so they need `gpuscope record --accesses`.
     """
+    if accesses not in (None, "args"):
+        raise UsageError(
+            f'accesses must be "args" or None, not {accesses!r}: for objects or addresses, run '
+            "the job under `gpuscope record --accesses`"
+        )
+    if accesses and counters:
+        raise UsageError("accesses and counters cannot be recorded together")
     if _recording_pid == os.getpid():
         raise UsageError("gpuscope.record() is running already, and cannot be nested")
     target = Target(path)
@@ -42,7 +56,7 @@ def record(
                 f"this job runs under `gpuscope record`, so {target.given} is not written"
             )
             stack.enter_context(_ranges.range(target.given))
-        elif trouble := _start(target, force):
+        elif trouble := _start(target, force, counters, Accesses(accesses)):
             _library.warn(f"{target.given} is not written: {trouble}")
         else:
             stack.callback(_stop)
@@ -51,7 +65,7 @@ def record(
         yield
 
 
-def _start(target: Target, force: bool) -> str | None:
+def _start(target: Target, force: bool, counters: bool, accesses: Accesses) -> str | None:
     global _recording_pid
     if tool := _library.other_tool() or _running_profiler():
         return f"another profiler is running ({tool}), and CUPTI serves only one"
@@ -63,7 +77,9 @@ def _start(target: Target, force: bool) -> str | None:
     # Each library reads this once, at its first range, so it stays set for later blocks.
     os.environ.setdefault("NVTX_INJECTION64_PATH", str(collector))
     settings = {"GPUSCOPE_OUTPUT": target.pattern, "GPUSCOPE_PACKAGES": _library.packages()}
-    trouble = _library.start(settings)
+    if counters:
+        settings["GPUSCOPE_COUNTERS"] = "1"
+    trouble = _library.start(settings | accesses.settings())
     if trouble is None:
         _recording_pid = os.getpid()
     return trouble

@@ -6,11 +6,11 @@ import shlex
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuscope import hooks
 from gpuscope.errors import UsageError
-from gpuscope.recording import _library, _marks
+from gpuscope.recording import _accesses, _library, _marks
 from gpuscope.recording._job import Supervisor
 from gpuscope.recording._paths import Target, parallel_rank
 
@@ -24,6 +24,8 @@ class Options:
     delay_s: float = 0.0
     duration_s: float | None = None
     separate_energy_s: float | None = None
+    counters: bool = False
+    accesses: _accesses.Accesses = field(default_factory=_accesses.Accesses)
 
 
 def launch(command: Sequence[str], output: str, options: Options) -> int:
@@ -74,7 +76,9 @@ def _settings(target: Target, options: Options, now_ns: int) -> dict[str, str]:
         settings["GPUSCOPE_END_NS"] = str(start_ns + round(options.duration_s * 1e9))
     if options.separate_energy_s is not None:
         settings["GPUSCOPE_SEPARATE_ENERGY"] = str(options.separate_energy_s)
-    return settings
+    if options.counters:
+        settings["GPUSCOPE_COUNTERS"] = "1"
+    return settings | options.accesses.settings()
 
 
 def _environment(
@@ -82,7 +86,13 @@ def _environment(
 ) -> dict[str, str]:
     collector = str(_library.path())
     # An outer `gpuscope record` has settings of its own.
-    stale = ("GPUSCOPE_START_NS", "GPUSCOPE_END_NS", "GPUSCOPE_SEPARATE_ENERGY")
+    stale = (
+        "GPUSCOPE_START_NS",
+        "GPUSCOPE_END_NS",
+        "GPUSCOPE_SEPARATE_ENERGY",
+        "GPUSCOPE_COUNTERS",
+        *_accesses.VARIABLES,
+    )
     env = {name: value for name, value in os.environ.items() if name not in stale} | settings
     env["GPUSCOPE_PACKAGES"] = _library.packages(command[0])
     env["CUDA_INJECTION64_PATH"] = env["NVTX_INJECTION64_PATH"] = collector

@@ -1,15 +1,12 @@
 """Which of a section's columns people see, and how each value reads."""
 
-import re
-
+from gpuscope._common.sites import short_site as short_site
 from gpuscope.reports import text
 from gpuscope.reports.names import short_name
 from gpuscope.reports.section import Section
 
 LONGEST = 4096
 """Longer text is cut to this many characters before it is shortened."""
-
-_FOLDERS = re.compile(r"^[^(]*[/\\]")
 
 
 def headings(section: Section) -> dict[str, str]:
@@ -21,14 +18,10 @@ def headings(section: Section) -> dict[str, str]:
     return {name: chosen[name] for name in known}
 
 
-def short_site(call_site: str) -> str:
-    """A call site without the folders of its file."""
-    return _FOLDERS.sub("", call_site)
-
-
 def shown(column: str, value: object, origin_ns: int | None = None) -> str:
     """Like `text.cell`, with kernels and call sites by their short names."""
     if isinstance(value, str):
-        shorten = {"name": short_name, "call_site": short_site}.get(column, str)
-        value = shorten(value[:LONGEST])
+        value = value[:LONGEST]
+        value = short_name(value) if column in ("name", "subject") else value
+        value = short_site(value) if column in ("call_site", "subject") else value
     return text.cell(column, value, origin_ns)

@@ -3,6 +3,7 @@
 import polars as pl
 
 from gpuscope import Trace
+from gpuscope.reports.performance import NO_COUNTERS
 from gpuscope.reports.section import Section
 
 # What a reader of Nsight Compute looks at first, by its names on the details and the raw page.
@@ -28,5 +29,5 @@ def means(trace: Trace, top: int) -> Section:
     frame = frame.sort(~pl.col("metric").is_in(_HEADLINES), maintain_order=True)
     columns = {"mean": "mean", "unit": "unit", "metric": "metric", "launches": "launches"}
     found = frame.collect()
-    notes = ("There are no counters here. Load a file from Nsight Compute.",) * found.is_empty()
+    notes = (NO_COUNTERS,) * found.is_empty()
     return Section("counters", "Counters", found, columns | {"name": "kernel"}, top, notes)

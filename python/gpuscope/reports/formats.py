@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 import polars.selectors as cs
@@ -13,6 +13,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from gpuscope._common.inert import inert_for_csv
 from gpuscope.reports import cells, text
 from gpuscope.reports.section import Section
 
@@ -30,27 +31,33 @@ class _Grid:
     rows: list[list[str]]
     numeric: list[bool]
     notes: list[str]
+    prose: list[list[str]]
+    """For each row, its sentences."""
 
 
 def _grid(section: Section, top: int | None) -> _Grid:
     frame, notes = section.frame, [text.printable(note) for note in section.notes]
     limit = section.top if top is None else top
     if limit and frame.height > limit:
-        notes.insert(0, f"{frame.height - limit:,} more rows: --top 0 shows all.")
+        more = frame.height - limit
+        notes.insert(0, f"{more:,} more row{'s' * (more > 1)}: --top 0 shows all.")
         frame = frame.head(limit)
     headings = cells.headings(section)
     rows = frame.select(list(headings)).iter_rows(named=True) if headings else ()
+    numbers = range(frame.height if headings else 0)
     return _Grid(
         headings=list(map(text.printable, headings.values())),
         rows=[[cells.shown(*cell, section.origin_ns) for cell in row.items()] for row in rows],
         numeric=[frame.schema[name].is_numeric() for name in headings],
         notes=notes,
+        prose=[[text.printable(frame[name][row]) for name in section.prose] for row in numbers],
     )
 
 
 def _shown(sections: Sequence[Section]) -> list[Section]:
     """Scripts get every section. People get those that have something to say."""
-    return [section for section in sections if section.notes or not section.frame.is_empty()]
+    telling = [section for section in sections if section.notes or not section.frame.is_empty()]
+    return telling or [replace(section, notes=("None.",)) for section in sections]
 
 
 def _widths(grid: _Grid, room: int) -> list[int]:
@@ -73,30 +80,42 @@ def fit(cell: str, width: int, *, right: bool = False) -> str:
     return " " * spare + cell if right else cell + " " * spare
 
 
-def _abridged(cell: str, width: int) -> str:
-    """Kernels' names often differ only at their ends, so the middle gives way."""
-    if len(cell) <= width or not cell.isascii():
-        return cell
-    tail = width // 2
-    return f"{cell[: width - tail - 1]}…{cell[-tail:]}"
-
-
 def _line(row: list[str], widths: list[int], numeric: list[bool]) -> str:
-    columns = zip(map(_abridged, row, widths), widths, numeric, strict=True)
+    columns = zip(map(text.abridged, row, widths), widths, numeric, strict=True)
     return _GAP.join(fit(cell, width, right=right) for cell, width, right in columns).rstrip()
+
+
+def _widest(*column: str) -> str:
+    return max(column, key=cell_len)
 
 
 def as_text(section: Section, width: int, top: int | None = None) -> Text:
     """A section for a terminal of this width."""
     grid = _grid(section, top)
     lines = [Text(text.printable(section.title), "bold cyan")]
+    console = Console(width=width)
+
+    def wrapped(words: str, style: str, indent: str = "") -> list[Text]:
+        found = Text(words).wrap(console, max(width - len(indent), 1))
+        return [Text(indent + line.plain.rstrip(), style) for line in found]
+
     if grid.rows:
+        leads = list(section.prose.values())
+        if leads and cell_len(_GAP.join(map(_widest, grid.headings, *grid.rows))) > width:
+            # The last column joins the sentences, so that no other is cut.
+            leads.insert(0, grid.headings.pop())
+            grid.numeric.pop()
+            grid.prose = [
+                [row.pop(), *more] for row, more in zip(grid.rows, grid.prose, strict=True)
+            ]
         widths = _widths(grid, width)
         lines.append(Text(_line(grid.headings, widths, grid.numeric), "bold"))
-        lines += [Text(_line(row, widths, grid.numeric)) for row in grid.rows]
-    console = Console(width=width)
+        for row, sentences in zip(grid.rows, grid.prose, strict=True):
+            lines.append(Text(_line(row, widths, grid.numeric), "yellow" if sentences else ""))
+            for heading, words in zip(leads, sentences, strict=True):
+                lines += wrapped(f"{heading.capitalize()}: {words}", "", _GAP * 2)
     for note in grid.notes:
-        lines += [Text(line.plain.rstrip(), "italic") for line in Text(note).wrap(console, width)]
+        lines += wrapped(note, "italic")
     return Text("\n").join(lines)
 
 
@@ -120,7 +139,10 @@ def write_markdown(sections: Sequence[Section], top: int | None) -> None:
         blocks.append(f"## {escape(text.printable(section.title))}")
         if grid.rows:
             rule = ["--:" if numeric else "---" for numeric in grid.numeric]
-            rows = [map(escape, grid.headings), rule, *(map(escape, row) for row in grid.rows)]
+            rule += ["---"] * len(section.prose)
+            headings = [*grid.headings, *section.prose.values()]
+            body = (row + more for row, more in zip(grid.rows, grid.prose, strict=True))
+            rows = [map(escape, headings), rule, *(map(escape, row) for row in body)]
             blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
         blocks += map(escape, grid.notes)
     print("\n\n".join(blocks))
@@ -131,11 +153,6 @@ def write_json(sections: Sequence[Section], top: int | None) -> None:
     finite = pl.when(cs.float().is_finite()).then(cs.float())
     tables = {s.key: s.frame.head(top or s.frame.height).with_columns(finite) for s in sections}
     print(json.dumps({key: frame.to_dicts() for key, frame in tables.items()}, indent=1))
-
-
-def inert_for_csv(frame: pl.LazyFrame) -> pl.LazyFrame:
-    """Put a quote before any text that a spreadsheet would run as a formula."""
-    return frame.with_columns(cs.string().str.replace(r"^([=+\-@\t\r])", "'${1}"))
 
 
 def write_csv(section: Section, top: int | None) -> None:

@@ -12,7 +12,7 @@ import polars as pl
 from gpuscope import MissingDataError, Trace
 from gpuscope.reports import text
 from gpuscope.reports.energy import summary as energy_summary
-from gpuscope.reports.time import HOW_TO_RECORD
+from gpuscope.reports.time import HOW_TO_RECORD, is_distorted
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Headline:
     meaning: str
     details: list[str]
     alarming: bool = False
+
+
+def _timed(trace: Trace, figure: str, meaning: str, details: list[str]) -> Headline:
+    return Headline(figure, meaning, ["distorted by --accesses"] * is_distorted(trace) + details)
 
 
 def time(trace: Trace) -> Headline:
@@ -33,7 +37,7 @@ def time(trace: Trace) -> Headline:
         details.append(f"mean of {times.height:,} GPUs")
     elif copy_ns:
         details.append(f"{text.duration(copy_ns)} in copies")
-    return Headline(text.percent(busy_ns / span_ns if span_ns else None), "busy", details)
+    return _timed(trace, text.percent(busy_ns / span_ns if span_ns else None), "busy", details)
 
 
 def by_pressure(trace: Trace) -> pl.DataFrame:
@@ -73,4 +77,4 @@ def energy(trace: Trace) -> Headline:
     details = [watts + (f" on {summary.height:,} GPUs" if summary.height > 1 else "")]
     if total_j and not summary["idle_j"].has_nulls():
         details.append(f"about {float(summary['idle_j'].sum()) / total_j:.0%} while idle")
-    return Headline(text.energy(total_j), "in all", details)
+    return _timed(trace, text.energy(total_j), "in all", details)

@@ -39,7 +39,7 @@ def tables(trace: Trace) -> Section:
     frame = pl.DataFrame({"table": list(counts), "rows": list(counts.values())})
     files = [path for path in trace.paths if path.is_file()]
     size = text.size(sum(path.stat().st_size for path in files))
-    notes = (f"{len(files):,} file{'s' * (len(files) > 1)}, {size}.",) if files else ()
+    notes = (f"{text.counted(len(files), 'file')}, {size}.",) if files else ()
     return Section("tables", "Tables", frame.filter(pl.col("rows") > 0), notes=notes)
 
 

@@ -24,6 +24,8 @@ class Section:
     """Sentences under the table: what it means, what is missing, what to do next."""
     origin_ns: int | None = None
     """Instants are shown as the time since this."""
+    prose: Mapping[str, str] = field(default_factory=dict)
+    """Columns of sentences, with their headings. They are wrapped, and never cut."""
 
 
 def or_missing(key: str, title: str, build: Callable[[], Iterable[Section]]) -> list[Section]:

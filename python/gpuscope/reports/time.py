@@ -11,6 +11,11 @@ _TOTALS = {"count": "count", "total_ns": "total", "share": "share"}
 _SPREAD = {"median_ns": "median", "max_ns": "max"}
 
 
+def is_distorted(trace: Trace) -> bool:
+    """Whether the way it was recorded changed its times."""
+    return "timings-distorted" in trace.known_diagnostics()["code"]
+
+
 def _summary(
     key: str, title: str, frame: pl.DataFrame, columns: dict[str, str], top: int
 ) -> Section:

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuscope.tuning._nvml import Gpu, Nvml, NvmlError
+from gpuscope._common.nvml import Nvml, NvmlError
+from gpuscope.tuning._nvml import Gpu
 
 SM, MEMORY = "Gpu", "Memory"
 _PARENT_CHECK_S = 0.1

@@ -9,11 +9,12 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gpuscope._common.nvml import Nvml, NvmlError
 from gpuscope.errors import UsageError
 from gpuscope.tuning._curve import Curve, Run
 from gpuscope.tuning._goal import Goal
 from gpuscope.tuning._locks import Locks
-from gpuscope.tuning._nvml import Nvml, NvmlError
+from gpuscope.tuning._nvml import Gpu
 from gpuscope.tuning._search import check_strategy
 from gpuscope.tuning._steps import VARIABLE, Steps, step
 from gpuscope.tuning._tuner import Controller, Report, Settings
@@ -73,7 +74,8 @@ class Tuner:
         if _running:
             raise UsageError("a tuner is running already")
         try:
-            gpus = Nvml().gpus(self._devices)
+            nvml = Nvml()
+            gpus = [Gpu(nvml, device) for device in nvml.choose(self._devices)]
         except NvmlError as error:
             self.report = Report(notes=[f"nothing is tuned: {error}"])
             _say(self.report.notes[0])

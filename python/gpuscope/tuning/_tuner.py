@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpuscope._common.nvml import NvmlError
 from gpuscope.tuning._curve import Curve, Run
 from gpuscope.tuning._goal import Goal
 from gpuscope.tuning._locks import MEMORY, SM, Locks
-from gpuscope.tuning._nvml import Gpu, NvmlError
+from gpuscope.tuning._nvml import Gpu
 from gpuscope.tuning._search import search
 from gpuscope.tuning._watch import Observation, Timer, observe
 

@@ -5,10 +5,13 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files
 
+import polars as pl
+
 from gpuscope import MissingDataError, Trace, __version__
-from gpuscope.reports import headlines, text
+from gpuscope.reports import headlines, info, text
 from gpuscope.reports.headlines import Headline
 from gpuscope.reports.html import charts, tables
 from gpuscope.reports.html.tables import escaped
@@ -24,6 +27,15 @@ def render(trace: Trace, sections: Sequence[Section]) -> str:
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
     title = escaped(", ".join(path.name for path in trace.paths[:1]) or "trace")
     shown = [section for section in sections if section.notes or not section.frame.is_empty()]
+    # Whoever is sent the page does not see the warnings that its author saw.
+    if (warnings := trace.known_diagnostics().filter(pl.col("severity") != "info")).height:
+        shown.insert(0, replace(info.diagnostics(warnings), title="Warnings"))
+    # What to fix comes before the charts.
+    shown.sort(key=lambda section: section.key != "findings")
+    parts = [tables.render(section, f"s{n}") for n, section in enumerate(shown)]
+    parts.insert(
+        sum(section.key == "findings" for section in shown), '<section id="charts"></section>'
+    )
     links = (f'<a href="#s{n}">{escaped(section.title)}</a>' for n, section in enumerate(shown))
     data = json.dumps(charts.data(trace), separators=(",", ":"), allow_nan=False)
     data = data.replace("<", "\\u003c")
@@ -43,8 +55,7 @@ def render(trace: Trace, sections: Sequence[Section]) -> str:
 <main id="top">
 <h1>{title}</h1>
 <div class="tiles">{"".join(_tiles(trace))}</div>
-<section id="charts"></section>
-{"".join(tables.render(section, f"s{n}") for n, section in enumerate(shown))}
+{"".join(parts)}
 </main>
 <script type="application/json" id="data">{data}</script>
 <script>{script}</script>

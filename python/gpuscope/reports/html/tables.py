@@ -13,10 +13,13 @@ def escaped(words: str) -> str:
     return html.escape(text.printable(words))
 
 
-def _cell(column: str, value: object, origin_ns: int | None) -> str:
-    shown = cells.shown(column, value, origin_ns)
+def _cell(section: Section, column: str, value: object) -> str:
+    shown = cells.shown(column, value, section.origin_ns)
+    if column in section.prose:
+        return f'<td class="prose">{escaped(shown)}</td>'
     if value is None:
-        return f'<td class="note">{shown}</td>'
+        kind = "number" if section.frame.schema[column].is_numeric() else "words"
+        return f'<td class="note {kind}">{shown}</td>'
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         meter = f'<meter value="{value:.3f}"></meter>' if column.endswith("share") else ""
         return f'<td data-value="{value}">{escaped(shown)}{meter}</td>'
@@ -32,13 +35,14 @@ def render(section: Section, anchor: str) -> str:
         notes.append(f"{left_out:,} more rows are left out: --format csv gives them all.")
     table = ""
     if columns := cells.headings(section):
+        columns |= section.prose
         kinds = ("number" if frame.schema[name].is_numeric() else "words" for name in columns)
         headings = (
             f'<th class="{kind}"><button>{escaped(heading)}</button></th>'
             for kind, heading in zip(kinds, columns.values(), strict=True)
         )
         rows = (
-            f"<tr>{''.join(_cell(name, row[name], section.origin_ns) for name in columns)}</tr>\n"
+            f"<tr>{''.join(_cell(section, name, row[name]) for name in columns)}</tr>\n"
             for row in frame.iter_rows(named=True)
         )
         table = (

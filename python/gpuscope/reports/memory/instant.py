@@ -28,6 +28,7 @@ class Focus:
     layer: str | None
     time_ns: int | None
     """`None` is the peak, which may lie between two events of the same time."""
+    shown_ns: int
     label: str
 
     @classmethod
@@ -49,7 +50,7 @@ class Focus:
         if summary.height > 1:
             label += f", on rank {row['rank']}, device {text.cell('device', row['device'])}"
             trace = trace.select(rank=row["rank"], device=row["device"])
-        return cls(trace, layer, time_ns, label)
+        return cls(trace, layer, time_ns, shown_ns, label)
 
     @cached_property
     def live(self) -> pl.DataFrame:
@@ -84,12 +85,16 @@ def ledger(focus: Focus) -> Section:
     )
 
 
-def _held_by(focus: Focus, *keys: str) -> pl.DataFrame:
+def _held_by(focus: Focus, key: str) -> pl.DataFrame:
+    groups = focus.live.group_by(key, maintain_order=True)
+    return _ranked(groups.agg(pl.col("size_bytes").sum(), blocks=pl.len()))
+
+
+def _ranked(frame: pl.DataFrame) -> pl.DataFrame:
     size = pl.col("size_bytes")
-    frame = focus.live.group_by(keys, maintain_order=True).agg(size.sum(), blocks=pl.len())
     frame = frame.with_columns(share=(size / size.sum()).fill_nan(None))
     # With nothing to tell the blocks apart, the one row would only repeat the total.
-    known = frame[keys[0]].null_count() < frame.height
+    known = frame.to_series().null_count() < frame.height
     return frame.sort(size, descending=True, maintain_order=True).head(frame.height * known)
 
 
@@ -97,11 +102,13 @@ _HELD = {"size_bytes": "size", "share": "share", "blocks": "blocks"}
 
 
 def call_sites(focus: Focus, top: int = 10) -> Section:
-    frame = with_short_sites(_held_by(focus, "call_site", "origin"))
-    stackless = focus.live.filter(pl.col("call_site").is_null())["kind"]
-    if stackless.is_in(["gradients", "temporaries"]).fill_null(False).all():
-        # Autograd's threads run no Python, so a snapshot has no stacks for them.
-        frame = frame.with_columns(pl.col("site").replace(NO_STACK, "(the backward pass)"))
+    held = focus.trace.memory_by_call_site(focus.time_ns, layer=focus.layer)
+    frame = with_short_sites(_ranked(held.drop("layer", "device", "rank")))
+    if frame["call_site"].has_nulls():
+        stackless = focus.live.filter(pl.col("call_site").is_null())["kind"]
+        if stackless.is_in(["gradients", "temporaries"]).fill_null(False).all():
+            # Autograd's threads run no Python, so a snapshot has no stacks for them.
+            frame = frame.with_columns(pl.col("site").replace(NO_STACK, "(the backward pass)"))
     columns = {**_HELD, "site": "call site", "inside": "inside"}
     return Section("call_sites", f"Call sites {focus.label}", frame, columns, top)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
-from gpuscope._resources import current_watcher, watch_progress
+from gpuscope._common.progress import current_watcher, watch_progress
 
 _T = TypeVar("_T")
 

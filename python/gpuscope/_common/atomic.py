@@ -1,12 +1,11 @@
 """Output files that appear whole or not at all."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import polars as pl
 
 from gpuscope.errors import WriteError
 
@@ -22,6 +21,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".gpuscope-") as folder:
             yield Path(folder, target.name)
             os.replace(Path(folder, target.name), target)
-    except (OSError, pl.exceptions.ComputeError) as error:
+    except Exception as error:
+        # polars has an error of its own for a full disk. A GPU node may not have polars.
+        polars = sys.modules.get("polars")
+        if not isinstance(error, (OSError, polars.exceptions.ComputeError) if polars else OSError):
+            raise
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise WriteError(f"cannot write {path}: {cause}") from None

@@ -1,0 +1,62 @@
+"""Quantities as people read them."""
+
+import math
+
+UNKNOWN = "-"
+
+_TIME_UNITS = ((1, "ns"), (1e3, "µs"), (1e6, "ms"), (1e9, "s"))
+_BYTE_UNITS = ((1, "B"), (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB"), (2**40, "TiB"))
+_RATE_UNITS = ((1, "B/s"), (1e3, "kB/s"), (1e6, "MB/s"), (1e9, "GB/s"), (1e12, "TB/s"))
+_FLOP_UNITS = ((1, "FLOP/s"), (1e6, "MFLOP/s"), (1e9, "GFLOP/s"), (1e12, "TFLOP/s"))
+_ENERGY_UNITS = ((1e-6, "µJ"), (1e-3, "mJ"), (1, "J"), (1e3, "kJ"), (1e6, "MJ"))
+
+
+def number(value: float) -> str:
+    """Three significant digits, or all the digits before the point."""
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    if abs(value) < 1e-4:
+        return f"{value:.2e}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
+
+
+def _scaled(value: float | None, units: tuple[tuple[float, str], ...], zero: str) -> str:
+    if value is None:
+        return UNKNOWN
+    if value == 0:
+        return f"0 {zero}"
+    scale, unit = next((u for u in reversed(units) if abs(value) >= u[0] * 0.9995), units[0])
+    whole = scale == 1 and isinstance(value, int)
+    return f"{value if whole else number(value / scale)} {unit}"
+
+
+def duration(ns: float | None) -> str:
+    return _scaled(ns, _TIME_UNITS, "s")
+
+
+def size(size_bytes: float | None) -> str:
+    return _scaled(size_bytes, _BYTE_UNITS, "B")
+
+
+def rate(bytes_per_s: float | None) -> str:
+    return _scaled(bytes_per_s, _RATE_UNITS, "B/s")
+
+
+def flop_rate(flops_per_s: float | None) -> str:
+    return _scaled(flops_per_s, _FLOP_UNITS, "FLOP/s")
+
+
+def energy(joules: float | None) -> str:
+    return _scaled(joules, _ENERGY_UNITS, "J")
+
+
+def power(watts: float | None) -> str:
+    return UNKNOWN if watts is None else f"{number(watts)} W"
+
+
+def percent(fraction: float | None) -> str:
+    return UNKNOWN if fraction is None else f"{fraction:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,121 @@
+"""Compares two runs. `docs/diff.md` gives the method and its limits."""
+
+import numbers
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Literal, get_args, get_type_hints
+
+import polars as pl
+
+from gpuscope._common.concurrent import side_by_side
+from gpuscope._diff import lengths, memory, ranges
+from gpuscope._diff.figures import Key, Noise
+from gpuscope._diff.judging import Judge, Side
+from gpuscope._diff.loops import find_loops
+from gpuscope._diff.ranking import Change, ranked
+from gpuscope._diff.run import Run
+from gpuscope._diff.totals import totals
+from gpuscope._files import StrPath
+from gpuscope._kernels.spellings import same_kernels
+from gpuscope._loading import load
+from gpuscope._trace import Trace
+from gpuscope.errors import MissingDataError, UsageError
+
+NOISE = 0.03
+# Runs of one length are compared by iteration only if their loops are nearly all that they did.
+_NEARLY_ALL = 0.9
+_SCHEMA = {
+    name: pl.String() if str in (kind, *get_args(kind)) else pl.Float64()
+    for name, kind in get_type_hints(Change).items()
+}
+
+Source = Trace | StrPath | Iterable[StrPath]
+
+
+def diff(
+    before: Source,
+    after: Source,
+    *,
+    per: Literal["run", "iteration"] | None = None,
+    noise: float = NOISE,
+) -> pl.DataFrame:
+    """What changed between two runs, the most important first. Give traces, or paths for `load`.
+
+    There is a row for each `metric` of the run and of each kernel, copy, range and call site.
+    `before`, `after`, `change` and `noise` are in the unit that ends the metric's name. `verdict`
+    is `worse`, `better`, `appeared`, `vanished`, `unchanged` (the change is within `noise`) or
+    `unknown` (one run lacks the data). Causes come before the totals that they explain.
+
+    Loops are compared `per` iteration, and other jobs per run, unless you choose. `noise` is the
+    part by which a kernel's time may differ between two runs of the same job.
+    """
+    if per not in (None, "run", "iteration"):
+        raise UsageError(f"per must be 'run' or 'iteration', not {per!r}")
+    if not (isinstance(noise, numbers.Real) and 0 <= float(noise) <= 1):
+        raise UsageError(f"noise must be from 0 to 1, such as 0.05 for 5%, not {noise!r}")
+    traces = [one if isinstance(one, Trace) else load(one) for one in (before, after)]
+    first, second = _runs(traces, Noise(float(noise)), per)
+    changes = ranked(list(_changes(first, second, per)))
+    if all(one.verdict == "unknown" for one in changes):
+        labels = " and ".join(trace._handle.label() for trace in traces)
+        raise MissingDataError(
+            f"{labels} have nothing to compare: both need kernels, ranges, memory or power "
+            "readings. `gpuscope info` shows what each holds"
+        )
+    return pl.DataFrame([vars(one) for one in changes], schema=_SCHEMA)
+
+
+def _runs(traces: list[Trace], noise: Noise, per: str | None) -> list[Run]:
+    times = side_by_side(*(trace.gpu_time for trace in traces))
+    busy_ns = [float(frame["busy_ns"].sum()) for frame in times]
+    loops = [None, None] if per == "run" else find_loops(traces, busy_ns)
+    sides = zip(traces, times, loops, strict=True)
+    return side_by_side(*(partial(Run, *each, noise) for each in sides))
+
+
+def _renamed(before: Run, after: Run) -> dict[Key, Key]:
+    old, new = ([name for kind, name, _ in run.work if kind == "kernel"] for run in (before, after))
+    pairs = same_kernels(old, new).items()
+    return {("kernel", old, "gpu_ns"): ("kernel", new, "gpu_ns") for old, new in pairs}
+
+
+def _settle_lengths(before: Run, after: Run, per: str | None) -> tuple[float, float]:
+    """Give both runs their iterations, or neither. The result is each one's `Side.period`."""
+    renamed = {} if per == "run" else _renamed(before, after)
+    found = None if per == "run" else lengths.lengths(before, after, renamed)
+    if per == "iteration" and not found:
+        loopless = next((run for run in (before, after) if not run.loop), before)
+        raise MissingDataError(
+            f"{loopless.trace._handle.label()} shows no iterations. Record more of the loop, mark "
+            "each with a range named `step`, or compare per run"
+        )
+    if found and per is None:
+        covered = all(run.loop and run.loop.share >= _NEARLY_ALL for run in (before, after))
+        # A period in the power alone may be a multiple of the true one.
+        found = found if before.work and (covered or found[0] != found[1]) else None
+    if not found:
+        before.forget_loop()
+        after.forget_loop()
+        return 1, 1
+    before.iterations, after.iterations = found
+    return lengths.periods(before, after, renamed)
+
+
+def _changes(before: Run, after: Run, per: str | None) -> Iterator[Change]:
+    runs = (before, after)
+    if per is None and not (before.work and after.work) and before.profiled and after.profiled:
+        return Judge(Side(before, before.profiled), Side(after, after.profiled), "launch").changes()
+    periods = _settle_lengths(before, after, per)
+    layer = memory.common_layer(before.trace, after.trace)
+    side_by_side(lambda: before.ranges, lambda: after.ranges)
+    stems = ranges.numbered(before, after)
+
+    def side(run: Run, period: float) -> Side:
+        measures = totals(run, by_sensors=not (before.work or after.work))
+        measures |= run.kernels_and_copies() | ranges.ranges(run, stems)
+        return Side(run, measures | memory.memory(run.trace, layer), period, stems)
+
+    first, second = side_by_side(
+        *(partial(side, *each) for each in zip(runs, periods, strict=True))
+    )
+    return Judge(first, second, "run").changes()

@@ -1,0 +1,66 @@
+"""Turns analyses into ranked advice. `docs/findings.md` describes every rule.
+
+A module of rules has `RULES`, their names, and `find(run)`, which yields `Finding`s. Where the
+trace lacks what it needs, it yields nothing or raises `MissingDataError`.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+
+import polars as pl
+
+from gpuscope._rules import copies, idle, kernels, memory, power, waste
+from gpuscope._rules.finding import Finding
+from gpuscope._rules.run import WARNING_SHARE
+from gpuscope._rules.run import Run as Run
+from gpuscope.errors import MissingDataError
+
+_MODULES = (memory, waste, copies, idle, kernels, power)
+
+RULES = tuple(rule for module in _MODULES for rule in module.RULES)
+SEVERITIES = ("error", "warning", "info")
+
+_UNITS = {"bytes": pl.Int64(), "ns": pl.Int64(), "j": pl.Float64()}
+_SCHEMA = pl.Schema(
+    {
+        **dict.fromkeys(["rule", "severity", "subject", "message"], pl.String()),
+        **{f"saving_{unit}": kind for unit, kind in _UNITS.items()},
+        **{f"saving_{end}_{u}": kind for u, kind in _UNITS.items() for end in ("low", "high")},
+        "saving_share": pl.Float64(),
+        **dict.fromkeys(["fix", "topic"], pl.String()),
+        **dict.fromkeys(["rank", "device", "start_ns", "end_ns"], pl.Int64()),
+    }
+)
+
+
+def findings(run: Run) -> pl.DataFrame:
+    rows = [_row(finding, run.share(finding)) for finding in _found(run)]
+    rows.sort(key=_importance)
+    return pl.DataFrame(
+        [[row.get(name) for name in _SCHEMA] for row in rows], _SCHEMA, orient="row"
+    )
+
+
+def _found(run: Run) -> Iterator[Finding]:
+    for module in _MODULES:
+        with suppress(MissingDataError):
+            yield from module.find(run)
+
+
+def _row(finding: Finding, share: float | None) -> dict[str, object]:
+    row = asdict(finding) | {"saving_share": share}
+    if (saving := finding.saving) is None:
+        # What has no saving comes last, and the order is by severity.
+        return row | {"severity": "info"}
+    for part, value in (("", saving.value), ("low_", saving.low), ("high_", saving.high)):
+        number = float(value) if saving.unit == "j" else min(round(value), 2**63 - 1)
+        row[f"saving_{part}{saving.unit}"] = number
+    usual = "warning" if (share or 0) >= WARNING_SHARE else "info"
+    return row | {"severity": finding.severity or usual}
+
+
+def _importance(row: dict[str, object]) -> tuple[int, bool, float]:
+    share = row["saving_share"]
+    known = share if isinstance(share, float) else 0.0
+    return SEVERITIES.index(row["severity"]), row["saving"] is None, -known

@@ -1,0 +1,42 @@
+"""What a rule says."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+Topic = Literal["kernel", "time", "memory", "energy"]
+
+
+@dataclass(frozen=True)
+class Saving:
+    """An estimate of what a fix would save, and the least and the most that it might."""
+
+    unit: Literal["bytes", "ns", "j"]
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of_time(cls, low_ns: float, high_ns: float) -> "Saving":
+        """For a saving of which only the bounds are known. It takes their middle."""
+        return cls("ns", (low_ns + high_ns) / 2, low_ns, high_ns)
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    topic: Topic
+    """What to look at for the evidence. The subject of a `kernel` finding is its full name."""
+    subject: str
+    message: str
+    """The evidence, in sentences."""
+    fix: str
+    saving: Saving | None = None
+    severity: Severity | None = None
+    """By default, it follows from the saving's share of the run."""
+    rank: int | None = None
+    device: int | None = None
+    """Where the evidence is. Savings of time and energy are still summed over all GPUs."""
+    start_ns: int | None = None
+    end_ns: int | None = None
+    """A span that shows the evidence well."""

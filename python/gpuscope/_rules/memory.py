@@ -1,0 +1,96 @@
+"""Rules on failed allocations and the allocator's settings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+
+from gpuscope._common.units import percent, size
+from gpuscope._rules.finding import Finding, Saving
+from gpuscope._rules.run import Run
+
+RULES = ("out-of-memory", "allocator-settings")
+
+_WORTH_SHARE = 0.05
+_WORTH_BYTES = 64 << 20
+
+
+def find(run: Run) -> Iterator[Finding]:
+    if run.memory["failures"].sum():
+        yield from _failures(run)
+    if not run.quick:
+        yield from _settings(run)
+
+
+def _failures(run: Run) -> Iterator[Finding]:
+    """The first failure of each cause, since one often brings on the next."""
+    failures = run.trace.explain_oom().sort("time_ns", maintain_order=True)
+    for _, alike in failures.group_by("fatal", "cause", maintain_order=True):
+        row = alike.row(0, named=True)
+        obstacle, evidence = _obstacle(row)
+        again = f" There were {alike.height:,} such failures." if alike.height > 1 else ""
+        yield Finding(
+            "out-of-memory",
+            "memory",
+            row["call_site"] or f"a request for {size(row['request_bytes'])}",
+            f"A request for {size(row['request_bytes'])} failed with "
+            f"{size(row['allocated_bytes'])} allocated. The cause is {row['cause']}: "
+            f"{evidence}.{again}",
+            row["advice"],
+            obstacle,
+            severity="warning" if row["fatal"] is False else "error",
+            rank=row["rank"],
+            device=row["device"],
+            start_ns=row["time_ns"],
+            end_ns=row["time_ns"],
+        )
+
+
+def _obstacle(row: dict[str, Any]) -> tuple[Saving, str]:
+    """The bytes that a fix must find for the request, and what stood in its way."""
+    request, own, other, spare, outside = (
+        max(row[f"{name}_bytes"] or 0, 0)
+        for name in ("request", "free", "other_free", "device_free", "outside")
+    )
+    evidence = {
+        "fragmentation": f"{size(own)} was cached and free, but in smaller pieces",
+        "other_pool": f"{size(other)} was cached and free in other pools or streams",
+        "outside_allocator": f"{size(outside or None)} was held outside the allocator",
+        "capacity": "too little was free anywhere",
+    }[row["cause"]]
+    least = max(request - spare - (own + other) * (row["cause"] == "capacity"), 0)
+    return Saving("bytes", request, least, request), evidence
+
+
+def _settings(run: Run) -> Iterator[Finding]:
+    """Replays only the GPU that wastes the most, since one setting serves a whole job."""
+    reserved = pl.col("peak_reserved_bytes")
+    slack = reserved - pl.col("peak_allocated_bytes")
+    wasteful = run.memory.filter(
+        slack >= reserved * _WORTH_SHARE, slack >= _WORTH_BYTES, layer="pytorch"
+    ).sort(slack, descending=True, maintain_order=True)
+    for rank, device in wasteful.select("rank", "device").head(1).iter_rows():
+        advice = run.trace.select(rank=rank, device=device).memory_advice()
+        others = advice.filter("fits", pl.col("settings").ne_missing(pl.col("recorded_settings")))
+        for row in others.head(1).iter_rows(named=True):
+            before = row["recorded_reserved_bytes"]
+            likely, least, most = (
+                before - row[f"peak_reserved{end}_bytes"] for end in ("", "_high", "_low")
+            )
+            if least < max(before * _WORTH_SHARE, _WORTH_BYTES):
+                continue
+            settings = row["settings"]
+            yield Finding(
+                "allocator-settings",
+                "memory",
+                settings or "PyTorch's defaults",
+                f"The allocator reserved {size(before)}. In a replay of the same requests under "
+                f"these settings it reserves {size(row['peak_reserved_bytes'])}, "
+                f"{percent(likely / before)} less.",
+                f"Set PYTORCH_CUDA_ALLOC_CONF={settings}."
+                if settings
+                else "Unset PYTORCH_CUDA_ALLOC_CONF.",
+                Saving("bytes", likely, least, most),
+                rank=rank,
+                device=device,
+            )

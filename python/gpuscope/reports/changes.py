@@ -1,0 +1,182 @@
+"""Sections on what changed between two runs, from the rows of `gpuscope.diff`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from gpuscope import Trace
+from gpuscope.reports import cells, text
+from gpuscope.reports.section import Section
+
+KINDS = ("run", "kernel", "copy", "range", "call_site")
+REAL = ~pl.col("verdict").is_in(["unchanged", "unknown"])
+NOTHING = "Nothing changed by more than the noise."
+OUTSIDE = "* Outside the loop, and so for the whole run."
+
+_TOP = 20
+# The iterations from which `diff` compares the same ones in both runs.
+_CUT_FROM = 20
+_METRICS = {
+    "wall_ns": "wall time",
+    "gpu_ns": "GPU time",
+    "idle_ns": "idle time",
+    "host_ns": "host time",
+    "peak_bytes": "peak memory",
+    "reserved_bytes": "reserved memory",
+    "energy_j": "energy",
+}
+_NO_SHARE = {"worse": "from 0", "unchanged": "from 0", "unknown": text.UNKNOWN}
+_SHORT = {"kernel": "time", "copy": "time", "call_site": "memory"}
+_HEADING = len("change")
+_FIGURES = ("by", "amount", "was", "is", "within")
+_HEADINGS = {"by": "change", "was": "before", "is": "after", "within": "noise", "label": "name"}
+
+Row = Mapping[str, Any]
+
+
+def quantity(row: Row, column: str) -> str:
+    """`before`, `after`, `change` or `noise`, in the unit of the row's metric."""
+    value = row[column]
+    if value is not None and row["metric"].endswith("bytes"):
+        value = round(value)
+    return "+" * (column == "change" and (value or 0) > 0) + text.cell(row["metric"], value)
+
+
+def by(row: Row) -> str:
+    if (share := row["change_share"]) is None or row["verdict"] == "vanished":
+        return _NO_SHARE.get(row["verdict"], str(row["verdict"]))
+    return f"{share + 1:,.0f}×" if share >= 9 else f"{share:+.1%}"
+
+
+def within(row: Row) -> str:
+    if not (row["noise"] is not None and row["before"] and row["after"]):
+        return ""
+    share = row["noise"] / row["before"]
+    return f"±{share:.1%}" if share < 0.0995 else f"±{share:,.0%}"
+
+
+def what(row: Row) -> str:
+    """Only the energy of a whole run is measured."""
+    kind, metric = row["kind"], _METRICS[row["metric"]]
+    if kind == "run":
+        return metric
+    metric = "≈energy" if metric == "energy" else _SHORT.get(kind, metric.removeprefix("peak "))
+    return f"{kind.removeprefix('call_')} {metric}"
+
+
+def subject(row: Row) -> str:
+    column = {"kernel": "name", "call_site": "call_site"}.get(row["kind"], "")
+    return cells.shown(column, row["name"])
+
+
+def course(row: Row) -> str:
+    per = "" if row["metric"].endswith("bytes") else f" per {row['per']}"
+    return f"{quantity(row, 'before')} to {quantity(row, 'after')}{per}"
+
+
+def sentence(row: Row) -> str:
+    of = "" if row["kind"] == "run" else f" of {subject(row)}"
+    return f"the {what(row)}{of} went from {course(row)} ({by(row)})"
+
+
+def with_words(found: pl.DataFrame, whole: pl.DataFrame | None = None) -> pl.DataFrame:
+    """Adds the text that people read, since the rows of one column differ in their units."""
+    looped = "iteration" in (found if whole is None else whole)["per"]
+
+    def words(row: Row) -> tuple[str, ...]:
+        outside = looped and row["per"] == "run" and not row["metric"].endswith("bytes")
+        amounts = (quantity(row, column) for column in ("change", "before", "after"))
+        return by(row), *amounts, within(row), what(row) + "*" * outside, subject(row)
+
+    schema = dict.fromkeys([*_FIGURES, "what", "label"], pl.String)
+    frame = pl.DataFrame(map(words, found.iter_rows(named=True)), schema, orient="row")
+    # Text is aligned to the left, and figures belong to the right.
+    figures = pl.col(_FIGURES)
+    return found.hstack(
+        frame.with_columns(figures.str.pad_start(figures.str.len_chars().max().clip(_HEADING)))
+    )
+
+
+def table(key: str, title: str, rows: pl.DataFrame, shown: str, top: int | None = None) -> Section:
+    """A section of rows `with_words`. `shown` lists its columns, whose headings are aligned."""
+    columns = {}
+    for name in shown.split():
+        width = len(rows[name][0]) if name in _FIGURES and rows.height else 0
+        columns[name] = _HEADINGS.get(name, name).rjust(width)
+    return Section(key, title, rows, columns, top)
+
+
+def _facts(trace: Trace) -> dict[str, str]:
+    devices = trace.devices.select("name").drop_nulls().collect()["name"]
+    metadata = trace.metadata.drop_nulls("value").collect()
+    sources, hosts = (set(metadata.filter(key=key)["value"]) for key in ("source", "host"))
+    return {
+        "GPUs": ", ".join(sorted(set(devices))),
+        "hosts": hosts.pop() if len(hosts) == 1 else "",
+        "numbers of ranks": str(len(trace.ranks)),
+        "recorders, whose own costs differ": ", ".join(sorted(sources)),
+    }
+
+
+def _unknowns(found: pl.DataFrame) -> Iterator[str]:
+    known = set(map(what, found.filter(pl.col("verdict") != "unknown").iter_rows(named=True)))
+    unknown = found.filter(verdict="unknown").unique(["kind", "metric"], maintain_order=True)
+    lacking = [name for row in unknown.iter_rows(named=True) if (name := what(row)) not in known]
+    if lacking:
+        yield f"Not known in both runs: {', '.join(lacking).replace('≈', '')}."
+
+
+def basis(found: pl.DataFrame) -> str:
+    """What the figures are of."""
+    if "launch" in found["per"]:
+        return "Times are those of the mean launch."
+    counts = found.filter(kind="run", per="iteration").select("before_count", "after_count")
+    if counts.drop_nulls().is_empty():
+        return "Figures are those of the whole runs."
+    lengths = counts.drop_nulls().row(0)
+    before, after = (f"{count:,.1f}".removesuffix(".0") for count in lengths)
+    cut = " The longer run is cut to the shorter." * (before != after and min(lengths) >= _CUT_FROM)
+    return f"Time and energy are per iteration, of {before} before and {after} after.{cut}"
+
+
+def caveats(found: pl.DataFrame, before: Trace, after: Trace) -> list[str]:
+    """What else differs between the runs, and what could not be compared."""
+    old, new = _facts(before), _facts(after)
+    unlike = (key for key in old if old[key] and new[key] and old[key] != new[key])
+    notes = [f"The runs had different {key}: {old[key]}, then {new[key]}." for key in unlike]
+    return [*notes, *_unknowns(found)]
+
+
+def _totals(found: pl.DataFrame) -> pl.DataFrame:
+    order = pl.col("metric").cast(pl.Enum(list(_METRICS)))
+    return found.filter(kind="run").sort(order)
+
+
+def _one_sided(found: pl.DataFrame, verdict: str) -> pl.DataFrame:
+    return found.filter(verdict=verdict).unique(["kind", "name"], keep="first", maintain_order=True)
+
+
+def for_scripts(found: pl.DataFrame) -> list[Section]:
+    parts = {"changes": found, "totals": _totals(found)}
+    parts |= {verdict: _one_sided(found, verdict) for verdict in ("appeared", "vanished")}
+    return [Section(key, key.capitalize(), frame) for key, frame in parts.items()]
+
+
+def for_people(found: pl.DataFrame, notes: Sequence[str], *, everything: bool) -> list[Section]:
+    totals = table("totals", "Totals", with_words(_totals(found)), "what was is by within verdict")
+    remarks = [basis(found), *notes]
+    if not totals.frame.is_empty():
+        totals, remarks = replace(totals, notes=tuple(remarks)), []
+
+    rows = with_words(found if everything else found.filter(REAL), found)
+    shown = f"by amount was within {'verdict' * everything} what label"
+    ranked = table("changes", "Changes, causes first", rows, shown, _TOP)
+    remarks += [NOTHING] * found.filter(REAL).is_empty()
+    remarks += [OUTSIDE] * rows["what"].str.ends_with("*").any()
+    sections = [totals, replace(ranked, notes=tuple(remarks))]
+    for verdict, figure in (("appeared", "is"), ("vanished", "was")):
+        rows = with_words(_one_sided(found, verdict), found)
+        sections.append(table(verdict, verdict.title(), rows, f"{figure} what label", _TOP // 2))
+    return sections
