@@ -20,6 +20,7 @@ from gpuscope.tui.keys import key
 from gpuscope.tui.opening import Opener
 from gpuscope.tui.page import Page
 from gpuscope.tui.pages import PAGES
+from gpuscope.tui.pages.diff import DiffPage
 from gpuscope.tui.scope import Gpu, Scope, Span
 from gpuscope.tui.widgets.bars import Status, Tabs
 
@@ -49,7 +50,14 @@ class Explorer(App[GpuscopeError]):
         key("q,ctrl+c", "quit", "Quit"),
     ]
 
-    def __init__(self, opener: Opener, *, follow: bool = False, theme: str = DARK.name) -> None:
+    def __init__(
+        self,
+        opener: Opener,
+        *,
+        follow: bool = False,
+        theme: str = DARK.name,
+        against: Opener | None = None,
+    ) -> None:
         # Otherwise Textual answers NO_COLOR with shades of grey.
         super().__init__(ansi_color="NO_COLOR" in os.environ)
         self.register_theme(DARK.theme())
@@ -62,6 +70,7 @@ class Explorer(App[GpuscopeError]):
         self._tabs = Tabs([f"{n} {page.TITLE}" for n, page in enumerate(PAGES, 1)], id="pages")
         self._tabs.caption = "● " * follow + opener.label
         self._status = Status()
+        self._against = against
 
     @property
     def page(self) -> Page:
@@ -73,7 +82,9 @@ class Explorer(App[GpuscopeError]):
         yield from (self._tabs, *self._pages, self._status)
 
     def on_mount(self) -> None:
-        self.action_open(0)
+        if self._against:
+            self.query_one(DiffPage).compare_with(self._against)
+        self.action_open(PAGES.index(DiffPage) if self._against else 0)
         self.reopen()
         self.set_interval(_TICK_S, self._show_progress)
         self.set_interval(_TICK_S, self._put_page_first)
@@ -201,3 +212,12 @@ class Explorer(App[GpuscopeError]):
         self.action_open([page.TITLE for page in PAGES].index(event.title))
         if event.subject is not None:
             self.page.reveal(event.subject)
+
+    def on_page_explain(self, event: Page.Explain) -> None:
+        rank, device = event.finding["rank"], event.finding["device"]
+        if self.scope and rank is not None:
+            trace = self.scope.trace
+            if len(trace.ranks) > 1 or device:
+                self._narrow(self.scope.span, Gpu(rank, device))
+        self.on_page_jump(Page.Jump(event.title))
+        self.page.show_evidence(event.finding)

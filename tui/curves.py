@@ -10,6 +10,7 @@ import polars as pl
 
 from gpuscope import MissingDataError, Trace
 from gpuscope.reports import series, text
+from gpuscope.tui import levels
 from gpuscope.tui.scope import Scope, Span, gpus_in
 
 # One pass at this resolution serves the first several steps of a zoom.
@@ -40,6 +41,12 @@ class Curve:
         values = self.values[self._touching(span)]
         return self.reduce(values) if values else None
 
+    def changing(self) -> Span:
+        """From the first time that it is above zero to its last change."""
+        steps = zip(self.starts_ns, self.values, [0, *self.values], strict=False)
+        times = [start_ns for start_ns, value, before in steps if value != before] or self.starts_ns
+        return Span(times[0], times[-1] + self.step_ns)
+
     def highest_at(self, span: Span) -> int | None:
         """A time in `span` that is close to its highest value."""
         touching = self._touching(span)
@@ -60,12 +67,14 @@ class Curves:
 
     span: Span = Span(0, 0)  # noqa: RUF009
     """What was read."""
+    finest: bool = False
+    """Whether a closer reading would show no more."""
 
     def serve(self, span: Span, columns: int) -> bool:
         """Whether a view can be drawn from these, with no further reading."""
         inside = self.span.start_ns <= span.start_ns and span.end_ns <= self.span.end_ns
         step_ns = max((curve.step_ns for curve in self.layers), default=1)
-        return inside and (step_ns == 1 or 2 * columns * step_ns <= span.length_ns)
+        return inside and (self.finest or step_ns == 1 or 2 * columns * step_ns <= span.length_ns)
 
     @classmethod
     def to_scale(cls, layers: list[Curve], unit: Callable[[float], str], span: Span) -> "Curves":
@@ -73,11 +82,11 @@ class Curves:
 
 
 def _curves(
-    frame: pl.DataFrame, labels: Mapping[str, str], color: str, span: Span, buckets: int
+    frame: pl.DataFrame, labels: Mapping[str, str], color: str, step_ns: int
 ) -> list[Curve]:
     """The known columns of a series' first GPU, each fainter than the one before."""
-    frame = frame if frame.is_empty() else gpus_in(frame)[0].rows(frame)
-    step_ns = -(-span.length_ns // buckets)
+    if "rank" in frame.columns and frame.height:
+        frame = gpus_in(frame)[0].rows(frame)
     curves = []
     for name, shade in zip(series.distinct(frame, labels), _SHADES, strict=False):
         times, values = map(pl.Series.to_list, frame["time_ns", name].drop_nulls().iter_columns())
@@ -86,44 +95,68 @@ def _curves(
     return curves
 
 
-def _memory(trace: Trace, span: Span, buckets: int) -> Curves:
-    layers = _curves(trace.memory_timeline(buckets), series.MEMORY, "memory", span, buckets)
+def _levels(frame: pl.DataFrame, step_ns: int, span: Span) -> Curves:
+    layers = _curves(frame, series.MEMORY, "memory", step_ns)
     return Curves.to_scale(layers, lambda size: text.size(round(size)), span)
 
 
+def _memory(trace: Trace, span: Span, buckets: int) -> Curves:
+    return _levels(trace.memory_timeline(buckets), levels.step_ns(span, buckets), span)
+
+
 def _power(trace: Trace, span: Span, buckets: int) -> Curves:
-    layers = _curves(trace.power_timeline(buckets), series.POWER, "energy", span, buckets)
+    layers = _curves(
+        trace.power_timeline(buckets), series.POWER, "energy", levels.step_ns(span, buckets)
+    )
     return Curves.to_scale(layers, text.power, span)
 
 
-def _at_zoom(
-    read: Callable[[Trace, Span, int], Curves], scope: Scope, span: Span, columns: int
-) -> Curves:
-    whole = scope.ask(read, scope.bounds, _FINE_BUCKETS)
+def _index(trace: Trace, bounds: Span) -> tuple[levels.Levels, Curves]:
+    index = levels.Levels(trace, bounds)
+    return index, _levels(*index.merged(bounds, _FINE_BUCKETS), bounds)
+
+
+def _around(scope: Scope, span: Span) -> Span:
     start_ns = max(span.start_ns - span.length_ns, scope.bounds.start_ns)
-    end_ns = min(span.end_ns + span.length_ns, scope.bounds.end_ns)
-    if not whole.serve(span, columns) and (start_ns, end_ns) != scope.bounds:
-        narrow = scope.trace.select(start_ns=start_ns, end_ns=end_ns)
+    return Span(start_ns, min(span.end_ns + span.length_ns, scope.bounds.end_ns))
+
+
+def _at_zoom(
+    read: Callable[[Trace, Span, int], Curves],
+    known: Curves,
+    scope: Scope,
+    span: Span,
+    columns: int,
+) -> Curves:
+    """What is `known`, if it is fine enough, or else a closer reading on the same scale."""
+    if not known.serve(span, columns) and (around := _around(scope, span)) != scope.bounds:
+        narrow = scope.trace.select(start_ns=around.start_ns, end_ns=around.end_ns)
         # A span before the first reading has none, though the run has.
         with suppress(MissingDataError):
-            found = read(narrow, Span(start_ns, end_ns), 3 * columns * _OVERSAMPLING)
-            return replace(found, least_top=whole.least_top)
-    return whole
+            found = read(narrow, around, 3 * columns * _OVERSAMPLING)
+            return replace(found, least_top=known.least_top)
+    return known
 
 
 def memory(scope: Scope, span: Span, columns: int) -> Curves:
-    return _at_zoom(_memory, scope, span, columns)
+    index, whole = scope.ask(_index, scope.bounds)
+    known, around = whole, _around(scope, span)
+    for read in (index.merged, index.summed):
+        if not known.serve(span, columns) and (rows := read(around, 3 * columns * _OVERSAMPLING)):
+            closer = _levels(*rows, around)
+            known = replace(closer, least_top=whole.least_top) if closer.layers else known
+    return _at_zoom(_memory, known, scope, span, columns)
 
 
 def power(scope: Scope, span: Span, columns: int) -> Curves:
     margin_ns = max(0, columns * _FINEST_POWER_NS - span.length_ns) // 2
-    return _at_zoom(
-        _power, scope, Span(span.start_ns - margin_ns, span.end_ns + margin_ns), columns
-    )
+    span = Span(span.start_ns - margin_ns, span.end_ns + margin_ns)
+    found = _at_zoom(_power, scope.ask(_power, scope.bounds, _FINE_BUCKETS), scope, span, columns)
+    return replace(found, finest=True) if margin_ns else found
 
 
 def busy(scope: Scope) -> Curves:
     # The whole run's index serves every span of it.
     frame = series.busy(scope.narrowed(None, scope.gpu).trace, _BUSY_BUCKETS, *scope.bounds)
-    layers = _curves(frame, series.BUSY, "time", scope.bounds, _BUSY_BUCKETS)
+    layers = _curves(frame, series.BUSY, "time", levels.step_ns(scope.bounds, _BUSY_BUCKETS))
     return Curves(layers, text.percent, least_top=1)

@@ -1,5 +1,6 @@
 """What opens over a screen: a line to type in, and a sheet to read."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
@@ -23,13 +24,13 @@ Chapters = Mapping[str, Sequence[tuple[str, str]]]
 
 _WIDEST_TERM = 26
 _MOST_LINES = 500
+_UNIT = re.compile(r"_(ns|bytes|j|w|pct|mhz)$")
 
 
 def fields(row: Mapping[str, object], origin_ns: int | None) -> list[tuple[str, str]]:
-    """The known values of a row, for a `Sheet`."""
-    return [
-        (name, cell(name, value, origin_ns)) for name, value in row.items() if value is not None
-    ]
+    """The known values of a row, for a `Sheet`. Each has its unit, so its name needs none."""
+    known = ((name, value) for name, value in row.items() if value is not None)
+    return [(_UNIT.sub("", n).replace("_", " "), cell(n, value, origin_ns)) for n, value in known]
 
 
 class Prompt(ModalScreen[str | None]):

@@ -8,8 +8,8 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import UsageError, WriteError
-from gpuscope._atomic import replacing
-from gpuscope.reports.formats import inert_for_csv
+from gpuscope._common.atomic import replacing
+from gpuscope._common.inert import inert_for_csv
 
 _WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
     ".csv": lambda frame, path: inert_for_csv(frame.lazy()).collect().write_csv(path),

@@ -1,6 +1,6 @@
 """Key bindings. The help and the command palette are both made from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from textual.binding import Binding
 from textual.dom import DOMNode
@@ -19,12 +19,7 @@ def shown(binding: Binding) -> str:
     )
 
 
-def bindings_of(node: DOMNode) -> Iterator[Binding]:
-    """The bindings that our own classes give a node, the most specific first."""
-    seen = set()
-    for cls in type(node).__mro__:
-        if cls.__module__.startswith("gpuscope."):
-            for binding in vars(cls).get("BINDINGS", ()):
-                if binding.key not in seen:
-                    seen.add(binding.key)
-                    yield binding
+def bindings_of(node: DOMNode) -> Iterable[Binding]:
+    """The bindings that our own classes give a node, the most basic first."""
+    ours = (cls for cls in reversed(type(node).__mro__) if cls.__module__.startswith("gpuscope."))
+    return {each.key: each for cls in ours for each in vars(cls).get("BINDINGS", ())}.values()

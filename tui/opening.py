@@ -40,4 +40,7 @@ class Opener:
         if found == self._seen:
             return None
         self._seen = found
+        return self.open()
+
+    def open(self) -> Scope:
         return Scope(self._load())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
@@ -40,6 +40,13 @@ class Page(Vertical):
         title: str
         subject: str | None = None
 
+    @dataclass
+    class Explain(Message):
+        """Asks for the page of this title, and for it to `show_evidence` of a finding."""
+
+        title: str
+        finding: Mapping[str, Any]
+
     scope: Scope
 
     def __init__(self, jobs: Jobs) -> None:
@@ -57,6 +64,10 @@ class Page(Vertical):
 
     def reveal(self, subject: str) -> None:
         """Bring a kernel, a call site or the like into view, now or once it is loaded."""
+
+    def show_evidence(self, finding: Mapping[str, Any]) -> None:
+        """Bring into view what a row of `Trace.findings` rests on."""
+        self.reveal(finding["subject"])
 
     def exported(self) -> Section | None:
         """The table in view: the one with the focus, or else the first."""
@@ -115,7 +126,7 @@ class Page(Vertical):
             self.take_focus()
 
         def fail(error: GpuscopeError) -> None:
-            self._lack.show([(str(error), "text")])
+            self._lack.show([(self.scope.briefly(str(error)), "text")])
             self.add_class("lacking")
 
         self.jobs.start(self, work, finish, fail)

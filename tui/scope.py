@@ -1,6 +1,7 @@
 """The part of a trace that every screen describes, and the results known for it."""
 
 import math
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -109,6 +110,11 @@ class Scope:
     def on_first(self, gpus: list[Gpu]) -> "Scope":
         """This scope on the first of its GPUs, for a view that has room for only one."""
         return self.narrowed(self.span, gpus[0]) if len(gpus) > 1 else self
+
+    def briefly(self, message: str) -> str:
+        """A message without the trace's path, which the frame shows already."""
+        path = re.escape(str(self.trace.paths[0])) if self.trace.paths else "the trace"
+        return re.sub(rf"^{path}( \(and \d+ more\))? has ", "This trace has ", message)
 
     def on_one_rank(self) -> "Scope":
         return self.on_first([Gpu(rank, None) for rank in self.trace.ranks])

@@ -1,7 +1,7 @@
 """The base of the screens that have a time axis: they all move, zoom and select alike."""
 
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 from textual.binding import BindingType
 
@@ -14,6 +14,9 @@ from gpuscope.tui.viewport import Viewport
 from gpuscope.tui.widgets.plot import Axis, Chart, Plot, columns_in
 
 _WHEEL_ZOOM = 0.7
+# Enough of the run around a pause or a copy to show how it repeats.
+_EVIDENCE_MARGIN = 5
+_FEW_LAUNCHES_NS = 100_000
 
 
 class TimePage(Page):
@@ -52,11 +55,23 @@ class TimePage(Page):
     def read_cursor(self, moved: bool) -> None:
         """Fill the widgets for the cursor. `moved` says that the user put it at a new time."""
 
+    def chart_shown(self, found: Curves) -> None:
+        """Called when a chart has been given new curves."""
+
     def set_view(self, scope: Scope) -> None:
         """Make `scope` all that there is to pan over."""
         self.view.clock, self._read_for = scope.clock, None
         self.view.set_bounds(scope.bounds)
         self.axis.redraw()
+
+    def show_evidence(self, finding: Mapping[str, Any]) -> None:
+        if finding["start_ns"] is not None:
+            span = Span(finding["start_ns"], finding["end_ns"])
+            if finding.get("rule") == "launch-bound":
+                middle_ns = sum(span) // 2
+                span = Span(middle_ns, middle_ns + min(span.length_ns, _FEW_LAUNCHES_NS))
+            self.view.frame(span, _EVIDENCE_MARGIN)
+            self.changed()
 
     def fill_chart(
         self, chart: Chart, read: Callable[[Scope, Span, int], Curves], scope: Scope
@@ -66,6 +81,7 @@ class TimePage(Page):
         def show(curves: Curves) -> None:
             self._sources[chart] = scope
             chart.show(curves)
+            self.chart_shown(curves)
 
         if self._sources.get(chart) is scope and chart.curves.serve(span, columns):
             self.jobs.cancel(chart)

@@ -42,6 +42,12 @@ class Viewport:
         self.span = Span(start, start + length)
         self.cursor_ns = max(start, min(self.cursor_ns, start + length - 1))
 
+    def open_on(self, active: Span) -> None:
+        """Close in on the part of the run where things happen, if most of it is quiet."""
+        if self.span == self.bounds and active.length_ns < self.bounds.length_ns / 2:
+            margin_ns = active.length_ns // 10
+            self.show(Span(active.start_ns - margin_ns, active.end_ns + margin_ns))
+
     def pan(self, by_ns: int) -> None:
         self.cursor_ns += by_ns
         self.show(Span(self.span.start_ns + by_ns, self.span.end_ns + by_ns))

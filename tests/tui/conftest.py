@@ -45,6 +45,7 @@ class User:
         quiet = 0
         while quiet < 2:
             await asyncio.wait_for(self.app.jobs.until_idle(), 60)
+            self.app._show_progress()  # Its timer may not have come round since the jobs ended.
             await self.pilot.pause(0)
             nodes = [self.app, *self.app.screen.walk_children(with_self=True)]
             busy = not self.app.jobs.idle or any(node.message_queue_size for node in nodes)

@@ -16,7 +16,7 @@ async def test_the_overview_leads_from_a_call_site_to_its_source(explore, trace)
         assert "800 MiB at the peak" in user.screen
         assert "656 ms of 986 ms" in user.screen
         assert "No loss or damage" in user.screen
-        await user.pilot.double_click(offset=user.place_of("train.py:6"))
+        await user.pilot.double_click(offset=user.place_of("100 MiB  train.py:6"))
         await user.settle()
         assert "At the peak, 0.610 s" in user.screen
         assert "weights = load_weights()" in user.line_with("▶")
@@ -243,3 +243,25 @@ async def test_a_screen_with_no_data_says_how_to_record_it(explore, page):
     async with explore(trace) as user:
         await user.press(page)
         assert "`gpuscope record" in " ".join(user.screen.split())
+
+
+async def test_charts_open_on_the_job_and_not_on_a_long_power_log(explore, tables):
+    early = tables["sensors"].with_columns(pl.col("time_ns") - 60 * 10**9)
+    sensors = pl.concat([early, tables["sensors"]])
+    async with explore(gpuscope.from_frames(**{**tables, "sensors": sensors})) as user:
+        for page in "24":
+            await user.press(page)
+            assert user.app.page.view.span.length_ns < 1.5e9
+
+
+async def test_blocks_with_no_stack_unfold_into_their_ranges(explore, tables):
+    events = tables["memory_events"].drop("stack")
+    async with explore(gpuscope.from_frames(**{**tables, "memory_events": events})) as user:
+        await user.press("4")
+        assert user.lines[user.row_of("(no stack)") + 1].endswith(" step")
+
+
+async def test_a_narrow_table_shows_both_ends_of_an_interval(explore, trace):
+    async with explore(trace) as user:
+        await user.press("5")
+        assert " to " in user.line_with("95% from")

@@ -1,4 +1,4 @@
-"""The HTML report. The browser's test runs where Playwright and Chromium are installed."""
+"""The HTML report. The browser's test runs where Chromium is installed."""
 
 import shutil
 from html.parser import HTMLParser
@@ -50,6 +50,15 @@ def test_a_trace_with_nothing_in_it_says_how_to_record():
     assert "gpuscope record" in html.render(trace, report(trace))
 
 
+def test_a_loss_is_told_to_whoever_reads_the_page(trace, tmp_path):
+    trace.save(tmp_path / "t.bin")
+    (tmp_path / "t.bin").write_bytes((tmp_path / "t.bin").read_bytes()[:-200])
+    with pytest.warns(gpuscope.DamagedTraceWarning):
+        cut = gpuscope.load(tmp_path / "t.bin")
+    assert "Warnings" in Parts(html.render(cut, [])).texts
+    assert "Warnings" not in Parts(html.render(trace, [])).texts
+
+
 def test_in_a_browser_it_draws_zooms_sorts_and_filters(page, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):
@@ -63,6 +72,7 @@ def test_in_a_browser_it_draws_zooms_sorts_and_filters(page, tmp_path):
         tab.goto((tmp_path / "report.html").as_uri())
 
         memory = tab.locator("figure.memory")
+        memory.scroll_into_view_if_needed()
         box = memory.locator("svg").bounding_box()
         left, width = box["x"] + 72, box["width"] - 72
         tab.mouse.move(left + 0.65 * width, box["y"] + 50)

@@ -1,6 +1,7 @@
 """The screens. To add one, subclass `Page` and list it here: it gets a tab, a key and help."""
 
 from gpuscope.tui.page import Page
+from gpuscope.tui.pages.diff import DiffPage
 from gpuscope.tui.pages.energy import EnergyPage
 from gpuscope.tui.pages.kernels import KernelsPage
 from gpuscope.tui.pages.memory import MemoryPage
@@ -15,4 +16,5 @@ PAGES: tuple[type[Page], ...] = (
     MemoryPage,
     EnergyPage,
     RanksPage,
+    DiffPage,
 )

@@ -85,6 +85,7 @@ class EnergyPage(TimePage):
         self._tables = {name: Table(color="energy") for name in _SECTIONS}
         self._views = Views(self._tables)
         self._charted: Scope | None = None
+        self._opened = False
 
     def body(self) -> Iterable[Widget]:
         return self._chart, self.axis, self._totals, self._views
@@ -99,6 +100,12 @@ class EnergyPage(TimePage):
         self._charted = self.scope.on_first(gpus)
         self._chart.heading = f"Power of {gpus[0]}" if len(gpus) > 1 else "Power"
         self._totals.show([(_totals(summary), "text")])
+        if not self._opened:
+            self._opened = True
+            measured = Span(*summary.select(pl.min("start_ns"), pl.max("end_ns")).row(0))
+            self.view.open_on(measured)
+            self.view.point(sum(measured) // 2)
+        self.changed()
         self.read_view()
         self.on_views_turned()
 

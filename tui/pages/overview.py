@@ -1,6 +1,7 @@
-"""The headline figures, their largest causes, and how far the trace can be trusted."""
+"""The headline figures, what to fix, the largest causes, and how far the trace can be trusted."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import ClassVar
 
@@ -10,7 +11,7 @@ from textual.containers import Container, Horizontal
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError, MissingDataError, Trace
-from gpuscope.reports import headlines, time
+from gpuscope.reports import findings, headlines, time
 from gpuscope.reports.headlines import Headline
 from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Section
@@ -23,6 +24,7 @@ from gpuscope.tui.page import Page
 from gpuscope.tui.pages.kernels import show_with_energy
 from gpuscope.tui.scope import Scope, gpus_in
 from gpuscope.tui.widgets.drawing import Paragraphs
+from gpuscope.tui.widgets.findings import Findings
 from gpuscope.tui.widgets.listing import Listing
 from gpuscope.tui.widgets.table import Table
 from gpuscope.tui.widgets.tile import Tile
@@ -30,6 +32,7 @@ from gpuscope.tui.widgets.tile import Tile
 _CURVE_COLUMNS = 100
 _NO_DATA = "No data here; Enter says why. `gpuscope record` collects it."
 _SEVERITIES = {"error": "alarm", "warning": "caution", "info": "quiet"}
+_EVIDENCE = {"kernel": "Kernels", "time": "Timeline", "memory": "Memory", "energy": "Energy"}
 
 
 def _time(scope: Scope) -> Headline:
@@ -72,6 +75,22 @@ def _call_sites(scope: Scope) -> Section:
     return Section("call_sites", "Memory at the peak", sites, columns, notes=notes)
 
 
+def _findings(scope: Scope, every_rule: bool) -> tuple[Section, bool]:
+    """With whether only the quick rules ran."""
+    # The rules reuse what the tiles work out, so wait for those and do not do it twice.
+    for headline in (_time, _memory, _energy):
+        with suppress(MissingDataError):
+            headline(scope)
+    quick = not every_rule and scope.ask(findings.is_large)
+    return scope.ask(_ranked, quick), quick
+
+
+def _ranked(trace: Trace, quick: bool) -> Section:
+    section = findings.ranked(trace, 0, quick=quick)
+    notes = ("This trace is large, so only the quick rules ran: f runs all.",)
+    return replace(section, notes=notes) if quick else section
+
+
 def _identity(trace: Trace) -> str:
     facts = trace.devices.collect()["name"].drop_nulls().unique().sort().to_list()
     if len(trace.ranks) > 1:
@@ -85,8 +104,8 @@ def _diagnostics(scope: Scope) -> list[tuple[str, str]]:
     scopes = {scope, scope.whole}
     found = pl.concat(each.trace.known_diagnostics() for each in scopes)
     counts = (
-        # The Energy tile already says that there are no readings.
-        found.filter(pl.col("code") != "sensor-absent")
+        # The Energy tile already says that there are no readings, and a job need not have a loop.
+        found.filter(~pl.col("code").is_in(["sensor-absent", "aperiodic"]))
         .group_by("severity", "message", "rank")
         .agg(pl.max("count"))
         .group_by("severity", "message")
@@ -98,11 +117,19 @@ def _diagnostics(scope: Scope) -> list[tuple[str, str]]:
 
 class OverviewPage(Page):
     TITLE = "Overview"
-    HINTS: ClassVar = {"1-6": "screens", "tab": "next", "⏎": "open", "w": "warnings", "q": "quit"}
+    HINTS: ClassVar = {
+        "1-7": "screens",
+        "tab": "next",
+        "⏎": "open",
+        "i": "details",
+        "w": "warnings",
+        "q": "quit",
+    }
     BINDINGS: ClassVar[list[BindingType]] = [
         key("l,right", "screen.focus_next", "Next panel"),
         key("h,left", "screen.focus_previous", "Previous panel"),
         key("w", "warnings", "List everything lost, skipped or assumed"),
+        key("f", "find_all", "Run every rule, however large the trace"),
     ]
 
     def __init__(self, jobs: Jobs) -> None:
@@ -112,6 +139,8 @@ class OverviewPage(Page):
             "Memory": Tile("Memory", "memory"),
             "Energy": Tile("Energy", "energy"),
         }
+        self._findings = Findings()
+        self._every_rule = False
         self._kernels = Table("Kernels")
         self._sites = Table("Memory at the peak", color="memory")
         self._health = Paragraphs("Trace", id="health")
@@ -119,6 +148,7 @@ class OverviewPage(Page):
 
     def body(self) -> Iterable[Widget]:
         yield Horizontal(*self._tiles.values(), id="tiles")
+        yield self._findings
         yield Container(self._kernels, self._sites, id="causes")
         yield self._health
 
@@ -135,6 +165,48 @@ class OverviewPage(Page):
             self._show_sites,
             lambda _: self._show_sites(None),
         )
+        self._fill_findings()
+
+    def _fill_findings(self) -> None:
+        scope, every_rule = self.scope, self._every_rule
+
+        def show(result: tuple[Section, bool]) -> None:
+            section, quick = result
+            first = self._findings.notice is not None
+            self._findings.show(
+                section, "quick rules only: f runs all" if quick else "estimated savings"
+            )
+            self.on_resize()
+            if first:
+                self._prefer_findings()
+
+        self.fill(self._findings, lambda: _findings(scope, every_rule), show)
+
+    def take_focus(self) -> None:
+        super().take_focus()
+        self._prefer_findings()
+
+    def _prefer_findings(self) -> None:
+        """Open on the answer, unless the focus has been moved."""
+        if self.display and self._findings.row and self.screen.focused is self._tiles["Timeline"]:
+            self.screen.set_focus(self._findings)
+
+    def action_find_all(self) -> None:
+        if self.loaded:
+            self._every_rule = True
+            self._findings.say("Running every rule…")
+            self._fill_findings()
+
+    def on_resize(self) -> None:
+        width, height = self.app.size
+        lonely = not (self._kernels.display or self._sites.display)
+        self.set_class(self._findings.row is not None, "advised")
+        self._findings.styles.height = self._findings.wanted_height(
+            width, max(height // 8, 1), max(height // 5, 2) + 2 * lonely
+        )
+
+    def exported(self) -> Section | None:
+        return self._findings.section if self._findings.has_focus else super().exported()
 
     def _fill_tile(
         self, title: str, headline: Callable[[Scope], Headline], shape: Callable[[Scope], Curves]
@@ -197,7 +269,9 @@ class OverviewPage(Page):
         self.post_message(self.Jump(title))
 
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
-        if event.listing is self._kernels and (row := self._kernels.row):
+        if event.listing is self._findings and (finding := self._findings.row):
+            self.post_message(self.Explain(_EVIDENCE[finding["topic"]], finding))
+        elif event.listing is self._kernels and (row := self._kernels.row):
             self.post_message(self.Jump("Kernels", row["name"]))
         elif row := self._sites.row:
             self.post_message(self.Jump("Memory", row["call_site"]))

@@ -53,7 +53,7 @@ class RanksPage(Page):
     def _show(self, sections: list[Section]) -> None:
         totals, *steps = sections
         self._table.show(replace(totals, notes=()))
-        self._verdict.show([(note, "text") for note in totals.notes[:1]])
+        self._verdict.show([(self.scope.briefly(note), "text") for note in totals.notes[:1]])
         self._waits.display = bool(steps)
         self.on_resize()
 

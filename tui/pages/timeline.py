@@ -33,6 +33,8 @@ class _Survey(NamedTuple):
     """From the first event to the last. Sensors often run for much longer."""
     middle_ns: int
     """Half of the events' time lies on each side of it."""
+    middle_lane: Lane
+    """The lane that has an event at that time."""
 
 
 def _survey(scope: Scope, table: str | None) -> _Survey | None:
@@ -46,7 +48,8 @@ def _survey(scope: Scope, table: str | None) -> _Survey | None:
     later = timeline.sort("start_ns").filter(busy.cum_sum() >= busy.sum() / 2)
     active = timeline.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
     middle_ns = sum(later["event_start_ns", "event_end_ns"].row(0)) // 2
-    return _Survey(Buckets(timeline).lanes(), Span(*active), middle_ns)
+    lane = Lane(*later.select(Lane._fields).row(0))
+    return _Survey(Buckets(timeline).lanes(), Span(*active), middle_ns, lane)
 
 
 def _about(bucket: Bucket | None) -> list[tuple[str, str]]:
@@ -140,10 +143,12 @@ class TimelinePage(TimePage):
 
     def _open_on(self, found: _Survey) -> None:
         if self.view.span == self.view.bounds:
-            margin_ns = found.active.length_ns // 10
-            if found.active.length_ns < self.view.bounds.length_ns / 2:
-                self.view.show(Span(found.active[0] - margin_ns, found.active[1] + margin_ns))
+            # With no kernels, as in a memory snapshot, the charts matter more than the lanes.
+            if found.middle_lane.table == "kernels":
+                self.view.open_on(found.active)
             self.view.point(found.middle_ns)
+            self._lanes.set_lanes(found.lanes)
+            self._lanes.current = found.lanes.index(found.middle_lane)
             self.changed()
 
     def _first_fill(self, chart: Chart, shown: Scope) -> None:

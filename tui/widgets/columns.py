@@ -21,6 +21,8 @@ class Column:
     heading: str
     numeric: bool
     width: int
+    flag: bool
+    """Whether it holds yes or no."""
     bar: int = 0
     """The width of the bar that follows a share."""
 
@@ -41,23 +43,26 @@ def measure(section: Section) -> list[Column]:
         widest = max(cell_len(cells.shown(name, value, section.origin_ns)) for value in sample)
         if numeric and len(values) > 2 * _SAMPLE_ROWS and name.endswith(("_ns", "_bytes", "_j")):
             widest = max(widest, len("1,000 MiB" if name.endswith("_bytes") else "1.00 ms"))
-        columns.append(Column(name, heading, numeric, max(widest, cell_len(heading) + 1)))
+        width = max(widest, cell_len(heading) + 1)
+        columns.append(Column(name, heading, numeric, width, values.dtype == pl.Boolean))
     return columns
 
 
 def lay_out(wanted: list[Column], width: int, keep: str | None) -> list[Column]:
-    """Text gives way first, then the last columns of numbers. A number is never cut."""
+    """Text gives way first, then the last columns of figures. A number is never cut."""
     columns = [Column(**vars(column)) for column in wanted]
-    texts = [column for column in columns if not column.numeric]
+    texts = [column for column in columns if not (column.numeric or column.flag)]
 
     def spare(text_width: int) -> int:
         saved = sum(max(0, column.width - text_width) for column in texts)
         return width - sum(column.room for column in columns) + saved
 
     while spare(_LEAST_TEXT) < 0:
-        if not (numbers := [c for c in columns if c.numeric and c.name != keep][1:]):
+        if not (figures := [c for c in columns if (c.numeric or c.flag) and c.name != keep][1:]):
             break
-        columns.remove(numbers[-1])
+        # One end of an interval says nothing without the other.
+        gone = figures[-1].name, figures[-1].name.replace("_high_", "_low_")
+        columns = [column for column in columns if column.name not in gone or column.name == keep]
     share = next((column for column in columns if column.name.endswith("share")), None)
     if share and spare(_ROOMY_TEXT) > _BAR:
         share.bar = _BAR

@@ -15,18 +15,21 @@ _LEAST_RATIO = 2
 
 
 class Histogram(Drawing):
-    def __init__(self) -> None:
-        super().__init__("Durations")
+    def __init__(self, heading: str = "Durations") -> None:
+        super().__init__(heading)
+        self._beside: list[tuple[int, int]] = []
         self._bins: list[tuple[int, int, int]] = []
 
-    def show(self, bins: pl.DataFrame) -> None:
-        """Show rows of `Trace.duration_histogram`."""
+    def show(self, bins: pl.DataFrame, beside: pl.DataFrame | None = None) -> None:
+        """Show rows of `Trace.duration_histogram`, on an axis with room for those `beside` too."""
+        self._beside = [] if beside is None else beside["low_ns", "high_ns"].rows()
         self._bins = bins["low_ns", "high_ns", "count"].rows()
         self.say(None if self._bins else "")
 
     def draw(self, width: int, height: int) -> list[Line]:
         columns, rows = width - 2, max(1, height - 1)
-        spans = [(math.log(max(low, 0.5)), math.log(high + 1), n) for low, high, n in self._bins]
+        every = [*self._bins, *((low, high, 0) for low, high in self._beside)]
+        spans = [(math.log(max(low, 0.5)), math.log(high + 1), n) for low, high, n in every]
         first, last = min(span[0] for span in spans), max(span[1] for span in spans)
         margin = max(0, math.log(_LEAST_RATIO) - (last - first)) / 2
         first, step = first - margin, (last - first + 2 * margin) / columns

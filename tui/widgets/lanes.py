@@ -135,6 +135,8 @@ def _paint(
                 yield [(glyph, pen(color)) for glyph in upright(height, rows)]
             continue
         style = pen(color, None, "reverse bold" if wanted and sought else "reverse")
+        if not wanted and ink.colored:
+            style = pen(ink.text, color)
         length = text.duration(first.event.length_ns)
         texts = [_label(first.name), length if len(length) < len(run) else ""][: max(1, rows - 1)]
         block = [[("▄", pen(color))] * len(run)] if rows > 1 else []

@@ -77,15 +77,20 @@ class Table(Listing):
         self.frame = columns.matching(self.section.frame, self._words)
         if self._sorted_by:
             self.frame = self.frame.sort(
-                self._sorted_by, descending=self._descending, nulls_last=True, maintain_order=True
+                self.sort_key(self._sorted_by),
+                descending=self._descending,
+                nulls_last=True,
+                maintain_order=True,
             )
         if not (row and cursor and "name" in row and self.point_at("name", row["name"])):
             self.move_to(cursor)
 
+    def sort_key(self, column: str) -> pl.Expr:
+        return pl.col(column)
+
     def _sort(self, column: Column) -> None:
-        self._descending = (
-            not self._descending if column.name == self._sorted_by else column.numeric
-        )
+        numeric = self.frame.clear().select(self.sort_key(column.name)).dtypes[0].is_numeric()
+        self._descending = not self._descending if column.name == self._sorted_by else numeric
         self._sorted_by = column.name
         self._arrange()
 
@@ -160,6 +165,8 @@ class Table(Listing):
     def _cell(self, column: Column, row: dict[str, Any]) -> Line:
         value = row[column.name]
         shown = cells.shown(column.name, value, self.section.origin_ns)
+        if column.name == "name":
+            shown = text.abridged(shown, column.width)
         shown = fit(shown, column.width, right=column.numeric)
         line = [Segment(f" {shown} ", self.ink.dim if value is None else None)]
         if column.bar:

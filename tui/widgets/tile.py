@@ -20,7 +20,7 @@ from gpuscope.tui.widgets.plot import area
 class Tile(Drawing, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
         key("enter", "choose", "Open the screen behind the figure"),
-        key("j,down", "screen.focus_next('Table')", "Down to the tables"),
+        key("j,down", "screen.focus_next('Listing')", "Down to the tables"),
     ]
 
     @dataclass

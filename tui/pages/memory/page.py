@@ -1,6 +1,6 @@
 """Memory over time, and what holds it at the cursor. It opens at the failure, or the peak."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,7 +22,8 @@ from gpuscope.tui.keys import key
 from gpuscope.tui.pages.memory import tree
 from gpuscope.tui.pages.memory.blocks import AddressMap, Ledger, Lifetimes, segments
 from gpuscope.tui.pages.memory.sites import Sites, Source
-from gpuscope.tui.scope import Scope
+from gpuscope.tui.pages.memory.waste import Waste
+from gpuscope.tui.scope import Scope, Span
 from gpuscope.tui.time_page import TimePage
 from gpuscope.tui.widgets.drawing import Paragraphs
 from gpuscope.tui.widgets.listing import Listing
@@ -76,6 +77,7 @@ class MemoryPage(TimePage):
         "t": "view",
         "p": "peak",
         "c": "group",
+        "a": "waste",
         "+-0": "zoom",
     }
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -83,6 +85,7 @@ class MemoryPage(TimePage):
         key("o", "failure", "Go to the failed allocation"),
         key("w", "why", "Explain each failed allocation in full"),
         key("c", "group", "Group by call site, whole stack, kind or range"),
+        key("a", "accesses", "Show the waste, or in Lifetimes the block's accesses"),
     ]
 
     def __init__(self, jobs: Jobs) -> None:
@@ -93,6 +96,7 @@ class MemoryPage(TimePage):
         self._sites, self._source = Sites(), Source()
         self._lifetimes, self._map = Lifetimes(self.view), AddressMap()
         self._settings, self._growth = Table(color="memory"), Table(color="memory")
+        self._waste = Waste(self)
         self._views = Views(
             {
                 "Call sites": Container(self._sites, self._source, id="holders"),
@@ -100,12 +104,14 @@ class MemoryPage(TimePage):
                 "Address map": self._map,
                 "Settings": self._settings,
                 "Growth": self._growth,
+                "Waste": self._waste,
             }
         )
         self._failure.display = False
         self._found: _Survey | None = None
         self._time_ns: int | None = None
         """The instant that is described. `None` is the peak, which may lie between tied events."""
+        self._opened = False
         self._roaming = False
         self._grouping = 0
         self._wanted: str | None = None
@@ -140,10 +146,28 @@ class MemoryPage(TimePage):
         else:
             self.action_peak()
 
+    def chart_shown(self, found: curves.Curves) -> None:
+        if not self._opened and found.layers:
+            self._opened = True
+            (start_ns, end_ns), at_ns = found.layers[0].changing(), self.view.cursor_ns
+            self.view.open_on(Span(min(start_ns, at_ns), max(end_ns, at_ns + 1)))
+            self.changed()
+
     def reveal(self, subject: str) -> None:
         self._wanted, self._grouping = subject, 0
         self._views.turn_to("Call sites")
         self.action_peak()
+
+    def show_evidence(self, finding: Mapping[str, Any]) -> None:
+        if finding["rule"] == "out-of-memory":
+            self._views.turn_to("Call sites")
+            self.action_failure()
+        elif finding["rule"] == "allocator-settings":
+            self._views.turn_to("Settings")
+        else:
+            self._waste.want(finding)
+            self._views.turn_to("Waste")
+            self._read_view_below()
 
     def action_peak(self) -> None:
         if self._found:
@@ -173,6 +197,18 @@ class MemoryPage(TimePage):
         self._grouping = (self._grouping + 1) % len(tree.GROUPINGS)
         self._views.turn_to("Call sites")
         self._read_view_below()
+
+    def action_accesses(self) -> None:
+        block = self._lifetimes.row if self._views.widget is self._lifetimes else None
+        self._views.turn_to("Waste")
+        if block:
+            self._waste.want_block(block)
+            self.screen.set_focus(self._waste.map)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """The heat map has its own use for the keys that move in time."""
+        yields = action == "step" and self._waste.map.has_focus
+        return not yields and super().check_action(action, parameters)
 
     def read_view(self) -> None:
         self._lifetimes.redraw()
@@ -213,7 +249,10 @@ class MemoryPage(TimePage):
         scope, time_ns, grouping = self._found.scope, self._time_ns, tree.GROUPINGS[self._grouping]
         self._views.tabs.caption = f"by {grouping}" * (self._views.current == "Call sites")
         self._views.tabs.redraw()
+        self.set_class(self._views.widget is self._waste, "wasting")
         match self._views.widget:
+            case self._waste:
+                self._waste.load(scope)
             case self._lifetimes:
                 self.fill(
                     self._lifetimes,
@@ -267,6 +306,8 @@ class MemoryPage(TimePage):
         widget = self._views.widget
         if widget is self._lifetimes and self._lifetimes.row:
             return Section("live_blocks", "Live blocks", self._lifetimes.frame)
+        if self._waste.map.has_focus and self._waste.map.notice is None:
+            return Section("heatmap", "Accesses", self._waste.map.cells)
         if widget is self._map and self._map.row:
             return Section("segments", "Segments", self._map.frame.drop("spans"))
         if self._views.current == "Call sites" and self._sites.node:

@@ -42,6 +42,8 @@ class Sites(Listing):
         """The cursor goes to the call site `wanted`, or else stays on its row."""
         path = (wanted,) if wanted else self._rows[self.cursor].path if self.cursor else None
         self._root = root
+        if len(root.children) == 1:
+            self._opened.add(root.children[0].path)
         self._rows = list(root.unfolded(self._opened))
         self.notice = None if self._rows else "No block is known to be live here."
         self.move_to(next((n for n, node in enumerate(self._rows) if node.path == path), 0))

@@ -1,4 +1,7 @@
-"""Live blocks as a tree: each call site, and under it the frames that it called."""
+"""Live blocks as a tree: each call site, and under it the frames that it called.
+
+Blocks with no stack have their range or kind in the place of frames.
+"""
 
 import re
 from collections import defaultdict
@@ -98,6 +101,8 @@ def build(trace: Trace, live: pl.DataFrame, grouping: str) -> Node:
             stack = [*stack, call_site]
         if grouping != "stack":
             stack = stack[len(stack) - 1 - stack[::-1].index(call_site) :]
+        if call_site == NO_STACK and grouping == "call site":
+            stack += filter(None, [row["range"] or row["kind"]])
         if grouping in ("kind", "range"):
             stack = [row[grouping] or f"(no {grouping})", *stack]
         holdings.append(Holding(tuple(stack), row["size_bytes"], row["blocks"]))
