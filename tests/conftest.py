@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[1]
 def pytest_configure():
     # No test may be served by an earlier run, nor fill the user's own cache.
     os.environ["GPUSCOPE_NO_CACHE"] = "1"
+    # Tables are cut to this width, which pytest's workers inherit from its first process.
+    os.environ.pop("COLUMNS", None)
 
 
 @pytest.fixture(scope="session")

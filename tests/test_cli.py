@@ -157,3 +157,9 @@ def test_a_file_of_counters_shows_their_means(cli, tmp_path, command):
     gpuscope.from_frames(counters=counters).save(tmp_path / "t.bin")
     rows = json.loads(cli(command, tmp_path / "t.bin", "--format", "json").stdout)["counters"]
     assert [(row["metric"], row["mean"]) for row in rows] == [("Duration", 200), ("Registers", 5)]
+
+
+def test_an_empty_table_that_was_asked_for_says_so(cli, tmp_path):
+    events = {"time_ns": [0], "action": ["alloc"], "address": [4096], "size_bytes": [8]}
+    gpuscope.from_frames(memory_events=events).save(tmp_path / "t.bin")
+    assert cli("memory", tmp_path / "t.bin", "--section", "growth").stdout.endswith("\nNone.\n")

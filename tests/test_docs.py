@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 import gpuscope
+from gpuscope.cli import COMMANDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = "examples/gpt2-train.bin"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# An example runs if it needs only what the repository has.
+RUNS = re.compile(r"examples/[\w-]+\.(bin|pickle)|from_frames\(kernels=kernels")
 
 
 def blocks(page, language):
@@ -36,6 +38,12 @@ def test_the_reference_has_every_public_name():
     assert [name for name in names if not re.search(rf"(`|## ){name}\b", text)] == []
 
 
+def test_the_readme_leads_to_every_page_and_the_reference_to_every_command():
+    readme, commands = PAGES[0].read_text(), (ROOT / "docs/commands.md").read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+    assert [name for name in COMMANDS if f"`{name}`" not in commands] == []
+
+
 @pytest.fixture
 def beside_the_example(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -44,7 +52,7 @@ def beside_the_example(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("beside_the_example")
 @pytest.mark.parametrize(
-    "code", [c for page in PAGES for c in blocks(page, "python") if EXAMPLE in c]
+    "code", [c for page in PAGES for c in blocks(page, "python") if RUNS.search(c)]
 )
 def test_python_examples(code, capsys):
     exec(code, {})
@@ -58,7 +66,7 @@ def test_python_examples(code, capsys):
         line
         for page in PAGES
         for line in "".join(blocks(page, "sh")).splitlines()
-        if EXAMPLE in line and re.match("gpuscope (?!tui)", line)
+        if RUNS.search(line) and re.match("gpuscope (?!tui)", line)
     ],
 )
 def test_command_examples(line, cli):

@@ -1,12 +1,13 @@
-"""A file of each released format version still gives every value that went into it.
+"""What each release wrote still opens whole, and all of its interface is still there.
 
-Never rewrite these files. A new version adds a pair.
+Never rewrite the files in golden/. A release adds its own.
 """
 
 import json
 import re
 from pathlib import Path
 
+import interface
 import pytest
 
 import gpuscope
@@ -37,3 +38,17 @@ def test_the_specification_lists_every_table_and_column():
         for name, columns in re.findall(r"\| \d+ \| `(\w+)` \| (.*) \|", text)
     }
     assert listed == {name: schema.names()[:-1] for name, schema in SCHEMAS.items()}
+
+
+def test_every_released_name_argument_flag_and_column_is_still_there():
+    today = interface.describe()
+    releases = [json.loads(path.read_text()) for path in GOLDEN[0].parent.glob("interface-*.json")]
+    lost = [
+        (subject, fact)
+        for release in releases
+        for subject, facts in release.items()
+        for fact in (facts if subject in today else ["all of it"])
+        if fact not in today.get(subject, ())
+    ]
+    assert releases
+    assert lost == []

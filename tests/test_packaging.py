@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -62,7 +63,11 @@ def test_an_installed_copy_records_and_analyses(source, wheel, tmp_path):
         else f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD').strip()}"
     )
     run(TOOLS / "uv", "venv", "--python", sys.executable, "env", cwd=tmp_path)
-    run(TOOLS / "uv", "pip", "install", "--python", "env", requirement, cwd=tmp_path)
+    # Cargo finds these settings above the clone, which uv makes in its cache.
+    (tmp_path / ".cargo").mkdir()
+    shutil.copy(ROOT / "tests/quick-build.toml", tmp_path / ".cargo/config.toml")
+    install = [TOOLS / "uv", "pip", "install", "--cache-dir", "cache", "--python", "env"]
+    run(*install, requirement, cwd=tmp_path)
     command = tmp_path / "env/bin/gpuscope"
     job = "import gpu; gpu.start(); gpu.launch('gemm', 3)"
     record = [command, "record", "-o", "t.bin", "--", tmp_path / "env/bin/python", "-c", job]

@@ -300,6 +300,6 @@ def test_doctor_says_what_can_be_recorded(env, verdict):
 def test_doctor_in_json_gives_advice_for_what_fails():
     command = [sys.executable, "-m", "gpuscope", "doctor", "--format", "json"]
     checks = json.loads(standins.run(command, GPUSCOPE_CUPTI="/absent.so").stdout)["checks"]
-    [failed] = [check for check in checks if not check["ok"]]
+    [failed] = [check for check in checks if not check["ok"] and check["subject"] != "sanitizer"]
     assert "/absent.so" in failed["detail"]
     assert "--sensors-only" in failed["advice"]

@@ -102,19 +102,22 @@ def limits():
 @pytest.fixture(scope="module")
 def long_work(tmp_path_factory):
     """Work that never ends unless it is stopped, in passes long enough to be watched."""
-    start = pl.int_range(1_000_000).hash(1).cast(pl.Int64, wrap_numerical=True) % 2**40
+    start = pl.int_range(3_000_000).hash(1).cast(pl.Int64, wrap_numerical=True) % 2**40
     trace = gpuscope.from_frames(
         kernels=pl.select(start_ns=start, end_ns=start + 9, name=pl.lit("k"))
     )
 
     def work():
-        for _ in range(200):
-            trace.gpu_time()
+        for n in range(200):
+            trace.select(start_ns=n).gpu_time()  # A new selection remembers no result.
 
     return work
 
 
-def test_ctrl_c_stops_the_core_in_the_middle_of_a_pass(long_work):
+def test_ctrl_c_stops_the_core_in_the_middle_of_a_pass(long_work, request):
+    # A shell starts a background job with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     seen = []
 
     def watch(done, total):

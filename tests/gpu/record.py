@@ -62,6 +62,7 @@ def plan(folder):
         together,
         plain("energy", [*FRAMEWORKS, "energy", folder / "energy.bin"]),
         recorded("gpt2", [*TRAIN, "gpt2"], "--no-tensors", stdin="5\n150\n"),
+        recorded("stalls", [folder / "bin/stalls"]),
         endurance,
     ]
 
@@ -81,6 +82,7 @@ def build(folder):
     targets = {
         "known": [JOBS / "known.cu"],
         "known.so": [JOBS / "known.cu", "-shared", "-Xcompiler=-fPIC"],
+        "stalls": [JOBS / "stalls.cu"],
         "launch_storm": [WORKLOADS / "launch_storm.cu"],
     }
     compilers = [

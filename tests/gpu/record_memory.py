@@ -61,6 +61,7 @@ def main(folder):
         (subprocess.run, [*build, JOBS / "memory_pool.cu"]),
         *((train, name, name) for name in SETTINGS if name != "collecting"),
         (train, "graph", "default", "--graph"),
+        (train, "graph_expandable", "expandable", "--graph"),
     )
     capped = [(name, percent) for name in ("default", "expandable") for percent in CAPS_PCT]
     capped += [("split", 125), ("collecting", 125)]

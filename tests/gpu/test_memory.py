@@ -50,7 +50,7 @@ def test_a_job_that_fails_gets_advice_that_lets_it_finish(memory_job):
         assert rerun.finished
 
 
-@pytest.mark.parametrize("name", [*UNCAPPED, *CAPPED, "graph", "crowded"])
+@pytest.mark.parametrize("name", [*UNCAPPED, *CAPPED, "graph", "graph_expandable", "crowded"])
 def test_a_replay_repeats_the_recording(memory_job, name):
     job = memory_job(name)
     summary = job.trace.memory_summary().row(0, named=True)

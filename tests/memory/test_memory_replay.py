@@ -204,4 +204,7 @@ def test_every_section_prints_in_every_format(cli, form):
     assert refusal.returncode == 2
     for section in refusal.stderr.strip().partition("choose from ")[2].split(", "):
         done = cli("memory", path, "--section", section, "--format", form, "--at=2.7")
-        assert done.returncode == 0, done.stderr
+        if section == "needed":
+            assert (done.returncode, "--accesses" in done.stderr) == (2, True)
+        else:
+            assert done.returncode == 0, done.stderr

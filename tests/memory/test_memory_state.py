@@ -178,6 +178,30 @@ def test_checkpoints_give_the_same_answers_as_a_walk_from_the_start():
     )
 
 
+def test_a_leak_keeps_its_blocks_and_their_ranges_through_every_checkpoint():
+    """One block in seven leaks. The others share 64 addresses, and last for 41 ns."""
+    n = pl.col("n")
+    blocks = pl.select(n=pl.int_range(700_000)).select(
+        address=pl.when(n % 7 == 0).then(n + 64).otherwise(n % 64) * 4096,
+        size_bytes=n % 977 + 1,
+        start_ns=2 * n,
+        end_ns=pl.when(n % 7 != 0).then(2 * n + 41),
+        range=pl.format("step {}", n // 1000 % 5),
+    )
+    events = pl.concat(
+        blocks.select("address", "size_bytes", time_ns=time, action=pl.lit(action)).drop_nulls()
+        for time, action in [("start_ns", "alloc"), ("end_ns", "free")]
+    )
+    ranges = blocks[::1000].select("start_ns", end_ns=pl.col("start_ns") + 2000, name="range")
+    trace = gpuscope.from_frames(memory_events=events.sort("time_ns"), ranges=ranges)
+    for time_ns in (900_001, 1_350_000):
+        ended = (pl.col("end_ns") <= time_ns).fill_null(False)
+        live = blocks.filter(pl.col("start_ns") <= time_ns, ~ended)
+        assert trace.memory_at(time_ns).select(live.columns).sort("start_ns").equals(live)
+        held = trace.memory_by_call_site(time_ns).select("size_bytes", "blocks")
+        assert held.rows() == [(live["size_bytes"].sum(), live.height)]
+
+
 def test_a_free_and_the_next_allocation_may_share_a_time_in_either_order():
     first, ending = (0, "alloc", 8, 10), (9, "free", 8, 20)
     pair = [(5, "free", 8, 10), (5, "alloc", 8, 20)]
