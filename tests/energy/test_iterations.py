@@ -52,6 +52,27 @@ def test_logging_and_changing_kernels_do_not_hide_the_step():
     assert np.diff(found).mean() == pytest.approx(np.diff(truth).mean(), rel=0.01)
 
 
+@pytest.mark.parametrize("steps", [8, 40, 7001])
+def test_a_step_of_equal_phases_is_whole_though_its_names_change(steps):
+    """Only a collective keeps its name. The longest run is sampled from its middle."""
+    phases, width, builds = 3, 20, 30
+    job = Job(3, names=1 + phases * width * builds)
+    job.seconds[1:] = np.repeat(np.exp(job.rng.uniform(-12, -8, phases * width)), builds)
+    first = 1 + builds * np.arange(phases * width).reshape(phases, width)
+    step = [np.pad(first + build, ((0, 0), (0, 1))).ravel() for build in range(builds)]
+    chosen = job.rng.integers(builds, size=steps)
+    work, truth = training(job, [step[at] for at in chosen], start_up=())
+    assert starts(gpuscope.from_frames(kernels=work.frame())) == pytest.approx(truth)
+
+
+def test_layers_that_share_their_kernels_are_not_iterations():
+    job = Job(4, names=8)
+    job.seconds[:] = np.array([300, 20, 40, 5, 900, 60, 100, 8]) * 1e-6
+    work, truth = training(job, [range(8)] * 30, start_up=())
+    work.name %= 2
+    assert starts(gpuscope.from_frames(kernels=work.frame())) == pytest.approx(truth)
+
+
 def test_an_iteration_has_its_time_energy_and_peak_memory():
     job = Job(2, names=10)
     work, truth = training(job, [(FORWARD + BACKWARD) * 20 + OPTIMIZER * 30] * 12)

@@ -6,7 +6,7 @@ mod sequence;
 use std::collections::{BTreeMap, VecDeque};
 
 use gpuscope_format::schema::kernels;
-use gpuscope_format::word;
+use gpuscope_format::{Batch, Record, word};
 use rayon::prelude::*;
 
 pub use self::rhythm::{Rhythm, rhythm};
@@ -57,9 +57,23 @@ struct Cutter {
 }
 
 impl Cutter {
-    fn new(found: Loop) -> Self {
+    fn new(trace: &Trace, (rank, device): Place, found: Loop) -> Result<Self> {
+        use kernels::col;
+        // The loop may have been found in the middle of the trace, so count back from there.
+        let mut anchors = 0;
+        if found.every > 1 {
+            let earlier = move |batch: &Batch, row| {
+                let kernel = kernels::Row::read(batch, row);
+                (kernel.name, kernel.device) == (found.anchor, device)
+                    && kernel.start_ns < found.anchor_ns
+            };
+            let scan = trace.scan(kernels::TABLE, &[col::start_ns, col::name, col::device]);
+            let window = Window { end_ns: found.anchor_ns, ..trace.window() };
+            let count = scan.rank(rank).window(window).filter(earlier).count()?;
+            anchors = found.every - count as usize % found.every;
+        }
         let (busy, recent, done) = Default::default();
-        Cutter { found, anchors: 0, launches: 0, busy, recent, open: None, complete: None, done }
+        Ok(Cutter { found, anchors, launches: 0, busy, recent, open: None, complete: None, done })
     }
 
     fn close(&mut self, end: Milestone) {
@@ -134,8 +148,11 @@ fn loops(trace: &Trace, rank: i64) -> Result<BTreeMap<Option<i64>, Option<Loop>>
 
 /// The iterations on each device of a rank that ran kernels.
 fn from_kernels(trace: &Trace, rank: i64) -> Result<Vec<(Place, Vec<Iteration>)>> {
-    let loops = loops(trace, rank)?;
-    let mut cutters: Vec<_> = loops.into_iter().map(|(at, l)| (at, l.map(Cutter::new))).collect();
+    let mut cutters = Vec::new();
+    for (device, found) in loops(trace, rank)? {
+        let cutter = found.map(|found| Cutter::new(trace, (rank, device), found));
+        cutters.push((device, cutter.transpose()?));
+    }
     if cutters.iter().any(|(_, cutter)| cutter.is_some()) {
         let mut stream = WorkStream::new(trace, rank, false);
         while let Some(work) = stream.next_work()? {

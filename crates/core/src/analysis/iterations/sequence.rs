@@ -3,8 +3,12 @@
 //! In a loop, some kernel comes back after the same number of launches every time. That holds
 //! when streams reorder their kernels, and when changing shapes make a library pick other ones.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 use gpuscope_format::StrId;
+
+use crate::analysis::energy::series::quantile;
 
 /// The least part of the work that must be in regular iterations.
 const LEAST_SCORE: f64 = 0.55;
@@ -18,6 +22,13 @@ const REPEATED_ANCHORS: usize = 6;
 const MOST_REPEATS: usize = 64;
 /// A pause shorter than this does not mark the start of an iteration.
 const PAUSE_NS: i64 = 20_000;
+/// Turns of a loop are phases of a longer one if their kernels' times differ by this much,
+/// and those of the longer one by this many times less.
+const UNLIKE: f64 = 0.2;
+const MORE_ALIKE: f64 = 4.0;
+/// How many pairs of turns are compared for that.
+const FEWEST_PAIRS: usize = 12;
+const MOST_PAIRS: usize = 2 * MOST_REPEATS;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Launch {
@@ -33,11 +44,14 @@ pub(super) struct Loop {
     pub every: usize,
     pub lead: usize,
     pub launches: usize,
+    /// The start of one of those anchors, which tells them from the ones between.
+    pub anchor_ns: i64,
 }
 
 struct Candidate {
     found: Loop,
-    /// The anchor's position in each regular iteration.
+    /// The anchor's position in each iteration, and in each regular one.
+    marks: Vec<usize>,
     regular: Vec<usize>,
     score: f64,
     /// The part of the time that goes to kernels which come only every few iterations.
@@ -74,13 +88,47 @@ impl Sequence<'_> {
         let regular_ns: f64 = regular.iter().map(time).sum();
         let by_time = regular_ns / (self.elapsed_ns[total] - regular_ns / regular.len() as f64);
         let score = (regular.len() as f64 / count as f64).min(by_launches).min(by_time);
-        let found = Loop { anchor: *anchor, every, lead: 0, launches };
+        let anchor_ns = self.launches[*regular.first()?].start_ns;
+        let found = Loop { anchor: *anchor, every, lead: 0, launches, anchor_ns };
         (regular.len() >= 2 && score >= LEAST_SCORE).then(|| Candidate {
             found,
             outside: self.outside(&marks),
+            marks,
             regular,
             score,
         })
+    }
+
+    /// How far the times of a turn's kernels usually are from those `lag` turns later: 0 to 1.
+    /// Only turns of one length line up.
+    fn unlikeness(&self, marks: &[usize], lag: usize) -> Option<f64> {
+        let time = |at: usize| self.elapsed_ns[at + 1] - self.elapsed_ns[at];
+        let turns = || marks.windows(2).map(|pair| pair[0]..pair[1]);
+        let pairs = turns().zip(turns().skip(lag)).filter(|(a, b)| a.len() == b.len());
+        let between = |(a, b): (Range<usize>, Range<usize>)| {
+            let times = a.map(time).zip(b.map(time));
+            let (apart, total) =
+                times.fold((0.0, 0.0), |sums, (a, b)| (sums.0 + (a - b).abs(), sums.1 + a + b));
+            apart / total
+        };
+        let found: Vec<f64> = pairs.take(MOST_PAIRS).map(between).collect();
+        let enough = found.len() >= FEWEST_PAIRS.max(lag);
+        quantile(found, 0.75).filter(|_| enough)
+    }
+
+    /// The loop whose phases the turns of this one are, as when each phase of a step ends in a
+    /// collective. Names cannot show that where they change with the batch, or serve all sizes.
+    fn longer(&self, short: &Candidate) -> Option<Candidate> {
+        let next = self.unlikeness(&short.marks, 1).filter(|&next| next > UNLIKE)?;
+        let alike = |lag| self.unlikeness(&short.marks, lag).is_some_and(|d| MORE_ALIKE * d < next);
+        let phases = (2..=MOST_REPEATS).find(|&lag| alike(lag))?;
+        let marks: Vec<usize> = short.marks.iter().copied().step_by(phases).collect();
+        let regular = marks[..marks.len() - 1].to_vec();
+        let Loop { every, launches, .. } = short.found;
+        let anchor_ns = self.launches[marks[0]].start_ns;
+        let found =
+            Loop { every: every * phases, launches: launches * phases, anchor_ns, ..short.found };
+        Some(Candidate { found, marks, regular, ..*short })
     }
 
     fn outside(&self, marks: &[usize]) -> f64 {
@@ -168,7 +216,7 @@ pub(super) fn find(launches: &[Launch], whole: bool) -> Option<Loop> {
     let chosen = (candidates.iter())
         .filter(|candidate| candidate.outside <= least + OUTSIDE)
         .min_by_key(|candidate| candidate.found.launches)?;
-    // Which run of a repeated anchor comes first is known only from the start of the job.
-    let lead = if whole || chosen.found.every == 1 { sequence.lead(chosen, whole) } else { 0 };
-    Some(Loop { lead, ..chosen.found })
+    let longer = sequence.longer(chosen);
+    let chosen = longer.as_ref().unwrap_or(chosen);
+    Some(Loop { lead: sequence.lead(chosen, whole), ..chosen.found })
 }
