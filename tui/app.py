@@ -1,5 +1,6 @@
 """The frame around the screens: it opens the trace, and keeps the scope that they all follow."""
 
+import gc
 import os
 from collections.abc import Callable
 from typing import ClassVar
@@ -90,6 +91,13 @@ class Explorer(App[GpuscopeError]):
         self.set_interval(_TICK_S, self._put_page_first)
         if self._follow:
             self.set_interval(_FOLLOW_S, self.reopen)
+
+    def on_ready(self) -> None:
+        # Drawing sets off a full collection every few keys, which need not walk every module.
+        gc.freeze()
+
+    def on_unmount(self) -> None:
+        gc.unfreeze()
 
     def _deliver(self, finish: Callable[[], None]) -> None:
         self.post_message(events.Callback(finish))

@@ -34,16 +34,16 @@ class Levels:
     def __init__(self, trace: Trace, bounds: Span) -> None:
         buckets = _buckets_for(trace)
         frame = trace.memory_timeline(buckets)
-        gpu = gpus_in(frame)[0]
+        gpu, *others = gpus_in(frame)
         frame = gpu.rows(frame)
         self._events = trace.memory_events.filter(
-            pl.col("rank") == gpu.rank,
-            pl.col("device").eq_missing(gpu.device),
-            pl.col("layer").fill_null("driver") == frame["layer"][0],
+            pl.col("layer").fill_null("driver") == frame["layer"][0]
         )
+        if others:
+            self._events = self._events.filter(gpu.owns)
         self._rows = frame.select("time_ns", *series.MEMORY)
         self._edges = frame["time_ns"].append(pl.Series([bounds.end_ns])).rechunk()
-        self._step_ns = step_ns(bounds, buckets)
+        self.step_ns = step_ns(bounds, buckets)
 
     def _touching(self, span: Span, margin: int) -> slice:
         first, end = self._edges.search_sorted(pl.Series([span.start_ns + 1, span.end_ns]))
@@ -54,7 +54,7 @@ class Levels:
         rows = self._rows[self._touching(span, 0)]
         each = max(1, -(-rows.height // buckets))
         groups = rows.group_by(bucket=pl.int_range(pl.len()) // each, maintain_order=True)
-        return groups.agg(pl.min("time_ns"), pl.max(*series.MEMORY)), self._step_ns * each
+        return groups.agg(pl.min("time_ns"), pl.max(*series.MEMORY)), self.step_ns * each
 
     def summed(self, span: Span, buckets: int) -> tuple[pl.DataFrame, int] | None:
         """Rows from the sizes of allocations and frees, if those repeat every known peak nearby.

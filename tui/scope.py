@@ -56,8 +56,12 @@ class Gpu(NamedTuple):
     def __str__(self) -> str:
         return f"rank {self.rank}" + ("" if self.device is None else f" GPU {self.device}")
 
+    @property
+    def owns(self) -> pl.Expr:
+        return (pl.col("rank") == self.rank) & pl.col("device").eq_missing(self.device)
+
     def rows(self, frame: pl.DataFrame) -> pl.DataFrame:
-        return frame.filter(pl.col("rank") == self.rank, pl.col("device").eq_missing(self.device))
+        return frame.filter(self.owns)
 
 
 def gpus_in(frame: pl.DataFrame) -> list[Gpu]:
