@@ -15,12 +15,16 @@ from gpuscope.tui.scope import Scope, Span, gpus_in
 
 # One pass at this resolution serves the first several steps of a zoom.
 _FINE_BUCKETS = 1 << 15
-# A closer look reads a screen more on each side, at this many buckets for each column.
-_OVERSAMPLING = 32
+# A closer look reads half a view more on each side. This many buckets serve four more zooms.
+_CLOSER_BUCKETS_PER_COLUMN = 2 * 32
 _BUSY_BUCKETS = 400
 _SHADES = ("", "_behind", "_far")
 # No power sensor is faster.
 _FINEST_POWER_NS = 5_000_000
+
+
+def _resolves(step_ns: int, span: Span, columns: int) -> bool:
+    return step_ns == 1 or 2 * columns * step_ns <= span.length_ns
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Curves:
         """Whether a view can be drawn from these, with no further reading."""
         inside = self.span.start_ns <= span.start_ns and span.end_ns <= self.span.end_ns
         step_ns = max((curve.step_ns for curve in self.layers), default=1)
-        return inside and (self.finest or step_ns == 1 or 2 * columns * step_ns <= span.length_ns)
+        return inside and (self.finest or _resolves(step_ns, span, columns))
 
     @classmethod
     def to_scale(cls, layers: list[Curve], unit: Callable[[float], str], span: Span) -> "Curves":
@@ -117,8 +121,8 @@ def _index(trace: Trace, bounds: Span) -> tuple[levels.Levels, Curves]:
 
 
 def _around(scope: Scope, span: Span) -> Span:
-    start_ns = max(span.start_ns - span.length_ns, scope.bounds.start_ns)
-    return Span(start_ns, min(span.end_ns + span.length_ns, scope.bounds.end_ns))
+    start_ns = max(span.start_ns - span.length_ns // 2, scope.bounds.start_ns)
+    return Span(start_ns, min(span.end_ns + span.length_ns // 2, scope.bounds.end_ns))
 
 
 def _at_zoom(
@@ -133,7 +137,7 @@ def _at_zoom(
         narrow = scope.trace.select(start_ns=around.start_ns, end_ns=around.end_ns)
         # A span before the first reading has none, though the run has.
         with suppress(MissingDataError):
-            found = read(narrow, around, 3 * columns * _OVERSAMPLING)
+            found = read(narrow, around, columns * _CLOSER_BUCKETS_PER_COLUMN)
             return replace(found, least_top=known.least_top)
     return known
 
@@ -141,10 +145,12 @@ def _at_zoom(
 def memory(scope: Scope, span: Span, columns: int) -> Curves:
     index, whole = scope.ask(_index, scope.bounds)
     known, around = whole, _around(scope, span)
-    for read in (index.merged, index.summed):
-        if not known.serve(span, columns) and (rows := read(around, 3 * columns * _OVERSAMPLING)):
-            closer = _levels(*rows, around)
-            known = replace(closer, least_top=whole.least_top) if closer.layers else known
+    buckets = columns * _CLOSER_BUCKETS_PER_COLUMN
+    if not whole.serve(span, columns):
+        too_coarse = not _resolves(index.step_ns, span, columns)
+        rows = (too_coarse and index.summed(around, buckets)) or index.merged(around, buckets)
+        closer = _levels(*rows, around)
+        known = replace(closer, least_top=whole.least_top) if closer.layers else whole
     return _at_zoom(_memory, known, scope, span, columns)
 
 
@@ -155,8 +161,8 @@ def power(scope: Scope, span: Span, columns: int) -> Curves:
     return replace(found, finest=True) if margin_ns else found
 
 
-def busy(scope: Scope) -> Curves:
+def busy(scope: Scope, span: Span) -> Curves:
     # The whole run's index serves every span of it.
-    frame = series.busy(scope.narrowed(None, scope.gpu).trace, _BUSY_BUCKETS, *scope.bounds)
-    layers = _curves(frame, series.BUSY, "time", levels.step_ns(scope.bounds, _BUSY_BUCKETS))
+    frame = series.busy(scope.narrowed(None, scope.gpu).trace, _BUSY_BUCKETS, *span)
+    layers = _curves(frame, series.BUSY, "time", levels.step_ns(span, _BUSY_BUCKETS))
     return Curves(layers, text.percent, least_top=1)

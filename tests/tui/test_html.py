@@ -59,6 +59,20 @@ def test_a_loss_is_told_to_whoever_reads_the_page(trace, tmp_path):
     assert "Warnings" not in Parts(html.render(trace, [])).texts
 
 
+def test_charts_keep_to_the_job_in_a_long_power_log(tables):
+    early = tables["sensors"].with_columns(pl.col("time_ns") - 60 * 10**9)
+    trace = gpuscope.from_frames(**{**tables, "sensors": pl.concat([early, tables["sensors"]])})
+    assert html.charts.data(trace)["span"] == pytest.approx([59.9, 61])
+    assert html.charts.data(gpuscope.from_frames(sensors=early))["span"] == pytest.approx([0, 1])
+
+
+def test_a_table_that_is_asked_for_is_printed_too(cli, trace, tmp_path):
+    trace.save(tmp_path / "t.bin")
+    command = "report", tmp_path / "t.bin", "--html", tmp_path / "t.html"
+    assert cli(*command).stdout == ""
+    assert "softmax" in cli(*command, "--section", "kernels").stdout
+
+
 def test_in_a_browser_it_draws_zooms_sorts_and_filters(page, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):

@@ -11,7 +11,7 @@ from textual.containers import Container, Horizontal
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError, MissingDataError, Trace
-from gpuscope.reports import findings, headlines, time
+from gpuscope.reports import findings, headlines, series, time
 from gpuscope.reports.headlines import Headline
 from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Section
@@ -22,7 +22,7 @@ from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.keys import key
 from gpuscope.tui.page import Page
 from gpuscope.tui.pages.kernels import show_with_energy
-from gpuscope.tui.scope import Scope, gpus_in
+from gpuscope.tui.scope import Scope, Span, gpus_in
 from gpuscope.tui.widgets.drawing import Paragraphs
 from gpuscope.tui.widgets.findings import Findings
 from gpuscope.tui.widgets.listing import Listing
@@ -30,7 +30,8 @@ from gpuscope.tui.widgets.table import Table
 from gpuscope.tui.widgets.tile import Tile
 
 _CURVE_COLUMNS = 100
-_NO_DATA = "No data here; Enter says why. `gpuscope record` collects it."
+_NO_DATA = "Not in this trace. `gpuscope record` collects it; Enter says more."
+_BEFORE = "(from before the trace)"
 _SEVERITIES = {"error": "alarm", "warning": "caution", "info": "quiet"}
 _EVIDENCE = {"kernel": "Kernels", "time": "Timeline", "memory": "Memory", "energy": "Energy"}
 
@@ -47,13 +48,25 @@ def _energy(scope: Scope) -> Headline:
     return scope.ask(headlines.energy)
 
 
-def _memory_curves(scope: Scope) -> Curves:
-    return curves.memory(answers.fullest(scope), scope.bounds, _CURVE_COLUMNS)
+def _job(scope: Scope) -> Span:
+    # It reuses what the first tile works out.
+    with suppress(MissingDataError):
+        _time(scope)
+    first_ns, last_ns = job = scope.ask(series.job_span)
+    return scope.bounds if scope.trace.span_ns in (None, job) else Span(first_ns, last_ns + 1)
 
 
-def _power_curves(scope: Scope) -> Curves:
-    scope = scope.on_first(gpus_in(answers.metered(scope)))
-    return curves.power(scope, scope.bounds, _CURVE_COLUMNS)
+def _busy_curves(scope: Scope) -> tuple[Curves, Span]:
+    return curves.busy(scope.on_one_rank(), span := _job(scope)), span
+
+
+def _memory_curves(scope: Scope) -> tuple[Curves, Span]:
+    return curves.memory(answers.fullest(scope), span := _job(scope), _CURVE_COLUMNS), span
+
+
+def _power_curves(scope: Scope) -> tuple[Curves, Span]:
+    metered = scope.on_first(gpus_in(answers.metered(scope)))
+    return curves.power(metered, span := _job(scope), _CURVE_COLUMNS), span
 
 
 def _kernels(scope: Scope) -> Section:
@@ -62,14 +75,19 @@ def _kernels(scope: Scope) -> Section:
 
 
 def _call_sites(scope: Scope) -> Section:
+    scope = answers.fullest(scope)
     sites = (
-        answers.fullest(scope)
-        .ask(Trace.memory_at)
+        scope.ask(Trace.memory_by_call_site)
         .group_by(pl.col("call_site").fill_null(NO_STACK), maintain_order=True)
-        .agg(pl.sum("size_bytes"), blocks=pl.len())
-        .with_columns(share=(pl.col("size_bytes") / pl.sum("size_bytes")).fill_nan(None))
-        .sort("size_bytes", descending=True, maintain_order=True)
+        .agg(pl.sum("size_bytes", "blocks"))
     )
+    # A profiler that starts late knows the total, but not the blocks that were live already.
+    peak_bytes = scope.ask(Trace.memory_summary)["peak_allocated_bytes"][0] or 0
+    if (older_bytes := peak_bytes - sites["size_bytes"].sum()) > 0:
+        older = pl.DataFrame({"call_site": [_BEFORE], "size_bytes": [older_bytes]})
+        sites = pl.concat([sites, older], how="diagonal")
+    sites = sites.with_columns(share=(pl.col("size_bytes") / pl.sum("size_bytes")).fill_nan(None))
+    sites = sites.sort("size_bytes", descending=True, maintain_order=True)
     columns = {"share": "share", "size_bytes": "size", "call_site": "call site"}
     notes = ("No block is known to be live at the peak.",) if sites.is_empty() else ()
     return Section("call_sites", "Memory at the peak", sites, columns, notes=notes)
@@ -155,7 +173,7 @@ class OverviewPage(Page):
     def load(self) -> None:
         scope = self.scope
         self._check_health()
-        self._fill_tile("Timeline", _time, lambda scope: curves.busy(scope.on_one_rank()))
+        self._fill_tile("Timeline", _time, _busy_curves)
         self._fill_tile("Memory", _memory, _memory_curves)
         self._fill_tile("Energy", _energy, _power_curves)
         self.fill(self._kernels, lambda: _kernels(scope), self._show_kernels)
@@ -209,7 +227,10 @@ class OverviewPage(Page):
         return self._findings.section if self._findings.has_focus else super().exported()
 
     def _fill_tile(
-        self, title: str, headline: Callable[[Scope], Headline], shape: Callable[[Scope], Curves]
+        self,
+        title: str,
+        headline: Callable[[Scope], Headline],
+        shape: Callable[[Scope], tuple[Curves, Span]],
     ) -> None:
         scope, tile = self.scope, self._tiles[title]
 
@@ -220,7 +241,7 @@ class OverviewPage(Page):
             self.jobs.start(
                 tile,
                 lambda: shape(scope),
-                lambda drawn: tile.show_curves(drawn, scope.bounds),
+                lambda drawn: tile.show_curves(*drawn),
                 lambda _: None,
             )
             untouched = not (self._kernels.cursor or self._sites.cursor)

@@ -33,6 +33,6 @@ def run(args: argparse.Namespace) -> int:
         with replacing(args.html) as scratch:
             scratch.write_text(page, encoding="utf-8")
         print(f"gpuscope: wrote {printable(str(args.html))}", file=sys.stderr)
-    else:
+    if not page or (args.format, args.section, args.top) != ("table", None, None):
         _output.emit(sections, args)
     return 0

@@ -33,12 +33,12 @@ def render(trace: Trace, sections: Sequence[Section]) -> str:
     # What to fix comes before the charts.
     shown.sort(key=lambda section: section.key != "findings")
     parts = [tables.render(section, f"s{n}") for n, section in enumerate(shown)]
-    parts.insert(
-        sum(section.key == "findings" for section in shown), '<section id="charts"></section>'
-    )
-    links = (f'<a href="#s{n}">{escaped(section.title)}</a>' for n, section in enumerate(shown))
-    data = json.dumps(charts.data(trace), separators=(",", ":"), allow_nan=False)
-    data = data.replace("<", "\\u003c")
+    links = [f'<a href="#s{n}">{escaped(section.title)}</a>' for n, section in enumerate(shown)]
+    if (curves := charts.data(trace))["gpus"]:
+        place = sum(section.key == "findings" for section in shown)
+        parts.insert(place, '<section id="charts"></section>')
+        links.insert(place, '<a href="#charts">Over time</a>')
+    data = json.dumps(curves, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return f"""\
 <!doctype html>
 <html lang="en">

@@ -16,8 +16,14 @@ _FEWEST_BUCKETS = 1000
 
 def data(trace: Trace) -> dict[str, Any]:
     """For each GPU, its charts. Times are in seconds since the trace began."""
-    ranks = trace.ranks
+    ranks, notes = trace.ranks, []
+    if (job := series.on_job(trace)) is not trace:
+        notes.append("The charts keep to the job's own time: the power readings go on for longer.")
+        trace = job
     if len(ranks) > _MOST_RANKS:
+        notes.append(
+            f"The charts show the first {_MOST_RANKS} of {len(ranks):,} ranks: --rank picks others."
+        )
         trace = trace.select(rank=ranks[:_MOST_RANKS])
     if trace.span_ns is None:
         return {"gpus": []}
@@ -52,13 +58,10 @@ def data(trace: Trace) -> dict[str, Any]:
                 times = [(time_ns - origin_ns) / 1e9 for time_ns in rows["time_ns"]]
                 chart = {"kind": kind, "title": title, "times": times, "curves": curves}
                 gpus.setdefault(gpu, []).append(chart)
-    left_out = (
-        f"The charts show the first {_MOST_RANKS} of {len(ranks):,} ranks: --rank picks others."
-    )
     return {
         "span": [(first_ns - origin_ns) / 1e9, (last_ns + 1 - origin_ns) / 1e9],
         "step": (last_ns + 1 - first_ns) / buckets / 1e9,
-        "note": left_out if len(ranks) > _MOST_RANKS else "",
+        "note": " ".join(notes),
         "gpus": [
             {"name": f"rank {rank}, GPU {text.cell('device', device)}", "charts": charts}
             for (rank, device), charts in sorted(gpus.items(), key=lambda item: item[0][0])

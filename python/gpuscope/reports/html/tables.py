@@ -2,21 +2,27 @@
 
 import html
 import math
+import re
 
 from gpuscope.reports import cells, text
 from gpuscope.reports.section import Section
 
 _MOST_ROWS = 2000
+_CODE = re.compile(r"`([^`]+)`")
 
 
 def escaped(words: str) -> str:
     return html.escape(text.printable(words))
 
 
+def _sentences(words: str) -> str:
+    return _CODE.sub(r"<code>\1</code>", escaped(words))
+
+
 def _cell(section: Section, column: str, value: object) -> str:
     shown = cells.shown(column, value, section.origin_ns)
     if column in section.prose:
-        return f'<td class="prose">{escaped(shown)}</td>'
+        return f'<td class="prose">{_sentences(shown)}</td>'
     if value is None:
         kind = "number" if section.frame.schema[column].is_numeric() else "words"
         return f'<td class="note {kind}">{shown}</td>'
@@ -49,6 +55,6 @@ def render(section: Section, anchor: str) -> str:
             f'<div class="scroll"><table><thead><tr>{"".join(headings)}</tr></thead>\n'
             f"<tbody>{''.join(rows)}</tbody></table></div>"
         )
-    remarks = "".join(f'<p class="note">{escaped(note)}</p>' for note in notes)
+    remarks = "".join(f'<p class="note">{_sentences(note)}</p>' for note in notes)
     heading = f"<header><h2>{escaped(section.title)}</h2></header>"
     return f'<section id="{anchor}">{heading}{table}{remarks}</section>\n'

@@ -25,7 +25,10 @@ def draw(path: Path, trace: Trace, top: int | None) -> None:
         rows = panels.leading(trace.kernel_energy().drop_nulls("energy_j"), top)
     heights = [panels.CURVE_INCHES] + [panels.bar_inches(rows)] * bool(rows.height)
     with canvas.panels(path, heights) as (above, *below):
-        _power(above, trace, float(totals["total_j"].sum()))
+        # The total leaves out any other job that a long power log holds, so the curve does too.
+        start_ns, end_ns = totals.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+        measured = trace.select(start_ns=start_ns, end_ns=end_ns + 1)
+        _power(above, measured, float(totals["total_j"].sum()))
         for axes in below:
             _kernels(axes, rows)
 

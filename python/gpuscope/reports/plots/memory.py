@@ -34,7 +34,7 @@ def draw(path: Path, focus: instant.Focus, top: int | None) -> None:
 
 
 def _levels(axes: "Axes", focus: instant.Focus) -> None:
-    trace = focus.trace
+    trace = series.on_job(focus.trace)
     levels = trace.memory_timeline(panels.BUCKETS, layer=focus.layer)
     times = panels.seconds(trace, levels["time_ns"])
     for place, name in enumerate(series.distinct(levels, series.MEMORY)):

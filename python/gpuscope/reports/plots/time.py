@@ -33,7 +33,8 @@ def draw(path: Path, trace: Trace, section: Section, top: int | None) -> None:
     ]
     if "share" in rows.columns:
         remarks = [f"{text.percent(s)}: {r}" for s, r in zip(rows["share"], remarks, strict=True)]
-    start_ns, end_ns = trace.span_ns
+    trace = series.on_job(trace)
+    start_ns, end_ns = trace.span_ns or (0, 0)
     busy = series.busy(trace, panels.BUCKETS // 4, start_ns, end_ns + 1)
     gpus, rest = panels.by_gpu(busy, _MOST_GPUS)
 
