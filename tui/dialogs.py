@@ -62,7 +62,8 @@ class Prompt(ModalScreen[str | None]):
     async def action_accept(self) -> None:
         # Letters that were typed ahead may still be in the input's queue.
         await self._input.wait_for_refresh()
-        self.dismiss(self._input.value)
+        if self.is_active:
+            self.dismiss(self._input.value)
 
 
 class _Terms(Listing):
@@ -107,5 +108,6 @@ class Sheet(ModalScreen[None]):
         yield self._terms
 
     def on_click(self, event: events.Click) -> None:
-        if event.widget is self:
+        # A key may have closed it while the click was on its way.
+        if event.widget is self and self.is_active:
             self.dismiss()

@@ -7,10 +7,12 @@ from typing import Any, ClassVar, TypeVar
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.message import Message
+from textual.notifications import SeverityLevel
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError
 from gpuscope.reports.section import Section
+from gpuscope.reports.text import printable
 from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.scope import Gpu, Scope, Span
 from gpuscope.tui.widgets.drawing import READING, Drawing, Paragraphs
@@ -115,7 +117,12 @@ class Page(Vertical):
 
     def fill(self, widget: Drawing, work: Callable[[], T], done: Callable[[T], object]) -> None:
         """Run `work` as a job, and pass its result to `done`. The widget shows any error."""
-        self.jobs.start(widget, work, done, lambda error: widget.say(str(error)))
+        self.jobs.start(
+            widget, work, done, lambda error: widget.say(self.scope.briefly(str(error)))
+        )
+
+    def tell(self, words: str, severity: SeverityLevel = "information") -> None:
+        self.notify(printable(words), severity=severity, markup=False)
 
     def require(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
         """Like `fill`, for what the whole page depends on. An error takes the page's place."""

@@ -40,17 +40,17 @@ class Views(Tables):
         return self._frame(_core.view.timeline(self._handle, buckets, start, end, table))
 
     def find_event(
-        self, text: str, time_ns: int | None = None, *, backward: bool = False
+        self, text: str, time_ns: int | None = None, *, backward: bool = False, exact: bool = False
     ) -> pl.DataFrame:
         """The next kernel, copy, range or API call with `text` in its name, in any case.
 
         That is the first to start at or after `time_ns`, or with `backward` the last to start
-        before it. The frame has one row, or none.
+        before it. With `exact`, its name must be `text` itself. The frame has one row, or none.
         """
         if time_ns is None:
             time_ns = _USABLE[-1 if backward else 0]
         time_ns = integer("time_ns", time_ns, floats=True, within=_USABLE)
-        return self._frame(_core.view.find_event(self._handle, text, time_ns, backward))
+        return self._frame(_core.view.find_event(self._handle, text, time_ns, backward, exact))
 
     @timed
     @cached

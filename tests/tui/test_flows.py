@@ -1,5 +1,6 @@
 """What a user does, key by key, on the small job of conftest.py."""
 
+import json
 import threading
 
 import polars as pl
@@ -66,6 +67,39 @@ async def test_a_kernel_leads_to_its_runs_in_turn(explore, trace):
             await user.press(key)
             starts.append((user.app.page.view.cursor_ns - trace.span_ns[0]) / 1e6 - 2.5)
         assert starts == [65, 75, 65, 55, 975]
+
+
+async def test_a_row_leads_to_its_own_name_and_no_longer_one(explore):
+    names = ["log_softmax", "softmax", "", "log_softmax"]
+    kernels = {"start_ns": [0, 1000, 2000, 3000], "end_ns": [100, 1900, 2500, 3100], "name": names}
+    async with explore(gpuscope.from_frames(kernels=kernels)) as user:
+        await user.press("3", "enter", "n")
+        assert "900 ns  softmax" in user.screen
+        await user.press("3", "j", "enter")
+        assert user.app.page.view.cursor_ns == 2250
+        await user.press("slash", "z", "enter")
+        assert "No event matches “z”." in user.screen
+
+
+async def test_the_timeline_says_whose_memory_and_power_it_shows(explore, tables):
+    small = tables["memory_events"].head(2)
+    memory = pl.concat([small, tables["memory_events"].with_columns(device=1)])
+    sensors = pl.concat([tables["sensors"], tables["sensors"].with_columns(device=1)])
+    trace = gpuscope.from_frames(**{**tables, "memory_events": memory, "sensors": sensors})
+    async with explore(trace) as user:
+        await user.press("2")
+        assert "allocated 300 MiB" in user.line_with("Memory, rank 0 GPU 1")
+        assert "Power, rank 0 GPU 0" in user.screen
+
+
+async def test_the_shares_of_the_peak_count_what_is_older_than_the_trace(explore, tmp_path):
+    levels = {"Device Type": 1, "Device Id": 0, "Total Reserved": 8 * MIB}
+    levels |= {"Addr": 4096, "Bytes": MIB, "Total Allocated": 4 * MIB}
+    event = {"ph": "i", "name": "[memory]", "pid": 1, "tid": 1, "ts": 5, "args": levels}
+    (tmp_path / "t.json").write_text(json.dumps({"traceEvents": [event]}))
+    async with explore(gpuscope.load(tmp_path / "t.json")) as user:
+        assert "75.0%" in user.line_with("3.00 MiB  (from before the trace)")
+        assert "25.0%" in user.line_with("1.00 MiB  (no stack)")
 
 
 async def test_every_screen_follows_a_selected_span(explore, trace):
@@ -249,6 +283,7 @@ async def test_charts_open_on_the_job_and_not_on_a_long_power_log(explore, table
     early = tables["sensors"].with_columns(pl.col("time_ns") - 60 * 10**9)
     sensors = pl.concat([early, tables["sensors"]])
     async with explore(gpuscope.from_frames(**{**tables, "sensors": sensors})) as user:
+        assert user.lines[user.row_of("Findings") - 1].count(" ") < 20
         for page in "24":
             await user.press(page)
             assert user.app.page.view.span.length_ns < 1.5e9

@@ -8,6 +8,7 @@ import sys
 
 import polars as pl
 import pytest
+from textual import events
 
 import gpuscope
 from gpuscope.tui import export, source
@@ -43,6 +44,15 @@ async def test_a_tiny_terminal_is_no_trouble(explore, hostile):
         await user.pilot.resize_terminal(80, 24)
         await user.press("T", "T", "T", "T")
         assert "700 MiB" in user.screen
+
+
+async def test_a_click_that_comes_after_its_dialog_closed_does_nothing(explore, trace):
+    async with explore(trace) as user:
+        await user.press("question_mark")
+        sheet = user.app.screen
+        await user.press("escape")
+        sheet.on_click(events.Click(sheet, 0, 0, 0, 0, 1, False, False, False))
+        assert len(user.app.screen_stack) == 1
 
 
 def in_a_terminal(path, until, **env):

@@ -252,7 +252,7 @@ class DiffPage(Page):
         if (row := self._row) is None:
             return
         if row["verdict"] == "vanished" or row["after"] is None:
-            self.notify("That is only in the earlier trace.")
+            self.tell("That is only in the earlier trace.")
         elif row["kind"] == "run":
             title = {"bytes": "Memory", "j": "Energy"}.get(row["metric"].rpartition("_")[2])
             self.post_message(self.Jump(title or "Timeline"))

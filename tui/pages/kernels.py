@@ -206,7 +206,7 @@ class KernelsPage(Page):
 
     def _point(self) -> None:
         table = self._tables[self._views.current]
-        if self._wanted and not table.notice:
+        if self._wanted is not None and not table.notice:
             table.point_at("name", self._wanted)
             self._wanted = None
 
@@ -247,4 +247,4 @@ class KernelsPage(Page):
             gap = {"start_ns": start_ns, "end_ns": start_ns + row["max_ns"]}
             self.post_message(self.Explain("Timeline", row | gap))
         else:
-            self.post_message(self.Jump("Timeline", row.get("name") or row["kind"]))
+            self.post_message(self.Jump("Timeline", row["name" if "name" in row else "kind"]))

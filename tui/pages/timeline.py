@@ -1,25 +1,26 @@
 """Every stream, copy, range and call over time, with memory and power beneath."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import polars as pl
 from textual.binding import BindingType
 from textual.widget import Widget
 
-from gpuscope import GpuscopeError, MissingDataError
+from gpuscope import GpuscopeError, MissingDataError, Trace
 from gpuscope.reports import cells, text
 from gpuscope.reports.section import Section
 from gpuscope.reports.time import HOW_TO_RECORD
-from gpuscope.tui import curves
+from gpuscope.tui import answers, curves
 from gpuscope.tui.curves import Curves
 from gpuscope.tui.dialogs import Prompt, Sheet
 from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.keys import key
-from gpuscope.tui.scope import Scope, Span
+from gpuscope.tui.scope import Scope, Span, gpus_in
 from gpuscope.tui.time_page import TimePage
-from gpuscope.tui.widgets.drawing import Paragraphs
-from gpuscope.tui.widgets.lanes import Bucket, Buckets, Lane, Lanes
+from gpuscope.tui.widgets.drawing import Paragraphs, cut
+from gpuscope.tui.widgets.lanes import Bucket, Buckets, Lane, Lanes, Sought
 from gpuscope.tui.widgets.plot import Chart
 
 _SURVEY_BUCKETS = 256
@@ -50,6 +51,23 @@ def _survey(scope: Scope, table: str | None) -> _Survey | None:
     middle_ns = sum(later["event_start_ns", "event_end_ns"].row(0)) // 2
     lane = Lane(*later.select(Lane._fields).row(0))
     return _Survey(Buckets(timeline).lanes(), Span(*active), middle_ns, lane)
+
+
+def _with_power(scope: Scope) -> Scope:
+    return scope.on_first(gpus_in(scope.ask(Trace.power_timeline, 1)))
+
+
+class _Measure(NamedTuple):
+    title: str
+    choose: Callable[[Scope], Scope]
+    """Narrows a rank to the one GPU that the chart has room for."""
+    read: Callable[[Scope, Span, int], Curves]
+
+
+_MEASURES = (
+    _Measure("Memory", answers.fullest, curves.memory),
+    _Measure("Power", _with_power, curves.power),
+)
 
 
 def _about(bucket: Bucket | None) -> list[tuple[str, str]]:
@@ -94,14 +112,11 @@ class TimelinePage(TimePage):
     def __init__(self, jobs: Jobs) -> None:
         super().__init__(jobs)
         self._lanes = Lanes(self.view)
-        self._charts: dict[Chart, Callable[[Scope, Span, int], Curves]] = {
-            Chart(self.view, "Memory"): curves.memory,
-            Chart(self.view, "Power"): curves.power,
-        }
+        self._charts = {Chart(self.view, measure.title): measure for measure in _MEASURES}
         self._detail = Paragraphs("", id="event")
         self._indexed: str | None = ""
         """The table that can be drawn without a pass: none, one, or with `None` all."""
-        self._charted: set[Chart] = set()
+        self._charted: dict[Chart, Scope] = {}
         self._timeline = pl.DataFrame()
         self._match: Span | None = None
 
@@ -111,12 +126,12 @@ class TimelinePage(TimePage):
     def load(self) -> None:
         shown = self.scope.narrowed(None, self.scope.gpu).on_one_rank()
         if shown is not getattr(self, "_shown", None):
-            self._shown, self._indexed, self._charted = shown, "", set()
+            self._shown, self._indexed, self._charted = shown, "", {}
         self.set_view(shown)
         self.view.selected = self.scope.span
         if self._indexed is not None:
             self._index("kernels")
-        for chart in self._charts.keys() - self._charted:
+        for chart in self._charts.keys() - self._charted.keys():
             self._first_fill(chart, shown)
         self.changed()
 
@@ -153,17 +168,21 @@ class TimelinePage(TimePage):
 
     def _first_fill(self, chart: Chart, shown: Scope) -> None:
         """Panning must not cancel the one long pass that each chart needs."""
+        title, choose, read = self._charts[chart]
 
-        def show(found: Curves | None) -> None:
-            chart.display = bool(found and found.layers)
+        def survey() -> Scope | None:
+            scope = choose(shown)
+            return scope if read(scope, scope.bounds, 1).layers else None
+
+        def show(scope: Scope | None) -> None:
+            chart.display = scope is not None
             self._share_height()
-            if chart.display:
-                self._charted.add(chart)
-                self.fill_chart(chart, self._charts[chart], shown)
+            if scope:
+                chart.heading = title if scope is shown else f"{title}, {scope.gpu}"
+                self._charted[chart] = scope
+                self.fill_chart(chart, read, scope)
 
-        self.jobs.start(
-            chart, lambda: self._charts[chart](shown, shown.bounds, 1), show, lambda _: show(None)
-        )
+        self.jobs.start(chart, survey, show, lambda _: show(None))
 
     def _share_height(self) -> None:
         """Lanes take what the charts can spare, and grow thicker where there are few."""
@@ -178,8 +197,8 @@ class TimelinePage(TimePage):
 
     def read_view(self) -> None:
         self._read_lanes()
-        for chart in self._charted:
-            self.fill_chart(chart, self._charts[chart], self._shown)
+        for chart, scope in self._charted.items():
+            self.fill_chart(chart, self._charts[chart].read, scope)
 
     def _read_lanes(self) -> None:
         if (table := self._indexed) == "":
@@ -250,38 +269,45 @@ class TimelinePage(TimePage):
     async def action_search(self) -> None:
         def search(words: str | None) -> None:
             if words:
-                self._lanes.sought = words
+                self._lanes.sought = Sought(words)
                 self._find(self.view.cursor_ns, backward=False)
 
         await self.app.push_screen(Prompt("Search:"), search)
 
     def reveal(self, subject: str) -> None:
-        self._lanes.sought = subject
+        self._lanes.sought = Sought(subject, exact=True)
         self._find(self.scope.bounds.start_ns, backward=False)
 
     def action_find(self, backward: bool) -> None:
-        if self._lanes.sought:
-            from_ns = self._match.start_ns + (not backward) if self._match else self.view.cursor_ns
-            self._find(from_ns, backward=backward)
+        from_ns = self._match.start_ns + (not backward) if self._match else self.view.cursor_ns
+        self._find(from_ns, backward=backward)
 
     def _find(self, from_ns: int, *, backward: bool) -> None:
         """Go to the next match, from the other end of the run if need be."""
-        trace, sought = self._shown.trace, self._lanes.sought
-
-        def find() -> pl.DataFrame:
-            found = trace.find_event(sought, from_ns, backward=backward)
-            return trace.find_event(sought, backward=backward) if found.is_empty() else found
-
-        self.jobs.start(
-            self._detail, find, self._show_match, lambda error: self._detail.say(str(error))
+        if not (sought := self._lanes.sought):
+            return
+        shown = self._shown
+        nearest = partial(
+            shown.trace.find_event, sought.text, backward=backward, exact=sought.exact
         )
 
+        def find() -> pl.DataFrame:
+            return nearest() if (found := nearest(from_ns)).is_empty() else found
+
+        def show(found: pl.DataFrame) -> None:
+            if found.height:
+                self._show_match(found)
+                return
+            where = f" on {shown.gpu}" if shown.gpu else ""
+            others = " Choose another GPU with ], then press n." if shown.gpu else ""
+            self.tell(f"No event{where} matches “{cut(sought.text, 60)}”.{others}", "warning")
+            if not shown.gpu:
+                self._lanes.sought = None
+                self._lanes.redraw()
+
+        self.fill(self._detail, find, show)
+
     def _show_match(self, found: pl.DataFrame) -> None:
-        if found.is_empty():
-            self._detail.show([(f"No event has “{self._lanes.sought}” in its name.", "caution")])
-            self._lanes.sought = ""
-            self._lanes.redraw()
-            return
         row = found.row(0, named=True)
         self._match = event = Span(row["start_ns"], row["end_ns"])
         self._lanes.look_for(Lane(*map(row.get, Lane._fields)), event)  # type: ignore[arg-type]
@@ -292,7 +318,7 @@ class TimelinePage(TimePage):
 
     def action_unmark(self) -> None:
         if self.view.anchor_ns is None:
-            self._lanes.sought = ""
+            self._lanes.sought = None
         super().action_unmark()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:

@@ -29,6 +29,16 @@ _SHARED = re.compile(r"^(\w+::)+(evaluate_function: )?")
 _KINDS = {None: "ranges", "annotation": "ranges", "operator": "ops"}
 
 
+class Sought(NamedTuple):
+    """A part of a name as the user typed it, or the whole of one that another screen gave."""
+
+    text: str
+    exact: bool = False
+
+    def matches(self, name: str) -> bool:
+        return name == self.text if self.exact else self.text.lower() in name.lower()
+
+
 class Lane(NamedTuple):
     table: str
     kind: str | None
@@ -117,7 +127,7 @@ def _written(words: str, width: int, style: Style) -> list[Cell]:
 
 
 def _paint(
-    placed: list[Bucket | None], rows: int, sought: str, ink: Ink
+    placed: list[Bucket | None], rows: int, sought: Sought | None, ink: Ink
 ) -> Iterator[Sequence[Cell]]:
     """The cells of each column of a lane, from the top down."""
     # A lane at its full height would run into the one above.
@@ -127,7 +137,7 @@ def _paint(
         if (first := run[0]) is None:
             yield from [[(" ", None)] * rows] * len(run)
             continue
-        wanted = not sought or sought in first.name.lower()
+        wanted = not sought or sought.matches(first.name)
         color = ink.hue(first.name) if wanted else ink.rule
         if len(run) < _NAMED_COLUMNS:
             for bucket in filter(None, run):
@@ -158,7 +168,7 @@ class Lanes(Plot, can_focus=True):
         self.lanes: list[Lane] = []
         self.buckets = Buckets()
         self.current = 0
-        self.sought = ""
+        self.sought: Sought | None = None
         self._first = 0
         self._painted: dict[Lane, list[tuple[Cell, ...]]] = {}
         self._painted_for: object = None
@@ -234,7 +244,7 @@ class Lanes(Plot, can_focus=True):
         lines: list[tuple[Segment, Sequence[Cell]]] = []
         for index, lane in enumerate(self.lanes[first : first + count], first):
             if lane not in self._painted:
-                cells = _paint(self.by_column(lane), rows, self.sought.lower(), self.ink)
+                cells = _paint(self.by_column(lane), rows, self.sought, self.ink)
                 self._painted[lane] = list(zip(*cells, strict=True))
             above, below = index == first > 0, index == first + count - 1 < len(self.lanes) - 1
             label = fit(lane.label(self.lanes), GUTTER - 2, right=True)

@@ -20,6 +20,7 @@ from gpuscope.tui.widgets.drawing import Line, bar, padded, wrap
 from gpuscope.tui.widgets.listing import Listing
 
 _NOTE_ROWS = 3
+_NAMES = ("name", "function", "label")
 
 
 class Table(Listing):
@@ -165,7 +166,7 @@ class Table(Listing):
     def _cell(self, column: Column, row: dict[str, Any]) -> Line:
         value = row[column.name]
         shown = cells.shown(column.name, value, self.section.origin_ns)
-        if column.name == "name":
+        if column.name in _NAMES:
             shown = text.abridged(shown, column.width)
         shown = fit(shown, column.width, right=column.numeric)
         line = [Segment(f" {shown} ", self.ink.dim if value is None else None)]

@@ -120,7 +120,8 @@ fn a_search_finds_the_nearest_match_in_the_selection() {
         let starts = matches.map(|event| event.start_ns);
         let time_ns = rng.i64(first_ns - 100..last_ns + 100);
         let find = |text, direction| {
-            view::find_event(&trace, text, time_ns, direction).unwrap().column("start_ns").pop()
+            let sought = view::Sought::Part(text);
+            view::find_event(&trace, sought, time_ns, direction).unwrap().column("start_ns").pop()
         };
         assert_eq!(
             find("GEMM", Direction::Forward),

@@ -26,9 +26,11 @@ fn find_event(
     text: &str,
     time_ns: i64,
     backward: bool,
+    exact: bool,
 ) -> PyResult<PyFrame> {
     let direction = if backward { Direction::Backward } else { Direction::Forward };
-    trace.frame(py, |trace| view::find_event(trace, text, time_ns, direction))
+    let sought = if exact { view::Sought::Name(text) } else { view::Sought::Part(text) };
+    trace.frame(py, |trace| view::find_event(trace, sought, time_ns, direction))
 }
 
 #[pyfunction]

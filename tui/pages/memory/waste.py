@@ -31,7 +31,7 @@ def _findings(scope: Scope) -> Section:
 def _peaks(scope: Scope) -> str:
     needed = scope.ask_if_recorded(waste.needed)
     if needed is None or needed.frame.is_empty():
-        return "Leaks only: `gpuscope record --accesses objects` finds nine more kinds of waste."
+        return "Leaks only: `gpuscope record --accesses objects` finds nine more kinds."
     row = needed.frame.row(0, named=True)
     about = "≈" * (row["likely"] or row["sampled"])
     peak, trimmed, mended, bound = (

@@ -15,14 +15,31 @@ pub enum Direction {
     Backward,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum Sought<'a> {
+    /// Any name that holds this text, in any case.
+    Part(&'a str),
+    Name(&'a str),
+}
+
 type Found = Option<(Lane, Piece)>;
 
 /// The first event to start at or after `time_ns`, or the last to start before it, whose name
-/// holds `text` in any case. The frame has one row or none.
-pub fn find_event(trace: &Trace, text: &str, time_ns: i64, direction: Direction) -> Result<Frame> {
-    let text = text.to_lowercase();
-    let matches: Vec<_> =
-        trace.strings().iter().map(|name| name.to_lowercase().contains(&text)).collect();
+/// is sought. The frame has one row or none.
+pub fn find_event(
+    trace: &Trace,
+    sought: Sought,
+    time_ns: i64,
+    direction: Direction,
+) -> Result<Frame> {
+    let names = trace.strings().iter();
+    let matches: Vec<_> = match sought {
+        Sought::Name(text) => names.map(|name| name == text).collect(),
+        Sought::Part(text) => {
+            let text = text.to_lowercase();
+            names.map(|name| name.to_lowercase().contains(&text)).collect()
+        }
+    };
     let mut found = None;
     if let Some((first_ns, last_ns)) = trace.span().filter(|_| matches.contains(&true)) {
         let mut reach_ns = ((last_ns - first_ns) / FIRST_LOOK).max(1);
