@@ -70,6 +70,8 @@ class Job:
             row = {"launch": launch, "name": name, "metric": METRICS.get(key, key), "device": 0}
             self.tables["counters"].append(row | {"value": float(value)})
 
-    def trace(self, **more):
-        tables = {name: pl.DataFrame(rows) for name, rows in self.tables.items() if rows}
-        return gpuscope.from_frames(**{**tables, "devices": pl.DataFrame([A100]), **more})
+    def trace(self, without=(), **more):
+        tables = {**self.tables, "devices": [A100]}
+        tables = {name: pl.DataFrame(rows) for name, rows in tables.items() if rows}
+        tables = {name: frame.drop(without, strict=False) for name, frame in tables.items()}
+        return gpuscope.from_frames(**tables | more)

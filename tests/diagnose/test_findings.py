@@ -5,10 +5,11 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from made_up import A100, MIB, MS, US, Job
+from made_up import A100, MIB, MS, SHAPE, US, Job
 
 import gpuscope
 from gpuscope._rules import RULES
+from gpuscope.reports import findings
 
 ROOT = Path(__file__).parents[2]
 STENCIL_RULES = {
@@ -19,15 +20,43 @@ STENCIL_RULES = {
     "omp-target-v2.ncu-raw.csv": "cache-rereads",
 }
 STREAM = {"ns": MS, "read": 8e8, "written": 8e8, "l2": 9e8, "dfma": 1e8}
+SM_BUSY = "sm__throughput.avg.pct_of_peak_sustained_elapsed"
 
 
 def loop(step, counters=None, steps=12):
-    job = Job()
-    for _ in range(steps):
-        step(job)
+    job = then(Job(), step, steps)
     if counters:
         job.count(**counters)
     return job
+
+
+def then(job, step, steps=12):
+    for _ in range(steps):
+        step(job)
+    return job
+
+
+def after_a_slow_start(step):
+    job = Job()
+    job.launch(US, "fill")
+    job.work(30_000 * MS)
+    return then(job, step)
+
+
+def side_by_side(*grids):
+    job = Job()
+    for step in range(12):
+        span = {"start_ns": step * MS, "end_ns": (step + 1) * MS - US, "device": 0}
+        job.tables["kernels"] += [SHAPE | span | {"name": f"k{n}", "grid_x": n} for n in grids]
+    return job
+
+
+def queued(job):
+    """Its gaps are not the host's, which is far ahead."""
+    job.launch(10 * MS)
+    for _ in range(500):
+        job.gpu_free += 50 * US
+        job.launch(4 * US)
 
 
 def plain(job):
@@ -95,7 +124,52 @@ HEALTHY = {
     "tensor cores": loop(plain, {"ns": MS, "read": 2e8, "written": 1e8, "l2": 4e9, "tensor": 85}),
     "held in L2": loop(plain, {"ns": MS, "read": 1e5, "written": 0, "l2": 1e9}),
     "small and short": loop(lambda job: job.launch(8 * US, grid_x=1), steps=200),
+    "custom collective": loop(lambda job: job.launch(MS, "cross_device_reduce_1stage", grid_x=36)),
+    "computes, and reads a host's table": loop(
+        plain, {"ns": MS, "read": 1e5, "written": 0, "host_sectors": 4000, "dfma": 4.4e9}
+    ),
+    "integer work": loop(plain, STREAM | {"read": 5e8, SM_BUSY: 95}),
+    "small grids side by side": side_by_side(*[20] * 16),
+    "a small grid behind a large one": side_by_side(20, 100_000),
+    "queued long before": loop(queued, steps=1),
+    "a short launch-bound start": then(loop(short_kernels), lambda job: job.launch(300 * MS), 3),
     "collective": loop(lambda job: job.launch(MS, "ncclDevKernel_AllReduce", grid_x=16)),
+}
+
+
+def eight_kernels(job):
+    for name in "abcdefgh":
+        job.launch(100 * US, name)
+
+
+def after_one_wait(step, steps):
+    job = loop(eight_kernels, steps=100)
+    job.sync()
+    return then(job, step, steps)
+
+
+VARIANTS = {
+    "after a slow start": ("copies-around-every-launch", after_a_slow_start(round_trip)),
+    "pageable, after a slow start": ("pageable-copies", after_a_slow_start(pageable_batches)),
+    "small, after a slow start": (
+        "too-few-blocks",
+        after_a_slow_start(lambda job: job.launch(20 * MS, grid_x=20)),
+    ),
+    "two streams": ("too-few-blocks", side_by_side(20, 20)),
+    "nearly always idle": ("waiting-on-host", loop(lambda job: (plain(job), job.work(80 * MS)))),
+    "short kernels after the loop": ("launch-bound", after_one_wait(short_kernels, 30)),
+    "pauses after the loop": (
+        "waiting-on-host",
+        after_one_wait(lambda job: (job.launch(50 * US), job.work(MS)), 60),
+    ),
+    "a naive product": (
+        "cache-rereads",
+        loop(
+            lambda job: job.launch(MS, "my_gemm"),
+            {"name": "my_gemm", "ns": MS, "read": 3e7, "written": 1e7, "l2": 3e9, "ffma": 1e9},
+        ),
+    ),
+    "uneven blocks": ("low-occupancy", loop(plain, {"read": 1e8, "written": 0, "achieved": 9})),
 }
 
 
@@ -120,6 +194,46 @@ def check_order(found):
 @pytest.mark.parametrize("rule", FAULTS)
 def test_a_fault_gets_its_rule_alone(rule):
     assert check_order(FAULTS[rule].trace().findings()) == [rule]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_fault_in_another_guise_is_warned_of(name):
+    rule, job = VARIANTS[name]
+    assert job.trace().findings()["rule", "severity"].rows() == [(rule, "warning")]
+
+
+def test_rules_do_without_the_columns_that_they_can():
+    bare = ["correlation", "thread", "registers", "shared_memory_bytes", "compute_major"]
+    for rule in FAULTS.keys() - {"low-occupancy"}:
+        assert check_order(FAULTS[rule].trace(without=bare).findings()) == [rule]
+    for blocks, rules in [(64, ["too-few-blocks"]), (108, [])]:
+        job = then(Job(), lambda job, blocks=blocks: job.launch(MS, grid_x=blocks))
+        assert check_order(job.trace(without=bare).findings()) == rules
+
+
+def test_every_kernel_with_a_fault_is_named():
+    job = loop(lambda job: [job.launch(MS, name, grid_x=20) for name in "abcde"])
+    assert sorted(job.trace().findings()["subject"]) == [*"abcde"]
+
+
+def test_what_stayed_in_l2_is_not_reread():
+    job = loop(plain, {"ns": 50 * US, "read": 1e7, "written": 0, "l2": 4e7})
+    devices = pl.DataFrame([A100 | {"l2_bytes": 40 * MIB}])
+    assert job.trace(devices=devices).findings().is_empty()
+    emptied = job.trace(devices=devices, metadata={"key": ["source"], "value": ["ncu"]})
+    assert check_order(emptied.findings()) == ["cache-rereads"]
+
+
+def test_uploads_alone_may_be_of_new_data():
+    found = loop(lambda job: (job.copy("h2d", 40 * MIB, 5), plain(job))).trace().findings()
+    assert check_order(found) == ["pageable-copies", "copies-around-every-launch"]
+    assert found["saving_ns"][1] == 12 * MS
+
+
+def test_the_gaps_within_a_graph_are_not_the_hosts():
+    job = loop(short_kernels)
+    kernels = pl.DataFrame(job.tables["kernels"]).with_columns(correlation=1)
+    assert job.trace(kernels=kernels).findings().is_empty()
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -185,6 +299,78 @@ def test_throttling(mask, subjects):
         found = trace.findings()
         assert found["subject"].to_list() == subjects
         assert found["saving_high_ns"].to_list() == [pytest.approx(4e9, rel=0.02)] * len(subjects)
+
+
+def log(reading, gpus=1):
+    """`reading(tenth of a second, device)` gives the clock and the mask, which may be `None`."""
+    rows = [
+        (tenth * 100 * MS + lag_ns, name, float(value), device)
+        for tenth in range(201)
+        for device in range(gpus)
+        for lag_ns, name, value in zip(
+            (0, US), ("sm_clock_mhz", "throttle_reasons"), reading(tenth, device), strict=True
+        )
+        if value is not None
+    ]
+    return pl.DataFrame(rows, ["time_ns", "sensor", "value", "device"], orient="row")
+
+
+LOGS = {
+    "hot": (log(lambda at, _: (1410, 0) if at < 50 else (846, 0x20)), "heat", 6e9),
+    "one of many": (
+        log(lambda at, d: (846, 0x48) if d == 9 and at else (1410, 0), 16),
+        "heat",
+        8e9,
+    ),
+    "no clock": (log(lambda *_: (None, 0x88)), "a hardware slowdown", None),
+    "no mask": (log(lambda at, _: (1410 if at < 50 else 846, None)), "an unrecorded cause", 6e9),
+    "speeding up": (log(lambda at, _: (345 if at < 50 else 1410, None)), None, None),
+    "slow only at rest": (log(lambda at, _: (1400, 4) if at % 10 < 5 else (210, 1)), None, None),
+    "locked by the user": (log(lambda at, _: (990, 6) if at % 2 else (1005, 2)), None, None),
+}
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_throttling_pairs_each_clock_with_its_reason(name, monkeypatch):
+    monkeypatch.setattr("gpuscope._rules.throttling._WINDOW_NS", 12 * 10**9)
+    readings, subject, lost_ns = LOGS[name]
+    found = loop(lambda job: job.launch(1000 * MS), steps=20).trace(sensors=readings).findings()
+    expected = [(subject, pytest.approx(lost_ns, rel=0.02))] if subject else []
+    assert found["subject", "saving_high_ns"].rows() == expected
+
+
+def test_a_log_with_no_power_and_no_kernels_shows_throttling():
+    assert gpuscope.from_frames(sensors=LOGS["hot"][0]).findings()["subject"].to_list() == ["heat"]
+
+
+def ranks(late, buckets=1, idles=False):
+    """Four ranks, with clocks apart. Each step computes for 8 ms and reduces as it goes."""
+    rows, now = [], 0
+    for step in range(12):
+        slowest_ns = max(late(step, rank) for rank in range(4))
+        for rank in range(4):
+            at, lag_ns = now + rank * 3 * MS, late(step, rank)
+            rows.append((rank, "gemm", at + lag_ns * idles, at + lag_ns + 8 * MS))
+            for done_ns in range(8 * MS, 0, -8 * MS // buckets):
+                end_ns = at + slowest_ns + done_ns + 200 * US
+                rows.append((rank, "ncclAllReduce", at + lag_ns + done_ns, end_ns))
+        now += slowest_ns + 8 * MS + 201 * US
+    kernels = pl.DataFrame(rows, ["rank", "name", "start_ns", "end_ns"], orient="row")
+    return gpuscope.from_frames(kernels=kernels).findings().filter(rule="late-rank")
+
+
+@pytest.mark.parametrize(("buckets", "idles"), [(1, False), (1, True), (4, False)])
+def test_a_late_rank_is_named_and_its_lateness_counts_once_a_step(buckets, idles):
+    row = ranks(lambda _, rank: (rank == 2) * 1500 * US, buckets, idles).row(0, named=True)
+    assert (row["subject"], row["rank"], row["severity"]) == ("rank 2", 2, "warning")
+    assert row["saving_ns"] == pytest.approx(4 * 12 * 1500 * US, rel=0.1)
+    assert ("GPU idles" if idles else "kernels take") in row["message"]
+
+
+def test_ranks_that_are_late_in_turn_a_little_or_once():
+    assert ranks(lambda step, rank: (rank == step % 4) * 2 * MS)["subject"][0] == "ranks in turn"
+    assert ranks(lambda _, rank: rank * 50 * US).is_empty()
+    assert ranks(lambda step, rank: (step == rank == 0) * 900 * MS + rank * US).is_empty()
 
 
 def test_time_memory_and_energy_are_ranked_together():
@@ -323,6 +509,18 @@ def test_an_idle_gpu_with_no_finding_is_not_passed_in_silence(tmp_path, cli):
     said = cli("check", tmp_path / "pause.bin").stdout
     assert "No rule found" in said
     assert "The GPU was mostly idle" in said
+
+
+def test_what_no_rule_explains_is_said():
+    def notes(trace):
+        return " ".join(findings.ranked(trace, 20).notes)
+
+    uploads = loop(lambda job: job.copy("h2d", 40 * MIB, 24, pageable=False))
+    assert "Copies take most" in notes(uploads.trace())
+    assert "does not describe its GPU" in notes(loop(plain).trace(without=["sm_count"]))
+    alone = gpuscope.from_frames(kernels=FAULTS["waiting-on-host"].trace().kernels)
+    assert "does not show why" in notes(alone)
+    assert "no timeline" in notes(gpuscope.from_frames())
 
 
 def test_a_narrow_terminal_cuts_no_rule_and_no_saving(tmp_path, cli, monkeypatch):

@@ -130,6 +130,32 @@ def test_a_sync_is_charged_no_more_than_the_lead_that_it_cost():
     ]
 
 
+@pytest.mark.parametrize("table", ["kernels", "api_calls"])
+def test_with_no_correlations_a_gap_goes_with_the_last_call(table):
+    job = Job()
+    for pause_ns in (300 * US, 5 * MS, 300 * US):
+        job.launch(MS)
+        job.sync()
+        job.work(pause_ns)
+    job.launch(MS)
+    bare = job.trace(**{table: pl.DataFrame(job.tables[table]).drop("correlation")})
+    assert bare.idle_causes().equals(job.trace().idle_causes())
+    assert bare.launch_delays().is_empty()
+
+
+def test_a_call_that_is_listed_twice_counts_once():
+    job = Job()
+    for _ in range(3):
+        job.launch(MS)
+        job.sync()
+        job.work(300 * US)
+        job.copy("h2d", MIB)
+    calls = pl.DataFrame(job.tables["api_calls"])
+    inner = calls.with_columns(pl.col("start_ns") + 9, pl.col("end_ns") - 9, pl.col("name") + "_v1")
+    doubled = job.trace(api_calls=pl.concat([calls, inner]))
+    assert doubled.idle_causes().equals(job.trace().idle_causes())
+
+
 def test_with_no_calls_only_short_gaps_have_a_cause():
     kernels = {"start_ns": [0, 20, 9 * MS], "end_ns": [10, 30, 10 * MS], "name": ["k"] * 3}
     trace = gpuscope.from_frames(kernels=kernels)

@@ -141,7 +141,7 @@ def test_a_roofline_by_hand_and_under_measured_roofs(tmp_path):
     tensor = "sm__ops_path_tensor_src_fp16"
     operations = {f"{tensor}.sum": 1e11, f"{tensor}_dst_fp32.sum": 1e11}
     job.count("product", ns=MS // 2, read=1e8, written=0, tensor=80, **operations)
-    job.count("slow", ns=MS // 4, read=1e6, written=0, dadd=0)
+    job.count("slow", ns=MS // 4, read=1e6, written=0, fadd=0)
     columns = "flops_per_byte", "bandwidth_share", "compute_share", "bound", "precision"
     assert job.trace().roofline()[columns].rows() == [
         (4, 0.5, pytest.approx(4e12 / (108 * 128 * 1410e6)), "memory", "fp32"),
@@ -157,6 +157,18 @@ def test_a_roofline_by_hand_and_under_measured_roofs(tmp_path):
     assert under("Test GPU")["bandwidth_share", "measured_roofs"].row(0) == (0.8, True)
     with pytest.raises(gpuscope.UsageError, match="roofs of Other, but this ran on Test GPU"):
         under("Other")
+
+
+def test_what_was_not_counted_is_unknown_and_the_sms_throughput_bounds_it():
+    job, busy = Job(), "sm__throughput.avg.pct_of_peak_sustained_elapsed"
+    job.count("stream", ns=3 * MS, read=48e8, written=0, dadd=0, **{busy: 20})
+    job.count("slow", ns=2 * MS, read=1e8, written=0, **{busy: 20})
+    job.count("busy", ns=MS, read=1e8, written=0, **{busy: 90})
+    assert job.trace().roofline()["flops", "compute_share", "bound"].rows() == [
+        (None, None, "memory"),
+        (None, None, "neither"),
+        (None, None, None),
+    ]
 
 
 def test_names_from_two_tools_are_matched_only_where_that_is_clear():

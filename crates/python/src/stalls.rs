@@ -1,6 +1,6 @@
 //! `gpuscope._core.stalls`.
 
-use gpuscope_core::analysis::{idle, transfers};
+use gpuscope_core::analysis::{gpu_time, idle, transfers};
 use pyo3::prelude::*;
 
 use crate::arrow_out::PyFrame;
@@ -31,7 +31,13 @@ fn surrounded_kernels(py: Python<'_>, trace: &PyTrace) -> PyResult<PyFrame> {
     trace.frame(py, transfers::surrounded_kernels)
 }
 
+#[pyfunction]
+fn is_communication(name: &str) -> bool {
+    gpu_time::is_communication(name)
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(is_communication, module)?)?;
     module.add_function(wrap_pyfunction!(idle_causes, module)?)?;
     module.add_function(wrap_pyfunction!(launch_bound, module)?)?;
     module.add_function(wrap_pyfunction!(launch_delays, module)?)?;

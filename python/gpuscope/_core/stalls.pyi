@@ -1,8 +1,16 @@
 from . import Frame, Trace
 
-__all__ = ["host_copies", "idle_causes", "launch_bound", "launch_delays", "surrounded_kernels"]
+__all__ = [
+    "host_copies",
+    "idle_causes",
+    "is_communication",
+    "launch_bound",
+    "launch_delays",
+    "surrounded_kernels",
+]
 
 def idle_causes(trace: Trace) -> Frame: ...
+def is_communication(name: str) -> bool: ...
 def launch_bound(trace: Trace) -> Frame: ...
 def launch_delays(trace: Trace) -> Frame: ...
 def host_copies(trace: Trace) -> Frame: ...

@@ -14,6 +14,8 @@ from gpuscope._kernels.spellings import same_kernels
 from gpuscope._time import TimeAnalyses
 from gpuscope._views import Views
 
+_STEADY_SHARE = 0.1
+
 
 class KernelAnalyses(TimeAnalyses, Views):
     """They pool all ranks and devices that have the same model of GPU."""
@@ -43,8 +45,14 @@ class KernelAnalyses(TimeAnalyses, Views):
         launches = metrics.launches(self.counters)
         if launches.is_empty():
             return launches
-        names = same_kernels({*launches["name"]}, {*self.kernel_summary()["name"]})
-        return launches.with_columns(pl.col("name").replace(names))
+        timed = self.kernel_summary()
+        names = same_kernels({*launches["name"]}, {*timed["name"]})
+        launches = launches.with_columns(pl.col("name").replace(names))
+        # Counters with no duration take the timeline's, if every launch has much the same.
+        steady = timed.filter(pl.col("stddev_ns").fill_null(0) < _STEADY_SHARE * pl.col("mean_ns"))
+        usual = dict(steady.select("name", "median_ns").iter_rows())
+        usual_ns = pl.col("name").replace_strict(usual, default=None, return_dtype=pl.Float64)
+        return launches.with_columns(pl.col("duration_ns").fill_null(usual_ns))
 
     def _shapes_by_gpu(self, gpus: Gpus) -> Iterator[tuple[Gpu, pl.DataFrame]]:
         if len(gpus.models) <= 1:

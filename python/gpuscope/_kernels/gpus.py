@@ -1,7 +1,7 @@
 """What each GPU can hold and do: from the trace, or else from its compute capability."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -20,7 +20,7 @@ class _Architecture(NamedTuple):
     fp16: int
 
 
-# From the tables of technical specifications and of throughput in NVIDIA's programming guide.
+# From the tables of technical specifications and of throughput in NVIDIA's guides to CUDA.
 _ARCHITECTURES = {
     (7, 0): _Architecture(2048, 32, 96, 32, 64, 128),
     (7, 2): _Architecture(2048, 32, 96, 2, 64, 128),
@@ -62,22 +62,26 @@ class Gpu:
     def of(cls, facts: dict[str, Any]) -> "Gpu":
         """From a row of `devices`."""
         name, major, minor = facts["name"], facts["compute_major"], facts["compute_minor"]
-        if _OTHER_MAKER.search(name or "") or (major or 0) < _VOLTA:
-            return cls(name)
         known = {key: value for key, value in facts.items() if isinstance(value, int) and value > 0}
+        gpu = cls(
+            name,
+            sm_count=known.get("sm_count"),
+            clock_mhz=known.get("max_sm_clock_mhz"),
+            bandwidth_bytes_per_s=known.get("bandwidth_bytes_per_s"),
+        )
+        if _OTHER_MAKER.search(name or "") or (major or 0) < _VOLTA:
+            return gpu
         usual = _ARCHITECTURES.get((major, minor))
         threads = known.get("threads_per_sm", usual.threads if usual else 0)
-        return cls(
-            name,
-            major,
-            minor,
-            known.get("sm_count"),
-            threads // WARP_THREADS or None,
-            known.get("blocks_per_sm", usual.blocks if usual else None),
-            known.get("registers_per_sm", _REGISTERS),
-            known.get("shared_memory_per_sm_bytes", usual.shared_kib << 10 if usual else None),
-            known.get("max_sm_clock_mhz"),
-            known.get("bandwidth_bytes_per_s"),
+        shared_bytes = usual.shared_kib << 10 if usual else None
+        return replace(
+            gpu,
+            major=major,
+            minor=minor,
+            warps=threads // WARP_THREADS or None,
+            blocks=known.get("blocks_per_sm", usual.blocks if usual else None),
+            registers=known.get("registers_per_sm", _REGISTERS),
+            shared_bytes=known.get("shared_memory_per_sm_bytes", shared_bytes),
         )
 
     def flops_per_cycle(self, precision: str) -> int | None:

@@ -132,7 +132,8 @@ def _with_main_precision(kernels: pl.DataFrame) -> pl.DataFrame:
     most = pl.col("most")
     kernels = kernels.with_columns(map(work, _PIPES)).with_columns(most=pl.max_horizontal(_PIPES))
     main = (pl.when(pl.col(name) == most, most > 0).then(pl.lit(name)) for name in _PIPES)
-    none = pl.when(most == 0).then(0.0)
+    # That it does none in the rarer precisions says little.
+    none = pl.when(most == 0, pl.col("fp32").is_not_null()).then(0.0)
     return kernels.with_columns(precision=pl.coalesce(main)).with_columns(
         flops=pl.coalesce(of_main("flops"), none),
         flops_per_s=pl.coalesce(of_main("per_s"), none),
@@ -149,6 +150,8 @@ def roofline(launches: pl.DataFrame, gpus: Gpus, roofs: MeasuredRoofs | None) ->
         compute=pl.max_horizontal(scalar.fill_nan(None), pl.col("tensor_pct") / 100),
     )
     memory, compute = pl.col("memory"), pl.col("compute")
+    # With no FLOPs, the SMs' throughput is the most that any of their pipes can be near its roof.
+    most = pl.coalesce(compute, pl.col("sm_pct") / 100)
     frame = kernels.select(
         "name",
         "count",
@@ -164,9 +167,9 @@ def roofline(launches: pl.DataFrame, gpus: Gpus, roofs: MeasuredRoofs | None) ->
         measured_roofs="measured_roofs",
         bandwidth_share=memory,
         compute_share=compute,
-        bound=pl.when(memory < _FAR_SHARE, compute < _FAR_SHARE)
+        bound=pl.when(memory < _FAR_SHARE, most < _FAR_SHARE)
         .then(pl.lit("neither"))
-        .when(memory >= compute)
+        .when(memory >= most)
         .then(pl.lit("memory"))
         .when(memory < compute)
         .then(pl.lit("compute")),

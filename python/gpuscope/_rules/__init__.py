@@ -10,13 +10,13 @@ from dataclasses import asdict
 
 import polars as pl
 
-from gpuscope._rules import copies, idle, kernels, memory, power, waste
+from gpuscope._rules import copies, idle, kernels, memory, power, ranks, throttling, waste
 from gpuscope._rules.finding import Finding
 from gpuscope._rules.run import WARNING_SHARE
 from gpuscope._rules.run import Run as Run
 from gpuscope.errors import MissingDataError
 
-_MODULES = (memory, waste, copies, idle, kernels, power)
+_MODULES = (memory, waste, copies, idle, ranks, kernels, throttling, power)
 
 RULES = tuple(rule for module in _MODULES for rule in module.RULES)
 SEVERITIES = ("error", "warning", "info")

@@ -6,11 +6,20 @@ import polars as pl
 
 from gpuscope._common.units import duration, number, rate, size
 from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import WORTH_SHARE, Run, largest, total
+from gpuscope._rules.run import (
+    FEWEST_REPEATS,
+    WARNING_SHARE,
+    WORTH_SHARE,
+    Run,
+    graded,
+    largest,
+    total,
+)
 
 RULES = ("copies-around-every-launch", "pageable-copies")
 
-_FEWEST_BURSTS = 3
+# Copies go both ways if each direction has this share of their time.
+_BOTH_WAYS = 0.05
 # Smaller copies are results that the host waits for, which is the business of another rule.
 _SMALLEST_BYTES = 1024
 _COPY_LATENCY_NS = 2000
@@ -22,8 +31,17 @@ _DIRECTIONS = {"h2d": "to the GPU", "d2h": "to the host"}
 def find(run: Run) -> Iterator[Finding]:
     if run.quick or not run.timed:
         return
-    if total(run.gpu_time, "copy_ns") > WORTH_SHARE * total(run.gpu_time, "span_ns"):
-        yield from filter(run.is_worthwhile, (*_around_launches(run), *_pageable(run)))
+    copy_ns = total(run.gpu_time, "copy_ns")
+    if not copy_ns or copy_ns <= WORTH_SHARE * run.work_ns:
+        return
+    for finding in _around_launches(run):
+        yield from graded(finding, run.share_of_work(finding))
+    for finding in _pageable(run):
+        shares = [run.share(finding) or 0]
+        # Those of the loop count for as much as they would in a long run.
+        if shares[0] < WARNING_SHARE and run.work_ns < total(run.gpu_time, "span_ns"):
+            shares += [run.loop.share(repeated) or 0 for repeated in _pageable(run.loop)]
+        yield from graded(finding, max(shares))
 
 
 def _around_launches(run: Run) -> Iterator[Finding]:
@@ -40,8 +58,8 @@ def _around_launches(run: Run) -> Iterator[Finding]:
                 "kernel_ns",
             )
         )
-        usual = bursts >= max(_FEWEST_BURSTS * rows.height, launches[name] / 8)
-        if not usual or exposed_ns < kernel_ns / 2 or 0 < moved < _SMALLEST_BYTES * copies:
+        usual = bursts >= max(FEWEST_REPEATS * rows.height, launches[name] / 8)
+        if not usual or exposed_ns <= kernel_ns / 2 or 0 < moved < _SMALLEST_BYTES * copies:
             continue
         kind = "pageable " if total(rows, "pageable_count") == copies else ""
         each = f"{round(copies / bursts, 1):g} {kind}{'copy' if copies == bursts else 'copies'}"
@@ -49,16 +67,25 @@ def _around_launches(run: Run) -> Iterator[Finding]:
         # The data has to come and go once, which pinned memory may make quicker.
         pinned_ns = moved / _pinned_rate(run)[0] * 1e9 if moved else exposed_ns
         once_ns = min(pinned_ns, exposed_ns) * rows.height / bursts
+        saved_ns, way = exposed_ns - once_ns, "between the host and the GPU"
+        fix = (
+            "Keep the data on the GPU: copy it in before the loop, and out after it. In OpenMP, "
+            "use `target enter data`; in OpenACC, a `data` region."
+        )
+        if not _BOTH_WAYS <= (up := total(rows, "upload_ns") / copy_ns) <= 1 - _BOTH_WAYS:
+            # Each may be of new data, which kernels can only hide.
+            saved_ns = min(saved_ns, kernel_ns)
+            way = "mostly " * (0 < up < 1) + _DIRECTIONS["h2d" if up > 0.5 else "d2h"]
+            fix += " If it is new each time, copy it on a second stream while the kernel runs."
         example = largest(rows, "exposed_ns")
         yield Finding(
             "copies-around-every-launch",
             "time",
             name,
-            f"Each of {bursts:,.0f} launches comes with {each} between the host and the GPU. "
+            f"Each of {bursts:,.0f} launches comes with {each} {way}. "
             f"They move {size(moved or None)} and take {duration(copy_ns)}{times}.",
-            "Keep the data on the GPU: copy it in before the loop, and out after it. In OpenMP, "
-            "use `target enter data`; in OpenACC, a `data` region.",
-            Saving("ns", exposed_ns - once_ns, (exposed_ns - once_ns) / 2, exposed_ns),
+            fix,
+            Saving("ns", saved_ns, saved_ns / 2, exposed_ns),
             rank=example["rank"],
             start_ns=example["start_ns"],
             end_ns=example["end_ns"],

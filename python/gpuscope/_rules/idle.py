@@ -1,25 +1,33 @@
 """Rules on the time in which a GPU waits for its host."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from gpuscope._common.units import duration, percent
 from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import WARNING_SHARE, WORTH_SHARE, Run, largest, total
+from gpuscope._rules.run import (
+    FEWEST_REPEATS,
+    STALLED_SHARE,
+    WORTH_SHARE,
+    Run,
+    graded,
+    largest,
+    total,
+)
 
 if TYPE_CHECKING:
     from gpuscope._trace import Trace
 
 RULES = ("needless-syncs", "launch-bound", "waiting-on-host")
 
-_STALLED_SHARE = 0.04
-_FEWEST_REPEATS = 3
 # The gap that is left between two kernels of a CUDA graph.
 _GRAPH_GAP_NS = 1500
 _LOOK_BACK_NS = 10**10
+_PAUSE_NS = 500_000
+_IS_WAIT = pl.col("call").is_not_null()
+_WAITS_RECUR = pl.sum("wait_count").over("rank", "device") >= FEWEST_REPEATS
 
 Lost = Callable[[float], str]
 """Words for an amount of idle time."""
@@ -40,10 +48,8 @@ def find(run: Run) -> Iterator[Finding]:
     if span_ns > 0:
         found = (*_syncs(trace, causes, lost), *_launches(trace, lost))
         for finding in (*found, *_host(trace, causes, total(times, "busy_ns"), lost)):
-            share = finding.saving.value / span_ns if finding.saving else 0
-            if share >= _STALLED_SHARE:
-                # A short recording is mostly start-up, but a long run is mostly its loop.
-                yield replace(finding, severity="warning" if share >= WARNING_SHARE else None)
+            # A short recording is mostly start-up, but a long run is mostly its loop.
+            yield from graded(finding, run.loop.share(finding), STALLED_SHARE)
 
 
 def _inside(trace: "Trace", rank: int, time_ns: int, thread: int | None = None) -> str:
@@ -66,11 +72,19 @@ def _place_of_wait(trace: "Trace", row: dict[str, Any]) -> str:
 
 
 def _syncs(trace: "Trace", causes: pl.DataFrame, lost: Lost) -> Iterator[Finding]:
-    waits = causes.filter(pl.col("cause").is_in(["sync", "copy"]), pl.col("call").is_not_null())
-    waits = waits.filter(pl.sum("wait_count").over("rank", "device") >= _FEWEST_REPEATS)
+    waits = causes.filter(_IS_WAIT, _WAITS_RECUR)
     if waits.is_empty():
         return
     idle_ns, worst = total(waits, "idle_ns"), largest(waits, "idle_ns")
+    fix = (
+        "Wait only when the host needs a result. In PyTorch, .item(), .cpu(), printing or testing "
+        "a tensor, and .to(device) without non_blocking all wait: do them every few steps."
+    )
+    if "Free" in worst["call"]:
+        fix = (
+            "Freeing memory waits for the GPU. Allocate before the loop and reuse it, or use "
+            "cudaMallocAsync. In PyTorch, do not call empty_cache() in each step."
+        )
     yield Finding(
         "needless-syncs",
         "time",
@@ -78,8 +92,7 @@ def _syncs(trace: "Trace", causes: pl.DataFrame, lost: Lost) -> Iterator[Finding
         f"The host waited for the GPU {total(waits, 'wait_count'):,.0f} times, and so had nothing "
         f"queued. The GPU then idled for {lost(idle_ns)}. The costliest wait is in "
         f"{worst['call']}{_place_of_wait(trace, worst)}.",
-        "Wait only when the host needs a result. In PyTorch, .item(), .cpu(), printing or testing "
-        "a tensor, and .to(device) without non_blocking all wait: do them every few steps.",
+        fix,
         # The program may need some of them.
         Saving("ns", idle_ns, idle_ns / 2, idle_ns),
         rank=worst["rank"],
@@ -117,12 +130,18 @@ def _launches(trace: "Trace", lost: Lost) -> Iterator[Finding]:
 
 
 def _host(trace: "Trace", causes: pl.DataFrame, busy_ns: float, lost: Lost) -> Iterator[Finding]:
-    gaps = causes.filter(pl.col("gap_count") >= _FEWEST_REPEATS, cause="host")
+    # One long wait can be charged for many pauses, which are better blamed on the host.
+    pauses = _IS_WAIT & ~_WAITS_RECUR & (pl.col("idle_ns") >= pl.col("gap_count") * _PAUSE_NS)
+    gaps = causes.filter(
+        pl.col("gap_count") >= FEWEST_REPEATS, pauses | (pl.col("cause") == "host")
+    )
     if gaps.is_empty():
         return
     idle_ns, worst = total(gaps, "idle_ns"), largest(gaps, "max_ns")
     # The longest pause may be a single event, such as a checkpoint.
     repeated_ns = idle_ns - total(gaps, "max_ns")
+    # Work that is only moved hides behind the GPU's own at most. Two workers would halve it.
+    hidden_ns = min(repeated_ns, busy_ns)
     start_ns, longest_ns = worst["max_start_ns"], worst["max_ns"]
     yield Finding(
         "waiting-on-host",
@@ -133,8 +152,7 @@ def _host(trace: "Trace", causes: pl.DataFrame, busy_ns: float, lost: Lost) -> I
         f"{_inside(trace, worst['rank'], start_ns + longest_ns // 2)}.",
         "Do that work while the GPU runs: load and prepare data in other processes (num_workers, "
         "prefetching), and log or save in the background. A CPU profiler shows what it is.",
-        # Work that is only moved can hide behind no more than the GPU's own.
-        Saving("ns", min(repeated_ns, busy_ns), min(repeated_ns, busy_ns) / 2, idle_ns),
+        Saving("ns", max(hidden_ns, repeated_ns / 2), hidden_ns / 2, idle_ns),
         rank=worst["rank"],
         device=worst["device"],
         start_ns=start_ns,

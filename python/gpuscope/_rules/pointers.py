@@ -6,7 +6,8 @@ import polars as pl
 
 from gpuscope._common.units import rate, size
 from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import COMMUNICATES, Run
+from gpuscope._rules.kernel_facts import waits_for_ranks
+from gpuscope._rules.run import FEWEST_REPEATS, Run
 
 HOST_FIX = (
     "It was given pointers to pinned or managed host memory. Copy the data to the GPU once, and "
@@ -14,8 +15,6 @@ HOST_FIX = (
 )
 # Flags and small results in the host's memory are usual, and cheap.
 _SMALLEST_BYTES = 1 << 20
-_FEWEST_LAUNCHES = 3
-_MOST_KERNELS = 3
 
 
 def host_pointers(run: Run) -> Iterator[Finding]:
@@ -35,10 +34,10 @@ def host_pointers(run: Run) -> Iterator[Finding]:
     names = (
         launches.group_by("name").agg(pl.len(), pl.sum("size_bytes")).collect(engine="streaming")
     )
-    names = names.filter(
-        pl.col("len") >= _FEWEST_LAUNCHES, ~pl.col("name").str.contains(COMMUNICATES)
-    ).sort("size_bytes", "name", descending=True)
-    for name, count, size_bytes in names.head(_MOST_KERNELS).iter_rows():
+    names = names.filter(pl.col("len") >= FEWEST_REPEATS)
+    for name, count, size_bytes in names.sort("size_bytes", "name", descending=True).iter_rows():
+        if waits_for_ranks(name):
+            continue
         link_ns = size_bytes / run.link_bytes_per_s * 1e9
         yield Finding(
             "kernel-reads-host-memory",

@@ -1,7 +1,8 @@
 """What every rule is given."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +15,15 @@ from gpuscope.errors import MissingDataError
 if TYPE_CHECKING:
     from gpuscope._trace import Trace
 
-COMMUNICATES = r"^(void )?(nccl|rccl|mscclKernel)"
-"""The kernels of collectives, whose time is mostly that of other ranks."""
 WARNING_SHARE = 0.1
 WORTH_SHARE = 0.02
 """A smaller saving of time or energy is not worth the reader's attention."""
+STALLED_SHARE = 0.04
+"""Every job waits a little, so waiting needs more."""
+FEWEST_REPEATS = 3
 _FEWEST_ITERATIONS = 4
+# Up to this many kernels after the loop, beyond those of two iterations, only finish the job.
+_LAST_KERNELS = 32
 # What pinned copies reach over PCIe 3, 4 and 5, by the major compute capability that brought each.
 _PINNED_BYTES_PER_S = {0: 12e9, 8: 25e9, 9: 50e9}
 
@@ -32,6 +36,13 @@ def total(frame: pl.DataFrame, column: str) -> float:
 def largest(frame: pl.DataFrame, column: str) -> dict[str, Any]:
     """The first row with the greatest value in a column."""
     return frame.row(frame[column].arg_max() or 0, named=True)
+
+
+def graded(finding: Finding, share: float | None, least: float = WORTH_SHARE) -> Iterator[Finding]:
+    """The finding, if this share of some part of the run is enough, and as a warning if large."""
+    if share is not None and share >= least:
+        warns = share >= WARNING_SHARE and finding.severity is None
+        yield replace(finding, severity="warning") if warns else finding
 
 
 class Run:
@@ -53,6 +64,10 @@ class Run:
     @cached_property
     def has_counters(self) -> bool:
         return not self.trace.counters.select("launch").head(1).collect().is_empty()
+
+    @cached_property
+    def has_sensors(self) -> bool:
+        return not self.trace.sensors.select("time_ns").head(1).collect().is_empty()
 
     @cached_property
     def roofline(self) -> pl.DataFrame:
@@ -80,14 +95,16 @@ class Run:
         paced = self.trace.metadata.filter(key="paced_from_ns")
         end_ns = paced.select(pl.col("value").cast(pl.Int64, strict=False).min()).collect().item()
         trace = self.trace if end_ns is None else self.trace.select(end_ns=end_ns)
-        with suppress(MissingDataError):
-            place = ("rank", "device")
-            steps = trace.iterations().filter(pl.len().over(place) >= _FEWEST_ITERATIONS)
-            later = steps.filter(pl.col("start_ns") > pl.min("start_ns").over(place))
-            if later.height:
-                start_ns, end_ns = later.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
-                trace = trace.select(start_ns=start_ns, end_ns=end_ns)
+        trace = _after_start(trace)
         return self if trace is self.trace else Run(trace, self.quick)
+
+    @cached_property
+    def work_ns(self) -> float:
+        """The GPUs' spans, less their idle time outside the loop."""
+        span_ns, idle_ns = total(self.gpu_time, "span_ns"), total(self.gpu_time, "idle_ns")
+        if idle_ns <= WORTH_SHARE * span_ns:
+            return span_ns
+        return span_ns - idle_ns + min(total(self.loop.gpu_time, "idle_ns"), idle_ns)
 
     @cached_property
     def link_bytes_per_s(self) -> float:
@@ -113,8 +130,11 @@ class Run:
             return None
         return min(finding.saving.value / whole, 1.0) if whole else None
 
-    def is_worthwhile(self, finding: Finding) -> bool:
-        return (self.share(finding) or 0) >= WORTH_SHARE
+    def share_of_work(self, finding: Finding) -> float | None:
+        """A saving of time as a part of `work_ns`, which a long run would be made of."""
+        if finding.saving and self.work_ns:
+            return finding.saving.value / self.work_ns
+        return self.share(finding)
 
     def _whole(self, unit: str, finding: Finding) -> float | None:
         if unit == "bytes":
@@ -130,7 +150,26 @@ class Run:
         if finding.topic == "kernel":
             return float((self.roofline["count"] * self.roofline["mean_ns"]).sum())
         start_ns, end_ns = self.trace.span_ns or (0, 0)
-        return (end_ns - start_ns) * self.energy.height
+        gpus = self.trace.sensors.select("rank", "device").unique().collect(engine="streaming")
+        return (end_ns - start_ns) * gpus.height
+
+
+def _after_start(trace: "Trace") -> "Trace":
+    place = ("rank", "device")
+    try:
+        steps = trace.iterations().filter(pl.len().over(place) >= _FEWEST_ITERATIONS)
+    except MissingDataError:
+        return trace
+    later = steps.filter(pl.col("start_ns") > pl.min("start_ns").over(place))
+    outside_ns = total(trace.gpu_time(), "busy_ns") - total(steps, "gpu_ns")
+    # What repeats most may be a small part of the job, such as the filling of its arrays.
+    if later.is_empty() or total(steps, "duration_ns") < outside_ns:
+        return trace
+    start_ns, end_ns = later.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+    last = total(trace.select(start_ns=end_ns).kernel_summary(), "count")
+    usual = 2 * total(steps, "kernel_count") / steps.height + _LAST_KERNELS
+    goes_on = last > usual * steps.n_unique(list(place))
+    return trace.select(start_ns=start_ns, end_ns=None if goes_on else end_ns)
 
 
 def largest_peak(memory: pl.DataFrame) -> int | None:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 
-from gpuscope import Trace
+from gpuscope import Trace, UsageError
 from gpuscope.cli import _input, _output, _plot, _roofs
 from gpuscope.reports import counters, performance, time
 from gpuscope.reports.plots import roofline
@@ -35,17 +35,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     tables = dict(_TABLES)
     tables["roofline"] = partial(performance.roofline, roofs=args.roofs)
+    key = args.section or ("roofline" if args.roofs else "kernels")
+    if key not in tables:
+        raise UsageError(f"no section is named {key!r}: choose from {', '.join(tables)}")
+    if args.roofs and key != "roofline":
+        raise UsageError(f"--roofs is for the section roofline, and not for {key}")
     with _input.opened(args) as trace:
-        keys = [args.section or ("roofline" if args.roofs else "kernels")]
-        # An unknown section is reported with the names of all the real ones.
-        sections = [tables[key](trace, 30) for key in (keys if keys[0] in tables else tables)]
-        if args.section is None and sections[0].frame.is_empty():
+        section = tables[key](trace, 30)
+        if args.section is None and section.frame.is_empty():
             # A file from Nsight Compute has kernels, but no timeline.
             measured = counters.means(trace, 30)
-            sections = sections if measured.frame.is_empty() else [measured]
-        if args.plot and keys == ["roofline"]:
-            roofline.draw(args.plot, sections[0].frame, args.top)
-        elif args.plot and len(sections) == 1:
-            draw(args.plot, trace, sections[0], args.top)
-    _output.emit(sections, args)
+            section = section if measured.frame.is_empty() else measured
+        if args.plot and key == "roofline":
+            roofline.draw(args.plot, section.frame, args.top)
+        elif args.plot:
+            draw(args.plot, trace, section, args.top)
+    _output.emit([section], args)
     return 0

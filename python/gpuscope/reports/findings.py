@@ -1,5 +1,6 @@
 """A section on what to fix."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from gpuscope.reports.time import is_distorted
 NOTHING = "No rule found anything worth fixing."
 
 _MOST_EVENTS = 1_000_000
+_LEFT_OUT = "the rules leave out start-up and lone pauses"
 
 
 def saving(row: dict[str, Any], *, interval: bool = True) -> str:
@@ -35,19 +37,35 @@ def is_large(trace: Trace) -> bool:
     return events > _MOST_EVENTS
 
 
-def _unchecked(trace: Trace, nothing_found: bool) -> str | None:
-    """What the rules could not look at, where that matters."""
+def _unchecked(trace: Trace, found: pl.DataFrame) -> Iterator[str]:
+    """What the rules could not look at or do not explain, where that matters."""
     if is_distorted(trace):
-        return "The rules on time and energy were left out, since --accesses distorts timings."
-    times, counted = trace.gpu_time(), trace.counters.select("launch").head(1).collect().height
-    if times["compute_ns"].sum() > times["span_ns"].sum() / 2 and not counted:
-        return "Kernels take most of the time. To see what limits each, record with --counters."
-    if nothing_found and times["idle_ns"].sum() > times["span_ns"].sum() / 2:
-        return (
-            "The GPU was mostly idle, but the rules leave out start-up and lone pauses. "
-            "`gpuscope kernels --section idle` shows the causes."
-        )
-    return None
+        yield "The rules on time and energy were left out, since --accesses distorts timings."
+        return
+    times = trace.gpu_time()
+    if times.is_empty():
+        if found.is_empty():
+            yield "There is no timeline of kernels here, so the rules on waiting could not run."
+        return
+
+    def is_most(column: str) -> bool:
+        part, whole = times.select(pl.col(column, "span_ns").cast(pl.Float64).sum()).row(0)
+        return bool(part > whole / 2)
+
+    if is_most("compute_ns"):
+        if trace.devices.select(pl.max("sm_count")).collect().item() is None:
+            yield "The trace does not describe its GPU, so launch shapes were not checked."
+        if trace.roofline().is_empty():
+            yield "Kernels take most of the time. To see what limits each, record with --counters."
+    elif "time" in found["topic"]:
+        return
+    elif is_most("copy_ns"):
+        yield "Copies take most of the time. `gpuscope kernels --section copies` lists them."
+    elif is_most("idle_ns"):
+        cause = trace.idle_causes().group_by("cause").agg(pl.sum("idle_ns"))
+        unknown = cause.top_k(1, by=["idle_ns", "cause"])["cause"][0] == "unknown"
+        why = "the trace does not show why" if unknown else _LEFT_OUT
+        yield f"The GPU was mostly idle, but {why}. `gpuscope kernels --section idle` has more."
 
 
 def ranked(trace: Trace, top: int, *, roofs: str | None = None, quick: bool = False) -> Section:
@@ -58,8 +76,7 @@ def ranked(trace: Trace, top: int, *, roofs: str | None = None, quick: bool = Fa
     if quick:
         notes = ["This trace is large, so only the quick rules ran. `gpuscope check` runs all."]
     else:
-        unchecked = _unchecked(trace, frame.is_empty())
-        notes = [NOTHING] * frame.is_empty() + ([unchecked] if unchecked else [])
+        notes = [NOTHING] * frame.is_empty() + [*_unchecked(trace, frame)]
     prose = {"message": "evidence", "fix": "fix"}
     frame = frame.with_columns(savings)
     return Section("findings", "Findings", frame, columns, top, tuple(notes), prose=prose)

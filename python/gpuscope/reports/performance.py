@@ -15,7 +15,7 @@ _CAUSES = {
     "host": "the host was doing something else",
     "sync": "the host had waited for the GPU",
     "copy": "a copy held up the host, or was slow to start",
-    "launch": "short gaps between launches",
+    "launch": "short gaps between launches, or a slow launch call",
     "profiler": "gpuscope was reading counters",
     "unknown": "its call is not in the trace, or was made long before",
 }

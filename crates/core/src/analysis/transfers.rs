@@ -21,6 +21,7 @@ struct Volume {
     pageable_count: i64,
     size_bytes: i64,
     total_ns: i64,
+    upload_ns: i64,
     /// Their time after all earlier work had ended, and before the next kernel started.
     exposed_ns: i64,
     longest: (i64, i64),
@@ -35,6 +36,7 @@ impl Volume {
         self.pageable_count += more.pageable_count;
         self.size_bytes = self.size_bytes.saturating_add(more.size_bytes);
         self.total_ns = self.total_ns.saturating_add(more.total_ns);
+        self.upload_ns = self.upload_ns.saturating_add(more.upload_ns);
         self.exposed_ns = self.exposed_ns.saturating_add(more.exposed_ns);
     }
 }
@@ -94,6 +96,7 @@ impl Gpu {
             pageable_count: i64::from(row.pageable == Some(true)),
             size_bytes: row.size_bytes.unwrap_or(0).max(0),
             total_ns: row.end_ns - row.start_ns,
+            upload_ns: if row.kind == word::H2D { row.end_ns - row.start_ns } else { 0 },
             exposed_ns: self.busy.total_ns - before_ns,
             longest: (row.start_ns, row.end_ns),
         };
@@ -162,6 +165,7 @@ fn with_volume<R>(frame: Builder<'_, R>, volume: impl Fn(&R) -> Volume) -> Frame
         .cells("pageable_count", |row| volume(row).pageable_count)
         .cells("size_bytes", |row| volume(row).size_bytes)
         .cells("total_ns", |row| volume(row).total_ns)
+        .cells("upload_ns", |row| volume(row).upload_ns)
         .cells("exposed_ns", |row| volume(row).exposed_ns)
         .cells("start_ns", |row| volume(row).longest.0)
         .cells("end_ns", |row| volume(row).longest.1)

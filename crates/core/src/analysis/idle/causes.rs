@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use gpuscope_format::StrId;
 
 use super::launches::{Launch, Wait};
+use crate::analysis::calls::SKEW_NS;
 use crate::analysis::work::Work;
 
 /// A framework in Python may take this long to get from one launch to the next.
@@ -67,14 +68,14 @@ pub struct Causes {
 
 impl Causes {
     /// Takes the gap from `start_ns` to the start of `work`. Gives its part that is due to
-    /// launching, unless that is too long to be the usual cost.
+    /// launching, unless that is too long to be the usual cost, or the host was well ahead.
     #[inline]
     pub fn add(&mut self, start_ns: i64, work: &Work, launch: Option<&Launch>) -> i64 {
         let gap_ns = work.start_ns - start_ns;
         let late_ns = launch.map_or(0, |call| (call.start_ns - start_ns).clamp(0, gap_ns));
-        let waited_ns = match launch {
+        let (waited_ns, drained) = match launch {
             Some(call) if late_ns > 0 => self.charge_wait(start_ns, gap_ns, call.wait),
-            _ => 0,
+            _ => (0, false),
         };
         let mut launch_ns = gap_ns - waited_ns;
         let before_ns = (late_ns - waited_ns).max(0);
@@ -94,12 +95,16 @@ impl Causes {
             (false, _) => charge(Cause::Unknown, after_ns),
         }
         self.launch.add(start_ns, launch_ns);
-        if launch_ns < DISPATCH_NS + SHORT_NS { launch_ns } else { 0 }
+        let ahead = launch.is_some_and(|call| call.end_ns + SKEW_NS < start_ns);
+        // The later gaps that a wait is charged for would also go with quicker launches.
+        let usual_ns = if drained { launch_ns } else { launch_ns + waited_ns };
+        if usual_ns < DISPATCH_NS + SHORT_NS && !ahead { usual_ns } else { 0 }
     }
 
     /// Had the host not waited, it would have been ahead by the length of the wait. So gaps are
-    /// the wait's doing until they add up to that length.
-    fn charge_wait(&mut self, start_ns: i64, gap_ns: i64, wait: Option<Wait>) -> i64 {
+    /// the wait's doing until they add up to that length. Gives the part charged, and whether
+    /// this gap is the one in which the wait drained the GPU.
+    fn charge_wait(&mut self, start_ns: i64, gap_ns: i64, wait: Option<Wait>) -> (i64, bool) {
         let drained = wait.filter(|wait| {
             // The clocks differ, so a sync may seem to return before the work that it waited for.
             let slack_ns = if wait.cause == Cause::Copy { 0 } else { SHORT_NS };
@@ -110,7 +115,7 @@ impl Causes {
             self.lost_lead = Some((wait, wait.length_ns()));
         }
         let Some((wait, left_ns)) = self.lost_lead.as_mut().filter(|lead| lead.1 > 0) else {
-            return 0;
+            return (0, false);
         };
         let ns = gap_ns.min(*left_ns);
         *left_ns -= ns;
@@ -118,7 +123,7 @@ impl Causes {
         let tally = self.others.entry((wait.cause, call)).or_default();
         tally.add(start_ns, ns);
         tally.wait_count += i64::from(drained.is_some());
-        ns
+        (ns, drained.is_some())
     }
 
     /// Each cause with any idle time, and the call that waited, where there was one.

@@ -20,6 +20,8 @@ struct Gpu {
     busy: Union,
     causes: Causes,
     stretches: Stretches,
+    /// That of the last work.
+    correlation: Option<i64>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,8 +60,12 @@ fn of_rank(trace: &Trace, rank: i64) -> Result<Rank> {
         gpu.busy.add(work.start_ns, work.end_ns);
         let follows_gap = before.end_ns != i64::MIN && before.end_ns < work.start_ns;
         let gap_ns = if follows_gap { gpu.causes.add(before.end_ns, work, launch) } else { 0 };
+        // The kernels of a graph have one call, so the host has no part in the gaps between them.
+        let last = std::mem::replace(&mut gpu.correlation, work.correlation);
+        let gap_ns =
+            if last.is_some_and(|id| id > 0) && last == work.correlation { 0 } else { gap_ns };
         gpu.stretches.add(work, gpu.busy.total_ns - before.total_ns, gap_ns);
-        if let Some(call) = launch.filter(|_| work.is_kernel) {
+        if let Some(call) = launch.filter(|call| work.is_kernel && !call.guessed) {
             let ns = (work.start_ns - call.end_ns).max(0);
             let calls_ns = (call.end_ns - call.start_ns).into();
             let one = Delays { count: 1, total_ns: ns.into(), calls_ns, min_ns: ns, max_ns: ns };

@@ -1,0 +1,168 @@
+"""What the rules on kernels know of each one."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from gpuscope._core import stalls
+from gpuscope._kernels.gpus import WARP_THREADS
+from gpuscope._rules.finding import Finding, Saving, Severity
+from gpuscope._rules.run import Run, total
+
+STREAM_SHARE = 0.93
+"""The share of the data sheet's bandwidth that a plain stream reaches."""
+NEAR_ROOF_SHARE = 0.6
+SMALL_FILL = 0.5
+
+# No shape makes a launch much shorter than this.
+_FLOOR_NS = 10_000
+_BUSY_SM_PCT = 80
+_TENSOR_PCT = 10
+# This many warps on each SM are enough to hide most latency.
+_ENOUGH_WARPS = 32
+# Matrix kernels reread tiles from L2, and trade occupancy for registers, on purpose.
+_TILED = re.compile(r"(?i)gemm|nvjet|cutlass|cudnn|xmma|fmha|flash|cublas|triton_tem")
+# Beside NCCL's: the collectives of NVSHMEM, DeepEP, PyTorch and the engines for inference.
+_COLLECTIVE = re.compile(
+    r"(?i)nvshmem|deep_ep|cross_device_reduce|(shot|multimem|custom)_?all_?(reduce|gather)"
+)
+
+Row = dict[str, Any]
+
+
+def waits_for_ranks(name: str) -> bool:
+    """Such a kernel is small by design, and its time is mostly that of other GPUs."""
+    return stalls.is_communication(name) or bool(_COLLECTIVE.search(name))
+
+
+def fill(shape: Row) -> float:
+    """The grid as a share of what would keep every SM busy."""
+    blocks, sm_count = shape["blocks"], shape["sm_count"]
+    if not (blocks and sm_count):
+        return 1
+    wanted = math.ceil(_ENOUGH_WARPS / math.ceil((shape["threads"] or 1024) / WARP_THREADS))
+    # Where it is not known how many blocks fit, one on every SM may be all that does.
+    fit = shape["blocks_per_sm"] or (2 if blocks < sm_count * 0.75 else 1)
+    return float(blocks / (sm_count * min(fit, wanted)))
+
+
+@dataclass(frozen=True)
+class Company:
+    """How launches with small grids share the GPU."""
+
+    exposed: float
+    """The wall time that they take, as a part of what `Kernel.total_ns` gives them."""
+    abreast: float
+    """How many of them run at once."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    total_ns: float | None
+    """Of all its launches, less any part that other kernels hide."""
+    shapes: list[Row]
+    """Rows of `occupancy()`."""
+    counted: Row
+    """Its row of `roofline()`. With no counters, every value is `None`."""
+    company: Company
+    kept_bytes: int
+    """How much of its data may have been in L2 when it was counted."""
+
+    @property
+    def bandwidth_share(self) -> float | None:
+        """Of the data sheet's roof, or its equal where the roof was measured."""
+        share: float | None = self.counted["bandwidth_share"]
+        return share and share * (STREAM_SHARE if self.counted["measured_roofs"] else 1)
+
+    @property
+    def computes(self) -> bool:
+        """Integer and special instructions fill an SM without any FLOPs."""
+        busy = (self.counted["sm_throughput_pct"] or 0) >= _BUSY_SM_PCT
+        return busy or (self.counted["compute_share"] or 0) >= NEAR_ROOF_SHARE
+
+    @property
+    def is_near_a_roof(self) -> bool:
+        return self.computes or (self.bandwidth_share or 0) >= NEAR_ROOF_SHARE
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return bool((self.counted["tensor_pct"] or 0) >= _TENSOR_PCT)
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.uses_tensor_cores or bool(_TILED.search(self.name))
+
+    @property
+    def keeps_tiles(self) -> bool:
+        """Whatever its name, it does not if it has no shared memory to keep them in."""
+        bare = bool(self.shapes) and all(s["shared_memory_bytes"] == 0 for s in self.shapes)
+        return self.uses_tensor_cores if bare else self.is_tiled
+
+    @cached_property
+    def _shapes_ns(self) -> int:
+        return sum(shape["total_ns"] or 0 for shape in self.shapes)
+
+    def part_of(self, shape: Row) -> float:
+        """The share of the kernel's time that this shape has, and that another might shorten."""
+        if not self._shapes_ns:
+            return 1 / len(self.shapes)
+        spare_ns = (shape["total_ns"] or 0) - shape["count"] * _FLOOR_NS
+        return float(max(spare_ns, 0) / self._shapes_ns)
+
+    def finding(
+        self, rule: str, message: str, fix: str, shares: Saving, severity: Severity | None = None
+    ) -> Finding:
+        """`shares` is the saving as parts of the kernel's time."""
+        ns = self.total_ns
+        saving = Saving("ns", shares.value * ns, shares.low * ns, shares.high * ns) if ns else None
+        return Finding(rule, "kernel", self.name, message, fix, saving, severity)
+
+
+def _company(small_ns: float, summed_ns: float, wall_ns: float) -> Company:
+    """Overlap is taken to hide small grids first: behind large ones, and then each other."""
+    hidden_ns = summed_ns - wall_ns
+    if hidden_ns <= 0 or wall_ns <= 0:
+        return Company(1, 1)
+    if (own_ns := small_ns - hidden_ns) <= 0:
+        return Company(0, 1)
+    behind_ns = min(hidden_ns, summed_ns - small_ns)
+    return Company(own_ns / small_ns * summed_ns / wall_ns, (small_ns - behind_ns) / own_ns)
+
+
+def _kept_bytes(run: Run) -> int:
+    """Nsight Compute empties the caches before it counts, and gpuscope does not."""
+    if run.trace.metadata.filter(key="source", value="ncu").collect().height:
+        return 0
+    return max(run.trace.devices.select(pl.max("l2_bytes")).collect().item() or 0, 0)
+
+
+def kernels(run: Run) -> Iterator[Kernel]:
+    summary = run.trace.kernel_summary().select("name", pl.col("total_ns").cast(pl.Float64))
+    timed = {name: ns for name, ns in summary.iter_rows() if not stalls.is_communication(name)}
+    shapes: dict[str, list[Row]] = {}
+    small_ns = 0
+    for shape in () if run.quick else run.trace.occupancy().iter_rows(named=True):
+        shapes.setdefault(shape["name"], []).append(shape)
+        if shape["name"] in timed and fill(shape) < SMALL_FILL:
+            small_ns += shape["total_ns"] or 0
+    summed_ns, wall_ns = sum(timed.values()), total(run.gpu_time, "compute_ns")
+    company = _company(small_ns, summed_ns, wall_ns)
+    # Kernels that run side by side save less than their own time.
+    exposed = min(wall_ns / summed_ns, 1) if summed_ns else 1
+    every = {name: ns * exposed for name, ns in timed.items()}
+
+    counted = run.roofline.unique("name", keep="first", maintain_order=True)
+    rows = {row["name"]: row for row in counted.iter_rows(named=True)}
+    for name, row in rows.items():
+        every.setdefault(name, row["mean_ns"] and row["count"] * row["mean_ns"])
+    unknown, kept_bytes = dict.fromkeys(counted.columns), _kept_bytes(run) if rows else 0
+    for name, total_ns in every.items():
+        if not waits_for_ranks(name):
+            row = rows.get(name, unknown)
+            yield Kernel(name, total_ns, shapes.get(name, []), row, company, kept_bytes)
