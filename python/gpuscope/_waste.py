@@ -11,6 +11,9 @@ from gpuscope._core import waste as core
 from gpuscope._tables import Tables
 from gpuscope.errors import UsageError
 
+_STRETCH_BYTES = 32 << 20
+"""The search settles the records of this much of a run at a time."""
+
 
 def _checked(thresholds: Mapping[str, float] | None) -> dict[str, float]:
     try:
@@ -77,7 +80,8 @@ class WasteAnalyses(Tables):
 
     @cached
     def _waste(self, by_object: bool, layer: str | None, /, **thresholds: float) -> pl.DataFrame:
-        frame = self._frame(core.findings(self._handle, [*thresholds.items()], by_object, layer))
+        search = [*thresholds.items()], layer, _STRETCH_BYTES
+        frame = self._frame(core.findings(self._handle, *search, by_object))
         return frame.with_columns(
             notable=pl.lit(False) if by_object else words.is_notable(),
             evidence=pl.Series(map(words.evidence, frame.iter_rows(named=True)), dtype=pl.String),
@@ -86,4 +90,4 @@ class WasteAnalyses(Tables):
 
     @cached
     def _needed(self, layer: str | None, /, **thresholds: float) -> pl.DataFrame:
-        return self._frame(core.needed(self._handle, [*thresholds.items()], layer))
+        return self._frame(core.needed(self._handle, [*thresholds.items()], layer, _STRETCH_BYTES))

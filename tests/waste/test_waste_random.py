@@ -101,6 +101,39 @@ def test_the_peaks(cases):
             assert (row["kernel_bytes"] or 0) <= row["mended_peak_bytes"]
 
 
+@pytest.mark.parametrize("stretch_bytes", [0, 1500, 4000])
+def test_a_run_that_is_settled_in_stretches(cases, monkeypatch, stretch_bytes):
+    """With one stream nothing changes but the donors. With more, some waste may be missed."""
+
+    def results(trace):
+        found = {}
+        for by_object, key in ((False, "call_site"), (True, "address")):
+            rows = trace.memory_waste(by_object=by_object).drop("notable").to_dicts()
+            found |= {(row["rule"], row["layer"], row[key]): row for row in rows}
+        kept = {key: row for key, row in found.items() if key[0] != "redundant-allocation"}
+        return kept, trace.memory_needed().to_dicts()
+
+    wholes = [results(trace) for trace, _ in cases]
+    monkeypatch.setattr("gpuscope._waste._STRETCH_BYTES", stretch_bytes)
+    seen = Counter()
+    for (_, naive), (whole, whole_needs) in zip(cases, wholes, strict=True):
+        found, needs = results(naive.program.trace())
+        if len({call.stream for call in naive.work}) == 1:
+            assert (found, needs) == (whole, whole_needs)
+            seen["one stream"] += 1
+            continue
+        for key, row in [(key, row) for key, row in found.items() if not row["likely"]]:
+            assert row["saving_bytes"] <= whole[key]["saving_bytes"]
+            assert row["count"] <= whole[key]["count"]
+            seen[row == whole[key]] += 1
+        for row, truth in zip(needs, whole_needs, strict=True):
+            assert (row["peak_bytes"], row["objects"]) == (truth["peak_bytes"], truth["objects"])
+            for name in ["trimmed_peak_bytes", "mended_peak_bytes"] * (not row["likely"]):
+                assert truth[name] <= row[name] <= row["peak_bytes"]
+    assert seen["one stream"] >= 10
+    assert seen[True] > 20 * seen[False]
+
+
 def test_heat_maps(cases):
     for trace, naive in cases[:15]:
         for buffer in naive.program.buffers:
@@ -122,7 +155,8 @@ def test_heat_maps(cases):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_nonsense_gives_rows_or_a_clear_error(seed, tmp_path):
+def test_nonsense_gives_rows_or_a_clear_error(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuscope._waste._STRETCH_BYTES", [1 << 20, 1000][seed % 2])
     rng = random.Random(seed)
     numbers = [0, 1, 2, 40, 41, 100, -1, -50, 2**47, 2**63 - 1, -(2**63) + 1]
     for _ in range(10):

@@ -290,6 +290,28 @@ def test_an_object_that_is_idle_in_every_step_is_saved_in_every_step():
     assert ("temporary-idleness", "cache") not in training(50).findings({"temporary-idleness": 4})
 
 
+def test_a_long_run_is_searched_to_its_end(monkeypatch):
+    def program():
+        p = Program("objects")
+        kept = p.alloc("kept", 64 * MIB, "pool")
+        p.kernel([], [kept])
+        for _ in range(100):
+            first, second = (p.alloc(name, 4 * MIB, "pool") for name in ("first", "second"))
+            p.kernel([], [first])
+            p.kernel([], [second])
+            p.free(first, second)
+        p.kernel([kept])
+        p.free(kept)
+        return p
+
+    whole = program().findings()
+    monkeypatch.setattr("gpuscope._waste._STRETCH_BYTES", 4000)
+    assert program().findings() == whole
+    assert whole["temporary-idleness", "kept"]["distance"] == 200
+    row = whole["redundant-allocation", "second"]
+    assert (row["count"], row["saving_bytes"]) == (100, 4 * MIB)
+
+
 def test_a_selection_does_not_take_its_edges_for_an_objects():
     p = Program()
     a = p.alloc("a", 100)
@@ -348,7 +370,7 @@ def test_taking_buffers_in_a_loop_is_not_growth(earlier_work):
     for layer in layers:
         p.kernel([layer])
     p.free(*layers)
-    assert p.trace().memory_growth().height == 1
+    assert p.trace().memory_growth().is_empty()
     assert ("memory-leak", "weights") not in p.findings()
 
 
@@ -362,8 +384,22 @@ def test_one_pass_over_the_layers_is_not_growth(phase, passes):
             p.alloc(phase, MIB, "pool")
     tables = {name: p.tables()[name] for name in ("memory_events", "stacks")}
     trace = gpuscope.from_frames(**tables, metadata={"key": ["fatal_error"], "value": ["Error"]})
-    assert trace.memory_growth().height == 1
+    assert trace.memory_growth().height == (passes > 1)
     assert trace.findings()["severity"].to_list() == ["warning"] * (passes > 1)
+
+
+@pytest.mark.parametrize("passes", [1, 8])
+def test_forward_passes_with_nothing_between_them(passes):
+    p = Program()
+    for _ in range(passes):
+        for name in ["stem", *["layer"] * 24, "head"]:
+            p.alloc(name, MIB, "pool")
+    tables = p.tables()
+    outer = tables["stacks"].with_columns(pl.col("depth") + 1, function=pl.lit("forward"))
+    stacks = pl.concat([tables["stacks"], outer])
+    trace = gpuscope.from_frames(memory_events=tables["memory_events"], stacks=stacks)
+    assert ("layer" in trace.memory_growth()["call_site"]) == (passes > 1)
+    assert ("warning" in trace.findings()["severity"]) == (passes > 1)
 
 
 def test_under_a_pool_only_the_drivers_own_objects_grow():
@@ -411,6 +447,17 @@ def test_only_the_required_columns():
     )
     assert trace.memory_waste().select("rule", "address").rows() == [("unused-allocation", 200)]
     assert trace.memory_heatmap(100, 1, buckets=2)["touches"].to_list() == [None, 0]
+
+
+def test_streams_that_are_done_do_not_count_towards_the_limit():
+    p = Program()
+    a = p.alloc("a", 100)
+    for stream in range(1100):
+        p.kernel(stream=-1 - stream)
+        p.order("sync", -1 - stream)
+    p.kernel([a], stream=-1)
+    p.free(a)
+    assert p.findings()["early-allocation", "a"]["distance"] == 1100
 
 
 def test_too_many_streams_end_the_search_and_say_so():

@@ -1,6 +1,6 @@
 //! `gpuscope._core.waste`.
 
-use gpuscope_core::analysis::memory::waste;
+use gpuscope_core::analysis::memory::waste::{self, Search};
 use pyo3::prelude::*;
 
 use crate::arrow_out::PyFrame;
@@ -11,10 +11,12 @@ fn findings(
     py: Python<'_>,
     trace: &PyTrace,
     thresholds: Vec<(String, f64)>,
-    by_object: bool,
     layer: Option<&str>,
+    stretch_bytes: usize,
+    by_object: bool,
 ) -> PyResult<PyFrame> {
-    trace.frame(py, |trace| waste::findings(trace, &thresholds, by_object, layer))
+    let search = Search { thresholds: &thresholds, layer, stretch_bytes };
+    trace.frame(py, |trace| waste::findings(trace, &search, by_object))
 }
 
 #[pyfunction]
@@ -23,8 +25,10 @@ fn needed(
     trace: &PyTrace,
     thresholds: Vec<(String, f64)>,
     layer: Option<&str>,
+    stretch_bytes: usize,
 ) -> PyResult<PyFrame> {
-    trace.frame(py, |trace| waste::needed(trace, &thresholds, layer))
+    let search = Search { thresholds: &thresholds, layer, stretch_bytes };
+    trace.frame(py, |trace| waste::needed(trace, &search))
 }
 
 #[pyfunction]

@@ -3,16 +3,22 @@
 //! The run is cut into parts with equally many allocations. A site's floor in a part is the least
 //! it held there, which tensors that come and go with each step do not raise.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 use gpuscope_format::schema::memory_events::col;
+use gpuscope_format::schema::{kernels, operations};
 use rayon::prelude::*;
 
-use super::placed;
+use super::passes::Passes;
 use super::sites::Sites;
 use super::state::{Block, Moment, Observer, Space, Walk};
 use super::summary::{Survey, survey};
-use crate::{Frame, Result, Trace};
+use super::{Place, cut_short, ends_early, placed};
+use crate::{Frame, Result, Scan, Trace, Window};
 
+/// Fewer blocks are no pile: a site that grows with so few is making them larger.
+const FEWEST_BLOCKS: usize = 4;
 const PARTS: usize = 8;
 
 #[derive(Clone, Copy, Default)]
@@ -37,41 +43,51 @@ impl Holding {
 }
 
 struct Floors<'a> {
-    survey: &'a Survey,
+    run: &'a Run<'a>,
     sites: &'a Sites,
     holdings: HashMap<Option<u32>, Holding>,
     /// Allocations inside the window so far.
     seen: i64,
     /// When each part began.
     starts: Vec<i64>,
+    passes: Passes,
+    /// What is live at the last allocation.
+    kept: Vec<Block>,
 }
 
 impl Floors<'_> {
     fn holding(&mut self, block: &Block) -> &mut Holding {
-        self.holdings.entry(self.sites.number(self.survey.place.rank, block.stack)).or_default()
+        self.holdings.entry(self.sites.number(self.run.place.rank, block.stack)).or_default()
     }
 }
 
 impl Observer for Floors<'_> {
+    const NEEDS_PEAKS: bool = false;
+
     fn allocated(&mut self, space: &Space, block: &Block) {
-        if space.index != self.survey.index {
+        if space.index != self.run.space {
             return;
         }
         let part = self.starts.len();
-        if part < PARTS && self.seen * PARTS as i64 >= part as i64 * self.survey.allocations {
+        if part < PARTS && self.seen * PARTS as i64 >= part as i64 * self.run.allocations {
             self.starts.push(block.start_ns);
             self.holdings.values_mut().for_each(|site| site.floors[part] = site.bytes);
         }
         self.seen += 1;
         self.holding(block).bytes += block.size;
+        let site = self.sites.get(self.run.place.rank, block.stack);
+        self.passes.allocated(block, site.and_then(|site| site.phase));
+        if self.seen == self.run.allocations {
+            self.kept = space.blocks();
+        }
     }
 
     fn freed(&mut self, space: &Space, block: &Block, _: i64) {
-        if space.index != self.survey.index {
+        if space.index != self.run.space {
             return;
         }
         // What is freed after the last allocation is the program tidying up, leaks included.
-        let running = self.seen < self.survey.allocations;
+        let running = self.seen < self.run.allocations;
         let part = self.starts.len().checked_sub(1).filter(|_| running);
         let site = self.holding(block);
         site.bytes -= block.size;
@@ -81,34 +97,111 @@ impl Observer for Floors<'_> {
     }
 }
 
-/// A row for each call site that grows, the fastest first.
-pub fn growth(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
-    let sites = Sites::of(trace)?;
-    let of_space = |survey: &Survey| {
-        let (holdings, starts) = Default::default();
-        let mut floors = Floors { survey, sites: &sites, holdings, seen: 0, starts };
-        let mut walk = Walk::in_window(trace, survey.place.rank, &[col::stack])?;
-        for block in walk.spaces().get(survey.index).map(Space::blocks).unwrap_or_default() {
+/// A call site that grows.
+#[derive(Clone)]
+pub(super) struct Grower {
+    place: Place,
+    pub site: Option<u32>,
+    holding: Holding,
+    /// From the second part's start to the last one's.
+    seconds: f64,
+    /// Its blocks at the space's last allocation, the oldest first.
+    pub kept: Vec<Block>,
+}
+
+impl Grower {
+    pub fn growth_bytes(&self) -> i64 {
+        self.holding.growth()
+    }
+}
+
+/// Whether blocks, the oldest first, were added one after another.
+pub(super) fn is_pile(blocks: &[Block]) -> bool {
+    blocks.chunk_by(|a, b| a.start_ns == b.start_ns).count() >= FEWEST_BLOCKS
+}
+
+/// One space, within the trace's window.
+pub(super) struct Run<'a> {
+    pub trace: &'a Trace,
+    pub place: Place,
+    pub space: usize,
+    pub allocations: i64,
+}
+
+impl Run<'_> {
+    pub fn walk(&self) -> Result<Walk> {
+        Walk::in_window(self.trace, self.place.rank, &[col::stack])
+    }
+
+    /// Each site's blocks, the oldest first.
+    pub fn by_site(&self, sites: &Sites, blocks: &[Block]) -> BTreeMap<Option<u32>, Vec<Block>> {
+        let mut by_site = BTreeMap::<_, Vec<_>>::new();
+        for block in blocks {
+            by_site.entry(sites.number(self.place.rank, block.stack)).or_default().push(*block);
+        }
+        by_site.values_mut().for_each(|blocks| blocks.sort_by_key(|block| block.start_ns));
+        by_site
+    }
+
+    /// The GPU's work, if the trace has it.
+    fn work(&self) -> Option<Scan> {
+        let scan = |table| self.trace.scan(table, &[]).rank(self.place.rank);
+        [operations::TABLE, kernels::TABLE].map(scan).into_iter().find(|scan| scan.most_rows() > 0)
+    }
+
+    /// Whether blocks were added while the GPU worked, and into the second half of that work.
+    /// A program that takes its buffers in a loop, and only then computes, is not iterating.
+    pub fn adds_at_work(&self, blocks: &[Block]) -> Result<bool> {
+        let Some(work) = self.work() else { return Ok(true) };
+        let middle_ns = work.span().map(|(start_ns, end_ns)| start_ns.midpoint(end_ns));
+        let [first, last] = [blocks.first(), blocks.last()].map(|block| Some(block?.start_ns));
+        let meanwhile = || work.window(Window::new(first, last)).batches().next().transpose();
+        Ok(last >= middle_ns && meanwhile()?.is_some())
+    }
+
+    pub fn growers(&self, sites: &Sites) -> Result<Vec<Grower>> {
+        let (holdings, starts, passes, kept) = Default::default();
+        let mut floors = Floors { run: self, sites, holdings, seen: 0, starts, passes, kept };
+        let mut walk = self.walk()?;
+        for block in walk.spaces().get(self.space).map(Space::blocks).unwrap_or_default() {
             floors.holding(&block).bytes += block.size;
         }
         walk.run(Moment::END, &mut floors)?;
         let Some(&last_ns) = floors.starts.get(PARTS - 1) else { return Ok(Vec::new()) };
         // The first part takes in the program's start, so the rate is that of the others.
         let seconds = (last_ns - floors.starts[1]) as f64 / 1e9;
-        let growing = floors.holdings.into_iter().filter(|(_, holding)| holding.climbs());
-        Ok(growing.map(|(site, holding)| (survey.place, site, holding, seconds)).collect())
+        let complete = !ends_early(self.trace) && !cut_short(self.trace, self.place.rank)?;
+        let (mut by_site, mut growers) = (self.by_site(sites, &floors.kept), Vec::new());
+        for (site, holding) in floors.holdings.into_iter().filter(|(_, it)| it.climbs()) {
+            let kept = by_site.remove(&site).unwrap_or_default();
+            if !is_pile(&kept)
+                || !floors.passes.are_of_one(&kept, complete) && self.adds_at_work(&kept)?
+            {
+                growers.push(Grower { place: self.place, site, holding, seconds, kept });
+            }
+        }
+        Ok(growers)
+    }
+}
+
+/// A row for each call site that grows, the fastest first.
+pub fn growth(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
+    let sites = Sites::of(trace)?;
+    let of_space = |&Survey { place, index, allocations, .. }: &Survey| {
+        let growers = Run { trace, place, space: index, allocations }.growers(&sites)?;
+        Ok(growers.into_iter().map(|it| Grower { kept: Vec::new(), ..it }).collect())
     };
     let rows: Vec<Vec<_>> =
         survey(trace, layer)?.par_iter().map(of_space).collect::<Result<_>>()?;
     let mut rows = rows.concat();
-    rows.sort_by_key(|&(_, site, holding, _)| (-holding.growth(), site));
+    rows.sort_by_key(|row| (-row.growth_bytes(), row.site));
     let frame = Frame::of(&rows)
-        .text("call_site", |row| sites.name(row.1))
-        .cells("growth_bytes", |row| row.2.growth())
-        .cells("first_bytes", |row| row.2.floors[0])
-        .cells("last_bytes", |row| row.2.floors[PARTS - 1])
-        .cells("bytes_per_s", |&(.., Holding { floors, .. }, seconds)| {
+        .text("call_site", |row| sites.name(row.site))
+        .cells("growth_bytes", Grower::growth_bytes)
+        .cells("first_bytes", |row| row.holding.floors[0])
+        .cells("last_bytes", |row| row.holding.floors[PARTS - 1])
+        .cells("bytes_per_s", |&Grower { holding: Holding { floors, .. }, seconds, .. }| {
             (seconds > 0.0).then(|| (floors[PARTS - 1] - floors[1]) as f64 / seconds)
         });
-    Ok(placed(frame, |row| row.0))
+    Ok(placed(frame, |row| row.place))
 }

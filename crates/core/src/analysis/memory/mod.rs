@@ -9,6 +9,7 @@ mod kinds;
 mod live;
 mod liveness;
 mod origins;
+mod passes;
 mod ranges;
 mod replay;
 mod sites;
@@ -67,6 +68,22 @@ fn each_rank<R: Send>(
 ) -> Result<Vec<R>> {
     let ranks: Vec<_> = trace.ranks().into_par_iter().map(&rows).collect::<Result<_>>()?;
     Ok(ranks.into_iter().flatten().collect())
+}
+
+/// Whether the selection ends before the trace does.
+fn ends_early(trace: &Trace) -> bool {
+    trace.whole().span().is_some_and(|(_, last_ns)| trace.window().end_ns <= last_ns)
+}
+
+/// Whether the program had more to do when the recording of it ended.
+fn cut_short(trace: &Trace, rank: i64) -> Result<bool> {
+    let value = |key| {
+        let found = trace.whole().metadata(key)?.into_iter().find(|(of, _)| *of == rank);
+        Ok::<_, Error>(found.and_then(|(_, row)| row.value).map(|id| trace.strings().get(id)))
+    };
+    let taken_mid_run = matches!(value("source")?, Some("pytorch_snapshot" | "kineto"));
+    let partial = value("fatal_error")?.or(value("history")?).is_some();
+    Ok(taken_mid_run || partial || !trace.damage().is_empty())
 }
 
 /// For the analyses that describe a device, when all the events are the host's.

@@ -1,4 +1,4 @@
-//! Applies the rules to a study, folds their findings by call site, and weighs each fix.
+//! The rows of the results, and how those of one call site fold into one.
 
 use std::collections::BTreeMap;
 
@@ -7,11 +7,10 @@ use gpuscope_format::{NULL, StrId};
 use super::super::Place;
 use super::super::sites::Sites;
 use super::super::state::Block;
-use super::objects::{Object, ObjectId};
-use super::peak::{Profile, Relief};
-use super::rules::{Evidence, Finding, judge};
+use super::Rule;
+use super::objects::Object;
+use super::rules::{Evidence, Finding};
 use super::study::Study;
-use super::{Query, Rule, reuse};
 
 /// The number of a call site, if the stack is known.
 pub type Site = Option<u32>;
@@ -38,9 +37,9 @@ pub struct Row {
 }
 
 impl Row {
-    fn of(study: &Study, place: Place, object: &Object, finding: &Finding) -> Row {
+    pub fn of(study: &Study, place: Place, object: &Object, finding: &Finding) -> Row {
         let op = finding.op.map(|op| study.order.op(op));
-        let donor = finding.donor.map(|id| &study.objects.all[id as usize]);
+        let donor = finding.donor;
         Row {
             place,
             rule: finding.rule,
@@ -90,7 +89,7 @@ impl Row {
         by_site
     }
 
-    fn absorb(&mut self, mut other: Row) {
+    pub fn absorb(&mut self, mut other: Row) {
         let weight = |row: &Row| (row.evidence.affected_bytes, row.evidence.distance);
         if weight(&other) > weight(self) {
             std::mem::swap(self, &mut other);
@@ -116,59 +115,4 @@ pub struct Need {
     pub likely: bool,
     pub sampled: bool,
     pub stopped_ns: Option<i64>,
-}
-
-/// The findings of one space.
-pub fn examine(study: &Study, space: u32, sites: &Sites, query: &Query) -> (Vec<Row>, Need) {
-    let (place, all) = (study.objects.arenas[&space].place, &study.objects.all);
-    let members = || (0..).zip(all).filter(|(_, object): &(ObjectId, _)| object.space == space);
-    let objects = || members().filter(|(_, object)| !object.segment);
-    let profile = Profile::of(members().map(|(_, object)| object));
-    let weighed = |row: Row, reliefs: Vec<Relief>| {
-        let saving = (profile.peak() - profile.peak_with(reliefs)).max(0);
-        Row { saving_bytes: Some(saving), peak_bytes: profile.peak(), ..row }
-    };
-
-    let (mut rows, mut folded) = (Vec::new(), BTreeMap::<_, (Row, Vec<Relief>)>::new());
-    let mut add = |object: &Object, finding: Finding| {
-        let row = Row::of(study, place, object, &finding);
-        let key = (finding.rule, sites.number(place.rank, object.stack));
-        if query.by_object {
-            rows.push(weighed(row, finding.reliefs));
-        } else if let Some((known, reliefs)) = folded.get_mut(&key) {
-            known.absorb(row);
-            reliefs.extend(finding.reliefs);
-        } else {
-            folded.insert(key, (row, finding.reliefs));
-        }
-    };
-    let (mut trimmed, mut mended, mut unknown_objects) = (Vec::new(), Vec::new(), 0);
-    for (_, object) in objects() {
-        let verdict = judge(study, object, &query.thresholds);
-        verdict.findings.into_iter().for_each(|finding| add(object, finding));
-        trimmed.extend(verdict.trimmed);
-        mended.extend(verdict.mended);
-        unknown_objects += i64::from(verdict.unknown);
-    }
-    let (trimmed_bytes, mended_bytes) = (profile.peak_with(trimmed), profile.peak_with(mended));
-    let used = objects().filter(|(_, object)| object.named).map(|(id, _)| id).collect();
-    for (id, finding) in reuse::redundant(study, used, query.thresholds.of(Rule::Redundant)) {
-        add(&all[id as usize], finding);
-    }
-    rows.extend(folded.into_values().map(|(row, reliefs)| weighed(row, reliefs)));
-
-    let shrinks = |row: &&Row| [Rule::Overallocation, Rule::Sliced].contains(&row.rule);
-    let need = Need {
-        place,
-        peak_bytes: profile.peak(),
-        trimmed_bytes,
-        mended_bytes,
-        hungriest: study.hungriest.get(&space).copied(),
-        objects: objects().count() as i64,
-        unknown_objects,
-        likely: objects().any(|(_, object)| object.likely),
-        sampled: rows.iter().filter(shrinks).any(|row| row.evidence.sampled_share.is_some()),
-        stopped_ns: study.stopped_ns,
-    };
-    (rows, need)
 }

@@ -5,15 +5,15 @@ use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::word;
 use rangemap::RangeSet;
 
-use super::super::Place;
+use super::super::growth::Run;
 use super::super::sites::Sites;
 use super::super::state::{Block, History, Moment, Space, Walk};
+use super::super::{Place, cut_short, ends_early};
 use super::Query;
 use super::fold::Row;
-use super::hoarding::Run;
+use super::hoarding::hoarders;
 use super::objects::may_be_one;
 use super::rules::Evidence;
-use super::study::ends_early;
 use crate::{Result, Trace};
 
 /// The live blocks of a space that are objects, the oldest first.
@@ -37,7 +37,7 @@ fn objects(spaces: &[Space], space: &Space) -> Vec<Block> {
 /// The leaks of a rank. `studied` are those that its accesses gave, which know their saving.
 pub fn leaks(trace: &Trace, rank: i64, query: &Query, studied: &[Row]) -> Result<Vec<Row>> {
     let (history, sites) = (History::of(trace, rank)?, Sites::of(trace)?);
-    let (ends_early, cut_short) = (ends_early(trace), super::cut_short(trace, rank)?);
+    let (ends_early, cut_short) = (ends_early(trace), cut_short(trace, rank)?);
     let mut end = Walk::near(trace, rank, &[col::stack], Moment::before(trace.window().end_ns));
     end.run(Moment::END, &mut ())?;
     let mut rows = Vec::new();
@@ -59,7 +59,7 @@ pub fn leaks(trace: &Trace, rank: i64, query: &Query, studied: &[Row]) -> Result
         let run = Run { trace, place, space: space.index, allocations: space.allocations - before };
         // Under a pool, most of the driver's growth is the pool's.
         let shared = space.layer == word::DRIVER && history.spaces.iter().any(Space::is_pool);
-        let hoarders = run.hoarders(shared.then_some(&blocks[..]))?;
+        let hoarders = hoarders(&run, shared.then_some(&blocks[..]))?;
         by_site.retain(|_, _| !ends_early);
         for (site, found) in Row::by_site(&sites, known()) {
             let Row { count, total_bytes, .. } = *by_site.get(&site).unwrap_or(&found);

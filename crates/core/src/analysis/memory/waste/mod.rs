@@ -1,8 +1,9 @@
 //! Memory that was held but not needed. `docs/waste.md` defines the ten rules.
 //!
-//! A [`study`] reads a rank once, and keeps its operations and each object's uses. The rules then
-//! judge each object, and every fix is weighed against the level over time.
+//! A [`study`] reads a rank once, and keeps its recent operations and each object's uses. The
+//! [`books`] take what the rules make of them, and weigh every fix against the level over time.
 
+mod books;
 mod fold;
 mod gaps;
 mod heat;
@@ -25,7 +26,6 @@ use gpuscope_format::{StrId, word};
 
 use self::fold::{Need, Row};
 pub use self::heat::heatmap;
-use self::study::Study;
 pub use self::tracks::{Track, for_each_track};
 use self::work::Work;
 use super::sites::Sites;
@@ -112,9 +112,24 @@ struct Query {
     thresholds: Thresholds,
     by_object: bool,
     layer: Option<StrId>,
+    stretch_bytes: usize,
+}
+
+/// What to search for.
+pub struct Search<'a> {
+    pub thresholds: &'a [(String, f64)],
+    pub layer: Option<&'a str>,
+    /// The records of this much of the run are settled at a time, and twice as much is held.
+    pub stretch_bytes: usize,
 }
 
 impl Query {
+    fn new(trace: &Trace, search: &Search, by_object: bool) -> Result<Query> {
+        let thresholds = Thresholds::new(search.thresholds)?;
+        let (layer, stretch_bytes) = (choose(trace, search.layer)?, search.stretch_bytes);
+        Ok(Query { thresholds, by_object, layer, stretch_bytes })
+    }
+
     fn covers(&self, trace: &Trace, place: Place) -> bool {
         let chosen = self.layer.map_or(place.layer != word::HOST, |layer| layer == place.layer);
         chosen && is_selected(trace, place)
@@ -124,17 +139,6 @@ impl Query {
 fn is_selected(trace: &Trace, place: Place) -> bool {
     let chosen = trace.selection().devices.as_ref().zip(place.device);
     chosen.is_none_or(|(devices, device)| devices.contains(&device))
-}
-
-/// Whether the program had more to do when the recording of it ended.
-fn cut_short(trace: &Trace, rank: i64) -> Result<bool> {
-    let value = |key| {
-        let found = trace.whole().metadata(key)?.into_iter().find(|(of, _)| *of == rank);
-        Ok::<_, Error>(found.and_then(|(_, row)| row.value).map(|id| trace.strings().get(id)))
-    };
-    let taken_mid_run = matches!(value("source")?, Some("pytorch_snapshot" | "kineto"));
-    let partial = value("fatal_error")?.or(value("history")?).is_some();
-    Ok(taken_mid_run || partial || !trace.damage().is_empty())
 }
 
 /// The ranks whose accesses were recorded. There is at least one.
@@ -150,15 +154,9 @@ fn examine(trace: &Trace, query: &Query) -> Result<Arc<(Vec<Row>, Vec<Need>)>> {
     let compute = || {
         let (mut rows, mut needs) = (Vec::new(), Vec::new());
         for rank in trace.ranks().into_iter().filter(|&rank| Work::is_recorded(trace, rank)) {
-            let (study, sites) = (Study::of(trace, rank)?, Sites::of(trace)?);
-            for (&space, arena) in &study.objects.arenas {
-                trace.control().check()?;
-                if query.covers(trace, arena.place) {
-                    let (found, need) = fold::examine(&study, space, &sites, query);
-                    rows.extend(found);
-                    needs.push(need);
-                }
-            }
+            let (found, needed) = books::examine(trace, rank, query)?;
+            rows.extend(found);
+            needs.extend(needed);
         }
         Ok((rows, needs))
     };
@@ -171,14 +169,8 @@ fn examine(trace: &Trace, query: &Query) -> Result<Arc<(Vec<Row>, Vec<Need>)>> {
 }
 
 /// A row for each rule and call site, or for each rule and object. The largest saving is first.
-pub fn findings(
-    trace: &Trace,
-    thresholds: &[(String, f64)],
-    by_object: bool,
-    layer: Option<&str>,
-) -> Result<Frame> {
-    let (thresholds, layer) = (Thresholds::new(thresholds)?, choose(trace, layer)?);
-    let query = Query { thresholds, by_object, layer };
+pub fn findings(trace: &Trace, search: &Search, by_object: bool) -> Result<Frame> {
+    let query = Query::new(trace, search, by_object)?;
     let (leaked, mut rows): (Vec<_>, Vec<_>) =
         examine(trace, &query)?.0.iter().cloned().partition(|row| row.rule == Rule::Leak);
     rows.extend(each_rank(trace, |rank| leaks::leaks(trace, rank, &query, &leaked))?);
@@ -212,10 +204,10 @@ pub fn findings(
 }
 
 /// A row for each space that has objects: its peak, and what that could have been.
-pub fn needed(trace: &Trace, thresholds: &[(String, f64)], layer: Option<&str>) -> Result<Frame> {
-    let (thresholds, layer) = (Thresholds::new(thresholds)?, choose(trace, layer)?);
+pub fn needed(trace: &Trace, search: &Search) -> Result<Frame> {
+    let query = Query::new(trace, search, false)?;
     recorded_ranks(trace)?;
-    let mut needs = examine(trace, &Query { thresholds, by_object: false, layer })?.1.clone();
+    let mut needs = examine(trace, &query)?.1.clone();
     needs.retain(|need| need.objects > 0);
     needs
         .sort_by_key(|need| (need.place.rank, need.place.device, need.place.layer == word::DRIVER));

@@ -8,13 +8,21 @@ use gpuscope_format::{NULL, word};
 
 use super::super::Place;
 use super::super::state::{Block, Event, Observer, Space};
-use super::order::{OpId, Tick};
+use super::gaps::{self, Earlier};
+use super::order::{OpId, Order, Tick};
 use super::parts::{Inside, Parts};
 
 pub type ObjectId = u32;
 
 /// The tick at which an object that is never freed ends.
 pub const NEVER: Tick = Tick::MAX;
+
+/// A point in the pass: the first operation and the first tick that come after it.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    pub op: OpId,
+    pub tick: Tick,
+}
 
 /// An allocation of the driver's, or a block of a pool.
 #[derive(Clone, Debug)]
@@ -30,6 +38,7 @@ pub struct Object {
     pub life: Range<Tick>,
     /// The operations that touched it, and those that were not observed while it lived.
     pub uses: Vec<OpId>,
+    pub earlier: Option<Box<Earlier>>,
     pub inside: Option<Box<Inside>>,
     /// Once freed, its memory serves others without the driver.
     pub pooled: bool,
@@ -41,6 +50,18 @@ pub struct Object {
     pub named: bool,
     /// Some of what happened in its life is only inferred.
     pub likely: bool,
+    /// A kernel that could not be patched ran in its life.
+    pub unwatched: bool,
+}
+
+impl Object {
+    pub fn add_use(&mut self, order: &Order, op: OpId) {
+        // The gaps before a cut were judged as if all later uses followed them.
+        if let Some(earlier) = self.earlier.as_deref().filter(|earlier| earlier.has_gaps()) {
+            self.likely |= !order.precedes(self.uses[earlier.uses - 1], op);
+        }
+        self.uses.push(op);
+    }
 }
 
 /// An access that a later one on another stream may have to follow.
@@ -56,6 +77,7 @@ pub struct Live {
     pub id: ObjectId,
     end: i64,
     guesses_before: u64,
+    unpatched_before: u64,
     pub parts: Parts,
     pub claims: Vec<Claim>,
 }
@@ -80,6 +102,8 @@ pub struct Objects {
     tick: Tick,
     /// How often something had to be inferred so far.
     pub guesses: u64,
+    /// The kernels so far that are known only by their arguments, though the level is a deeper one.
+    pub unpatched: u64,
     /// The objects with an `inside`, and the uses of all.
     insides: usize,
     pub uses: usize,
@@ -88,21 +112,48 @@ pub struct Objects {
 impl Objects {
     pub fn new(rank: i64) -> Objects {
         let (all, arenas) = Default::default();
-        Objects { rank, all, arenas, tick: 0, guesses: 0, insides: 0, uses: 0 }
+        Objects { rank, all, arenas, tick: 0, guesses: 0, unpatched: 0, insides: 0, uses: 0 }
     }
 
     /// What is held now, and what the rules will add for it.
     pub fn bytes(&self) -> usize {
         let live: usize = self.arenas.values().map(|arena| arena.live.len()).sum();
-        self.all.len() * (size_of::<Object>() + 128)
+        self.all.len() * (size_of::<Object>() + 192)
             + self.insides * size_of::<Inside>()
-            + self.uses * 24
+            + self.uses * 40
             + live * 4 * size_of::<Live>()
     }
 
     pub fn next_tick(&mut self) -> Tick {
         self.tick += 1;
         self.tick
+    }
+
+    pub fn cut(&self, order: &Order) -> Cut {
+        Cut { op: order.next(), tick: self.tick + 1 }
+    }
+
+    /// Drops the objects that ended before a cut, and the others' uses before it. Gives the
+    /// operations that are still needed.
+    pub fn forget(&mut self, order: &Order, cut: Cut) -> Vec<OpId> {
+        self.all.retain(|object| object.life.end >= cut.tick);
+        let mut needed = Vec::new();
+        for (id, object) in (0..).zip(&mut self.all) {
+            if object.life.start < cut.tick {
+                gaps::forget(order, object, cut.op);
+                needed.extend(object.uses.iter().take_while(|&&op| op < cut.op));
+                needed.extend(gaps::openings(order, object, cut.op).0);
+                needed.extend(object.inside.iter().flat_map(|inside| inside.operations()));
+            }
+            let arena = self.arenas.get_mut(&object.space).filter(|_| object.end_ns.is_none());
+            if let Some(live) = arena.and_then(|arena| arena.live.get_mut(&object.address)) {
+                live.id = id;
+                needed.extend(live.claims.iter().map(|it| it.op).chain(live.parts.operations()));
+            }
+        }
+        self.uses = self.all.iter().map(|object| object.uses.len()).sum();
+        self.insides = self.all.iter().filter(|object| object.inside.is_some()).count();
+        needed
     }
 
     /// The live objects that a span overlaps. Addresses are unique across devices in a real
@@ -138,6 +189,7 @@ impl Objects {
         let object = &mut self.all[live.id as usize];
         (object.life.end, object.end_ns) = (end.map_or(NEVER, |end| end.0), end.map(|end| end.1));
         object.likely |= self.guesses > live.guesses_before;
+        object.unwatched = self.unpatched > live.unpatched_before;
         object.uses.shrink_to_fit();
         let inside = live.parts.finish(object.requested);
         let partial =
@@ -208,16 +260,19 @@ impl Objects {
             end_ns: None,
             life: tick..NEVER,
             uses: Vec::new(),
+            earlier: None,
             inside: None,
             pooled: space.is_pool() || block.pool != NULL,
             segment,
             inherited: false,
             named: false,
             likely: false,
+            unwatched: false,
         });
         let fresh = || Arena { place: Place::of(self.rank, space), live: BTreeMap::new() };
         let (parts, claims) = Default::default();
-        let live = Live { id, end: span.end, guesses_before: self.guesses, parts, claims };
+        let (guesses_before, unpatched_before) = (self.guesses, self.unpatched);
+        let live = Live { id, end: span.end, guesses_before, unpatched_before, parts, claims };
         let arena = self.arenas.entry(space.index as u32).or_insert_with(fresh);
         arena.live.insert(block.address, live);
     }

@@ -50,6 +50,14 @@ pub struct Inside {
     pub coverage: Option<Coverage>,
 }
 
+impl Inside {
+    /// Those that it refers to.
+    pub fn operations(&self) -> impl Iterator<Item = OpId> {
+        let writes = self.dead_write.iter().flat_map(|dead| [dead.write, dead.overwrite]);
+        writes.chain(self.unevenness.map(|found| found.kernel))
+    }
+}
+
 /// Two bounds on the bytes that an operation was the first to touch: by where its spans lie,
 /// and by its traffic, which is the lower where they have holes.
 type Gain = [f64; 2];
@@ -82,6 +90,11 @@ fn length(range: &Range<i64>) -> i64 {
 }
 
 impl Parts {
+    /// Those that it refers to.
+    pub fn operations(&self) -> impl Iterator<Item = OpId> {
+        self.unread.iter().map(|(_, &write)| write).chain(self.inside.operations())
+    }
+
     /// For an operation that may have read any of it.
     pub fn obscure(&mut self) {
         (self.obscured, self.tally) = (true, None);

@@ -20,11 +20,64 @@ pub struct Profile {
     tree: Vec<i64>,
 }
 
-/// The running total of some reliefs, wherever it changes. It starts at tick 0.
-fn totals(reliefs: impl Iterator<Item = Relief>) -> Vec<(Tick, i64)> {
+/// The levels before a cut: the highest from each mark to the next.
+#[derive(Default)]
+pub struct Past {
+    levels: Vec<(Tick, i64)>,
+    pub end: Tick,
+}
+
+/// The reliefs of one fix.
+///
+/// Before a cut, those still to come can only start or end at a few *marks*. So between two marks
+/// only the highest level that is left matters, and one relief that leaves as much stands for all.
+#[derive(Default)]
+pub struct Fix {
+    reliefs: Vec<Relief>,
+    /// In order, from tick 0 to the cut.
+    marks: Box<[Tick]>,
+}
+
+impl Fix {
+    /// One that does not keep to the marks is cut down to them.
+    pub fn extend(&mut self, reliefs: Vec<Relief>) {
+        let marks = &self.marks;
+        self.reliefs.extend(reliefs.into_iter().map(|Relief { ticks, bytes }| {
+            let next = |tick| marks.get(marks.partition_point(|&mark| mark < tick)).copied();
+            let previous = |tick| marks[marks.partition_point(|&mark| mark <= tick) - 1];
+            let end = next(ticks.end).map_or(ticks.end, |_| previous(ticks.end));
+            Relief { ticks: next(ticks.start).unwrap_or(ticks.start)..end, bytes }
+        }));
+    }
+
+    pub fn condense(&mut self, profile: &Profile, marks: &[Tick]) {
+        let cut = marks[marks.len() - 1];
+        let mut highest = vec![(0, i64::MIN); marks.len()];
+        let mut mark = 0;
+        for (start, level, bytes) in profile.stretches(&self.reliefs, marks) {
+            mark += marks[mark + 1..].iter().take_while(|&&next| next <= start).count();
+            let (before, after) = &mut highest[mark];
+            (*before, *after) = (level.max(*before), level.saturating_sub(bytes).max(*after));
+        }
+        let old = marks.windows(2).zip(highest).map(|(ends, (before, after))| Relief {
+            ticks: ends[0]..ends[1],
+            bytes: before.saturating_sub(after),
+        });
+        let later = |it: &Relief| Relief { ticks: it.ticks.start.max(cut)..it.ticks.end, ..*it };
+        let all = old.chain(self.reliefs.iter().map(later));
+        self.reliefs = all.filter(|it| it.bytes != 0 && !it.ticks.is_empty()).collect();
+        self.marks = marks.into();
+    }
+}
+
+/// The running total of some reliefs, wherever it changes, and at each of `also`.
+fn totals(
+    reliefs: impl Iterator<Item = Relief>,
+    also: impl IntoIterator<Item = Tick>,
+) -> Vec<(Tick, i64)> {
     let edges = reliefs.filter(|relief| !relief.ticks.is_empty());
     let edges = edges.flat_map(|r| [(r.ticks.start, r.bytes), (r.ticks.end, -r.bytes)]);
-    let mut edges: Vec<_> = edges.chain([(0, 0)]).collect();
+    let mut edges: Vec<_> = edges.chain(also.into_iter().map(|tick| (tick, 0))).collect();
     edges.sort_unstable_by_key(|&(tick, _)| tick);
     let mut total = 0i64;
     for (_, bytes) in &mut edges {
@@ -42,9 +95,14 @@ fn totals(reliefs: impl Iterator<Item = Relief>) -> Vec<(Tick, i64)> {
 }
 
 impl Profile {
-    pub fn of<'a>(objects: impl Iterator<Item = &'a Object>) -> Profile {
-        let held = objects.map(|object| Relief { ticks: object.life.clone(), bytes: object.size });
-        let (ticks, levels): (Vec<_>, Vec<_>) = totals(held).into_iter().unzip();
+    /// `objects` are all that live at or after the end of `past`.
+    pub fn of<'a>(past: &Past, objects: impl Iterator<Item = &'a Object>) -> Profile {
+        let held = objects.map(|object| Relief {
+            ticks: object.life.start.max(past.end)..object.life.end,
+            bytes: object.size,
+        });
+        let levels = past.levels.iter().copied().chain(totals(held, [past.end]));
+        let (ticks, levels): (Vec<_>, Vec<_>) = levels.unzip();
         let mut tree = levels.repeat(2);
         for node in (1..ticks.len()).rev() {
             tree[node] = tree[2 * node].max(tree[2 * node + 1]);
@@ -81,17 +139,32 @@ impl Profile {
         highest
     }
 
-    /// The new peak, wherever it then lies.
-    pub fn peak_with(&self, reliefs: Vec<Relief>) -> i64 {
-        let totals = totals(reliefs.into_iter());
-        let ends = totals.iter().skip(1).map(|&(tick, _)| tick).chain([Tick::MAX]);
-        let stretches = totals.iter().zip(ends).filter(|((start, _), end)| start < end);
+    /// For each stretch between two marks or edges of reliefs: its start, its highest level, and
+    /// the bytes that are taken off it.
+    fn stretches(
+        &self,
+        reliefs: &[Relief],
+        marks: &[Tick],
+    ) -> impl Iterator<Item = (Tick, i64, i64)> + use<'_> {
+        let totals = totals(reliefs.iter().cloned(), marks.iter().copied().chain([0, Tick::MAX]));
         let mut last = 0;
-        let level = |(&(start, bytes), end): (&(Tick, i64), Tick)| {
+        (1..totals.len()).map(move |at| {
+            let ((start, bytes), (end, _)) = (totals[at - 1], totals[at]);
             let first = self.level_before(start + 1, last);
             last = self.level_before(end, first);
-            self.highest(first..last + 1).saturating_sub(bytes)
-        };
-        stretches.map(level).max().unwrap_or(0)
+            (start, self.highest(first..last + 1), bytes)
+        })
+    }
+
+    /// The new peak, wherever it then lies.
+    pub fn peak_with(&self, fix: &Fix) -> i64 {
+        let left = |(_, level, bytes): (Tick, i64, i64)| level.saturating_sub(bytes);
+        self.stretches(&fix.reliefs, &[]).map(left).max().unwrap_or(0)
+    }
+
+    /// What fixes with some of these marks need of the levels up to the last.
+    pub fn past(&self, marks: &[Tick]) -> Past {
+        let levels = self.stretches(&[], marks).map(|(start, level, _)| (start, level));
+        Past { levels: levels.take(marks.len() - 1).collect(), end: marks[marks.len() - 1] }
     }
 }

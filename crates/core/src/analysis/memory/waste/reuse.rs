@@ -1,12 +1,12 @@
 //! Finds objects that could have used the memory of one that is done with.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
+use std::collections::BTreeMap;
 
 use super::Rule;
 use super::gaps::frontier;
-use super::objects::{Object, ObjectId};
-use super::order::{OpId, Tick};
+use super::objects::Object;
+use super::order::{OpId, Order, Tick};
 use super::peak::Relief;
 use super::rules::Finding;
 use super::study::Study;
@@ -14,67 +14,64 @@ use super::study::Study;
 /// An object gives up after this many donors of its size turn out to be in concurrent use.
 const MOST_TRIES: usize = 256;
 
-/// Memory that is on offer. The best fit sorts first, and then what is freed last.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Offer {
-    size: i64,
+/// An object whose memory is on offer. The best fit sorts first, and then what is freed last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Donor {
+    requested: i64,
     freed: Reverse<Tick>,
-    owner: ObjectId,
-    /// The last object to use it, which is the owner or one that it served.
-    user: ObjectId,
+    made: Tick,
+    size: i64,
+    pooled: bool,
+    pub stack: i64,
+    pub likely: bool,
 }
 
-impl Offer {
-    fn first_of(size: i64) -> Offer {
-        Offer { size, freed: Reverse(Tick::MAX), owner: 0, user: 0 }
+impl Donor {
+    fn of(object: &Object) -> Donor {
+        let Object { requested, size, pooled, stack, likely, .. } = *object;
+        let (made, freed) = (object.life.start, Reverse(object.life.end));
+        Donor { requested, freed, made, size, pooled, stack, likely }
+    }
+
+    fn first_of(requested: i64) -> Donor {
+        Donor { requested, freed: Reverse(Tick::MAX), ..Donor::default() }
     }
 }
 
-struct Market<'a> {
-    study: &'a Study,
-    slack: f64,
-    /// Offers, by the last use that they wait for.
-    waiting: BinaryHeap<Reverse<(OpId, Offer)>>,
-    held: BTreeSet<Offer>,
+/// A donor's last use in each stream, the latest first: its own, or of one that it served.
+type Offers = BTreeMap<Donor, Vec<OpId>>;
+
+/// The offers of one space.
+#[derive(Default)]
+pub struct Market {
+    /// Those that are still in use, by their last use.
+    waiting: BTreeMap<(OpId, Donor), Vec<OpId>>,
+    held: Offers,
     /// Those that went back to the driver. A pool reuses its own.
-    released: BTreeSet<Offer>,
+    released: Offers,
 }
 
-/// Goes through the used objects of one space, and gives those that have a donor.
-pub fn redundant(study: &Study, mut ids: Vec<ObjectId>, slack: f64) -> Vec<(ObjectId, Finding)> {
-    let (waiting, held, released) = Default::default();
-    let mut market = Market { study, slack, waiting, held, released };
-    ids.sort_by_key(|&id| market.object(id).uses[0]);
-    ids.into_iter().filter_map(|id| Some((id, market.serve(id)?))).collect()
-}
-
-impl<'a> Market<'a> {
-    fn object(&self, id: ObjectId) -> &'a Object {
-        &self.study.objects.all[id as usize]
-    }
-
-    fn serve(&mut self, id: ObjectId) -> Option<Finding> {
-        let object = self.object(id);
-        while let Some(&Reverse((last, offer))) = self.waiting.peek()
-            && last < object.uses[0]
+impl Market {
+    /// Objects come in the order of their first uses. A donor may be larger by `slack`.
+    pub fn serve(&mut self, study: &Study, object: &Object, slack: f64) -> Option<Finding> {
+        while let Some(next) = self.waiting.first_entry()
+            && next.key().0 < object.uses[0]
         {
-            self.waiting.pop();
-            self.held.insert(offer);
+            let ((_, donor), lasts) = next.remove_entry();
+            self.held.insert(donor, lasts);
         }
-        let taken = if object.inherited { None } else { self.take(object) };
-        if self.study.saw_end(object) {
+        let taken = if object.inherited { None } else { self.take(&study.order, object, slack) };
+        if study.saw_end(object) {
             // The two are now one piece of memory, which the longer-lived one stands for.
-            let outlives = |owner: &ObjectId| self.object(*owner).life.end >= object.life.end;
-            let owner = taken.map(|(offer, _)| offer.owner).filter(outlives).unwrap_or(id);
-            let (size, freed) = (self.object(owner).requested, self.object(owner).life.end);
-            let offer = Offer { size, freed: Reverse(freed), owner, user: id };
-            self.waiting.push(Reverse((object.uses[object.uses.len() - 1], offer)));
+            let outlives = |donor: &Donor| donor.freed.0 >= object.life.end;
+            let owner = taken.map(|(donor, _)| donor).filter(outlives).unwrap_or(Donor::of(object));
+            let lasts = frontier(&study.order, object.uses.iter().rev());
+            self.waiting.insert((lasts[0], owner), lasts);
         }
-        let (offer, distance) = taken?;
-        let donor = self.object(offer.owner);
-        let shared = object.life.start.max(donor.life.start)..object.life.end.min(donor.life.end);
+        let (donor, distance) = taken?;
+        let shared = object.life.start.max(donor.made)..object.life.end.min(donor.freed.0);
         let mut finding = Finding::new(Rule::Redundant, object.size, Some(distance));
-        finding.donor = Some(offer.owner);
+        finding.donor = Some(donor);
         if !shared.is_empty() {
             // The donor has to stay for as long as the object lives.
             let swapped = Relief { ticks: object.life.clone(), bytes: object.size - donor.size };
@@ -84,33 +81,38 @@ impl<'a> Market<'a> {
     }
 
     /// The best offer, and how many operations lie between its last use and this one's first.
-    fn take(&mut self, object: &Object) -> Option<(Offer, u32)> {
-        let (order, all) = (&self.study.order, &self.study.objects.all);
-        let largest =
-            object.requested.saturating_add((object.requested as f64 * self.slack) as i64);
-        let sizes = Offer::first_of(object.requested)..Offer::first_of(largest.saturating_add(1));
+    fn take(&mut self, order: &Order, object: &Object, slack: f64) -> Option<(Donor, u64)> {
+        let largest = object.requested.saturating_add((object.requested as f64 * slack) as i64);
+        let sizes = Donor::first_of(object.requested)..Donor::first_of(largest.saturating_add(1));
         let (first, firsts) = (object.uses[0], frontier(order, object.uses.iter()));
-        let free_by_then = |offer: &Offer| {
-            let lasts = frontier(order, all[offer.user as usize].uses.iter().rev());
+        let free_by_then = |(donor, lasts): (&Donor, &Vec<OpId>)| {
             let over = lasts.iter().all(|&last| firsts.iter().all(|&op| order.precedes(last, op)));
-            let between = || order.between(lasts[0] + 1..first, &lasts, &firsts);
-            over.then(|| (*offer, between().map_or(0, |found| found.count)))
+            let between = || order.between(lasts[0] + 1..first, lasts, &firsts);
+            over.then(|| (*donor, between().map_or(0, |found| found.count)))
         };
         let (mut gone, now) = (Vec::new(), order.op(first).tick);
-        let still_held = |offer: &&Offer| {
-            gone.extend((offer.freed.0 < now).then_some(**offer));
-            offer.freed.0 > now
+        let still_held = |(donor, _): &(&Donor, _)| {
+            gone.extend((donor.freed.0 < now).then_some(**donor));
+            donor.freed.0 > now
         };
         let held = self.held.range(sizes.clone()).filter(still_held);
         let found = held.take(MOST_TRIES).find_map(free_by_then);
-        for offer in gone {
-            self.held.remove(&offer);
-            self.released.extend((!all[offer.owner as usize].pooled).then_some(offer));
+        for donor in gone {
+            self.released.extend(self.held.remove_entry(&donor).filter(|_| !donor.pooled));
         }
         let released = || self.released.range(sizes).take(MOST_TRIES).find_map(free_by_then);
-        let (offer, distance) = found.or_else(released)?;
-        self.held.remove(&offer);
-        self.released.remove(&offer);
-        Some((offer, distance))
+        let (donor, distance) = found.or_else(released)?;
+        self.held.remove(&donor);
+        self.released.remove(&donor);
+        Some((donor, distance))
+    }
+
+    /// Withdraws what was freed before a tick. Gives the operations that the rest refer to.
+    pub fn forget(&mut self, until: Tick) -> impl Iterator<Item = OpId> {
+        self.waiting.retain(|(_, donor), _| donor.freed.0 >= until);
+        self.held.retain(|donor, _| donor.freed.0 >= until);
+        self.released.retain(|donor, _| donor.freed.0 >= until);
+        let offers = self.waiting.values().chain(self.held.values()).chain(self.released.values());
+        offers.flatten().copied()
     }
 }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::gaps::{Gap, Gaps};
-use super::objects::{Object, ObjectId};
+use super::objects::Object;
 use super::order::{OpId, Tick};
 use super::parts::Inside;
 use super::peak::Relief;
+use super::reuse::Donor;
 use super::study::Study;
 use super::{Rule, Thresholds};
 
@@ -27,14 +28,14 @@ pub struct Finding {
     pub evidence: Evidence,
     /// The dead write, or the kernel with uneven accesses.
     pub op: Option<OpId>,
-    pub donor: Option<ObjectId>,
+    pub donor: Option<Donor>,
     /// What fixing it would change.
     pub reliefs: Vec<Relief>,
 }
 
 impl Finding {
-    pub fn new(rule: Rule, affected_bytes: i64, distance: Option<u32>) -> Finding {
-        let distance = distance.map(i64::from);
+    pub fn new(rule: Rule, affected_bytes: i64, distance: Option<u64>) -> Finding {
+        let distance = distance.map(|count| count as i64);
         let evidence = Evidence { affected_bytes, distance, ..Evidence::default() };
         Finding { rule, evidence, op: None, donor: None, reliefs: Vec::new() }
     }
@@ -62,57 +63,74 @@ pub struct Verdict {
     pub mended: Vec<Relief>,
     /// Nothing is known to use it, but something may.
     pub unknown: bool,
+    /// By how much it could be smaller.
+    pub shrunk_bytes: i64,
 }
 
+/// For an object whose life is over, or that of which nothing more will be read.
 pub fn judge(study: &Study, object: &Object, limits: &Thresholds) -> Verdict {
     let (life, size) = (object.life.clone(), object.size);
-    let (saw_start, saw_end) = (!object.inherited, study.saw_end(object));
-    let whole = |ticks| Relief { ticks, bytes: size };
+    let saw_end = study.saw_end(object);
     let leaked = saw_end && object.end_ns.is_none();
     if study.never_used(object) {
-        let distance = Some(study.order.issued(life.clone()).len() as u32);
+        let ops = study.order.issued(life.clone());
         let rules = [Rule::Unused].into_iter().chain(leaked.then_some(Rule::Leak));
-        let finding = |rule| Finding::new(rule, size, distance).relieving([life.clone()]);
-        let (findings, all) = (rules.map(finding).collect(), vec![whole(life.clone())]);
-        return Verdict { findings, trimmed: all.clone(), mended: all, unknown: false };
+        let finding =
+            |rule| Finding::new(rule, size, Some(ops.end - ops.start)).relieving([life.clone()]);
+        let findings = rules.map(finding).collect();
+        let all = vec![Relief { ticks: life, bytes: size }];
+        return Verdict { findings, trimmed: all.clone(), mended: all, ..Verdict::default() };
     }
     let Some(gaps) = Gaps::of(&study.order, object).filter(|_| object.named) else {
         return Verdict { unknown: true, ..Verdict::default() };
     };
 
+    let inside = object.inside.as_deref().copied().unwrap_or_default();
+    let saw_all = saw_end && !object.inherited;
+    let smaller = if saw_all { shrink(object, &inside, limits) } else { Vec::new() };
+    let shrunk_bytes = smaller.iter().map(|found| found.evidence.affected_bytes).max().unwrap_or(0);
+    let mut verdict = absences(object, &gaps, saw_end, shrunk_bytes, limits);
+    verdict.findings.extend(traffic(study, &inside, limits).chain(smaller));
+    verdict
+        .mended
+        .extend((shrunk_bytes > 0).then_some(Relief { ticks: life, bytes: shrunk_bytes }));
+    verdict
+}
+
+/// The rules on the gaps of an object. Its last gap counts only with `saw_end`.
+pub fn absences(
+    object: &Object,
+    gaps: &Gaps,
+    saw_end: bool,
+    shrunk_bytes: i64,
+    limits: &Thresholds,
+) -> Verdict {
+    let (life, size, saw_start) = (object.life.clone(), object.size, !object.inherited);
     let mut findings = Vec::new();
-    let mut absent = |rule, gaps: &[Gap], least: f64| {
-        let long = || gaps.iter().filter(|gap| f64::from(gap.count) >= least);
+    let mut absent = |rule, gaps: &[Gap]| {
+        let long = || gaps.iter().filter(|gap| gap.count as f64 >= limits.of(rule));
         if let longest @ Some(_) = long().map(|gap| gap.count).max() {
             let stretches = long().map(|gap| gap.ticks.clone());
             findings.push(Finding::new(rule, size, longest).relieving(stretches));
         }
     };
     if saw_start {
-        absent(Rule::Early, gaps.before.as_slice(), limits.of(Rule::Early));
+        absent(Rule::Early, gaps.before.as_slice());
     }
-    absent(Rule::Idle, &gaps.within, limits.of(Rule::Idle));
+    absent(Rule::Idle, &gaps.within);
     if object.end_ns.is_some() {
-        absent(Rule::Late, gaps.after.as_slice(), limits.of(Rule::Late));
-    } else if leaked {
+        absent(Rule::Late, gaps.after.as_slice());
+    } else if saw_end {
         let distance = gaps.after.as_ref().map_or(0, |gap| gap.count);
         let finding = Finding::new(Rule::Leak, size, Some(distance));
         findings.push(finding.relieving(std::iter::once(gaps.needed.end..life.end)));
     }
-    let absences: Vec<_> = findings.iter().flat_map(|found| found.reliefs.clone()).collect();
-
-    let inside = object.inside.as_deref().copied().unwrap_or_default();
-    findings.extend(traffic(study, &inside, limits));
-    let smaller = if saw_start && saw_end { shrink(object, &inside, limits) } else { Vec::new() };
-    let shrunk = smaller.iter().map(|found| found.evidence.affected_bytes).max().unwrap_or(0);
-    findings.extend(smaller);
-
-    let rest = |absence: Relief| Relief { bytes: size - shrunk, ..absence };
-    let throughout = (shrunk > 0).then(|| Relief { ticks: life.clone(), bytes: shrunk });
-    let mended = absences.into_iter().map(rest).chain(throughout).collect();
+    let rest = |absence: &Relief| Relief { bytes: size - shrunk_bytes, ..absence.clone() };
+    let mended = findings.iter().flat_map(|found| &found.reliefs).map(rest).collect();
     let ends = [(saw_start, life.start..gaps.needed.start), (saw_end, gaps.needed.end..life.end)];
-    let trimmed = ends.into_iter().filter_map(|(seen, ticks)| seen.then(|| whole(ticks))).collect();
-    Verdict { findings, trimmed, mended, unknown: false }
+    let whole = |(seen, ticks): (bool, _)| seen.then_some(Relief { ticks, bytes: size });
+    let trimmed = ends.into_iter().filter_map(whole).collect();
+    Verdict { findings, trimmed, mended, unknown: false, shrunk_bytes }
 }
 
 /// These cost time, and leave the peak as it is.

@@ -5,12 +5,13 @@ use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{NULL, StrId, word};
 
 use super::super::state::{Moment, Walk};
-use super::objects::{Claim, Live, NEVER, Object, ObjectId, Objects};
+use super::super::{cut_short, ends_early};
+use super::objects::{Claim, Cut, Live, NEVER, Object, ObjectId, Objects};
 use super::order::{OpId, Order, Tick};
 use super::work::{Step, Touch, Work, span_of};
 use crate::{Result, Trace};
 
-/// The pass stops once its records would take this much, or at this many streams.
+/// The pass stops once its records take this much, or at this many streams that are not done.
 const MOST_BYTES: usize = 256 << 20;
 const MOST_STREAMS: usize = 1 << 10;
 /// An object forgets its oldest claim past this many. That can only hide findings.
@@ -29,18 +30,42 @@ pub struct Study {
     cut_short: bool,
     /// That of `record --accesses`, if it is known.
     level: Option<StrId>,
-    /// The kernels that are known only by their arguments, though the level is a deeper one.
-    unpatched: Vec<Tick>,
+    /// The tick of the first operation, and the time of the latest.
+    first_tick: Tick,
+    latest_ns: i64,
     touches: Vec<(ObjectId, Touch)>,
 }
 
-/// Whether the selection ends before the trace does.
-pub fn ends_early(trace: &Trace) -> bool {
-    trace.whole().span().is_some_and(|(_, last_ns)| trace.window().end_ns <= last_ns)
+/// Bounds the records. Each time that they have grown by `stretch_bytes`, it settles all that
+/// came before the stretch, so what is settled always has a stretch of hindsight.
+pub struct Settler<'a> {
+    stretch_bytes: usize,
+    due_bytes: usize,
+    start: Option<Cut>,
+    /// Takes what it needs from before a cut, and gives the operations that it refers to.
+    settle: &'a mut dyn FnMut(&Study, Cut) -> Vec<OpId>,
+}
+
+impl<'a> Settler<'a> {
+    pub fn new(stretch_bytes: usize, settle: &'a mut dyn FnMut(&Study, Cut) -> Vec<OpId>) -> Self {
+        Settler { stretch_bytes, due_bytes: stretch_bytes, start: None, settle }
+    }
+
+    fn run(&mut self, study: &mut Study, trace: &Trace) -> Result<()> {
+        if let Some(cut) = self.start.replace(study.objects.cut(&study.order)) {
+            study.mark_restated(trace)?;
+            let mut needed = (self.settle)(study, cut);
+            needed.extend(study.objects.forget(&study.order, cut));
+            study.order.forget(cut.op, needed);
+        }
+        self.due_bytes = study.bytes().saturating_add(self.stretch_bytes);
+        Ok(())
+    }
 }
 
 impl Study {
-    pub fn of(trace: &Trace, rank: i64) -> Result<Study> {
+    /// It has what `settler` was not given.
+    pub fn of(trace: &Trace, rank: i64, mut settler: Settler) -> Result<Study> {
         let level = trace.whole().metadata("accesses")?.into_iter().find(|(of, _)| *of == rank);
         let mut study = Study {
             order: Order::default(),
@@ -48,28 +73,36 @@ impl Study {
             hungriest: HashMap::default(),
             stopped_ns: None,
             goes_on: ends_early(trace),
-            cut_short: super::cut_short(trace, rank)?,
+            cut_short: cut_short(trace, rank)?,
             level: level.and_then(|(_, row)| row.value),
-            unpatched: Vec::new(),
+            first_tick: NEVER,
+            latest_ns: i64::MIN,
             touches: Vec::new(),
         };
         let mut walk = Walk::in_window(trace, rank, &[col::stack])?;
         study.inherit(&walk);
         let mut work = Work::new(trace, rank, trace.window());
         while let Some(step) = work.advance()? {
-            if !study.catch_up(&mut walk, Moment::after(step.row.time_ns))? {
+            if !study.catch_up(trace, &mut walk, Moment::after(step.row.time_ns), &mut settler)? {
                 break;
             }
             if step.is_work() { study.add(step) } else { study.order.synchronize(&step.row) }
         }
-        study.catch_up(&mut walk, Moment::END)?;
+        study.catch_up(trace, &mut walk, Moment::END, &mut settler)?;
         study.objects.finish();
-        study.mark_doubts(trace)?;
-        let message = "objects were searched for waste, which is as many as fit the memory for it. \
+        study.mark_restated(trace)?;
+        for object in study.objects.all.iter_mut().filter(|_| study.cut_short) {
+            object.likely |= object.end_ns.is_none();
+        }
+        let message = "objects were in hand when the search for waste met its limit, and stopped. \
                        Select a later span of time for the rest";
         let count = study.stopped_ns.map_or(0, |_| study.objects.all.len().max(1));
         trace.note(word::WARNING, rank, "waste-limit", count as i64, message);
         Ok(study)
+    }
+
+    fn bytes(&self) -> usize {
+        self.order.bytes() + self.objects.bytes()
     }
 
     /// Takes in what is live at the start of the window.
@@ -86,12 +119,20 @@ impl Study {
     }
 
     /// Applies the memory events up to a moment. False once a limit is met.
-    fn catch_up(&mut self, walk: &mut Walk, until: Moment) -> Result<bool> {
+    fn catch_up(
+        &mut self,
+        trace: &Trace,
+        walk: &mut Walk,
+        until: Moment,
+        settler: &mut Settler,
+    ) -> Result<bool> {
         while self.stopped_ns.is_none() {
-            let bytes = self.order.bytes() + self.objects.bytes();
-            if bytes > MOST_BYTES || self.order.stream_count() > MOST_STREAMS {
-                let issued = self.order.ops.last().map(|op| op.time_ns);
-                (self.stopped_ns, self.goes_on) = (issued.max(Some(walk.now().time_ns)), true);
+            let bytes = self.bytes();
+            if bytes > settler.due_bytes {
+                settler.run(self, trace)?;
+            } else if bytes > MOST_BYTES || self.order.stream_count() > MOST_STREAMS {
+                let time_ns = self.latest_ns.max(walk.now().time_ns);
+                (self.stopped_ns, self.goes_on) = (Some(time_ns), true);
             } else if !walk.step(until, &mut self.objects.watcher())? {
                 return Ok(true);
             }
@@ -99,18 +140,14 @@ impl Study {
         Ok(false)
     }
 
-    /// A recording that began late lacks first uses. One that is damaged may lack any.
-    fn mark_doubts(&mut self, trace: &Trace) -> Result<()> {
-        let damaged = !trace.damage().is_empty();
-        let first_op = self.order.ops.first().map_or(NEVER, |op| op.tick);
+    /// A recording that began late lacks the first uses of what it found in place.
+    fn mark_restated(&mut self, trace: &Trace) -> Result<()> {
         let mut restated = HashMap::default();
         for (&space, arena) in &self.objects.arenas {
             restated.insert(space, arena.place.starts_mid_run(trace)?);
         }
-        for object in &mut self.objects.all {
-            object.inherited |=
-                restated[&object.space] && object.stack == NULL && object.life.start < first_op;
-            object.likely |= damaged || self.cut_short && object.end_ns.is_none();
+        for object in self.objects.all.iter_mut().filter(|it| it.life.start < self.first_tick) {
+            object.inherited |= restated[&object.space] && object.stack == NULL;
         }
         Ok(())
     }
@@ -122,10 +159,8 @@ impl Study {
 
     /// Whether nothing used it in all that was recorded of its life.
     pub fn never_used(&self, object: &Object) -> bool {
-        let unpatched = |before| self.unpatched.partition_point(|&tick| tick < before);
         let all_read = !object.inherited && (object.end_ns.is_some() || !self.goes_on);
-        let all_seen = || unpatched(object.life.start) == unpatched(object.life.end);
-        object.uses.is_empty() && all_read && all_seen()
+        object.uses.is_empty() && all_read && !object.unwatched
     }
 
     fn live(objects: &mut Objects, id: ObjectId) -> (&mut Object, &mut Live) {
@@ -147,10 +182,11 @@ impl Study {
         touches.sort_by_key(|(id, _)| *id);
         let by_object = || touches.chunk_by(|a, b| a.0 == b.0);
 
-        let (stream, op) = (self.order.enter(&step.row), self.order.ops.len() as OpId);
+        let (stream, op) = (self.order.enter(&step.row), self.order.next());
         by_object().for_each(|run| self.claim(stream, op, run));
         let tick = self.objects.next_tick();
         self.order.issue(stream, &step.row, tick);
+        (self.first_tick, self.latest_ns) = (self.first_tick.min(tick), step.row.time_ns);
 
         let sampled = self.level.is_none_or(|level| level == word::ADDRESSES);
         let (mut eaten, mut own) = (HashMap::<u32, i64>::default(), Vec::new());
@@ -158,7 +194,7 @@ impl Study {
             own.clear();
             own.extend(run.iter().map(|(_, touch)| touch.clone()));
             let (object, live) = Study::live(&mut self.objects, run[0].0);
-            object.uses.push(op);
+            object.add_use(&self.order, op);
             object.named = true;
             let touched = live.parts.add(op, step, &own, sampled);
             *eaten.entry(object.space).or_default() += touched.unwrap_or(object.size);
@@ -175,7 +211,7 @@ impl Study {
             Some(word::ARGS) => {
                 self.objects.guesses += 1;
                 let deeper = self.level.is_some_and(|level| level != word::ARGS);
-                self.unpatched.extend(deeper.then_some(tick));
+                self.objects.unpatched += u64::from(deeper);
             }
             Some(word::NONE) => self.touch_all(op),
             _ => {}
@@ -190,7 +226,7 @@ impl Study {
             let object = &mut all[live.id as usize];
             live.parts.obscure();
             if !object.segment && object.uses.last() != Some(&op) {
-                object.uses.push(op);
+                object.add_use(&self.order, op);
                 *uses += 1;
             }
         }

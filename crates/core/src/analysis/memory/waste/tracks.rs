@@ -7,7 +7,7 @@ use gpuscope_format::StrId;
 use super::super::sites::Sites;
 use super::order::Tick;
 use super::rules::judge;
-use super::study::Study;
+use super::study::{Settler, Study};
 use super::work::Work;
 use super::{Rule, Thresholds};
 use crate::{Result, Trace};
@@ -30,7 +30,9 @@ pub struct Track {
 /// Visits the objects of a rank in the order of their allocation.
 pub fn for_each_track(trace: &Trace, rank: i64, mut visit: impl FnMut(Track)) -> Result<()> {
     let Some((first_ns, last_ns)) = trace.span() else { return Ok(()) };
-    let (study, sites) = (Study::of(trace, rank)?, Sites::of(trace)?);
+    // A track shows every use, so none can be settled.
+    let study = Study::of(trace, rank, Settler::new(usize::MAX, &mut |_, _| Vec::new()))?;
+    let sites = Sites::of(trace)?;
     let (order, recorded) = (&study.order, Work::is_recorded(trace, rank));
     for object in study.objects.all.iter().filter(|object| !object.segment) {
         trace.control().check()?;
