@@ -13,6 +13,10 @@ class Normal:
     def chance_below(self, value: float) -> float:
         return 0.5 * math.erfc((self.mean - value) / self.deviation / math.sqrt(2))
 
+    def excess(self, value: float) -> float:
+        """The expected amount by which it lies above `value`."""
+        return Normal(-self.mean, self.deviation).shortfall(-value)
+
     def shortfall(self, value: float) -> float:
         """The expected amount by which it lies below `value`."""
         z = (value - self.mean) / self.deviation
@@ -51,9 +55,10 @@ class Belief:
             solved.append((self._covariance(place, known) - _dot(row, solved)) / row[-1])
         return solved
 
-    def at(self, place: float) -> Normal:
-        row = self._solve(place)
-        variance = self._covariance(place, place) - _dot(row, row)
-        return Normal(
-            self._mean(place) + _dot(row, self._whitened), math.sqrt(max(variance, 1e-12))
-        )
+    def rise(self, origin: float, place: float) -> Normal:
+        """The function at `place` less that at `origin`, both of which are in doubt."""
+        row = [a - b for a, b in zip(self._solve(place), self._solve(origin), strict=True)]
+        between = self._covariance
+        prior = between(place, place) + between(origin, origin) - 2 * between(place, origin)
+        mean = self._mean(place) - self._mean(origin) + _dot(row, self._whitened)
+        return Normal(mean, math.sqrt(max(prior - _dot(row, row), 1e-12)))

@@ -12,8 +12,11 @@ MOST_PROBES = 8
 _NOISE = 0.01
 # A pick must be this likely to keep to the limit: if it was measured to, and if it was not tried.
 _SAFE, _SAFE_UNTRIED = 0.3, 0.85
+# Noise can hide an excess, so the pick may move away from the limit by this part of its clock. A
+# part of expected excess then weighs this many of cost.
+_RETREAT, _EXCESS_WEIGHT = 0.03, 12
 # A pick's cost is taken to be this many deviations above what is expected.
-_CAUTION = 1.0
+_CAUTION = 0.5
 # One probe goes no further than this below the lowest clock tried, as a logarithm.
 _STRIDE = 0.3
 _SMOOTH_OVER = 0.35
@@ -89,21 +92,17 @@ class _Outlook:
             [(depth, math.log(energy)) for depth, _, energy in taken],
         )
         goal, (of_energy, of_time) = probes.goal, probes.goal.exponents
-        first_time, first_energy = time.at(0).mean, energy.at(0).mean
         self.costs: dict[int, Normal] = {}
         self.chances: dict[int, float] = {}
+        self._limited: dict[int, Normal] = {}
         refused = probes.refused()
         for clock, depth in depths.items():
-            t, e = time.at(depth), energy.at(depth)
-            t, e = (
-                Normal(t.mean - first_time, t.deviation),
-                Normal(e.mean - first_energy, e.deviation),
-            )
+            t, e = time.rise(0, depth), energy.rise(0, depth)
             self.costs[clock] = Normal(
                 of_energy * e.mean + of_time * t.mean,
                 math.hypot(of_energy * e.deviation, of_time * t.deviation),
             )
-            limited = e if goal.objective == "time" else t
+            limited = self._limited[clock] = e if goal.objective == "time" else t
             self.chances[clock] = (clock not in refused) * limited.chance_below(
                 math.log(goal.limit)
             )
@@ -117,6 +116,19 @@ class _Outlook:
         if self._goal.objective == "time":
             return max(safe, default=otherwise)
         return min([otherwise, *safe], key=self._cautious_cost)
+
+    def pick(self, tried: set[int], otherwise: int) -> int:
+        """The best clock, or one beside it that is much surer to keep to the limit."""
+        sure = (c for c in self.costs if c > min(tried) and self.chances[c] >= _SAFE_UNTRIED)
+        best = self.best([*tried, *sure], otherwise)
+        if self._goal.limit == math.inf or not self.chances[best]:
+            return best
+        limit = math.log(self._goal.limit)
+        near = (c for c in self.costs if abs(c / best - 1) <= _RETREAT)
+        return min(
+            (c for c in near if c == best or self.chances[c] > self.chances[best]),
+            key=lambda c: self._cautious_cost(c) + _EXCESS_WEIGHT * self._limited[c].excess(limit),
+        )
 
 
 def _local(probes: Probes, start_mhz: float | None) -> int:
@@ -143,9 +155,7 @@ def _local(probes: Probes, start_mhz: float | None) -> int:
         if choice is None or gains[choice] < 1e-5:
             break
         probes.take(choice)
-    outlook, tried = _Outlook(probes), {clock for clock, *_ in probes.taken}
-    between = [c for c in probes.clocks if c > min(tried) and outlook.chances[c] >= _SAFE_UNTRIED]
-    return outlook.best([*tried, *between], probes.top)
+    return _Outlook(probes).pick({clock for clock, *_ in probes.taken}, probes.top)
 
 
 def _odpp(probes: Probes, _: float | None) -> int:
