@@ -78,14 +78,13 @@ class Explorer(App[GpuscopeError]):
         return self._pages[self._tabs.current]
 
     def compose(self) -> ComposeResult:
-        for page in self._pages:
-            page.display = page is self.page
-        yield from (self._tabs, *self._pages, self._status)
+        """A page is mounted when it is first opened, since every widget slows the start."""
+        yield from (self._tabs, self._status)
 
-    def on_mount(self) -> None:
+    async def on_mount(self) -> None:
+        await self.action_open(PAGES.index(DiffPage) if self._against else 0)
         if self._against:
             self.query_one(DiffPage).compare_with(self._against)
-        self.action_open(PAGES.index(DiffPage) if self._against else 0)
         self.reopen()
         self.set_interval(_TICK_S, self._show_progress)
         self.set_interval(_TICK_S, self._put_page_first)
@@ -156,7 +155,9 @@ class Explorer(App[GpuscopeError]):
         """A dialog has the keys to itself."""
         return len(self.screen_stack) == 1
 
-    def action_open(self, index: int) -> None:
+    async def action_open(self, index: int) -> None:
+        if not self._pages[index].is_attached:
+            await self._status.screen.mount(self._pages[index], before=self._status)
         self._tabs.show(index)
         for page in self._pages:
             page.display = page is self.page
@@ -210,22 +211,22 @@ class Explorer(App[GpuscopeError]):
     async def action_help(self) -> None:
         await self.push_screen(Sheet(help_for(self.screen, self.page)))
 
-    def on_tabs_picked(self, event: Tabs.Picked) -> None:
-        self.action_open(event.index)
+    async def on_tabs_picked(self, event: Tabs.Picked) -> None:
+        await self.action_open(event.index)
 
     def on_page_narrow(self, event: Page.Narrow) -> None:
         self._narrow(event.span, event.gpu)
 
-    def on_page_jump(self, event: Page.Jump) -> None:
-        self.action_open([page.TITLE for page in PAGES].index(event.title))
+    async def on_page_jump(self, event: Page.Jump) -> None:
+        await self.action_open([page.TITLE for page in PAGES].index(event.title))
         if event.subject is not None:
             self.page.reveal(event.subject)
 
-    def on_page_explain(self, event: Page.Explain) -> None:
+    async def on_page_explain(self, event: Page.Explain) -> None:
         rank, device = event.finding["rank"], event.finding["device"]
         if self.scope and rank is not None:
             trace = self.scope.trace
             if len(trace.ranks) > 1 or device:
                 self._narrow(self.scope.span, Gpu(rank, device))
-        self.on_page_jump(Page.Jump(event.title))
+        await self.on_page_jump(Page.Jump(event.title))
         self.page.show_evidence(event.finding)

@@ -55,7 +55,7 @@ class Page(Vertical):
         super().__init__()
         self.jobs = jobs
         self._lack = Paragraphs(id="lack")
-        self.loaded = False
+        self.loaded = self.display = False
 
     def body(self) -> Iterable[Widget]:
         raise NotImplementedError
