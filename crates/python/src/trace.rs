@@ -196,6 +196,10 @@ impl PyTrace {
         self.frame(py, |trace| batches::batches(trace, &edges_ns))
     }
 
+    fn range_batches(&self, py: Python<'_>, edges_ns: batches::Edges) -> PyResult<PyFrame> {
+        self.frame(py, |trace| batches::range_batches(trace, &edges_ns))
+    }
+
     fn rank_waits(&self, py: Python<'_>) -> PyResult<PyFrame> {
         self.frame(py, ranks::waits)
     }

@@ -22,8 +22,11 @@ from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError, UsageError
 
 NOISE = 0.03
+BASES = ("run", "iteration", "launch")
 # Runs of one length are compared by iteration only if their loops are nearly all that they did.
 _NEARLY_ALL = 0.9
+# Periods in the power within this ratio are no multiples of one another.
+_SAME_PERIOD = 1.25
 _SCHEMA = {
     name: pl.String() if str in (kind, *get_args(kind)) else pl.Float64()
     for name, kind in get_type_hints(Change).items()
@@ -36,7 +39,7 @@ def diff(
     before: Source,
     after: Source,
     *,
-    per: Literal["run", "iteration"] | None = None,
+    per: Literal["run", "iteration", "launch"] | None = None,
     noise: float = NOISE,
 ) -> pl.DataFrame:
     """What changed between two runs, the most important first. Give traces, or paths for `load`.
@@ -46,11 +49,12 @@ def diff(
     is `worse`, `better`, `appeared`, `vanished`, `unchanged` (the change is within `noise`) or
     `unknown` (one run lacks the data). Causes come before the totals that they explain.
 
-    Loops are compared `per` iteration, and other jobs per run, unless you choose. `noise` is the
-    part by which a kernel's time may differ between two runs of the same job.
+    Loops are compared `per` iteration, and other jobs per run, unless you choose. `launch`
+    suits runs with no loop that differ in length. `noise` is the part by which a kernel's time
+    may differ between two runs of the same job.
     """
-    if per not in (None, "run", "iteration"):
-        raise UsageError(f"per must be 'run' or 'iteration', not {per!r}")
+    if per not in (None, *BASES):
+        raise UsageError(f"per must be 'run', 'iteration' or 'launch', not {per!r}")
     if not (isinstance(noise, numbers.Real) and 0 <= float(noise) <= 1):
         raise UsageError(f"noise must be from 0 to 1, such as 0.05 for 5%, not {noise!r}")
     traces = [one if isinstance(one, Trace) else load(one) for one in (before, after)]
@@ -67,8 +71,7 @@ def diff(
 
 def _runs(traces: list[Trace], noise: Noise, per: str | None) -> list[Run]:
     times = side_by_side(*(trace.gpu_time for trace in traces))
-    busy_ns = [float(frame["busy_ns"].sum()) for frame in times]
-    loops = [None, None] if per == "run" else find_loops(traces, busy_ns)
+    loops = [None, None] if per in ("run", "launch") else find_loops(traces, times)
     sides = zip(traces, times, loops, strict=True)
     return side_by_side(*(partial(Run, *each, noise) for each in sides))
 
@@ -79,21 +82,29 @@ def _renamed(before: Run, after: Run) -> dict[Key, Key]:
     return {("kernel", old, "gpu_ns"): ("kernel", new, "gpu_ns") for old, new in pairs}
 
 
+def _by_iteration(before: Run, after: Run, counts: tuple[float, float]) -> bool:
+    """Whether that is the better basis, where the user chose none."""
+    loops = [run.loop for run in (before, after) if run.loop]
+    if before.work and after.work:
+        return counts[0] != counts[1] or sum(loop.share >= _NEARLY_ALL for loop in loops) == 2
+    # A period in the power alone may be a multiple of the true one.
+    short_ns, long_ns = sorted(loop.period_ns for loop in loops)
+    return long_ns < _SAME_PERIOD * short_ns and not lengths.alike(counts[0] / counts[1])
+
+
 def _settle_lengths(before: Run, after: Run, per: str | None) -> tuple[float, float]:
     """Give both runs their iterations, or neither. The result is each one's `Side.period`."""
-    renamed = {} if per == "run" else _renamed(before, after)
-    found = None if per == "run" else lengths.lengths(before, after, renamed)
+    if per in ("run", "launch"):
+        return 1, 1
+    renamed = _renamed(before, after)
+    found = lengths.lengths(before, after, renamed)
     if per == "iteration" and not found:
         loopless = next((run for run in (before, after) if not run.loop), before)
         raise MissingDataError(
             f"{loopless.trace._handle.label()} shows no iterations. Record more of the loop, mark "
             "each with a range named `step`, or compare per run"
         )
-    if found and per is None:
-        covered = all(run.loop and run.loop.share >= _NEARLY_ALL for run in (before, after))
-        # A period in the power alone may be a multiple of the true one.
-        found = found if before.work and (covered or found[0] != found[1]) else None
-    if not found:
+    if not (found and (per or _by_iteration(before, after, found))):
         before.forget_loop()
         after.forget_loop()
         return 1, 1
@@ -103,7 +114,9 @@ def _settle_lengths(before: Run, after: Run, per: str | None) -> tuple[float, fl
 
 def _changes(before: Run, after: Run, per: str | None) -> Iterator[Change]:
     runs = (before, after)
-    if per is None and not (before.work and after.work) and before.profiled and after.profiled:
+    if per in (None, "launch") and not all(r.work for r in runs) and all(r.profiled for r in runs):
+        before.forget_loop()
+        after.forget_loop()
         return Judge(Side(before, before.profiled), Side(after, after.profiled), "launch").changes()
     periods = _settle_lengths(before, after, per)
     layer = memory.common_layer(before.trace, after.trace)
@@ -118,4 +131,4 @@ def _changes(before: Run, after: Run, per: str | None) -> Iterator[Change]:
     first, second = side_by_side(
         *(partial(side, *each) for each in zip(runs, periods, strict=True))
     )
-    return Judge(first, second, "run").changes()
+    return Judge(first, second, "launch" if per == "launch" else "run").changes()

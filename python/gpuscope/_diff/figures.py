@@ -74,17 +74,22 @@ class Figure:
             batches=[(size, part * factor) for size, part in self.batches],
         )
 
-    def without_stalls(self) -> "Figure":
-        """With the usual rate in place of a batch or two that lie far above all the others.
+    def without_stalls(self, launches: Sequence[int]) -> "Figure":
+        """With the usual time in place of a batch or two whose `launches` took far longer.
 
         One launch that was preempted would otherwise hide a real change in the noise.
         """
         rates = [part / size for size, part in self.batches]
-        usual = median(rates)
-        limit = usual * (1 + _STALL) + _STALL_DEVIATIONS * median(abs(r - usual) for r in rates)
-        if not usual or sum(rate > limit for rate in rates) > _MOST_STALLED * len(rates):
+        means = [
+            part / n if n else 0.0 for n, (_, part) in zip(launches, self.batches, strict=True)
+        ]
+        stalled = {*_far_above(rates)} & {*_far_above(means)}
+        if not (usual := median(means)) or len(stalled) > _MOST_STALLED * len(rates):
             return self
-        batches = [(n, n * usual if part / n > limit else part) for n, part in self.batches]
+        batches = [
+            (size, usual * launches[at] if at in stalled else part)
+            for at, (size, part) in enumerate(self.batches)
+        ]
         return replace(self, value=sum(part for _, part in batches), batches=batches)
 
     def standard_error(self) -> float:
@@ -100,8 +105,12 @@ class Measure:
     iteration: Figure | None = None
     looped: bool = False
     """Whether it belongs to the loop, and not to what comes before or after."""
-    head: Figure | None = None
-    """Over the run from its start to the end of the measured iterations."""
+
+
+def _far_above(values: Sequence[float]) -> list[int]:
+    usual = median(values)
+    limit = usual * (1 + _STALL) + _STALL_DEVIATIONS * median(abs(one - usual) for one in values)
+    return [at for at, one in enumerate(values) if one > limit]
 
 
 def _misfit(bases: Sequence[float], parts: Sequence[float]) -> float:
@@ -113,12 +122,11 @@ def _misfit(bases: Sequence[float], parts: Sequence[float]) -> float:
     return math.sqrt(squares * len(parts) / (len(parts) - 1))
 
 
-def noise_of_change(before: Figure, after: Figure) -> float:
-    """The largest difference between them that is put down to chance."""
+def chance_of_change(before: Figure, after: Figure) -> float:
+    """The largest difference between them, beyond their floor, that is put down to chance."""
     error = math.hypot(before.standard_error(), after.standard_error())
     sizes, parts = ([[each[n] for each in f.batches] for f in (before, after)] for n in (0, 1))
     if sizes[0] == sizes[1] and before.value and after.value:
         # What varies alike in both runs, such as the shapes of a seeded job's inputs, is no noise.
         error = min(error, _misfit(*parts))
-    chance = Noise.standard_errors * error + math.hypot(before.error, after.error)
-    return (before.floor + after.floor) / 2 + chance
+    return Noise.standard_errors * error + math.hypot(before.error, after.error)

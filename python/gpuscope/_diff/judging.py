@@ -1,5 +1,6 @@
 """Pairs the measures of two runs, and says of each pair whether it changed."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,13 +8,17 @@ from functools import cached_property
 import polars as pl
 
 from gpuscope._diff import ranges
-from gpuscope._diff.figures import TOTAL, Figure, Key, Measure, Noise, noise_of_change
+from gpuscope._diff.figures import TOTAL, Figure, Key, Measure, Noise, chance_of_change
+from gpuscope._diff.lengths import alike
 from gpuscope._diff.ranking import Change
 from gpuscope._diff.run import Run
 from gpuscope._diff.sites import same_sites
 from gpuscope._kernels.spellings import same_kernels
 
 _WHOLES = {"ns": "wall_ns", "bytes": "peak_bytes", "j": "energy_j"}
+_WORK = ("kernel", "copy")
+
+Pair = tuple[Key | None, Key | None]
 
 
 @dataclass
@@ -24,15 +29,25 @@ class Side:
     """The common iterations in one of the run's own."""
     stems: pl.Series = field(default_factory=pl.Series)
 
+    @property
+    def length(self) -> float:
+        """In common iterations, or 0."""
+        return (self.run.iterations or 0) * self.period
+
+    def count(self, key: Key) -> float:
+        """The launches of a kernel or copy, or the runs of a range, in all."""
+        counted = self.measures[key[0], key[1], "host_ns" if key[0] == "range" else "gpu_ns"]
+        return counted.run.count or 1
+
     def figure(self, key: Key | None, per: str) -> Figure | None:
-        if (found := self.measures.get(key) if key else None) is None:
+        if key is None or (found := self.measures.get(key)) is None:
             return None
-        if per != "iteration":
+        if per == "run":
             return found.run
+        if per == "launch":
+            return replace(found.run.times(1 / self.count(key)), count=self.count(key))
         each = found.iteration and found.iteration.times(1 / self.period)
-        if each and key and key[0] == "run":
-            return replace(each, count=(self.run.iterations or 0) * self.period)
-        return each
+        return replace(each, count=self.length) if each and key[0] == "run" else each
 
     def named(self, kind: str) -> dict[str, float]:
         return {key[1]: one.run.value for key, one in self.measures.items() if key[0] == kind}
@@ -47,9 +62,9 @@ class Side:
 
 
 class Judge:
-    def __init__(self, before: Side, after: Side, whole: str) -> None:
-        """`whole` is what a figure is of, where it is not of an iteration."""
-        self._sides, self._whole = (before, after), whole
+    def __init__(self, before: Side, after: Side, basis: str) -> None:
+        """`basis` is what times and energies are of, where they are not of an iteration."""
+        self._sides, self._basis = (before, after), basis
         kernels = same_kernels(before.named("kernel"), after.named("kernel"))
         sites = same_sites(before.named("call_site"), after.named("call_site"))
         self._later = {("kernel", old): new for old, new in kernels.items()}
@@ -63,14 +78,85 @@ class Judge:
         self._present = ({*self._kept}, {(kind, new) for (kind, _), new in self._kept.items()})
 
     def changes(self) -> Iterator[Change]:
+        for pair, per in self._pairs.items():
+            if (next(filter(None, pair))[0], per) != ("run", "launch"):
+                yield self._change(*pair, per)
+
+    @cached_property
+    def _pairs(self) -> dict[Pair, str]:
+        """The same measure in each run, with what its figures are of."""
         before, after = self._sides
-        paired = set()
+        pairs: list[Pair] = []
         for old in before.measures:
             kind, name, metric = old
             new = (kind, self._kept[kind, name], metric) if (kind, name) in self._kept else None
-            paired.add(new)
-            yield self._change(old, new if new in after.measures else None)
-        yield from (self._change(None, new) for new in after.measures if new not in paired)
+            pairs.append((old, new if new in after.measures else None))
+        paired = {new for _, new in pairs}
+        pairs += [(None, new) for new in after.measures if new not in paired]
+        return {pair: self._per(*pair) for pair in pairs}
+
+    @cached_property
+    def _growth(self) -> float | None:
+        """How many times as long the later run is, if they differ in length."""
+        before, after = self._sides
+        ratio = after.length / before.length if before.length else 1
+        return None if alike(ratio) else ratio
+
+    def _per(self, old: Key | None, new: Key | None) -> str:
+        found = [(side, key) for side, key in zip(self._sides, (old, new), strict=True) if key]
+        kind, _, metric = found[0][1]
+        if metric.endswith("bytes"):
+            return "run"
+        looped = [side.measures[key].looped for side, key in found]
+        seen_in_loops = all(looped) and all(side.run.loop for side in self._sides)
+        if old and new and self._growth and kind != "run" and not seen_in_loops:
+            ratio = self._sides[1].count(new) / self._sides[0].count(old)
+            if ratio == 1:
+                # Start-up may be taken for part of the loop in a run of a few steps.
+                return "run"
+            if not any(looped) and 0.5 < math.log(ratio, self._growth) < 1.5:
+                return "launch"
+        return "iteration" if any(looped) else self._basis
+
+    def _figures(self, pair: Pair, per: str) -> list[Figure | None]:
+        return [side.figure(key, per) for side, key in zip(self._sides, pair, strict=True)]
+
+    @cached_property
+    def _work(self) -> dict[Pair, str]:
+        keys = {pair: next(filter(None, pair)) for pair in self._pairs}
+        timed = (pair for pair, key in keys.items() if key[0] in _WORK and key[2] == "gpu_ns")
+        return {pair: self._pairs[pair] for pair in timed}
+
+    @cached_property
+    def _start_up_ns(self) -> float:
+        """How far an iteration is off, where a run with no loop shared its start-up among them."""
+        shared = (
+            sign * whole.value / side.length
+            for pair, per in self._work.items()
+            if self._growth and per != "iteration"
+            for sign, side, whole in zip(
+                (-1, 1), self._sides, self._figures(pair, "run"), strict=True
+            )
+            if whole and not side.run.loop
+        )
+        return abs(sum(shared))
+
+    def _doubt_of_total(self, metric: str, per: str) -> float:
+        """A run with no loop has no batches of its totals, so its work gives their error."""
+        if all(side.run.loop for side in self._sides) or metric.endswith("bytes"):
+            return 0
+        chances = (
+            chance_of_change(*(one or Figure(0) for one in self._figures(pair, per)))
+            for pair, basis in self._work.items()
+            if basis == per
+        )
+        idle = self._figures((("run", TOTAL, "idle_ns"),) * 2, per) if self._start_up_ns else []
+        doubts = {"gpu_ns": math.hypot(*chances) + self._start_up_ns}
+        doubts["idle_ns"] = max((one.value for one in idle if one), default=0)
+        if metric == "energy_j":
+            watts = (self._total(metric, per) or 0) / (self._total("wall_ns", per) or math.inf)
+            return watts * sum(doubts.values())
+        return doubts.get(metric, sum(doubts.values()))
 
     @cached_property
     def _unrecorded_ranges(self) -> list[set[str]]:
@@ -87,6 +173,9 @@ class Judge:
         if kind == "run" or (kind, name) in self._present[side]:
             return kind == "range" and metric == "gpu_ns" and (kind, metric) in other.metrics
         if kind == "range" and name in self._unrecorded_ranges[side]:
+            return False
+        if kind == "kernel" and self._sides[side].run.work and not other.run.work:
+            # Counters are read for only some kernels.
             return False
         if kind == "copy":
             return bool(other.run.work) and not self._copies_unknown
@@ -119,11 +208,8 @@ class Judge:
         every = [(one.run.value, key[2]) for s in self._sides for key, one in s.measures.items()]
         return {metric: value for value, metric in sorted(every)}
 
-    def _change(self, old: Key | None, new: Key | None) -> Change:
-        keys = (old, new)
-        found = [side.measures[key] for side, key in zip(self._sides, keys, strict=True) if key]
-        per = "iteration" if any(one.looped for one in found) else self._whole
-        before, after = (s.figure(key, per) for s, key in zip(self._sides, keys, strict=True))
+    def _change(self, old: Key | None, new: Key | None, per: str) -> Change:
+        before, after = self._figures((old, new), per)
         key = new or old
         assert key
         values = [one.value if one else None for one in (before, after)]
@@ -143,10 +229,17 @@ class Judge:
                 verdict = "appeared" if new else "vanished"
         before, after = before or Figure(0), after or Figure(0)
         change, whole = after.value - before.value, _WHOLES[row.metric.rpartition("_")[2]]
-        total = self._total(whole, per) or self._largest.get(row.metric)
+        # A launch weighs as much as all of its kind do in the run.
+        of, launches = ("run", counts[0] or counts[1] or 1) if per == "launch" else (per, 1)
+        total = self._total(whole, of) or self._largest.get(row.metric)
         # A long wait at the start makes no kernel a trifle.
-        scale = (self._total("gpu_ns", per) if row.metric == "gpu_ns" else None) or total
-        noise = noise_of_change(before, after) + Noise.trifle * (scale or 0)
+        scale = (self._total("gpu_ns", of) if row.metric == "gpu_ns" else None) or total
+        noise = (before.floor + after.floor) / 2 + chance_of_change(before, after)
+        noise += Noise.trifle * (scale or 0) / launches
+        if row.kind == "run":
+            noise += self._doubt_of_total(row.metric, per)
+        elif row.kind == "range" and per == "iteration" and row.metric.endswith("ns"):
+            noise += self._start_up_ns
         if verdict is None:
             verdict = "unchanged" if abs(change) <= noise else "worse" if change > 0 else "better"
         return replace(
@@ -157,5 +250,5 @@ class Judge:
             change=change,
             change_share=change / before.value if before.value else None,
             noise=noise,
-            run_share=change / total if total else None,
+            run_share=change * launches / total if total else None,
         )

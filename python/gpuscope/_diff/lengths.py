@@ -1,5 +1,6 @@
 """Settles how many iterations each of two runs amounts to, in iterations that are alike."""
 
+from collections import Counter
 from collections.abc import Mapping
 from statistics import median
 
@@ -11,9 +12,11 @@ from gpuscope._ranks import STEP_NAMES
 
 # Launch counts within this ratio are taken to be the same.
 _ALIKE = 1.1
-# Runs with neither loops nor marks differ in length if this many names, and this part of them,
-# were launched more often in one exact ratio.
+# Runs with neither loops nor marks differ in length if this many names were launched more often
+# in one exact ratio, and this part of all launches in about that ratio.
 _FEWEST_NAMES, _LEAST_PART = 3, 0.9
+# Marked steps stand for a loop if they take its time, within this ratio.
+_COVERING = 1.3
 
 Counts = dict[Key, float]
 
@@ -30,39 +33,77 @@ def _ratios(above: Counts, below: Counts) -> list[float]:
     return [above[key] / below[key] for key in above.keys() & below.keys()]
 
 
-def _marked_steps(run: Run) -> float | None:
-    """The steps that a rank marked, as PyTorch's profiler does. Two are too few to show a loop."""
+def alike(ratio: float) -> bool:
+    return 1 / _ALIKE < ratio < _ALIKE
+
+
+def _marked_steps(run: Run) -> tuple[float, float]:
+    """The steps that a rank marked, as PyTorch's profiler does, and the time of one."""
     steps = run.ranges.filter(pl.col("name").str.contains(STEP_NAMES))
-    stems = steps.group_by(pl.col("name").str.replace(r"\d+$", "")).agg(pl.sum("count"))
-    return max(stems["count"], default=0) / max(run.gpu_time["rank"].n_unique(), 1) or None
+    sums = pl.sum("count"), pl.col("total_ns").cast(pl.Float64).sum()
+    stems = steps.group_by(pl.col("name").str.replace(r"\d+$", "")).agg(sums).drop("name")
+    count, total_ns = max(stems.rows(), default=(0, 0))
+    return count / max(run.gpu_time["rank"].n_unique(), 1), total_ns / (count or 1)
+
+
+def _of_power(before: Run, after: Run) -> tuple[float, float] | None:
+    counts = [run.loop and run.loop.count for run in (before, after)]
+    return (counts[0], counts[1]) if counts[0] and counts[1] else None
+
+
+def _of_launches(before: Counts, after: Counts) -> tuple[float, float] | None:
+    """Where the order repeats in no way, the rarest of the names that grew alike counts steps."""
+    ratios = {key: after[key] / before[key] for key in sorted(before.keys() & after.keys())}
+    grown = Counter(ratio for ratio in ratios.values() if ratio != 1)
+    for usual, names in grown.most_common(1):
+        exact = [key for key, ratio in ratios.items() if ratio == usual]
+        longer = after if usual > 1 else before
+        near = sum(
+            longer[key] for key, ratio in ratios.items() if abs(ratio - usual) < abs(ratio - 1)
+        )
+        if names >= _FEWEST_NAMES and near >= _LEAST_PART * sum(map(longer.__getitem__, ratios)):
+            rarest = min(exact, key=before.__getitem__)
+            return before[rarest], after[rarest]
+    return None
 
 
 def lengths(before: Run, after: Run, renamed: Mapping[Key, Key]) -> tuple[float, float] | None:
     """The iterations of each. A detected loop may have missed the first, so launches count them."""
     if not (before.work and after.work):
-        counts = [run.loop and run.loop.count for run in (before, after)]
-        return (counts[0], counts[1]) if counts[0] and counts[1] else None
+        return _of_power(before, after)
     (totals_0, each_0), (totals_1, each_1) = _counts(before, renamed), _counts(after, {})
+    in_both = each_0.keys() & totals_1.keys() and each_1.keys() & totals_0.keys()
+    if in_both and each_0.keys().isdisjoint(each_1):
+        # The job has two loops, and another is the larger in each run.
+        return None
     if each_0 or each_1:
         found = _ratios(totals_0, each_0 or each_1), _ratios(totals_1, each_1 or each_0)
         return (median(found[0]), median(found[1])) if all(found) else None
-    if (first := _marked_steps(before)) and (second := _marked_steps(after)):
+    if (first := _marked_steps(before)[0]) and (second := _marked_steps(after)[0]):
         return first, second
-    ratios = _ratios(totals_1, totals_0)
-    usual = median(ratios or [1])
-    if usual != 1 and ratios.count(usual) >= max(_FEWEST_NAMES, _LEAST_PART * len(ratios)):
-        return max(1, 1 / usual), max(1, usual)
-    return None
+    return _of_launches(totals_0, totals_1)
+
+
+def _steps_in_iteration(run: Run) -> float | None:
+    """By its marks. The detected loop may be a layer within a step, or span several steps."""
+    steps, step_ns = _marked_steps(run)
+    if not (run.loop and run.iterations and steps > 1 and step_ns):
+        return None
+    counted, timed = steps / run.iterations, run.loop.period_ns / step_ns
+    whole = round(counted) if counted >= 1 else 1 / round(1 / counted)
+    return whole if alike(counted / whole) and 1 / _COVERING < timed / whole < _COVERING else None
 
 
 def periods(before: Run, after: Run, renamed: Mapping[Key, Key]) -> tuple[float, float]:
     """How many common iterations make one of each run's own.
 
-    A kernel that joins every tenth step makes the detected loop ten times as long. Then no kernel
-    keeps its count, while a change within a step leaves some as they were.
+    Marked steps settle it. Without them: a kernel that joins every tenth step makes the detected
+    loop ten times as long. Then no kernel keeps its count, while a change within a step leaves
+    some as they were.
     """
+    if (first := _steps_in_iteration(before)) and (second := _steps_in_iteration(after)):
+        return first, second
     ratios = _ratios(_counts(after, {})[1], _counts(before, renamed)[1])
-    same_length = before.iterations == after.iterations
-    if same_length or not ratios or any(1 / _ALIKE < ratio < _ALIKE for ratio in ratios):
+    if before.iterations == after.iterations or not ratios or any(map(alike, ratios)):
         return 1, 1
     return max(1, 1 / median(ratios)), max(1, median(ratios))

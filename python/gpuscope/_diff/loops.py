@@ -8,6 +8,7 @@ from functools import partial
 import polars as pl
 
 from gpuscope._common.concurrent import side_by_side
+from gpuscope._diff.gpus import PLACE, on, working
 from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError
 
@@ -16,7 +17,6 @@ _BATCHES = 10
 _ENOUGH_TO_WARM = 5
 # With this many, a run is measured well without the rest of a longer one.
 _ENOUGH_ALONE = 20
-_PLACE = ("rank", "device")
 _LEAST_SHARE = 0.5
 
 
@@ -32,28 +32,42 @@ class Loop:
     share: float
     """Of the GPU time, that lies in them."""
 
-    def edges_ns(self) -> list[tuple[int, int | None, list[int]]]:
-        """For each rank and device, the times between which its batches lie."""
-        edges = []
-        for own in self.steady.partition_by(_PLACE):
+    @property
+    def period_ns(self) -> float:
+        return float(self.steady.select(pl.mean("duration_ns")).item())
+
+    def edges_ns(self, places: pl.DataFrame) -> list[tuple[int, int | None, list[int]]]:
+        """For each rank and device, the times between which its batches lie.
+
+        One that shows no loop takes those of another, of its own rank if it can.
+        """
+        edges = {}
+        for place, own in self.steady.partition_by(PLACE, as_dict=True).items():
             starts = own.group_by("batch").agg(pl.min("start_ns")).sort("batch")["start_ns"]
-            edges.append((own["rank"][0], own["device"][0], [*starts, own["end_ns"][-1]]))
-        return edges
+            edges[place] = [*starts, own["end_ns"][-1]]
+        of_rank, first = {rank: own for (rank, _), own in edges.items()}, next(iter(edges.values()))
+        return [
+            (rank, device, edges.get((rank, device)) or of_rank.get(rank, first))
+            for rank, device in places.select(PLACE).rows()
+        ]
 
     def sizes(self) -> list[int]:
         """The iterations in each batch, over all GPUs."""
         return self.steady.group_by("batch").len().sort("batch")["len"].to_list()
 
 
-def _iterations(trace: Trace) -> pl.DataFrame:
+def _iterations(trace: Trace, gpu_time: pl.DataFrame) -> pl.DataFrame:
     with suppress(MissingDataError):
-        return trace.iterations().filter(pl.len().over(_PLACE) > 1)
+        return on(trace.iterations(), working(gpu_time)).filter(pl.len().over(PLACE) > 1)
     return pl.DataFrame()
 
 
-def find_loops(traces: Sequence[Trace], busy_ns: Sequence[float]) -> list[Loop | None]:
+def find_loops(traces: Sequence[Trace], gpu_times: Sequence[pl.DataFrame]) -> list[Loop | None]:
     """A job's work may change as it goes, so a longer run is cut to the length of the shorter."""
-    found = side_by_side(*(partial(_iterations, trace) for trace in traces))
+    found = side_by_side(
+        *(partial(_iterations, *each) for each in zip(traces, gpu_times, strict=True))
+    )
+    busy_ns = [float(frame["busy_ns"].sum()) for frame in gpu_times]
     shortest = min(one.height and one.select(pl.max("iteration")).item() + 1 for one in found)
     most = shortest if shortest >= _ENOUGH_ALONE else None
     return [_loop(*each, most) for each in zip(found, busy_ns, strict=True)]
@@ -66,12 +80,12 @@ def _loop(found: pl.DataFrame, busy_ns: float, most: int | None) -> Loop | None:
     looped_ns = float(found["gpu_ns"].sum())
     if (share := looped_ns / busy_ns if looped_ns else 1.0) < _LEAST_SHARE:
         return None
-    count = pl.len().over(_PLACE).cast(pl.Int64)
+    count = pl.len().over(PLACE).cast(pl.Int64)
     used = count.clip(upper_bound=most) if most else count
     warm_up = pl.when(used >= _ENOUGH_TO_WARM).then((used + 9) // 10).otherwise(0)
     # The last iteration ends with its last kernel, and so lacks the pause before the next.
     steady = found.filter(pl.col("iteration").is_between(warm_up, used - 2))
-    batches = min(_BATCHES, *steady.group_by(_PLACE).len()["len"])
-    steady = steady.with_columns(batch=1 + pl.int_range(pl.len()).over(_PLACE) * batches // count)
-    gpus = found.n_unique(_PLACE)
+    batches = min(_BATCHES, *steady.group_by(PLACE).len()["len"])
+    steady = steady.with_columns(batch=1 + pl.int_range(pl.len()).over(PLACE) * batches // count)
+    gpus = found.n_unique(PLACE)
     return Loop(steady, gpus, found.height / gpus, share)

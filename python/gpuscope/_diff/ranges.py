@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 import polars as pl
@@ -13,8 +12,12 @@ from gpuscope._diff.memory import level
 from gpuscope._diff.run import Run
 from gpuscope._trace import Trace
 
-_SUMMED = ("count", "kernel_count", "gpu_ns", "energy_j", "energy_low_j", "energy_high_j")
+_SUMMED = ("count", "gpu_ns", "energy_j", "energy_low_j", "energy_high_j")
 _STEM = pl.col("name").str.replace_all(r"\d+", "N")
+# Names that differ only in their numbers count something if they are this many times their runs.
+_MANY_NAMES = 50
+# A range's launches differ by their kernels, so only this many runs of it show their chance.
+_ENOUGH_RUNS = 16
 
 Row = dict[str, Any]
 
@@ -22,17 +25,17 @@ Row = dict[str, Any]
 def numbered(before: Run, after: Run) -> pl.Series:
     """The stems of names such as `step 17`, whose number counts runs of one range."""
     sides = [
-        run.ranges.select(
-            "name", stem=_STEM, once=pl.col("count") <= len(run.trace.ranks), side=side
-        )
-        for side, run in enumerate((before, after))
+        run.ranges.select("name", stem=_STEM, runs=pl.col("count") / len(run.trace.ranks))
+        for run in (before, after)
     ]
     both = pl.concat(sides).filter(pl.col("name") != pl.col("stem"))
     unmatched = pl.col("name").is_unique().any() | bool(before.iterations)
     stems = both.group_by("stem").agg(
-        pl.all("once"), unmatched=unmatched, names=pl.n_unique("name")
+        pl.max("runs"), unmatched=unmatched, names=pl.n_unique("name")
     )
-    return stems.filter("once", "unmatched", pl.col("names") > 1)["stem"]
+    runs, names = pl.col("runs"), pl.col("names")
+    once = (runs <= 1) & (names > 1) & pl.col("unmatched")
+    return stems.filter(once | (names >= _MANY_NAMES * runs.clip(1)))["stem"]
 
 
 def _name(stems: pl.Series) -> pl.Expr:
@@ -65,40 +68,24 @@ def _host_time(row: Row, floor: float) -> Figure:
     return Figure(mean, floor * mean + Noise.call_ns, error, 1)
 
 
-def _gpu_time(run: Run, row: Row, doubt: float = 0) -> Figure:
-    gpu_ns, launches = row["gpu_ns"], max(row["kernel_count"] or 0, row["count"])
-    error = run.noise.of_few(gpu_ns, launches) + doubt * gpu_ns
-    return Figure(gpu_ns, run.noise.of_gpu(gpu_ns, launches), error).times(1 / run.gpus)
-
-
-def _steady_gpu_times(run: Run, end_ns: int, stems: pl.Series) -> dict[str, Figure]:
-    """Work runs after the range that launched it, so only a span from the start holds both."""
-    pairs = [(one.head, one.iteration) for one in run.work.values() if one.looped]
-    known = [(head, each) for head, each in pairs if head and each and each.value]
-    if not known:
-        return {}
-    iterations = median((head.count or 0) / (each.count or 1) for head, each in known)
-    steady_ns = iterations * sum(each.value for _, each in known)
-    # Warm-up is in the span, and may not be alike in the two runs.
-    doubt = abs(sum(head.value for head, _ in known) / steady_ns - 1)
-    rows = _merged(_times(run.trace.select(end_ns=end_ns)), stems)
-    return {
-        name: _gpu_time(run, row, doubt).times(1 / iterations)
-        for name, row in rows.items()
-        if row["gpu_ns"]
-    }
+def _gpu_time(run: Run, launched: Measure, host: Measure) -> Measure:
+    whole = replace(launched.run, count=None)
+    if launched.iteration:
+        return Measure(whole, replace(launched.iteration, count=None), launched.looped)
+    if (host.run.count or 0) < _ENOUGH_RUNS:
+        whole = replace(whole, batches=())
+    return run.spread(whole, looped=host.looped)
 
 
 def ranges(run: Run, stems: pl.Series) -> dict[Key, Measure]:
     found: dict[Key, Measure] = {}
     ranks = run.gpu_time["rank"].n_unique() or len(run.trace.ranks)
+    launched = run.launched(_name(stems)) if run.ranges["gpu_ns"].sum() else {}
     steady: dict[str, Row] = {}
-    steady_gpu: dict[str, Figure] = {}
     if run.loop and run.ranges.height:
         span = run.loop.steady.select(pl.min("start_ns"), pl.max("end_ns")).row(0, named=True)
         # A range's first run may take seconds on the host.
         steady = _merged(_times(run.trace.select(**span)), stems)
-        steady_gpu = _steady_gpu_times(run, span["end_ns"], stems)
     for name, row in _merged(run.ranges, stems).items():
         whole = _host_time(row, run.noise.start_up).times(row["count"] / ranks)
         host = run.spread(whole, looped=name in steady or run.recurs(whole))
@@ -106,10 +93,8 @@ def ranges(run: Run, stems: pl.Series) -> dict[Key, Measure]:
             each = _host_time(steady[name], run.noise.host).times(host.iteration.count or 0)
             host = replace(host, iteration=each)
         found["range", name, "host_ns"] = host
-        if row["gpu_ns"]:
-            time = run.spread(_gpu_time(run, row), looped=host.looped)
-            time = replace(time, iteration=steady_gpu.get(name, time.iteration))
-            found["range", name, "gpu_ns"] = time
+        if row["gpu_ns"] and (key := ("range", name, "gpu_ns")) in launched:
+            time = found[key] = _gpu_time(run, launched[key], host)
             if (joules := row["energy_j"]) is not None:
                 found["range", name, "energy_j"] = run.as_energy(time, joules / row["gpu_ns"], row)
         if row["peak_bytes"] is not None:

@@ -11,6 +11,7 @@ import polars as pl
 
 from gpuscope._cache import cached
 from gpuscope._diff.figures import Figure, Key, Measure, Noise
+from gpuscope._diff.gpus import on, working
 from gpuscope._diff.loops import Loop
 from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError
@@ -21,14 +22,21 @@ _HOST_COPIES = [("copy", kind, "gpu_ns") for kind in ("h2d", "d2h", "h2h")]
 _WAITS = ("wall_ns", "idle_ns", "host_ns")
 _DURATION = "gpu__time_duration.sum"
 
+Batches = dict[int, tuple[int, float]]
+"""The launches and the time in each batch that has any."""
+
 
 @cached
-def _batches(trace: Trace, edges_json: str) -> pl.DataFrame:
+def _batches(trace: Trace, edges_json: str, of_ranges: bool) -> pl.DataFrame:
     """The edges come as text, which the cache can take for a key."""
     edges_ns = {(rank, device): edges for rank, device, edges in json.loads(edges_json)}
-    frame = trace._frame(trace._handle.batches(edges_ns))
+    scan = trace._handle.range_batches if of_ranges else trace._handle.batches
+    return _summed(trace._frame(scan(edges_ns)), pl.col("name"))
+
+
+def _summed(batches: pl.DataFrame, name: pl.Expr) -> pl.DataFrame:
     sums = pl.sum("count"), pl.col("total_ns").cast(pl.Float64).sum()
-    return frame.group_by("is_kernel", "name", "batch").agg(sums).sort("is_kernel", "name", "batch")
+    return batches.group_by("is_kernel", name, "batch").agg(sums).sort("is_kernel", "name", "batch")
 
 
 class Run:
@@ -37,7 +45,8 @@ class Run:
     def __init__(
         self, trace: Trace, gpu_time: pl.DataFrame, loop: Loop | None, noise: Noise
     ) -> None:
-        self.trace, self.gpu_time, self.loop, self.noise = trace, gpu_time, loop, noise
+        self.trace, self.loop, self.noise = trace, loop, noise
+        self._places, self.gpu_time = gpu_time, working(gpu_time)
         self.iterations: float | None = None
         """How many iterations its work amounts to, once that is settled."""
         self.work = self._work()
@@ -50,7 +59,7 @@ class Run:
 
     @property
     def gpus(self) -> int:
-        return self.loop.gpus if self.loop else max(self.gpu_time.height, 1)
+        return max(self.gpu_time.height, 1)
 
     @cached_property
     def ranges(self) -> pl.DataFrame:
@@ -61,7 +70,7 @@ class Run:
         # Asking a trace that has no sensors would add a warning about them.
         if self.trace.sensors.head(1).collect().height:
             with suppress(MissingDataError):
-                return self.trace.energy_summary().drop_nulls("total_j")
+                return on(self.trace.energy_summary(), self.gpu_time).drop_nulls("total_j")
         return pl.DataFrame()
 
     @cached_property
@@ -79,14 +88,24 @@ class Run:
     def sources(self) -> set[str]:
         return set(self.trace.metadata.filter(key="source").collect()["value"])
 
-    def _work(self) -> dict[Key, Measure]:
-        edges_json = json.dumps(self.loop.edges_ns() if self.loop else [])
-        found: dict[Key, dict[int, tuple[int, float]]] = {}
-        for is_kernel, name, batch, count, total_ns in _batches(self.trace, edges_json).rows():
-            key = ("kernel" if is_kernel else "copy", name, "gpu_ns")
+    def _measures(self, batches: pl.DataFrame, other_kind: str) -> dict[Key, Measure]:
+        found: dict[Key, Batches] = {}
+        for is_kernel, name, batch, count, total_ns in batches.rows():
+            key = ("kernel" if is_kernel else other_kind, name, "gpu_ns")
             found.setdefault(key, {})[batch] = (count, total_ns)
         sizes = self.loop.sizes() if self.loop else []
-        measures = {key: self._measure(batches, sizes) for key, batches in found.items()}
+        return {key: self._measure(own, sizes) for key, own in found.items()}
+
+    def _batches(self, *, of_ranges: bool) -> pl.DataFrame:
+        edges = self.loop.edges_ns(self._places) if self.loop else []
+        return _batches(self.trace, json.dumps(edges), of_ranges)
+
+    def launched(self, name: pl.Expr) -> dict[Key, Measure]:
+        """The GPU time of the work that each range launched, where `name` merges ranges."""
+        return self._measures(_summed(self._batches(of_ranges=True), name), "range")
+
+    def _work(self) -> dict[Key, Measure]:
+        measures = self._measures(self._batches(of_ranges=False), "copy")
         for key in measures.keys() & _HOST_COPIES:
             measures[key] = self._as_unsteady_as_the_host(measures[key])
         return measures
@@ -99,17 +118,16 @@ class Run:
             one, run=widened(one.run), iteration=one.iteration and widened(one.iteration)
         )
 
-    def _measure(self, batches: dict[int, tuple[int, float]], sizes: list[int]) -> Measure:
+    def _measure(self, batches: Batches, sizes: list[int]) -> Measure:
         whole = self._figure(list(batches.values())).times(1 / self.gpus)
-        if not sizes:
+        if not self.loop:
             return Measure(whole)
         # The batches before and after the steady ones hold the rest of the run.
         steady = [batches.get(number, (0, 0.0)) for number in range(1, len(sizes) + 1)]
         parts = [(size, total_ns) for size, (_, total_ns) in zip(sizes, steady, strict=True)]
-        each = replace(self._figure(steady), batches=parts).without_stalls().times(1 / sum(sizes))
-        head = [batch for number, batch in batches.items() if number <= len(sizes)]
-        head_figure = self._figure(head or [(0, 0.0)]).times(1 / self.gpus)
-        return Measure(replace(whole, batches=()), each, bool(each.count), head_figure)
+        each = replace(self._figure(steady), batches=parts).without_stalls([n for n, _ in steady])
+        each = each.times(self.loop.gpus / self.gpus / sum(sizes))
+        return Measure(replace(whole, batches=()), each, bool(each.count))
 
     def _figure(self, batches: list[tuple[int, float]]) -> Figure:
         count, total_ns = map(sum, zip(*batches, strict=True))
@@ -146,19 +164,16 @@ class Run:
                     )
         return found
 
-    @cached_property
+    @property
     def profiled(self) -> dict[Key, Measure]:
-        """The mean launch of each kernel, which is all that a file of counters tells of time."""
+        """Each kernel's launches, which are all that a file of counters tells of time."""
         if self.work:
-            launches = self.trace.kernel_summary().select("name", "count", "mean_ns")
-        else:
-            durations = self.trace.counters.filter(metric=_DURATION).drop_nulls("value")
-            launches = durations.group_by("name").agg(pl.len(), pl.mean("value")).collect()
+            return {key: one for key, one in self.work.items() if key[0] == "kernel"}
+        durations = self.trace.counters.filter(metric=_DURATION).drop_nulls("value")
+        launches = durations.group_by("name").agg("value").sort("name").collect()
         return {
-            ("kernel", name, "gpu_ns"): Measure(
-                replace(self._figure([(count, count * mean_ns)]).times(1 / count), count=count)
-            )
-            for name, count, mean_ns in launches.sort("name").rows()
+            ("kernel", name, "gpu_ns"): Measure(self._figure([(1, one) for one in times_ns]))
+            for name, times_ns in launches.rows()
         }
 
     def as_energy(self, time: Measure, joules_per_ns: float, estimate: dict[str, Any]) -> Measure:

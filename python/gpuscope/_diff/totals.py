@@ -34,7 +34,7 @@ def _steady(loop: Loop) -> dict[str, Figure]:
             sums = known.group_by("batch").agg(pl.len(), pl.col(metric).cast(pl.Float64).sum())
             batches = sums.sort("batch").drop("batch").rows()
             total = sum(part for _, part in batches)
-            error = Noise.once * total / known.height**2
+            error = Noise.once * total / known.height
             found[metric] = Figure(total, 0, error, None, batches).times(1 / known.height)
     return found
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import polars as pl
 
 import gpuscope
-from gpuscope._diff import NOISE
+from gpuscope._diff import BASES, NOISE
 from gpuscope.cli import _input, _output
 from gpuscope.cli._limits import parse_share
 from gpuscope.reports import changes, text
@@ -58,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="exit with 1 if anything is worse by more than this, as in 5%%. WHAT narrows it, as "
         f"in kernel=10%%,run.energy=5%%: {', '.join(_GATES)}",
     )
-    add("--per", choices=["run", "iteration"], help="default: iteration, for jobs that are loops")
+    add("--per", choices=BASES, help="default: iteration for jobs that are loops, or else run")
     add(
         "--noise",
         type=parse_share,

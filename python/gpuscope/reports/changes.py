@@ -18,6 +18,7 @@ OUTSIDE = "* Outside the loop, and so for the whole run."
 _TOP = 20
 # The iterations from which `diff` compares the same ones in both runs.
 _CUT_FROM = 20
+_LONGER = 1.1
 _METRICS = {
     "wall_ns": "wall time",
     "gpu_ns": "GPU time",
@@ -87,8 +88,9 @@ def with_words(found: pl.DataFrame, whole: pl.DataFrame | None = None) -> pl.Dat
 
     def words(row: Row) -> tuple[str, ...]:
         outside = looped and row["per"] == "run" and not row["metric"].endswith("bytes")
+        mark = "*" * outside + "/launch" * (looped and row["per"] == "launch")
         amounts = (quantity(row, column) for column in ("change", "before", "after"))
-        return by(row), *amounts, within(row), what(row) + "*" * outside, subject(row)
+        return by(row), *amounts, within(row), what(row) + mark, subject(row)
 
     schema = dict.fromkeys([*_FIGURES, "what", "label"], pl.String)
     frame = pl.DataFrame(map(words, found.iter_rows(named=True)), schema, orient="row")
@@ -128,9 +130,21 @@ def _unknowns(found: pl.DataFrame) -> Iterator[str]:
         yield f"Not known in both runs: {', '.join(lacking).replace('≈', '')}."
 
 
+def _unlike_lengths(found: pl.DataFrame) -> Iterator[str]:
+    counts = ["before_count", "after_count"]
+    kernels = found.filter(kind="kernel", metric="gpu_ns").drop_nulls(counts)
+    if set(kernels["per"]) == {"run"} and "iteration" not in found["per"]:
+        before, after = kernels.select(counts).sum().row(0)
+        if max(before, after) > _LONGER * min(before, after):
+            yield (
+                f"The kernels of both runs were launched {before:,.0f} times, then {after:,.0f}. "
+                "If one run is merely longer, compare them with --per launch."
+            )
+
+
 def basis(found: pl.DataFrame) -> str:
     """What the figures are of."""
-    if "launch" in found["per"]:
+    if "launch" in found["per"] and "iteration" not in found["per"]:
         return "Times are those of the mean launch."
     counts = found.filter(kind="run", per="iteration").select("before_count", "after_count")
     if counts.drop_nulls().is_empty():
@@ -146,7 +160,7 @@ def caveats(found: pl.DataFrame, before: Trace, after: Trace) -> list[str]:
     old, new = _facts(before), _facts(after)
     unlike = (key for key in old if old[key] and new[key] and old[key] != new[key])
     notes = [f"The runs had different {key}: {old[key]}, then {new[key]}." for key in unlike]
-    return [*notes, *_unknowns(found)]
+    return [*notes, *_unlike_lengths(found), *_unknowns(found)]
 
 
 def _totals(found: pl.DataFrame) -> pl.DataFrame:

@@ -1,4 +1,4 @@
-//! The time of each kernel and kind of copy, in a few consecutive batches.
+//! The GPU time of each kernel, kind of copy and range, in a few consecutive batches.
 //!
 //! Neighbouring launches share a clock and a temperature, so they are not independent samples.
 //! The spread between batches shows how well a mean is known.
@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use gpuscope_format::StrId;
 use rayon::prelude::*;
 
-use super::work::WorkStream;
+use super::range_work::for_each;
+use super::work::{Union, Work, WorkStream};
 use crate::{ByName, Frame, Result, Trace};
 
 /// Of a name's launches, where no times divide them. It must be even.
@@ -49,70 +50,84 @@ impl Series {
         }
         self.add_at(self.0.len() - usize::from(!full), launch);
     }
-}
 
-struct Device<'a> {
-    edges: Option<&'a [i64]>,
-    passed: usize,
-    /// Copies, and then kernels.
-    series: [ByName<Series>; 2],
+    fn add(&mut self, edges: Option<&Vec<i64>>, work: &Work, total_ns: i64) {
+        let launch = Batch { count: 1, total_ns };
+        match edges {
+            Some(edges) => self.add_at(edges.partition_point(|&at| at <= work.start_ns), launch),
+            None => self.add_next(launch),
+        }
+    }
+
+    fn rows(self, is_kernel: bool, name: StrId) -> impl Iterator<Item = Row> {
+        let row = move |(index, batch)| Row { is_kernel, name, index, batch };
+        self.0.into_iter().enumerate().map(row).filter(|row| row.batch.count > 0)
+    }
 }
 
 struct Row {
-    place: (i64, Option<i64>),
     is_kernel: bool,
     name: StrId,
     index: usize,
     batch: Batch,
 }
 
-fn of_rank(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
-    let mut devices = BTreeMap::new();
+fn of_work(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
+    let mut devices = BTreeMap::<_, (_, [ByName<Series>; 2])>::new();
     let mut stream = WorkStream::new(trace, rank, false);
     while let Some(work) = stream.next_work()? {
-        let device = devices.entry(work.device).or_insert_with(|| {
-            let edges = edges.get(&(rank, work.device)).map(Vec::as_slice);
-            Device { edges, passed: 0, series: Default::default() }
-        });
-        let series = device.series[usize::from(work.is_kernel)].get_or(work.name, Series::default);
-        let launch = Batch { count: 1, total_ns: work.end_ns.saturating_sub(work.start_ns) };
-        let Some(edges) = device.edges else {
-            series.add_next(launch);
-            continue;
-        };
-        while edges.get(device.passed).is_some_and(|&edge| edge <= work.start_ns) {
-            device.passed += 1;
-        }
-        series.add_at(device.passed, launch);
+        let new = || (edges.get(&(rank, work.device)), Default::default());
+        let (edges, kinds) = devices.entry(work.device).or_insert_with(new);
+        let series = kinds[usize::from(work.is_kernel)].get_or(work.name, Series::default);
+        series.add(*edges, &work, work.end_ns.saturating_sub(work.start_ns));
     }
     let mut rows = Vec::new();
-    for (device, Device { series, .. }) in devices {
-        for (is_kernel, names) in [false, true].into_iter().zip(series) {
-            for (name, Series(batches)) in names.into_entries() {
-                let row =
-                    |(index, batch)| Row { place: (rank, device), is_kernel, name, index, batch };
-                rows.extend(batches.into_iter().enumerate().map(row));
-            }
+    for (_, kinds) in devices.into_values() {
+        for (is_kernel, names) in [false, true].into_iter().zip(kinds) {
+            let names = names.into_entries().into_iter();
+            rows.extend(names.flat_map(|(name, series)| series.rows(is_kernel, name)));
         }
     }
-    rows.retain(|row| row.batch.count > 0);
     Ok(rows)
 }
 
-/// A row for each rank, device, name and batch that has a launch.
-///
-/// Where there are `edges`, a launch's batch is the number of them up to its start. Elsewhere
-/// batches go by the order of each name's launches, so two runs of one job have the same ones.
-pub fn batches(trace: &Trace, edges: &Edges) -> Result<Frame> {
-    let found = trace.ranks().into_par_iter().map(|rank| of_rank(trace, rank, edges));
+fn of_ranges(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
+    let mut devices = BTreeMap::<_, (_, ByName<(Union, Series)>)>::new();
+    for_each(trace, rank, |work, names| {
+        let new = || (edges.get(&(rank, work.device)), Default::default());
+        let (edges, ranges) = devices.entry(work.device).or_insert_with(new);
+        for &name in names {
+            let (busy, series) = ranges.get_or(name, Default::default);
+            let earlier_ns = busy.total_ns;
+            busy.add(work.start_ns, work.end_ns);
+            series.add(*edges, work, busy.total_ns.saturating_sub(earlier_ns));
+        }
+    })?;
+    let names = devices.into_values().flat_map(|(_, ranges)| ranges.into_entries());
+    Ok(names.flat_map(|(name, (_, series))| series.rows(false, name)).collect())
+}
+
+fn frame(trace: &Trace, of_rank: impl Fn(i64) -> Result<Vec<Row>> + Send + Sync) -> Result<Frame> {
+    let found = trace.ranks().into_par_iter().map(of_rank);
     let rows: Vec<Row> = found.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
     Ok(Frame::of(&rows)
-        .cells("rank", |row| row.place.0)
-        .cells("device", |row| row.place.1)
         .cells("is_kernel", |row| row.is_kernel)
         .cells("name", |row| row.name)
         .cells("batch", |row| row.index as i64)
         .cells("count", |row| row.batch.count)
         .cells("total_ns", |row| row.batch.total_ns)
         .done())
+}
+
+/// A row for each GPU, name and batch that has a launch.
+///
+/// Where there are `edges`, a launch's batch is the number of them up to its start. Elsewhere
+/// batches go by the order of each name's launches, so two runs of one job have the same ones.
+pub fn batches(trace: &Trace, edges: &Edges) -> Result<Frame> {
+    frame(trace, |rank| of_work(trace, rank, edges))
+}
+
+/// The same for the work that each range launched, whose overlaps count once.
+pub fn range_batches(trace: &Trace, edges: &Edges) -> Result<Frame> {
+    frame(trace, |rank| of_ranges(trace, rank, edges))
 }
