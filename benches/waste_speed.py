@@ -3,7 +3,7 @@
     python benches/waste_speed.py FOLDER
 
 The job is a made-up training run. Each layer keeps its output from the forward pass to the
-backward pass, and has a temporary. The longer run is past the search's limit.
+backward pass, and has a temporary. The longer run shows whether memory grows.
 """
 
 import sys
@@ -89,8 +89,8 @@ def main(folder: str) -> None:
         print(path.name, {name: count for name, count in counts.items() if count})
     peer, ours = compare({"Python loop": python(PEER, short), "ours": python(OURS, short)}).values()
     print(f"{peer.seconds / ours.seconds:.1f} times as fast")
-    limited = run(python(OURS, long))
-    print(f"past the limit: {limited.seconds:.1f} s, {limited.peak_mb:.0f} MB", limited.stdout)
+    longer = run(python(OURS, long))
+    print(f"ten times the run: {longer.seconds:.1f} s, {longer.peak_mb:.0f} MB", longer.stdout)
 
 
 if __name__ == "__main__":

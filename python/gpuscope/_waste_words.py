@@ -84,7 +84,7 @@ def _what_happened(row: dict[str, Any]) -> str:
                 f"In one launch, the counts of accesses across it vary by "
                 f"{percent(row['variation'])} of their mean. {part} of {whole} is hot."
             )
-    largest = size(row["size_bytes"] - row["affected_bytes"])
+    largest = size(row["slice_bytes"])
     return f"{row['slices']:,} operations each use their own slice of {whole}, of up to {largest}."
 
 
@@ -97,15 +97,29 @@ def is_loud() -> pl.Expr:
 def _is_trivial() -> pl.Expr:
     """Whether a row is true of nearly any program, and its fix worth next to nothing."""
     rule, saving, site = pl.col("rule"), pl.col("saving_bytes"), pl.col("call_site")
-    timing = rule.is_in(["early-allocation", "late-free", "temporary-idleness"])
+    total, peak, driver = pl.col("total_bytes"), pl.col("peak_bytes"), pl.col("layer") == "driver"
+    small, tiny = (
+        total < (peak * share).clip(_TINY_BYTES) for share in (_WORTH_SHARE, _TINY_SHARE)
+    )
+    no_gain = saving <= peak * _TINY_SHARE
+    in_python = site.str.contains(r"\.py:|^<[^>]*>:")
     # Libraries keep their workspaces for good, and their users can do nothing about it.
-    under_python = (pl.col("layer") == "driver") & site.str.contains(r"\.py:")
-    small = pl.col("total_bytes") < pl.col("peak_bytes") * _WORTH_SHARE
-    workspace = small & (pl.col("origin").ne_missing(site) | under_python)
+    workspace = (total < peak * _WORTH_SHARE) & pl.col("origin").ne_missing(site)
+    workspace |= in_python & driver
     interrupted = pl.col("likely") & saving.is_null()
-    held = rule.is_in(["memory-leak", "unused-allocation"]) & (workspace | interrupted)
-    tiny = pl.col("total_bytes") < (pl.col("peak_bytes") * _TINY_SHARE).clip(_TINY_BYTES)
-    return held | timing & (saving == 0) & (tiny | (pl.col("count") > 1))
+    cases = {
+        # Python leaves what it still holds at its exit to the system.
+        ("memory-leak",): pl.col("growth_bytes").is_null() & (workspace | interrupted | in_python),
+        ("unused-allocation",): workspace,
+        ("early-allocation", "late-free", "temporary-idleness"): (
+            no_gain & (small | (pl.col("count") > 1))
+        ),
+        # Reuse saves a call too, which is slow unless a pool serves it.
+        ("redundant-allocation",): no_gain & (small | ~driver),
+        ("overallocation", "sliced-access"): no_gain & small,
+        ("dead-write",): tiny,
+    }
+    return pl.any_horizontal(rule.is_in(rules) & case for rules, case in cases.items())
 
 
 def is_notable() -> pl.Expr:

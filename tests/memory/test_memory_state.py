@@ -306,6 +306,19 @@ def test_odd_events_are_counted_and_absent_ones_explained():
         gpuscope.from_frames(kernels=kernels).liveness()
 
 
+def test_a_stack_with_no_source_is_named_after_its_autograd_node():
+    functions = [
+        "torch::unwind::unwind()",
+        "c10::cuda::CUDACachingAllocator::malloc(void**)",
+        "at::native::div(at::Tensor const&)",
+        "torch::autograd::generated::MeanBackward0::apply(std::vector<at::Tensor>&&)",
+    ]
+    frames = [(n, depth, name) for n in (3, 4) for depth, name in enumerate(functions[:n])]
+    stacks = pl.DataFrame(frames, ["stack", "depth", "function"], orient="row")
+    trace = trace_of([(n, "alloc", n, 1, n) for n in (3, 4)], "stack", stacks=stacks)
+    assert trace.memory_at()["call_site"].to_list() == [functions[2], "MeanBackward0"]
+
+
 def test_growth_names_the_leak_and_not_the_warm_up_or_the_steps():
     draw, rows = random.Random(0), []
 

@@ -111,7 +111,8 @@ class Naive:
             runs = [b - a - 1 for a, b in pairwise([-1, *sorted(used), size])]
             scatter = 1 - max(runs) / sum(runs)
             found("overallocation", life, size - len(used), fragmentation=scatter)
-        if len(uses) > 1 and not any(a & b for a, b in combinations(parts, 2)):
+        in_turn = all(a in self.before[b] for a, b in pairwise(uses))
+        if len(uses) > 1 and in_turn and not any(a & b for a, b in combinations(parts, 2)):
             found("sliced-access", life, size - max(map(len, parts)), slices=len(uses))
         if dead := self._dead_bytes(buffer, uses):
             found("dead-write", (), dead)

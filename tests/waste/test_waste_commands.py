@@ -55,6 +55,17 @@ def test_a_heat_map_for_scripts(cli, path):
     assert sum(cell["touches"] for cell in json.loads(done.stdout)["heatmap"]) == 48
 
 
+def test_a_heat_map_of_an_object_with_no_finding_that_is_gone_by_the_peak(cli, tmp_path):
+    p = Program()
+    for name, size in (("data.cu:1", 900), ("a.cu:1", 200), ("a.cu:1", 100)):
+        buffer = p.alloc(name, size)
+        p.kernel([buffer])
+        p.free(buffer)
+    p.trace().save(path := tmp_path / "trace.bin")
+    for subject, size in (["a.cu:1"], 200), (["0x300000010"], 100), (["a.cu:1", "--at=65ns"], 100):
+        assert f"to {size} B from a.cu:1" in cli("memory", path, "--heatmap", *subject).stdout
+
+
 @pytest.mark.parametrize("subject", ["b.cu", "0x10", "0xzz", "0x" + "f" * 40, "("])
 def test_a_heat_map_of_nothing(cli, path, subject):
     done = cli("memory", path, "--heatmap", subject)
@@ -87,6 +98,16 @@ def test_a_track_for_each_object(cli, path, tmp_path):
     ]
     with pytest.raises(gpuscope.UsageError, match="perfetto"):
         gpuscope.load(path).export(tmp_path / "tables", objects=True)
+
+
+def test_every_slice_of_a_track_lies_inside_its_object(tmp_path):
+    p = Program()
+    a = p.alloc("a", 100)
+    p.kernel([a])
+    p.trace().export(tmp_path / "out.json", objects=True)
+    events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
+    # Perfetto puts a slice of no length at its parent's end beside it, and not inside.
+    assert [e["cat"] for e in events if e["ph"] == "X"] == ["object"]
 
 
 def test_without_accesses_it_says_how_to_get_them(cli, path, tmp_path):

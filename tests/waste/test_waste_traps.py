@@ -1,9 +1,8 @@
 """What must not be found, what is only likely, and what ranks first."""
 
-from pathlib import Path
-
 import polars as pl
 import pytest
+from waste.planted import EXAMPLES
 from waste.programs import Program
 
 import gpuscope
@@ -105,6 +104,27 @@ def test_the_same_work_in_order_is(streams, join):
     }
 
 
+@pytest.mark.parametrize("streams", [(1, 1), (1, 2)])
+def test_slices_that_are_in_use_together_cannot_share(streams):
+    p = Program()
+    a = p.alloc("a", 100)
+    p.kernel([], [a[:50]], streams[0])
+    p.kernel([], [a[50:]], streams[1])
+    p.free(a)
+    assert list(p.findings()) == [("sliced-access", "a")] * (streams == (1, 1))
+
+
+def test_a_slice_is_measured_without_the_pools_rounding():
+    p = Program()
+    a = p.alloc("a", 512, "pool")
+    p.kernel([], [a[:50]])
+    p.kernel([], [a[50:100]])
+    tables = p.tables()
+    tables["memory_events"] = tables["memory_events"].with_columns(requested_bytes=100)
+    row = gpuscope.from_frames(**tables).memory_waste().filter(rule="sliced-access")
+    assert row["evidence"].item().endswith("of up to 50 B.")
+
+
 def test_another_stream_does_not_make_an_object_idle():
     p = Program()
     a, b = p.alloc("a", 100), p.alloc("b", 500)
@@ -165,6 +185,29 @@ def test_what_a_job_still_held_when_it_died_is_not_done_with():
     notable = trace.memory_waste().filter("notable")
     assert notable.select("rule", "likely").rows() == [("unused-allocation", True)]
     assert trace.memory_needed()["mended_peak_bytes"].item() == 300
+
+
+def test_nothing_is_judged_once_the_recorder_has_lost_sight():
+    p = Program("args")
+    p.free(p.alloc("spare", 500, "pool"))
+    p.kernel(observed="none")
+    lost_ns = p.now
+    p.free(p.alloc("later", 100, "pool"))
+    note = {"severity": ["warning"], "code": ["accesses-ended"], "count": [1], "message": ["m"]}
+    trace = gpuscope.from_frames(**p.tables(), diagnostics=note)
+    assert trace.memory_waste()["call_site"].to_list() == ["spare"]
+    assert trace.memory_needed()["stopped_time_ns"].item() == lost_ns
+    assert trace.select(end_ns=lost_ns).memory_needed()["stopped_time_ns"].item() is None
+
+
+def test_a_heat_map_shows_what_was_not_observed():
+    p = Program()
+    a = p.alloc("a", 100)
+    p.kernel([a[:50]])
+    p.kernel(observed="none")
+    heat = p.trace().memory_heatmap(a.address, a.start_ns, buckets=2)
+    expected = [(1, True), (0, False), (None, None), (None, None)]
+    assert heat.select("touches", "read").rows() == expected
 
 
 def test_it_may_also_be_the_use_that_ends_a_gap():
@@ -414,11 +457,29 @@ def test_under_a_pool_only_the_drivers_own_objects_grow():
     assert leaks.select("call_site", pl.col("growth_bytes") > 0).rows() == [("handles", True)]
 
 
-def test_a_healthy_training_run_has_no_leak_to_report():
-    waste = gpuscope.load(Path(__file__).parents[2] / "examples/gpt2-train.bin").memory_waste()
+def test_what_a_snapshot_found_in_place_is_not_growth():
+    addresses = range(1, 65)
+    events = {"time_ns": 0, "action": "alloc", "address": addresses, "size_bytes": MIB}
+    assert gpuscope.from_frames(memory_events=pl.DataFrame(events)).memory_growth().is_empty()
+
+
+@pytest.mark.parametrize("name", ["gpt2-train.bin", "before.bin"])
+def test_a_healthy_training_run_has_no_leak_to_report(name):
+    waste = gpuscope.load(EXAMPLES / name).memory_waste()
     assert waste.height
     assert not waste["notable"].any()
     assert waste["growth_bytes"].is_null().all()
+
+
+@pytest.mark.parametrize("size", [MIB // 2, 10 * MIB])
+def test_a_small_object_whose_fix_saves_nothing_is_not_notable(size):
+    p = Program()
+    idle, field = p.alloc("idle", size), p.alloc("field", 100 * MIB)
+    for reads in ([idle], [], [], [idle]):
+        p.kernel(reads, [field])
+    p.free(idle, field)
+    (row,) = p.findings().values()
+    assert (row["saving_bytes"], row["notable"]) == (0, size > MIB)
 
 
 def test_ranks_and_devices_are_apart():

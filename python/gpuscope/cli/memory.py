@@ -68,7 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--heatmap",
         metavar="OBJECT",
-        help="the accesses to an object: by call site (app.cu:42), rule, or 0xADDRESS with --at",
+        help="the accesses to an object: by rule, call site (app.cu:42) or 0xADDRESS; see --at",
     )
     _output.add_arguments(parser)
     _plot.add_arguments(parser, "memory over time and the call sites that hold it")

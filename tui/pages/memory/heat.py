@@ -16,7 +16,7 @@ from gpuscope.tui.widgets.drawing import Cell, Line, cut, joined
 from gpuscope.tui.widgets.listing import Listing
 
 _MODE_WIDTH = 5
-_VERBS = {"r": "read", "w": "wrote", "rw": "read and wrote", "arg": "was given"}
+_VERBS = {"r": "read", "w": "wrote", "rw": "read and wrote", "?": "may have used"}
 
 
 class AccessMap(Listing):

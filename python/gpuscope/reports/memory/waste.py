@@ -1,6 +1,7 @@
 """Memory that was held but not needed."""
 
 import math
+import re
 from typing import Any
 
 import polars as pl
@@ -30,6 +31,10 @@ def is_recorded(trace: Trace) -> bool:
     return any(not table.select("time_ns").head(1).collect().is_empty() for table in tables)
 
 
+def _whose(frame: pl.DataFrame) -> dict[str, str]:
+    return whose(frame) | ({"layer": "layer"} if frame["layer"].n_unique() > 1 else {})
+
+
 def needed(trace: Trace, thresholds: Thresholds = None, layer: str | None = None) -> Section:
     frame = trace.memory_needed(thresholds, layer=layer)
     columns = {**whose(frame), "layer": "layer", "peak_bytes": "peak"}
@@ -44,14 +49,14 @@ def needed(trace: Trace, thresholds: Thresholds = None, layer: str | None = None
         notes.append(f"Objects whose uses are unknown count in full: {unknown:,} of them.")
     if isinstance(stopped_ns := frame["stopped_time_ns"].min(), int):
         until = text.instant(stopped_ns, trace.origin_ns)
-        notes.append(f"The search reached its limit at {until}. --from takes up the rest.")
+        notes.append(f"The search ends at {until}: there it met a limit, or the accesses end.")
     return Section("needed", "Memory that was needed", frame, columns, 16, tuple(notes))
 
 
 def findings(trace: Trace, thresholds: Thresholds = None, layer: str | None = None) -> Section:
     """Every row of `memory_waste`."""
     frame = with_short_sites(trace.memory_waste(thresholds, layer=layer))
-    columns = {**whose(frame), "saving_bytes": "off the peak", "rule": "rule", "count": "objects"}
+    columns = {**_whose(frame), "saving_bytes": "off the peak", "rule": "rule", "count": "objects"}
     columns |= {"affected_bytes": "largest", "distance": "distance"}
     columns |= {"likely": "likely"} if frame["likely"].any() else {}
     columns |= {"sampled_share": "sampled", "site": "call site"}
@@ -65,31 +70,46 @@ def advice(trace: Trace, thresholds: Thresholds = None, layer: str | None = None
     """The few rows that matter most, in words."""
     every = findings(trace, thresholds, layer)
     frame = every.frame.filter("notable")
-    columns = {**whose(frame), "saving_bytes": "off the peak", "rule": "rule", "site": "call site"}
-    notes = every.notes
+    columns = {**_whose(every.frame), "saving_bytes": "off the peak", "rule": "rule"}
+    columns |= {"site": "call site"}
+    notes = [note for note in every.notes if note != _LIKELY or frame["likely"].any()]
     if rest := every.frame.height - frame.height:
-        notes = (f"{rest:,} more matter less: --section waste lists all.", *notes)
+        minor = text.counted(rest, "minor finding")
+        notes.insert(
+            0, "Nothing stands out. " * frame.is_empty() + f"--section waste adds {minor}."
+        )
     prose = {"evidence": "evidence", "advice": "fix"}
-    return Section("fixes", "What to fix", frame, columns, None, notes, prose=prose)
+    return Section("fixes", "What to fix", frame, columns, None, tuple(notes), prose=prose)
 
 
-def pick(trace: Trace, subject: str, time_ns: int | None, layer: str | None) -> dict[str, Any]:
-    """The object at an address, or that of the first finding whose call site or rule is named."""
+def _holds(subject: str) -> pl.Expr:
+    if not re.fullmatch(r"0x[0-9a-f]{1,16}", subject.lower()):
+        raise UsageError(f"{subject!r} is not an address")
+    address = int.from_bytes(int(subject, 16).to_bytes(8, "big"), "big", signed=True)
+    offset = pl.lit(address, pl.Int128) - pl.col("address")
+    return offset.is_between(0, pl.col("size_bytes"), "left")
+
+
+def _pick(trace: Trace, subject: str, time_ns: int | None, layer: str | None) -> dict[str, Any]:
+    """The object that a rule, a call site or an address stands for."""
     if subject.lower().startswith("0x"):
-        try:
-            address = int(subject, 16)
-        except ValueError:
-            raise UsageError(f"{subject!r} is not an address") from None
-        if time_ns is None:
-            time_ns = trace.memory_summary(layer=layer)["peak_time_ns"][0]
-        return {"address": address, "start_ns": time_ns, "layer": layer, "title": subject}
-    site = pl.col("call_site").str.contains(pl.escape_regex(subject) + r"(?:\D|$)")
-    for listed in (trace.memory_waste, trace.memory_at):
-        frame = listed(layer=layer)
-        named = site | (pl.col("rule") == subject) if "rule" in frame.columns else site
-        for row in with_short_sites(frame.filter(named).head(1)).iter_rows(named=True):
-            return row | {"title": f"{text.size(row['size_bytes'])} from {row['site']}"}
-    raise UsageError(f"no finding, and no block at the peak, has the call site or rule {subject!r}")
+        named, order = _holds(subject), [pl.col("layer") == "driver", pl.col("start_ns")]
+    else:
+        pattern = r"\b" * subject[:1].isalnum() + pl.escape_regex(subject) + r"(?:\D|$)"
+        named, order = pl.col("call_site").str.contains(pattern), [-pl.col("size_bytes")]
+        found = trace.memory_waste(layer=layer)
+        found = found.filter((pl.col("rule") == subject) | named & (time_ns is None))
+        if found.height:
+            return with_short_sites(found).row(0, named=True)
+    blocks = trace.liveness(layer=layer).filter(named, (pl.col("layer") != "host") | bool(layer))
+    if time_ns is not None:
+        ends_later = (pl.col("end_ns") > time_ns).fill_null(True)
+        blocks = blocks.filter(pl.col("start_ns") <= time_ns, ends_later)
+    found = blocks.bottom_k(1, by=order).collect(engine="streaming")
+    if found.is_empty():
+        when = "" if time_ns is None else f" at {text.instant(time_ns, trace.origin_ns)}"
+        raise UsageError(f"no object has the call site, rule or address {subject!r}{when}")
+    return with_short_sites(found).row(0, named=True)
 
 
 def hottest(heat: pl.DataFrame) -> float:
@@ -108,7 +128,7 @@ def steps(heat: pl.DataFrame) -> pl.DataFrame:
     read, written = pl.col("read").any(), pl.col("written").any()
     mode = (
         pl.when(read & written).then(pl.lit("rw")).when(read).then(pl.lit("r"))
-        .when(written).then(pl.lit("w")).otherwise(pl.lit("arg"))
+        .when(written).then(pl.lit("w")).otherwise(pl.lit("?"))
     )  # fmt: skip
     return heat.group_by("rank", "device", "step", maintain_order=True).agg(
         pl.first("time_ns", "operations", "name"),
@@ -129,11 +149,11 @@ def heatmap(
     trace: Trace, subject: str, time_ns: int | None, layer: str | None, *, drawn: bool
 ) -> Section:
     """People get it `drawn`, and scripts get the cells."""
-    found = pick(trace, subject, time_ns, layer)
-    trace = trace.select(rank=found.get("rank"), device=found.get("device"))
+    found = _pick(trace, subject, time_ns, layer)
+    trace = trace.select(rank=found["rank"], device=found["device"])
     place = found["address"], found["start_ns"]
     heat = trace.memory_heatmap(*place, buckets=48, steps=32, layer=found["layer"])
-    title = f"Accesses to {found['title']}"
+    title = f"Accesses to {text.size(found['size_bytes'])} from {found['site']}"
     if heat.is_empty() or not drawn:
         notes = ("No operation is known to touch it.",) * heat.is_empty()
         return Section("heatmap", title, heat, notes=notes)
@@ -142,12 +162,14 @@ def heatmap(
         heat=pl.Series("".join(glyph(cell, top) for cell in row) for row in rows["touches"]),
         operation=pl.Series(map(step_name, rows.iter_rows(named=True))),
     )
-    columns = {**whose(rows), "time_ns": "at", "heat": "first byte to last", "mode": "mode"}
+    columns = {"time_ns": "at", "heat": "first byte to last", "mode": "mode"}
     legend = [f"{UNTOUCHED} untouched, {SHADES} up to {text.number(top)} touches a byte."] * (
         top > 0
     )
     if heat["touches"].has_nulls():
-        legend.append(f"{UNCOUNTED} used, but not counted: `record --accesses addresses` counts.")
+        legend.append(
+            f"{UNCOUNTED} used, or may be, but not counted: `record --accesses addresses` counts."
+        )
     if heat.filter(pl.col("touches").is_not_null(), ~pl.col("exact")).height:
         legend.append("Some counts are from a sample of the launches or blocks.")
     columns |= {"operation": "operation"}

@@ -29,8 +29,11 @@ struct Holding {
 
 impl Holding {
     /// Warming up rises once or twice and stops. A leak keeps rising, and does not fall back.
-    fn climbs(&self) -> bool {
-        let steps: Vec<_> = self.floors.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    /// A part that takes no time only restates what a recording found in place.
+    fn climbs(&self, starts: &[i64]) -> bool {
+        let step = |at: usize| self.floors[at] - self.floors[at - 1];
+        let timed = (1..PARTS).filter(|&at| starts[at - 1] < starts[at]);
+        let steps: Vec<_> = timed.map(step).collect();
         let rises = steps.iter().filter(|&&step| step > 0).count();
         let falls: i64 = steps.iter().filter(|&&step| step < 0).sum();
         let still_rising = steps.iter().rev().take(2).any(|&step| step > 0);
@@ -172,7 +175,9 @@ impl Run<'_> {
         let seconds = (last_ns - floors.starts[1]) as f64 / 1e9;
         let complete = !ends_early(self.trace) && !cut_short(self.trace, self.place.rank)?;
         let (mut by_site, mut growers) = (self.by_site(sites, &floors.kept), Vec::new());
-        for (site, holding) in floors.holdings.into_iter().filter(|(_, it)| it.climbs()) {
+        for (site, holding) in
+            floors.holdings.into_iter().filter(|(_, it)| it.climbs(&floors.starts))
+        {
             let kept = by_site.remove(&site).unwrap_or_default();
             if !is_pile(&kept)
                 || !floors.passes.are_of_one(&kept, complete) && self.adds_at_work(&kept)?

@@ -27,11 +27,17 @@ const INSTALLED: [&str; 12] = [
 /// Libraries that every allocation passes through.
 const PLUMBING: [&str; 5] = ["libcuda.", "libcudart", "libcupti", "libgpuscope", "libc10"];
 
+/// The same, in the C++ frames of a PyTorch snapshot, which name no library.
+const PLUMBING_FUNCTIONS: [&str; 5] =
+    ["torch::unwind::", "torch::CapturedTraceback::", "torch::cuda::", "c10::", "at::detail::"];
+
 /// How much a frame says about who allocated. Of equals, the innermost is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Worth {
     Plumbing,
     Native,
+    /// A step of the backward pass, whose threads run no Python.
+    AutogradNode,
     InstalledSource,
     InstalledPython,
     OwnSource,
@@ -84,7 +90,7 @@ impl Sites {
                 let &mut (worth, phase) = verdicts.entry(key).or_insert_with(|| {
                     let slashed = || format!("/{}", text(frame.file).replace('\\', "/"));
                     let path = paths.get_or(frame.file.unwrap_or_default(), slashed);
-                    let worth = worth(path, has_line, text(frame.library));
+                    let worth = worth(path, has_line, text(frame.library), text(frame.function));
                     (worth, Phase::of_frame(path, text(frame.function)))
                 });
                 let source = match worth {
@@ -164,7 +170,7 @@ impl Choice {
     }
 }
 
-fn worth(path: &str, has_line: bool, library: &str) -> Worth {
+fn worth(path: &str, has_line: bool, library: &str, function: &str) -> Worth {
     let python = path.ends_with(".py") || path.starts_with("/<");
     let generated = path.starts_with("/<frozen") || path.starts_with("/<eval_with_key");
     let installed = generated || INSTALLED.iter().any(|part| path.contains(part));
@@ -172,16 +178,26 @@ fn worth(path: &str, has_line: bool, library: &str) -> Worth {
         (true, false) => Worth::OwnPython,
         (true, true) => Worth::InstalledPython,
         _ if PLUMBING.iter().any(|name| library.contains(name)) => Worth::Plumbing,
+        _ if PLUMBING_FUNCTIONS.iter().any(|name| function.starts_with(name)) => Worth::Plumbing,
+        _ if autograd_node(function).is_some() => Worth::AutogradNode,
         _ if !has_line || path == "/" || path == "/??" => Worth::Native,
         (false, false) => Worth::OwnSource,
         (false, true) => Worth::InstalledSource,
     }
 }
 
+/// As in `MeanBackward0`.
+fn autograd_node(function: &str) -> Option<&str> {
+    Some(function.strip_prefix("torch::autograd::generated::")?.split_once("::apply(")?.0)
+}
+
 /// As in `train.py:18 (step)`, or `libnccl.so.2+0x4f10 (ncclCommInitRank)`.
 fn describe(frame: &stacks::Row, strings: &Strings) -> String {
     let text =
         |id: Option<StrId>| id.map(|id| strings.get(id)).filter(|t| !matches!(*t, "" | "??"));
+    if let Some(node) = text(frame.function).and_then(autograd_node) {
+        return node.to_owned();
+    }
     let place = match (text(frame.file), frame.line, text(frame.library), frame.offset) {
         (Some(file), Some(line @ 1..), ..) => Some(format!("{file}:{line}")),
         (.., Some(library), Some(offset)) => Some(format!("{library}+{offset:#x}")),

@@ -20,7 +20,7 @@ struct Heat {
     partial: bool,
 }
 
-/// Consecutive operations that touched the object.
+/// Consecutive operations that touched the object, or may have.
 struct Band {
     time_ns: i64,
     operations: i64,
@@ -60,8 +60,10 @@ impl Map {
     fn band(&self, step: &Step) -> Option<Band> {
         let mut band = None;
         let size = self.edges[self.edges.len() - 1];
-        for touch in step.spans.iter().filter_map(|span| Touch::of(span, self.block.address, size))
-        {
+        let seen = step.spans.iter().filter_map(|span| Touch::of(span, self.block.address, size));
+        let anything = Touch { bytes: 0..size, mode: word::ARGUMENT, density: None };
+        let unobserved = step.is_work() && step.row.observed == Some(word::NONE);
+        for touch in seen.chain(unobserved.then_some(anything)) {
             let band = band.get_or_insert_with(|| Band {
                 time_ns: step.row.time_ns,
                 operations: 1,

@@ -196,7 +196,8 @@ pub fn findings(trace: &Trace, search: &Search, by_object: bool) -> Result<Frame
         .cells("distance", |row| row.evidence.distance)
         .cells("fragmentation", |row| row.evidence.fragmentation)
         .cells("variation", |row| row.evidence.variation)
-        .cells("slices", |row| row.evidence.slices)
+        .cells("slices", |row| row.evidence.slices.map(|(count, _)| count))
+        .cells("slice_bytes", |row| row.evidence.slices.map(|(_, bytes)| bytes))
         .cells("operation", |row| row.operation)
         .text("other_site", |row| sites.call_site(row.place.rank, row.other_stack))
         .text("origin", |row| sites.origin(row.place.rank, row.stack));

@@ -52,6 +52,8 @@ pub struct Object {
     pub likely: bool,
     /// A kernel that could not be patched ran in its life.
     pub unwatched: bool,
+    /// Some two of its uses may run at the same time.
+    pub concurrent: bool,
 }
 
 impl Object {
@@ -60,6 +62,7 @@ impl Object {
         if let Some(earlier) = self.earlier.as_deref().filter(|earlier| earlier.has_gaps()) {
             self.likely |= !order.precedes(self.uses[earlier.uses - 1], op);
         }
+        self.concurrent |= self.uses.last().is_some_and(|&last| !order.precedes(last, op));
         self.uses.push(op);
     }
 }
@@ -268,6 +271,7 @@ impl Objects {
             named: false,
             likely: false,
             unwatched: false,
+            concurrent: false,
         });
         let fresh = || Arena { place: Place::of(self.rank, space), live: BTreeMap::new() };
         let (parts, claims) = Default::default();

@@ -18,7 +18,8 @@ pub struct Evidence {
     pub distance: Option<i64>,
     pub fragmentation: Option<f64>,
     pub variation: Option<f64>,
-    pub slices: Option<i64>,
+    /// Their number and the largest.
+    pub slices: Option<(i64, i64)>,
     pub sampled_share: Option<f64>,
 }
 
@@ -167,9 +168,10 @@ fn shrink(object: &Object, inside: &Inside, limits: &Thresholds) -> Vec<Finding>
     if let Some((count, largest)) = coverage.slices
         && count as f64 >= limits.of(Rule::Sliced)
         && largest < size
+        && !object.concurrent
     {
         let mut finding = down_to(Rule::Sliced, largest);
-        finding.evidence.slices = Some(count);
+        finding.evidence.slices = Some((count, largest));
         findings.push(finding);
     }
     findings

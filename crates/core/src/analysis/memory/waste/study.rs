@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 use gpuscope_format::schema::memory_events::col;
+use gpuscope_format::schema::{diagnostics, operations};
 use gpuscope_format::{NULL, StrId, word};
 
 use super::super::state::{Moment, Walk};
@@ -22,7 +23,7 @@ pub struct Study {
     pub objects: Objects,
     /// For each space, the most bytes that one kernel touched, and its name.
     pub hungriest: HashMap<u32, (i64, StrId)>,
-    /// Where the pass stopped, if it met a limit.
+    /// Where the pass stopped, if it met a limit or the recorder lost sight of the job.
     pub stopped_ns: Option<i64>,
     /// The run goes on past what was read, so objects that are still live have more uses.
     goes_on: bool,
@@ -63,6 +64,16 @@ impl<'a> Settler<'a> {
     }
 }
 
+/// Whether operations stopped being recorded before the selection ends. A pool's blocks go on.
+fn lost_sight(trace: &Trace, rank: i64) -> Result<bool> {
+    let last = trace.whole().scan(operations::TABLE, &[]).rank(rank).span();
+    let says_so = |(of, row): &(i64, diagnostics::Row)| {
+        *of == rank && trace.strings().get(row.code) == "accesses-ended"
+    };
+    let none_later = last.is_none_or(|(_, last_ns)| last_ns < trace.window().end_ns);
+    Ok(none_later && trace.whole().records()?.iter().any(says_so))
+}
+
 impl Study {
     /// It has what `settler` was not given.
     pub fn of(trace: &Trace, rank: i64, mut settler: Settler) -> Result<Study> {
@@ -76,7 +87,7 @@ impl Study {
             cut_short: cut_short(trace, rank)?,
             level: level.and_then(|(_, row)| row.value),
             first_tick: NEVER,
-            latest_ns: i64::MIN,
+            latest_ns: trace.span().map_or(0, |(start_ns, _)| start_ns),
             touches: Vec::new(),
         };
         let mut walk = Walk::in_window(trace, rank, &[col::stack])?;
@@ -88,6 +99,10 @@ impl Study {
             }
             if step.is_work() { study.add(step) } else { study.order.synchronize(&step.row) }
         }
+        let blinded = study.stopped_ns.is_none() && lost_sight(trace, rank)?;
+        if blinded {
+            study.stop(&walk);
+        }
         study.catch_up(trace, &mut walk, Moment::END, &mut settler)?;
         study.objects.finish();
         study.mark_restated(trace)?;
@@ -96,13 +111,18 @@ impl Study {
         }
         let message = "objects were in hand when the search for waste met its limit, and stopped. \
                        Select a later span of time for the rest";
-        let count = study.stopped_ns.map_or(0, |_| study.objects.all.len().max(1));
+        let count =
+            study.stopped_ns.filter(|_| !blinded).map_or(0, |_| study.objects.all.len().max(1));
         trace.note(word::WARNING, rank, "waste-limit", count as i64, message);
         Ok(study)
     }
 
     fn bytes(&self) -> usize {
         self.order.bytes() + self.objects.bytes()
+    }
+
+    fn stop(&mut self, walk: &Walk) {
+        (self.stopped_ns, self.goes_on) = (Some(self.latest_ns.max(walk.now().time_ns)), true);
     }
 
     /// Takes in what is live at the start of the window.
@@ -131,8 +151,7 @@ impl Study {
             if bytes > settler.due_bytes {
                 settler.run(self, trace)?;
             } else if bytes > MOST_BYTES || self.order.stream_count() > MOST_STREAMS {
-                let time_ns = self.latest_ns.max(walk.now().time_ns);
-                (self.stopped_ns, self.goes_on) = (Some(time_ns), true);
+                self.stop(walk);
             } else if !walk.step(until, &mut self.objects.watcher())? {
                 return Ok(true);
             }

@@ -57,6 +57,7 @@ pub fn for_each_track(trace: &Trace, rank: i64, mut visit: impl FnMut(Track)) ->
         };
         for finding in findings.iter().filter(|finding| shown.contains(&finding.rule)) {
             let stretches = finding.reliefs.iter().map(|relief| times(&relief.ticks));
+            let stretches = stretches.filter(|(from_ns, to_ns)| from_ns < to_ns);
             gaps.extend(stretches.map(|(from_ns, to_ns)| (from_ns, to_ns, finding.rule.name())));
         }
         visit(Track {
