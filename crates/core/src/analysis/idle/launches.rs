@@ -129,7 +129,8 @@ pub fn for_each(
             if let Some(id) = correlation.filter(|_| role != Role::Sync) {
                 launches.add(id, launch);
             }
-            if !(correlated && correlation.is_some()) && !matches!(role, Role::Sync | Role::Other) {
+            let traceable = correlated && correlation.is_some();
+            if !traceable && !matches!(role, Role::Sync | Role::Other) {
                 if start_ns <= work.start_ns {
                     guesses.clear();
                 }

@@ -20,6 +20,9 @@ use crate::{Result, Trace};
 /// The objects that share a row: those of a call site, or just one.
 type Group = Option<u64>;
 
+/// A group's row, which comes once one of its objects has ended, and its fix so far.
+type Entry = (Option<Box<Row>>, Fix);
+
 /// By how much objects could be smaller, by the start of their lives.
 type Shrinkage = HashMap<Tick, i64>;
 
@@ -91,8 +94,7 @@ struct Books<'a> {
     place: Place,
     past: Past,
     market: Market,
-    /// The row comes once one of the objects has ended.
-    entries: BTreeMap<(Rule, Group), (Option<Box<Row>>, Fix)>,
+    entries: BTreeMap<(Rule, Group), Entry>,
     trimmed: Fix,
     mended: Fix,
     /// Of the objects whose gaps were settled before their end.
