@@ -93,10 +93,10 @@ fn of_work(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
 
 fn of_ranges(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
     let mut devices = BTreeMap::<_, (_, ByName<(Union, Series)>)>::new();
-    for_each(trace, rank, |work, names| {
+    for_each(trace, rank, |work, names, _| {
         let new = || (edges.get(&(rank, work.device)), Default::default());
         let (edges, ranges) = devices.entry(work.device).or_insert_with(new);
-        for &name in names {
+        for &name in names.iter() {
             let (busy, series) = ranges.get_or(name, Default::default);
             let earlier_ns = busy.total_ns;
             busy.add(work.start_ns, work.end_ns);

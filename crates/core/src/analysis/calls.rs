@@ -23,17 +23,23 @@ impl<T> Default for Calls<T> {
 }
 
 impl<T> Calls<T> {
+    #[inline(always)]
     pub fn add(&mut self, id: i64, call: T) {
         if self.sorted.len() == REMEMBERED_CALLS {
             self.sorted.pop_front();
             self.last_found = self.last_found.saturating_sub(1);
         }
         match self.sorted.back() {
-            Some(last) if last.0 >= id => match self.search(id) {
-                Ok(index) => self.sorted[index].1 = call,
-                Err(index) => self.sorted.insert(index, (id, call)),
-            },
+            Some(last) if last.0 >= id => self.insert(id, call),
             _ => self.sorted.push_back((id, call)),
+        }
+    }
+
+    #[cold]
+    fn insert(&mut self, id: i64, call: T) {
+        match self.search(id) {
+            Ok(index) => self.sorted[index].1 = call,
+            Err(index) => self.sorted.insert(index, (id, call)),
         }
     }
 
@@ -41,6 +47,7 @@ impl<T> Calls<T> {
         self.sorted.binary_search_by_key(&id, |call| call.0)
     }
 
+    #[inline]
     pub fn find(&mut self, id: i64) -> Option<&T> {
         let mut near = self.last_found..self.sorted.len().min(self.last_found + 4);
         self.last_found =

@@ -39,6 +39,13 @@ impl WorkStream {
         }
     }
 
+    /// When the next work starts, or `i64::MAX` at the end.
+    #[inline(always)]
+    pub fn next_start(&mut self) -> Result<i64> {
+        let next_copy = self.copies.next_start()?.unwrap_or(i64::MAX);
+        Ok(self.kernels.next_start()?.map_or(next_copy, |start| start.min(next_copy)))
+    }
+
     #[inline(always)]
     pub fn next_work(&mut self) -> Result<Option<Work>> {
         let next_copy = self.copies.next_start()?.unwrap_or(i64::MAX);

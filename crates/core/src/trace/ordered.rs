@@ -54,7 +54,7 @@ impl Ordered {
     /// Takes out the rows that no chunk still to come can precede.
     fn release(&mut self) -> Option<Batch> {
         let horizon = self.coming.peek().map(|next| (next.earliest_ns, (next.part, next.position)));
-        let mut out: Option<Batch> = None;
+        let (mut out, mut mixed) = (None::<Batch>, false);
         for run in &mut self.open {
             let starts = &run.batch.columns[0][run.given..];
             let safe = |&start: &i64| horizon.is_none_or(|horizon| (start, run.origin) < horizon);
@@ -70,13 +70,14 @@ impl Ordered {
                     run.batch.slice(from..to)
                 }
             };
+            mixed = out.is_some();
             match &mut out {
                 Some(out) => out.append(piece),
                 None => out = Some(piece),
             }
         }
         self.open.retain(|run| run.given < run.batch.rows);
-        out.iter_mut().for_each(Batch::sort_by_time);
+        out.iter_mut().filter(|_| mixed).for_each(Batch::sort_by_time);
         out
     }
 }

@@ -88,6 +88,8 @@ impl Eq for Running {}
 /// What runs on one board. Both arrays have copies first, then kernels.
 #[derive(Default)]
 struct Occupancy {
+    /// A piece that has had the board to itself so far. Most do, and need no tally.
+    lone: Option<Piece>,
     running: BinaryHeap<Running>,
     counts: [u32; 2],
     /// The share that a piece would have, had it run since the board was last empty.
@@ -107,8 +109,12 @@ impl Occupancy {
         self.now_ns = to_ns;
     }
 
-    #[inline]
-    fn finish_until(&mut self, time_ns: i64, mut visit: impl FnMut(Piece)) {
+    #[inline(always)]
+    fn finish_until(&mut self, time_ns: i64, mut visit: impl FnMut(&Piece)) {
+        if let Some(piece) = self.lone.as_ref().filter(|piece| piece.end_ns <= time_ns) {
+            visit(piece);
+            self.lone = None;
+        }
         while self.running.peek().is_some_and(|first| first.0.end_ns <= time_ns)
             && let Some(Running(mut piece)) = self.running.pop()
         {
@@ -121,12 +127,20 @@ impl Occupancy {
                 let below = |limit: f64| u32::from(piece.share_ns < limit * length);
                 piece.class.traits |= (below(0.85) + below(0.6) + below(0.4)) << 1;
             }
-            visit(piece);
+            visit(&piece);
         }
     }
 
-    #[inline]
-    fn start(&mut self, mut piece: Piece) {
+    #[inline(always)]
+    fn start(&mut self, piece: Piece) {
+        if self.lone.is_none() && self.running.is_empty() {
+            self.lone = Some(piece);
+        } else {
+            self.lone.take().into_iter().chain([piece]).for_each(|piece| self.crowd(piece));
+        }
+    }
+
+    fn crowd(&mut self, mut piece: Piece) {
         self.pass_time(piece.start_ns);
         let kind = usize::from(piece.class.is_kernel());
         self.counts[kind] += 1;
@@ -141,7 +155,7 @@ pub(super) fn sweep(
     trace: &Trace,
     host: &Host,
     window: Window,
-    mut visit: impl FnMut(usize, Piece),
+    mut visit: impl FnMut(usize, &Piece),
 ) -> Result<()> {
     let trace = trace.select(Selection { window, ..Selection::ALL });
     let window = trace.window();
@@ -167,7 +181,8 @@ pub(super) fn sweep(
         let end_ns = work.end_ns.min(window.end_ns).max(start_ns);
         let (class, whole) = (Class::of(*rank, work), (work.start_ns, work.end_ns));
         boards[board].finish_until(start_ns, |piece| visit(board, piece));
-        boards[board].start(Piece { class, start_ns, end_ns, share_ns: 0.0, whole });
+        let share_ns = (end_ns - start_ns) as f64;
+        boards[board].start(Piece { class, start_ns, end_ns, share_ns, whole });
         match stream.next_work()? {
             Some(next) => *work = next,
             None => drop(streams.swap_remove(first)),

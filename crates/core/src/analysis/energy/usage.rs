@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::boards::Host;
 use super::sweep::{Class, Piece, sweep};
-use crate::{Result, Scan, Trace, Window};
+use crate::{ByName, Result, Scan, Trace, Window};
 
 const MOST_BINS: i64 = 256;
 /// Tasks read the chunks at their edges twice, so each gets many.
@@ -117,6 +117,29 @@ impl Tally {
     }
 }
 
+/// The tally of each class, with its board.
+#[derive(Default)]
+struct Tallies {
+    all: Vec<(Class, usize, Tally)>,
+    positions: HashMap<Class, usize>,
+    /// The position that each name last had, which spares most hash lookups.
+    latest: ByName<usize>,
+}
+
+impl Tallies {
+    #[inline(always)]
+    fn of(&mut self, class: Class, board: usize) -> &mut Tally {
+        let at = self.latest.get_or(class.name, || usize::MAX);
+        if self.all.get(*at).is_none_or(|known| known.0 != class) {
+            *at = *self.positions.entry(class).or_insert_with(|| {
+                self.all.push((class, board, Tally::default()));
+                self.all.len() - 1
+            });
+        }
+        &mut self.all[*at].2
+    }
+}
+
 /// The usage on each board, and last that on devices with no power readings.
 pub(super) fn tally(trace: &Trace, host: &Host, bins: &Bins) -> Result<Vec<Vec<(Class, Usage)>>> {
     let tasks = (most_rows(trace, &host.ranks) / ROWS_PER_TASK).clamp(1, MOST_TASKS) as usize;
@@ -124,25 +147,21 @@ pub(super) fn tally(trace: &Trace, host: &Host, bins: &Bins) -> Result<Vec<Vec<(
     let edge = |task| (0 < task && task < tasks).then(|| bins.edge_ns(task * bins.count / tasks));
     let run = |task| {
         let window = Window::new(edge(task), edge(task + 1));
-        let mut tallies = HashMap::<Class, (usize, Tally)>::default();
+        let mut tallies = Tallies::default();
         sweep(trace, host, window, |board, piece| {
-            // A plain look-up is inlined, and `entry` is not.
-            let (_, tally) = match tallies.get_mut(&piece.class) {
-                Some(known) => known,
-                None => tallies.entry(piece.class).or_insert((board, Tally::default())),
-            };
-            tally.add(&piece, bins);
+            let tally = tallies.of(piece.class, board);
+            tally.add(piece, bins);
             if piece.whole.0 >= window.start_ns {
                 let usage = &mut tally.usage;
                 usage.count += 1;
                 usage.total_ns = usage.total_ns.saturating_add(piece.whole.1 - piece.whole.0);
             }
         })?;
-        Ok(tallies)
+        Ok(tallies.all)
     };
     let found: Vec<_> = (0..tasks).into_par_iter().map(run).collect::<Result<_>>()?;
     let mut boards = vec![BTreeMap::<Class, Usage>::new(); host.boards.len() + 1];
-    for (class, (board, mut tally)) in found.into_iter().flatten() {
+    for (class, board, mut tally) in found.into_iter().flatten() {
         tally.close_bin();
         let usage = boards[board].entry(class).or_default();
         usage.count += tally.usage.count;

@@ -63,7 +63,7 @@ impl Sweep {
     }
 
     /// Goes to just before `time_ns`, and returns the levels there.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, time_ns: i64) -> Result<Option<Levels>> {
         let now = Moment::before(time_ns);
         match &mut self.gauge {

@@ -3,6 +3,7 @@
 mod join;
 mod open;
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -11,6 +12,7 @@ use gpuscope_format::schema::{copies, kernels, ranges};
 use rayon::prelude::*;
 
 pub use self::join::for_each;
+use self::open::Names;
 use super::gpu_time::Times;
 use super::summary;
 use super::work::{Union, Work};
@@ -26,6 +28,8 @@ pub struct Launched {
     kernel_count: i64,
     kernel_ns: i64,
     copy_ns: i64,
+    /// The time of the work that overlaps no other, and the union of the rest on each device.
+    alone_ns: i64,
     busy: Vec<(Option<i64>, Union)>,
     /// The time within the window of each sort of work, by its place in [`RankWork::sorts`].
     pub ns_by_sort: Option<HashMap<u32, i64>>,
@@ -39,11 +43,7 @@ pub struct RankWork {
 }
 
 impl Launched {
-    #[inline]
-    fn add(&mut self, work: &Work) {
-        self.kernel_count += i64::from(work.is_kernel);
-        let total = if work.is_kernel { &mut self.kernel_ns } else { &mut self.copy_ns };
-        *total = total.saturating_add(work.end_ns - work.start_ns);
+    fn add_overlapping(&mut self, work: &Work) {
         let known = self.busy.iter().position(|(device, _)| *device == work.device);
         let index = known.unwrap_or_else(|| {
             self.busy.push((work.device, Union::default()));
@@ -53,60 +53,113 @@ impl Launched {
     }
 
     fn busy_ns(&self) -> i64 {
-        self.busy.iter().map(|(_, busy)| busy.total_ns).fold(0, i64::saturating_add)
+        self.busy.iter().map(|(_, busy)| busy.total_ns).fold(self.alone_ns, i64::saturating_add)
     }
 }
 
-/// Time that is owed to a range name, and not yet in its map.
+/// Work of one sort that is owed to a range name.
+#[derive(Clone, Copy, Default)]
 struct Owed {
-    name: StrId,
-    ns: i64,
+    count: i64,
+    total_ns: i64,
+    alone_ns: i64,
+    inside_ns: i64,
 }
 
-/// One sort of work, and what it owes at each depth. A kernel nearly always runs inside the same
-/// ranges as it did the last time, so this spares a hash lookup for each of them.
+impl Owed {
+    #[inline]
+    fn add(&mut self, more: Owed) {
+        self.count += more.count;
+        self.total_ns = self.total_ns.saturating_add(more.total_ns);
+        self.alone_ns = self.alone_ns.saturating_add(more.alone_ns);
+        self.inside_ns = self.inside_ns.saturating_add(more.inside_ns);
+    }
+}
+
+/// One sort of work. A kernel nearly always runs inside the same ranges as it did the last time,
+/// or all but a few, so this spares a hash lookup for each of them.
 struct Sort {
     key: (bool, Option<i64>, Option<u32>),
     index: u32,
-    owed: Vec<Owed>,
+    /// The ranges that it last ran in, and what it owes to them all.
+    names: Names,
+    latest: Owed,
+    /// What it owes from before that, at each depth.
+    earlier: Vec<(StrId, Owed)>,
 }
 
 struct Tally {
     found: RankWork,
+    window: Window,
     /// How many more times by sort may be held.
     room: usize,
 }
 
 impl Tally {
-    fn settle(&mut self, sort: u32, owed: Owed) {
-        let launched = self.found.by_range.get_mut(owed.name);
-        if let Some(times) = launched.and_then(|launched| launched.ns_by_sort.as_mut()) {
+    fn launched(&mut self, name: StrId) -> &mut Launched {
+        let ns_by_sort = || (self.room > 0).then(HashMap::default);
+        let new = || Launched { ns_by_sort: ns_by_sort(), ..Launched::default() };
+        self.found.by_range.get_or(name, new)
+    }
+
+    fn settle(&mut self, sort: u32, (name, owed): (StrId, Owed)) {
+        let is_kernel = self.found.sorts[sort as usize].is_kernel;
+        let launched = self.launched(name);
+        launched.kernel_count += owed.count * i64::from(is_kernel);
+        let total = if is_kernel { &mut launched.kernel_ns } else { &mut launched.copy_ns };
+        *total = total.saturating_add(owed.total_ns);
+        launched.alone_ns = launched.alone_ns.saturating_add(owed.alone_ns);
+        if let Some(times) = &mut launched.ns_by_sort {
             let before = times.len();
-            *times.entry(sort).or_default() += owed.ns;
-            self.room = self.room.saturating_sub(times.len() - before);
+            let ns = times.entry(sort).or_default();
+            *ns = ns.saturating_add(owed.inside_ns);
+            let added = times.len() - before;
+            self.room = self.room.saturating_sub(added);
         }
     }
 
+    /// Puts a sort inside other ranges, and settles with those that it leaves.
+    fn shift(&mut self, sort: &mut Sort, names: &Names) {
+        let latest = std::mem::take(&mut sort.latest);
+        sort.earlier[..sort.names.len()].iter_mut().for_each(|(_, owed)| owed.add(latest));
+        for (depth, &name) in names.iter().enumerate() {
+            let now = (name, Owed::default());
+            match sort.earlier.get_mut(depth) {
+                Some(known) if known.0 == name => continue,
+                Some(known) => self.settle(sort.index, std::mem::replace(known, now)),
+                None => sort.earlier.push(now),
+            }
+            self.launched(name);
+        }
+        sort.names = names.clone();
+    }
+
     #[inline]
-    fn add(&mut self, sorts: &mut Vec<Sort>, work: &Work, names: &[StrId], inside_ns: i64) {
-        let key = (work.is_kernel, work.device, (work.end_ns - work.start_ns).checked_ilog2());
+    fn add(&mut self, sorts: &mut Vec<Sort>, work: &Work, names: &Names, alone: bool) {
+        let total_ns = work.end_ns - work.start_ns;
+        let key = (work.is_kernel, work.device, total_ns.checked_ilog2());
         let at = sorts.iter().position(|sort| sort.key == key).unwrap_or_else(|| {
-            sorts.push(Sort { key, index: self.found.sorts.len() as u32, owed: Vec::new() });
+            let (names, latest, earlier) = Default::default();
+            sorts.push(Sort { key, index: self.found.sorts.len() as u32, names, latest, earlier });
             self.found.sorts.push(*work);
             sorts.len() - 1
         });
         let sort = &mut sorts[at];
-        for (depth, &name) in names.iter().enumerate() {
-            let ns_by_sort = || (self.room > 0).then(HashMap::default);
-            let new = || Launched { ns_by_sort: ns_by_sort(), ..Launched::default() };
-            self.found.by_range.get_or(name, new).add(work);
-            let now = Owed { name, ns: inside_ns };
-            match sort.owed.get_mut(depth) {
-                Some(owed) if owed.name == name => owed.ns += inside_ns,
-                Some(owed) => self.settle(sort.index, std::mem::replace(owed, now)),
-                None => sort.owed.push(now),
-            }
+        if !Rc::ptr_eq(&sort.names, names) {
+            self.shift(sort, names);
         }
+        let Window { start_ns, end_ns } = self.window;
+        let inside_ns = work.end_ns.min(end_ns) - work.start_ns.max(start_ns);
+        let alone_ns = if alone { total_ns } else { 0 };
+        sort.latest.add(Owed { count: 1, total_ns, alone_ns, inside_ns });
+        if !alone {
+            names.iter().for_each(|&name| self.launched(name).add_overlapping(work));
+        }
+    }
+
+    fn close(&mut self, mut sort: Sort) {
+        self.shift(&mut sort, &Names::default());
+        sort.earlier.into_iter().for_each(|owed| self.settle(sort.index, owed));
     }
 }
 
@@ -115,18 +168,18 @@ fn of_rank(trace: &Trace, rank: i64) -> Result<RankWork> {
     if trace.scan(ranges::TABLE, &[]).rank(rank).most_rows() == 0 {
         return Ok(found);
     }
-    let window = trace.window();
-    let mut tally = Tally { found, room: MOST_TIMES / trace.ranks().len() };
+    let mut tally = Tally { found, window: trace.window(), room: MOST_TIMES / trace.ranks().len() };
     let (mut sorts, mut times) = (ByName::default(), Times::new(trace));
-    for_each(trace, rank, |work, names| {
+    for_each(trace, rank, |work, names, alone| {
         times.add(trace, work);
-        let inside_ns = work.end_ns.min(window.end_ns) - work.start_ns.max(window.start_ns);
-        tally.add(sorts.get_or(work.name, Vec::new), work, names, inside_ns);
+        tally.add(sorts.get_or(work.name, Vec::new), work, names, alone);
     })?;
     times.share(trace, rank)?;
-    for sort in sorts.into_entries().into_iter().flat_map(|(_, sorts)| sorts) {
-        sort.owed.into_iter().for_each(|owed| tally.settle(sort.index, owed));
-    }
+    sorts
+        .into_entries()
+        .into_iter()
+        .flat_map(|(_, sorts)| sorts)
+        .for_each(|sort| tally.close(sort));
     Ok(tally.found)
 }
 

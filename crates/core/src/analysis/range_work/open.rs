@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use gpuscope_format::schema::ranges::{self, col};
 use gpuscope_format::{StrId, word};
 
@@ -46,7 +46,7 @@ impl Thread {
 
     fn names(&mut self, inherited: &[StrId], known: &mut Known) -> Names {
         if self.names.first().is_none_or(|first| **first != *inherited) {
-            self.names = vec![inherited.into()];
+            self.names = vec![known.outermost(inherited)];
         }
         for depth in self.names.len() - 1..self.open.len() {
             self.names.push(known.nested(&self.names[depth], self.open[depth].name));
@@ -58,25 +58,42 @@ impl Thread {
 /// A loop nests the same ranges again and again, and need not allocate their names each time.
 #[derive(Default)]
 struct Known {
-    all: HashSet<Names>,
-    scratch: Vec<StrId>,
+    outermost: HashSet<Names>,
+    /// By the address of the outer names, which the entry keeps in use, and the name inside them.
+    nested: HashMap<(*const StrId, StrId), [Names; 2]>,
 }
 
 impl Known {
-    fn nested(&mut self, outer: &Names, name: StrId) -> Names {
-        if outer.contains(&name) {
-            return outer.clone();
-        }
-        self.scratch.clear();
-        self.scratch.extend(outer.iter().chain([&name]));
-        if let Some(names) = self.all.get(&self.scratch[..]) {
+    fn outermost(&mut self, names: &[StrId]) -> Names {
+        if let Some(names) = self.outermost.get(names) {
             return names.clone();
         }
-        if self.all.len() == MOST_KNOWN {
-            self.all.clear();
+        if self.outermost.len() == MOST_KNOWN {
+            self.outermost.clear();
         }
-        let names = Names::from(&self.scratch[..]);
-        self.all.insert(names.clone());
+        let names = Names::from(names);
+        self.outermost.insert(names.clone());
+        names
+    }
+
+    #[inline]
+    fn nested(&mut self, outer: &Names, name: StrId) -> Names {
+        match self.nested.get(&(outer.as_ptr(), name)) {
+            Some([_, names]) => names.clone(),
+            None => self.learn(outer, name),
+        }
+    }
+
+    #[cold]
+    fn learn(&mut self, outer: &Names, name: StrId) -> Names {
+        if self.nested.len() == MOST_KNOWN {
+            self.nested.clear();
+        }
+        let names = match outer.contains(&name) {
+            true => outer.clone(),
+            false => outer.iter().copied().chain([name]).collect(),
+        };
+        self.nested.insert((outer.as_ptr(), name), [outer.clone(), names.clone()]);
         names
     }
 }

@@ -22,9 +22,13 @@ impl<'a> Page<'a> {
         }
     }
 
+    #[inline]
     pub fn of(padded: &'a Batch, page: usize) -> Self {
-        let cells = |column: usize| padded.columns[column].as_chunks().0.get(page);
-        Page(std::array::from_fn(|column| cells(column).unwrap_or(&NULLS)))
+        let mut columns = [&NULLS; TABLE.columns.len()];
+        for (column, cells) in columns.iter_mut().zip(&padded.columns) {
+            *column = cells.as_chunks().0.get(page).unwrap_or(&NULLS);
+        }
+        Page(columns)
     }
 
     /// Whether its rows are all of one space, and none has the allocator's own totals.

@@ -85,6 +85,9 @@ pub(super) struct State {
     pub spaces: Vec<Space>,
     /// By the cells of device and layer.
     indices: HashMap<(i64, i64), usize>,
+    /// Those of the latest event, and its space.
+    #[serde(skip)]
+    latest: Option<((i64, i64), usize)>,
     /// The sizes of the driver's blocks, kept once a pool needs them as its segments.
     driver_blocks: Option<BTreeMap<i64, i64>>,
 }
@@ -155,10 +158,10 @@ impl Walk {
     /// Goes past every event of the present time, and copies the state there, less its blocks.
     pub(super) fn checkpoint(&mut self) -> Result<(Moment, State)> {
         self.run(Moment::after(self.now.time_ns), &mut ())?;
-        let State { spaces, indices, driver_blocks } = &mut self.state;
+        let State { spaces, indices, driver_blocks, .. } = &mut self.state;
         let spaces = spaces.iter_mut().map(Space::without_blocks).collect();
         let (indices, driver_blocks) = (indices.clone(), driver_blocks.clone());
-        Ok((self.now, State { spaces, indices, driver_blocks }))
+        Ok((self.now, State { spaces, indices, driver_blocks, latest: None }))
     }
 
     /// The spaces that stand for the selected devices.
@@ -247,16 +250,16 @@ impl State {
         observer: &mut impl Observer,
     ) -> u64 {
         let plain = rows.len() > 16 && page.is_plain();
-        let mut current = None;
         while let Some(row) = rows.next() {
             let event = Event { page, row: row as u8 };
             events += 1;
             let now = Moment { time_ns: event.time_ns(), events };
             let key = (event.cell(col::device), event.cell(col::layer));
-            let index = match current {
+            let index = match self.latest {
                 Some((known, index)) if known == key => index,
-                _ => current.insert((key, self.index_of(key, now))).1,
+                _ => self.index_of(key, now),
             };
+            self.latest = Some((key, index));
             let space = &self.spaces[index];
             let shares = !space.has_segments && (space.is_pool() || self.driver_blocks.is_some());
             if shares {
