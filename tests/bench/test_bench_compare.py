@@ -100,6 +100,7 @@ def test_a_result_survives_its_file_and_later_keys(pair):
         ({"measurements": [7]}, r"measurements\[0\] must be an object"),
         ({"measurements": [case("a", "", "1")]}, r"\[0\].median_ns must be a number"),
         ({"measurements": [case("a", "", float("nan"))]}, r"\[0\].median_ns must be a number"),
+        ({"measurements": [case("a", "", 1, status="OK")]}, r"\[0\].status must be ok, .*'OK'"),
         ({"measurements": [case("a", "", 1)] * 2}, r"\[1\] repeats"),
     ],
 )

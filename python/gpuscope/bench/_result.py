@@ -119,6 +119,9 @@ def _result(content: object) -> Result:
     found: dict[tuple[str, str], Measurement] = {}
     for index, row in enumerate(rows):
         one = _record(Measurement, row, f"measurements[{index}]")
+        if one.status not in ("ok", "failed", "skipped"):
+            wanted = f"must be ok, failed or skipped, not {shown(one.status)}"
+            raise Mistake(f"measurements[{index}].status {wanted}")
         if found.setdefault((one.job, one.case), one) is not one:
             raise Mistake(f"measurements[{index}] repeats the job and case of an earlier one")
     return Result(_record(Machine, content.get("machine"), "machine"), tuple(found.values()))
