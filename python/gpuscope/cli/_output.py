@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gpuscope import UsageError
 from gpuscope.reports import formats
@@ -28,12 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--section", metavar="NAME", help="only this table, by its key in JSON")
 
 
+def check_section(key: str, known: Collection[str]) -> None:
+    if key not in known:
+        raise UsageError(f"no section is named {key!r}: choose from {', '.join(known)}")
+
+
 def emit(sections: Sequence[Section], args: argparse.Namespace) -> None:
     """Print sections to stdout. CSV holds one table: the first, unless another is asked for."""
     keys = [section.key for section in sections]
     if args.section is not None:
-        if args.section not in keys:
-            raise UsageError(f"no section is named {args.section!r}: choose from {', '.join(keys)}")
+        check_section(args.section, keys)
         sections = [sections[keys.index(args.section)]]
     match args.format:
         case "table":

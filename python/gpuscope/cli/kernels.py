@@ -36,8 +36,7 @@ def run(args: argparse.Namespace) -> int:
     tables = dict(_TABLES)
     tables["roofline"] = partial(performance.roofline, roofs=args.roofs)
     key = args.section or ("roofline" if args.roofs else "kernels")
-    if key not in tables:
-        raise UsageError(f"no section is named {key!r}: choose from {', '.join(tables)}")
+    _output.check_section(key, tables)
     if args.roofs and key != "roofline":
         raise UsageError(f"--roofs is for the section roofline, and not for {key}")
     with _input.opened(args) as trace:

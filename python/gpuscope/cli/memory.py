@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from functools import cache, partial
 
-from gpuscope import Trace, UsageError
+from gpuscope import Trace
 from gpuscope.cli import _input, _output, _plot
 from gpuscope.cli._limits import parse_size
 from gpuscope.reports.memory import instant, replay, waste
@@ -118,11 +118,9 @@ def run(args: argparse.Namespace) -> int:
         wasted = ["fixes", "needed"] if waste.is_recorded(trace) else []
         keys += (wasted or ["fixes"]) * (args.waste or bool(args.threshold))
         keys += ["heatmap"] * (args.heatmap is not None)
-        if args.section in builders:
+        if args.section is not None:
+            _output.check_section(args.section, builders)
             keys = [args.section]
-        elif args.section is not None:
-            known = ", ".join(builders)
-            raise UsageError(f"no section is named {args.section!r}: choose from {known}")
         elif keys:
             keys += ["failures"] * args.advise
         else:
