@@ -40,7 +40,7 @@ class RankAnalyses(TimeAnalyses, MemoryAnalyses, EnergyAnalyses):
         energy = self.energy_summary().group_by("rank").agg(energy_j=joules)
 
         frame = pl.DataFrame({"rank": self.ranks}, schema={"rank": pl.Int64})
-        for more in (times, self._frame(self._handle.rank_waits()), memory, energy):
+        for more in (times, self._rank_waits(), memory, energy):
             frame = frame.join(more, on="rank", how="left", maintain_order="left")
         figures = {"compute": "compute_ns", "memory": "peak_allocated_bytes", "energy": "energy_j"}
         flags = [
@@ -68,6 +68,13 @@ class RankAnalyses(TimeAnalyses, MemoryAnalyses, EnergyAnalyses):
         The steps are those of `stragglers`.
         """
         return self._frame(self._handle.rank_steps(self._step_edges()))
+
+    @cached
+    def _rank_waits(self) -> pl.DataFrame:
+        return self._frame(self._handle.rank_waits())
+
+    def _late_collectives(self) -> pl.DataFrame:
+        return self._frame(self._handle.stragglers(None))
 
     def _step_edges(self) -> list[int] | None:
         if len(self.ranks) < 2:

@@ -72,13 +72,6 @@ class TimeAnalyses(TraceBase):
         return self._frame(stalls.launch_bound(self._handle))
 
     @cached
-    def _rank_waits(self) -> pl.DataFrame:
-        return self._frame(self._handle.rank_waits())
-
-    def _late_collectives(self) -> pl.DataFrame:
-        return self._frame(self._handle.stragglers(None))
-
-    @cached
     def _host_copies(self) -> pl.DataFrame:
         return self._frame(stalls.host_copies(self._handle))
 
