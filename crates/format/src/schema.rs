@@ -174,4 +174,10 @@ tables! {
         observed: Option<StrId>,
         sampled_share: Option<f64>,
     }
+
+    /// The windows in which a process was recorded. Time outside them is unknown, and never idle.
+    14 coverage {
+        start_ns: i64,
+        end_ns: i64,
+    }
 }
