@@ -8,22 +8,29 @@ import contextlib
 import inspect
 import io
 import json
+import warnings
 from pathlib import Path
 
 import gpuscope
 from gpuscope import cli
 
-EXAMPLE = Path(__file__).parents[1] / "examples/gpt2-train.bin"
-PRINTING = ("report", "kernels", "memory", "energy", "info")
+ROOT = Path(__file__).parents[1]
+EXAMPLE, WASTEFUL = ROOT / "examples/gpt2-train.bin", ROOT / "examples/wasteful.bin"
+OOM, COUNTED = (
+    ROOT / "examples/out-of-memory.pickle.gz",
+    ROOT / "tests/diagnose/data/stencil-tiled.bin",
+)
+PRINTING = [(name, EXAMPLE) for name in ("report", "kernels", "memory", "energy", "info", "check")]
+PRINTING += [("memory", OOM), ("memory", WASTEFUL, "--waste"), ("kernels", COUNTED)]
+PRINTING += [("diff", ROOT / "examples/before.bin", ROOT / "examples/after.bin")]
 
 
 def describe():
     """A list of facts about each subject."""
-    return {
-        subject: list(facts)
-        for source in (_names(), _commands(cli.parser_for(*cli.COMMANDS)), _columns())
-        for subject, facts in source
-    }
+    sources = _names(), _commands(cli.parser_for(*cli.COMMANDS)), _columns()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", gpuscope.DistortedTimingsWarning)
+        return {subject: list(facts) for source in sources for subject, facts in source}
 
 
 def _public(holder):
@@ -81,26 +88,34 @@ def _commands(parser):
 
 def _result(name, traces):
     """What a member gives with no arguments, on the first trace that has the data for it."""
-    arguments = ["gemm"] * (name == "find_event")
     for trace in traces:
         if not callable(member := getattr(trace, name)):
             return member
         with contextlib.suppress(TypeError, gpuscope.MissingDataError):
-            return member(*arguments)
+            if name == "memory_heatmap":
+                return member(*trace.accesses.select("address", "time_ns").collect().row(0))
+            return member(*["gemm"] * (name == "find_event"))
     return None
 
 
 def _columns():
     kernels = {"start_ns": [0, 1], "end_ns": [9, 9], "name": ["ncclAllReduce"] * 2, "rank": [0, 1]}
-    traces = gpuscope.load(EXAMPLE), gpuscope.from_frames(kernels=kernels)
-    for name in _public(gpuscope.Trace):
-        if hasattr(frame := _result(name, traces), "collect_schema"):
+    traces = (
+        *map(gpuscope.load, (WASTEFUL, EXAMPLE, COUNTED)),
+        gpuscope.from_frames(kernels=kernels),
+    )
+    frames = {name: _result(name, traces) for name in _public(gpuscope.Trace)}
+    for name, frame in (frames | {"diff": gpuscope.diff(*PRINTING[-1][1:])}).items():
+        if hasattr(frame, "collect_schema"):
             yield f"columns of {name}", (f"{n}: {t}" for n, t in frame.collect_schema().items())
-    for command in PRINTING:
+    sections = {}
+    for command, *arguments in PRINTING:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            cli.main([command, str(EXAMPLE), "--format", "json", "--top", "1"])
+            cli.main([command, *map(str, arguments), "--format", "json", "--top", "1"])
         for section, rows in json.loads(printed.getvalue()).items():
-            yield f"gpuscope {command} --section {section}", rows[0] if rows else ()
+            columns = sections.setdefault(f"gpuscope {command} --section {section}", {})
+            columns |= dict.fromkeys(rows[0] if rows else ())
+    yield from sections.items()
 
 
 if __name__ == "__main__":
