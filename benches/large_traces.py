@@ -23,8 +23,8 @@ FULL_STEPS, TENTH_STEPS = 435_000, 43_500
 
 DECODE = """
 import sys, gpuscope
-from gpuscope._schema import SCHEMAS
-handle = gpuscope.load(sys.argv[1])._handle
+from gpuscope._engine.schema import SCHEMAS
+handle = gpuscope.load(sys.argv[1])._handle.core
 for table, schema in SCHEMAS.items():
     for _ in handle.table(table, schema.names(), None, None):
         pass
@@ -38,7 +38,7 @@ for file in pathlib.Path(sys.argv[1]).glob("*.parquet"):
 # Prints the bytes that it read, from opening the trace to holding every row of 1% of its time.
 WINDOW = """
 import sys, gpuscope, polars as pl
-from gpuscope._schema import SCHEMAS
+from gpuscope._engine.schema import SCHEMAS
 read = lambda: int(open("/proc/self/io").readline().split()[1])
 load, start, end = gpuscope.load, int(sys.argv[2]), int(sys.argv[3])
 before = read()

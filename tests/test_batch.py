@@ -8,7 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import gpuscope
-from gpuscope import _batch
+from gpuscope._io import batch as _batch
 
 
 def write(path, count):

@@ -11,7 +11,7 @@ import interface
 import pytest
 
 import gpuscope
-from gpuscope._schema import SCHEMAS
+from gpuscope._engine.schema import SCHEMAS
 
 GOLDEN = sorted(Path(__file__).with_name("golden").glob("v*.bin"))
 

@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 
 import gpuscope
-from gpuscope import _notebook
+from gpuscope._io import notebook
 
 MARKUP = "<script>alert('$x$')</script>&\x1b"
 KERNELS = {"start_ns": [0, 3000], "end_ns": [1000, 4000], "name": ["a", "b"]}
@@ -29,5 +29,5 @@ def test_an_empty_trace_is_said_to_be_so():
 
 
 def test_it_does_not_wait_for_long_work(monkeypatch):
-    monkeypatch.setattr(_notebook, "_PATIENCE_S", 0)
+    monkeypatch.setattr(notebook, "_PATIENCE_S", 0)
     assert list(shown(gpuscope.from_frames(kernels=KERNELS))) == ["Length", "Ranks", "More"]

@@ -9,8 +9,9 @@ import polars as pl
 import pytest
 
 import gpuscope
-from gpuscope import _cache, _resources
-from gpuscope._time import TimeAnalyses
+from gpuscope import _core
+from gpuscope._engine import handle  # noqa: F401 (it turns the cache on)
+from gpuscope._engine import limits as _resources
 
 
 def write(path, took):
@@ -24,20 +25,19 @@ def write(path, took):
 def cache(tmp_path, monkeypatch):
     monkeypatch.delenv("GPUSCOPE_NO_CACHE")
     monkeypatch.setenv("GPUSCOPE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(_cache, "_WORTH_KEEPING_S", 0)
-    return tmp_path / "cache"
+    _core.enable_cache("", least_ms=0)
+    yield tmp_path / "cache"
+    _core.enable_cache("", least_ms=30)
 
 
 @pytest.fixture
-def total(monkeypatch):
-    """The kernels' total time, and whether it had to be computed."""
-    computed = []
-    original = TimeAnalyses._frame
-    monkeypatch.setattr(TimeAnalyses, "_frame", lambda *args: computed.append(1) or original(*args))
+def total(cache):
+    """The kernels' total time, and whether it had to be computed, which writes a new entry."""
 
     def look(path, **selection):
-        computed.clear()
-        return gpuscope.load(path, **selection).kernel_summary()["total_ns"].sum(), bool(computed)
+        entries = {entry.stat().st_ino for entry in cache.glob("*")}
+        found = gpuscope.load(path, **selection).kernel_summary()["total_ns"].sum()
+        return found, not entries or entries != {entry.stat().st_ino for entry in cache.glob("*")}
 
     return look
 
@@ -65,7 +65,7 @@ def test_a_damaged_or_deleted_or_unwritable_cache_is_a_miss(cache, total, tmp_pa
     cache.rmdir()
     assert total(path) == (11, True)
     monkeypatch.setenv("GPUSCOPE_CACHE_DIR", str(path / "not a folder"))
-    assert [total(path), total(path)] == [(11, True), (11, True)]
+    assert [total(path)[0], total(path)[0]] == [11, 11]
 
 
 def test_the_cache_can_be_turned_off(cache, total, tmp_path, monkeypatch):
@@ -173,11 +173,7 @@ def test_a_job_may_have_more_files_than_the_soft_limit(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
-def test_a_quick_result_that_followed_slow_work_is_kept(cache, total, tmp_path, monkeypatch):
-    monkeypatch.setattr(_cache, "_WORTH_KEEPING_S", 1000)
-    path = write(tmp_path / "t.bin", 10)
-    assert [total(path), total(path)] == [(11, True), (11, True)]
-    trace = gpuscope.load(path)
-    trace._analysed_s = 1000
-    trace.kernel_summary()
-    assert total(path) == (11, False)
+def test_a_quick_result_is_not_kept(cache, total, tmp_path):
+    _core.enable_cache("", least_ms=10**6)
+    assert total(write(tmp_path / "t.bin", 10)) == (11, True)
+    assert not cache.exists()

@@ -8,7 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import gpuscope
-from gpuscope import _lazy
+from gpuscope._engine import lazy as _lazy
 
 
 @pytest.fixture(scope="module")

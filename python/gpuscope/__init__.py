@@ -18,12 +18,12 @@ from gpuscope.errors import (
 )
 
 if TYPE_CHECKING:
-    from gpuscope._batch import batch
     from gpuscope._common.progress import watch_progress
     from gpuscope._diff import diff
-    from gpuscope._frames import from_frames
-    from gpuscope._loading import load
-    from gpuscope._resources import set_limits
+    from gpuscope._engine.limits import set_limits
+    from gpuscope._io.batch import batch
+    from gpuscope._io.frames import from_frames
+    from gpuscope._io.load import load
     from gpuscope._trace import Trace
     from gpuscope.recording import range as range
     from gpuscope.recording import record
@@ -32,13 +32,13 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Trace": "_trace",
-    "batch": "_batch",
+    "batch": "_io.batch",
     "diff": "_diff",
-    "from_frames": "_frames",
-    "load": "_loading",
+    "from_frames": "_io.frames",
+    "load": "_io.load",
     "range": "recording",
     "record": "recording",
-    "set_limits": "_resources",
+    "set_limits": "_engine.limits",
     "watch_progress": "_common.progress",
 }
 _MODULES = ("bench", "pool", "tuning")

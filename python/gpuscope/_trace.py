@@ -1,38 +1,53 @@
-"""The trace that users hold."""
+"""The trace that users hold. Each member documents itself, and delegates."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import polars as pl
 
-from gpuscope import _notebook, _rules
-from gpuscope._arguments import integer, integers
-from gpuscope._cache import cached
-from gpuscope._common.concurrent import side_by_side
-from gpuscope._distortion import timed
-from gpuscope._export import Exports
-from gpuscope._kernels import KernelAnalyses
-from gpuscope._ranks import RankAnalyses
-from gpuscope._waste import WasteAnalyses
-from gpuscope.errors import MissingDataError, UsageError
-
-_RANGE_COLUMNS = {
-    **dict.fromkeys(["energy_j", "energy_low_j", "energy_high_j", "above_idle_j"], pl.Float64),
-    **dict.fromkeys(["entry_bytes", "exit_bytes", "peak_bytes", "change_bytes"], pl.Int64),
-}
+from gpuscope import _findings
+from gpuscope._analysis import kernels, memory, ranks, time, view, waste
+from gpuscope._engine.arguments import number
+from gpuscope._engine.handle import Handle
+from gpuscope._io import export, notebook
 
 
-class Trace(RankAnalyses, KernelAnalyses, WasteAnalyses, Exports):
+class Trace:
     """One or more recorded processes. Get one from `gpuscope.load` or `gpuscope.from_frames`.
 
-    Tables are properties, and analyses are methods. Both read the files a chunk at a time.
+    Tables are properties, and analyses are methods. Both read the files a chunk at a time: a query
+    reads only the columns that it uses, and only the chunks in its span of time.
     """
 
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
     def __repr__(self) -> str:
-        return f"<gpuscope.Trace of {self._handle.label()!r}>"
+        return f"<gpuscope.Trace of {self._handle.label!r}>"
 
     def _repr_html_(self) -> str:
-        return _notebook.summary(self, self._handle.label())
+        return notebook.summary(self, self._handle.label)
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that were read."""
+        return self._handle.core.paths()
+
+    @property
+    def ranks(self) -> list[int]:
+        """The rank of each process, in order."""
+        return self._handle.core.ranks()
+
+    @property
+    def span_ns(self) -> tuple[int, int] | None:
+        """The first and the last time in the trace, or `None` if nothing in it has a time."""
+        return self._handle.core.span()
+
+    @property
+    def origin_ns(self) -> int:
+        """The first time in the trace before any selection. Reports count their times from it."""
+        return self._handle.core.origin_ns()
 
     def select(
         self,
@@ -47,15 +62,7 @@ class Trace(RankAnalyses, KernelAnalyses, WasteAnalyses, Exports):
         An event is kept, whole, if any of it lies from `start_ns` up to but not at `end_ns`.
         Rows with no device, such as API calls, are kept whatever `device` is.
         """
-        start_ns, end_ns = integer("start_ns", start_ns), integer("end_ns", end_ns)
-        if start_ns is not None and end_ns is not None and end_ns < start_ns:
-            raise UsageError(f"the span ends at {end_ns} ns, before it starts at {start_ns} ns")
-        ranks = integers("rank", rank)
-        if absent := sorted(set(ranks or ()) - set(self.ranks)):
-            known = ", ".join(map(str, self.ranks)) or "none"
-            raise UsageError(f"{self._handle.label()} has no rank {absent[0]}: it has {known}")
-        handle = self._handle.select(start_ns, end_ns, ranks, integers("device", device))
-        return Trace(handle, self._warned)
+        return Trace(self._handle.select(start_ns, end_ns, rank, device))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace, or the selected part of it, as one file. It appears whole or not at all.
@@ -63,8 +70,403 @@ class Trace(RankAnalyses, KernelAnalyses, WasteAnalyses, Exports):
         With a span of time, earlier memory events and accesses are kept too: they decide what is
         live in it, and whether that was used.
         """
-        self._handle.save(path)
-        self._warn_of_damage()
+        export.save(self._handle, path)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        *,
+        weight: str | None = None,
+        objects: bool = False,
+    ) -> None:
+        """Write the trace, or the selected part of it, for other tools.
+
+        - "parquet" and "csv" write a folder with a file for each table.
+        - "perfetto" writes a timeline as JSON, gzipped if `path` ends in `.gz`. `objects` adds a
+          track for each allocation, with its uses and the gaps in which it was not needed.
+        - "folded" writes stacks for flame graphs. `weight` is "time", for GPU time by range and
+          kernel, or "memory", for peak memory by call stack. It is time if there are kernels.
+
+        With no `format`, the ending of `path` chooses: `.json`, `.json.gz`, `.folded`, `.csv`,
+        and Parquet for any other.
+        """
+        export.export(self, Path(path), format, weight, objects)
+
+    # Tables
+
+    @property
+    def kernels(self) -> pl.LazyFrame:
+        """A row for each run of a kernel."""
+        return self.table("kernels")
+
+    @property
+    def copies(self) -> pl.LazyFrame:
+        """A row for each copy or memset."""
+        return self.table("copies")
+
+    @property
+    def api_calls(self) -> pl.LazyFrame:
+        """A row for each call to the CUDA runtime or driver."""
+        return self.table("api_calls")
+
+    @property
+    def ranges(self) -> pl.LazyFrame:
+        """A row for each NVTX range or framework operator."""
+        return self.table("ranges")
+
+    @property
+    def memory_events(self) -> pl.LazyFrame:
+        """A row for each allocation, free or failure, in the driver or in a pool."""
+        return self.table("memory_events")
+
+    @property
+    def sensors(self) -> pl.LazyFrame:
+        """A row for each reading of a sensor."""
+        return self.table("sensors")
+
+    @property
+    def counters(self) -> pl.LazyFrame:
+        """A row for each launch and hardware metric, in base units."""
+        return self.table("counters")
+
+    @property
+    def operations(self) -> pl.LazyFrame:
+        """A row for each launch, copy, memset or wait, in the order that the host issued them."""
+        return self.table("operations")
+
+    @property
+    def accesses(self) -> pl.LazyFrame:
+        """A row for each span of memory that an operation touched."""
+        return self.table("accesses")
+
+    @property
+    def coverage(self) -> pl.LazyFrame:
+        """A row for each window in which a process was recorded."""
+        return self.table("coverage")
+
+    @property
+    def stacks(self) -> pl.LazyFrame:
+        """A row for each frame of each call stack."""
+        return self.table("stacks")
+
+    @property
+    def devices(self) -> pl.LazyFrame:
+        """A row for each GPU of each rank."""
+        return self.table("devices")
+
+    @property
+    def metadata(self) -> pl.LazyFrame:
+        """Facts about each process, as keys and values."""
+        return self.table("metadata")
+
+    @property
+    def diagnostics(self) -> pl.LazyFrame:
+        """Everything lost, skipped, repaired or assumed. Collecting it checks the whole trace."""
+        return self.table("diagnostics")
+
+    def table(self, name: str) -> pl.LazyFrame:
+        """The table of this name."""
+        return self._handle.table(name)
+
+    def row_counts(self) -> dict[str, int]:
+        """How many rows each table has, `diagnostics` apart."""
+        return self._handle.row_counts()
+
+    def known_diagnostics(self) -> pl.DataFrame:
+        """The `diagnostics` that loading and analysis have met so far. It makes no new pass."""
+        return self._handle.diagnostics(complete=False)
+
+    # Time
+
+    def iterations(self) -> pl.DataFrame:
+        """A row for each iteration of the job's loop, found with no annotations.
+
+        The loop comes from the order of the kernels or, where there are none, from the power.
+        `energy_j` is measured. An aperiodic job has no rows, and a diagnostic says so.
+        """
+        return self._handle.timed("iterations")
+
+    def kernel_summary(self) -> pl.DataFrame:
+        """A row for each kernel name: its count, and statistics of its durations.
+
+        The median is exact. `stddev_ns` divides by n - 1, and is null for a single run.
+        """
+        return self._handle.timed("kernel_summary")
+
+    def api_summary(self) -> pl.DataFrame:
+        """A row for each CUDA function, with the columns of `kernel_summary`."""
+        return self._handle.timed("api_summary")
+
+    def copy_summary(self) -> pl.DataFrame:
+        """A row for each kind of copy: statistics of its durations, its bytes and its rate.
+
+        `size_bytes` and `bytes_per_s` leave out the `unsized_count` copies of unknown size.
+        """
+        return self._handle.timed("copy_summary")
+
+    def range_summary(self) -> pl.DataFrame:
+        """A row for each range name: its time on the host, its GPU work, energy and memory.
+
+        `gpu_ns` is the wall time for which the work that it launched ran, and `kernel_ns` the sum
+        of its kernels. A range includes the ranges inside it. Energy is an estimate, with its 95%
+        interval. Columns that the trace has no data for are null.
+        """
+        return time.range_summary(self._handle)
+
+    def gpu_time(self) -> pl.DataFrame:
+        """A row for each rank and device: how its wall time divides.
+
+        The span runs from the first kernel or copy to the last. `busy_ns` is the time when any
+        of them ran, `comm_ns` when an NCCL kernel ran, `compute_ns` when another kernel ran,
+        `overlap_ns` when both did, and `copy_ns` when a copy or memset ran.
+        """
+        return self._handle.timed("gpu_time")
+
+    def idle_causes(self) -> pl.DataFrame:
+        """A row for each rank, device and `cause` of idle time. They add up to `idle_ns`.
+
+        The cause is `host`, `sync`, `copy`, `launch`, `profiler` or `unknown`. Where the host had
+        waited for the GPU, each `call` that it waited in has a row, which `wait_count` counts.
+        `max_ns` is the cause's largest part of one gap, and `max_start_ns` that gap's start.
+        """
+        return self._handle.timed("idle_causes")
+
+    def launch_delays(self) -> pl.DataFrame:
+        """A row for each kernel name: the time from the return of its launch call to its start.
+
+        A long delay means that the host runs ahead of the GPU, which is healthy. `mean_call_ns`
+        is the length of the call itself. Kernels whose calls are unknown are left out.
+        """
+        return self._handle.timed("launch_delays")
+
+    def occupancy(self) -> pl.DataFrame:
+        """A row for each kernel name and launch shape: how much of an SM it can fill.
+
+        `blocks_per_sm` is how many of its blocks fit at once, and `limiter` the resource that
+        allows no more. `occupancy_pct` is their warps as a part of all that an SM holds, and
+        `waves` how many times the grid fills the GPU. None of those needs counters.
+        """
+        return kernels.occupancy(self)
+
+    def roofline(self, roofs: str | os.PathLike[str] | None = None) -> pl.DataFrame:
+        """A row for each kernel with counters: its traffic and FLOPs, against the GPU's peaks.
+
+        Amounts are means over the `count` profiled launches. `bandwidth_share` and
+        `compute_share` are how near it comes to each roof, and `bound` names the nearer. The
+        roofs are the data sheet's, or those measured in `roofs`, a result of `gpuscope bench`.
+        """
+        return kernels.roofline(self, roofs)
+
+    # Ranks
+
+    def rank_summary(self) -> pl.DataFrame:
+        """A row for each rank: its time, waiting, clock, peak memory and energy.
+
+        `wait_ns` is the time that its collectives waited for a later rank, and `transfer_ns` the
+        rest of them. `late_ns` is how far it trailed the median rank, when it came last.
+        `clock_offset_ns` is its clock less the lowest rank's, estimated to about
+        `clock_error_ns`. `outlier` lists what sets it apart: compute, memory or energy.
+        """
+        return ranks.rank_summary(self)
+
+    def stragglers(self) -> pl.DataFrame:
+        """A row for each step: the rank that the others waited for, and for how long.
+
+        Steps are the ranges named like `step` or `ProfilerStep#3`, or else the detected
+        iterations. Where there are neither, each collective is a step. `name` is the collective
+        at which `late_rank` was latest. Times are on the lowest rank's clock.
+        """
+        return self._handle.timed("stragglers", ranks.step_edges(self))
+
+    def rank_steps(self) -> pl.DataFrame:
+        """A row for each step and rank: how long it waited, and how late it came when last.
+
+        The steps are those of `stragglers`.
+        """
+        return self._handle.timed("rank_steps", ranks.step_edges(self))
+
+    # Memory. These describe each device's main pool, such as "pytorch", or else the "driver".
+    # `layer` chooses another. Where they take a `time_ns`, the default is each device's peak.
+
+    def memory_summary(self, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each rank and device: peak and final requested, allocated and reserved bytes.
+
+        `peak_driver_bytes` is the most that the process took from the driver, pools included.
+        """
+        return self._handle.frame("memory_summary", layer)
+
+    def memory_timeline(self, buckets: int = 200, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each rank, device and span of time, with the highest levels in that span."""
+        return self._handle.frame("memory_timeline", number("buckets", buckets), layer)
+
+    def fragmentation(self, buckets: int = 200, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each rank, device and span of time, with the waste at its end, `time_ns`.
+
+        `fragmentation` is the share of the cached free bytes that is not in their longest run.
+        """
+        return self._handle.frame("fragmentation", number("buckets", buckets), layer)
+
+    def liveness(self, *, layer: str | None = None) -> pl.LazyFrame:
+        """A row for each allocation of every layer, or of `layer`, in the order that they end.
+
+        `end_ns` is null for a block that is never freed.
+        """
+        return memory.liveness(self._handle, layer)
+
+    def memory_at(self, time_ns: int | None = None, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each live allocation, largest first, with its call site, range and kind."""
+        return self._handle.frame("memory_at", number("time_ns", time_ns), layer)
+
+    def memory_by_call_site(
+        self, time_ns: int | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """A row for each rank, device, `call_site` and `origin`: its live `blocks` and their size.
+
+        It is `memory_at` summed, and far lighter where millions of blocks are live.
+        """
+        return self._handle.frame("memory_by_call_site", number("time_ns", time_ns), layer)
+
+    def memory_ledger(
+        self, time_ns: int | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """A row for each rank and device: what makes up the memory that `nvidia-smi` shows.
+
+        Requested, rounding, free, other and remainder bytes add up to `device_used_bytes`.
+        """
+        return self._handle.frame("memory_ledger", number("time_ns", time_ns), layer)
+
+    def memory_map(self, time_ns: int | None = None, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each block and each gap in a pool's segments, in order of address.
+
+        `pinned_bytes` is a block's share of the free bytes that its segment cannot give back.
+        """
+        return self._handle.frame("memory_map", number("time_ns", time_ns), layer)
+
+    def memory_by_range(self, *, layer: str | None = None) -> pl.LazyFrame:
+        """A row for each range and device: the levels at its end, its change and its peak."""
+        return memory.by_range(self._handle, layer)
+
+    def memory_growth(self, *, layer: str | None = None) -> pl.DataFrame:
+        """A row for each call site whose live bytes climb as the run goes on."""
+        return self._handle.frame("memory_growth", layer)
+
+    def replay(
+        self,
+        settings: str | None = "",
+        capacity_bytes: int | None = None,
+        *,
+        layer: str | None = None,
+    ) -> pl.DataFrame:
+        """A row for each rank and device: how the same requests fare under other settings.
+
+        `settings` is in the syntax of `PYTORCH_ALLOC_CONF`, where `backend` may also be `cub` or
+        `cmssw`. `""` is PyTorch's defaults, and `None` the recorded settings. The default
+        capacity is the one that the job ran under. `match_share` says how much of the recording
+        a replay of its own settings repeats.
+        """
+        return self._handle.frame(
+            "replay", settings, number("capacity_bytes", capacity_bytes), layer
+        )
+
+    def memory_advice(
+        self, capacity_bytes: int | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """The rows of `replay` for each setting that is worth trying, the best first."""
+        return self._handle.frame("memory_advice", number("capacity_bytes", capacity_bytes), layer)
+
+    def explain_oom(
+        self, capacity_bytes: int | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """A row for each failed allocation: its cause, the numbers behind it, and advice.
+
+        `settings` is null unless a replay under them serves the request. `capacity_bytes` is the
+        process's cap or the device's size, for a trace that lacks it, as snapshots do.
+        """
+        return self._handle.frame("explain_oom", number("capacity_bytes", capacity_bytes), layer)
+
+    # Wasted memory, from `record --accesses`. An object is an allocation of the driver's or a
+    # block of a pool. `thresholds` changes those of some rules: `{"temporary-idleness": 5}`.
+
+    def memory_waste(
+        self,
+        thresholds: Mapping[str, float] | None = None,
+        *,
+        by_object: bool = False,
+        layer: str | None = None,
+    ) -> pl.DataFrame:
+        """A row for each rule and call site that wastes memory, the largest saving first.
+
+        `saving_bytes` is what fixing that row alone takes off the peak. `evidence` and `advice`
+        put it in words, and `notable` marks the few rows that `findings` reports. `by_object` gives
+        a row for each rule and object instead. Without accesses, only `memory-leak` is found.
+        """
+        return waste.findings(self._handle, thresholds, layer, by_object)
+
+    def memory_needed(
+        self, thresholds: Mapping[str, float] | None = None, *, layer: str | None = None
+    ) -> pl.DataFrame:
+        """A row for each rank, device and layer: the peak, and how low it could be.
+
+        `trimmed_peak_bytes` is the peak if each object lived only from its first use to its last,
+        and `mended_peak_bytes` with every finding fixed. `kernel_bytes` is the most that any one
+        kernel touched, below which no fix can go.
+        """
+        return waste.needed(self._handle, thresholds, layer)
+
+    def memory_heatmap(
+        self,
+        address: int,
+        time_ns: int,
+        *,
+        buckets: int = 64,
+        steps: int = 64,
+        layer: str | None = None,
+    ) -> pl.DataFrame:
+        """The accesses of the object that holds `address` at `time_ns`, over its whole life.
+
+        There is a row for each of up to `steps` runs of operations, and each of `buckets` parts
+        of the object. `touches` is how often a byte there was read or written, on average. It is
+        null where the recording knows only that the object was used.
+        """
+        return waste.heatmap(self._handle, address, time_ns, buckets, steps, layer)
+
+    # Energy. Totals are measured, and the energy of a kernel is an estimate.
+
+    def kernel_energy(self) -> pl.DataFrame:
+        """A row for each kernel name, with the most energy first.
+
+        `energy_j` estimates all that the board drew while the kernel ran, and `energy_low_j` and
+        `energy_high_j` are its 95% interval. `resolved` is true if the readings, and not the
+        prior, hold it within 25%. Kernels that cannot be told apart share a `group`, whose
+        energy is known better than theirs. With no usable power readings the energies are null.
+        """
+        return self._handle.timed("kernel_energy")
+
+    def energy_summary(self) -> pl.DataFrame:
+        """A row for each rank and device: the measured `total_j`, and how it divides.
+
+        `kernel_j` and `idle_j` add up to the total. `idle_j` includes `copy_j`, the energy of
+        copies. Ranks that share a GPU share its idle energy, so the column's sum is right.
+        """
+        return self._handle.timed("energy_summary")
+
+    def power_timeline(self, buckets: int = 1000) -> pl.DataFrame:
+        """A row for each rank, device and time bucket: the lowest, mean and highest power.
+
+        `time_ns` is the bucket's start. A bucket that the sensors did not cover has no row.
+        """
+        return self._handle.timed("power_timeline", number("buckets", buckets, range(2**31 + 1)))
+
+    def sensor_summary(self) -> pl.DataFrame:
+        """Energy, and the lowest, mean and highest value of each sensor, with no model.
+
+        Each rank and device has a row for the whole run, whose `mark` is null, and a row for the
+        time from each mark to the next. In a trace with no kernels, each range has a row too.
+        """
+        return self._handle.timed("sensor_summary")
+
+    # Advice
 
     def findings(
         self, *, roofs: str | os.PathLike[str] | None = None, quick: bool = False
@@ -77,33 +479,49 @@ class Trace(RankAnalyses, KernelAnalyses, WasteAnalyses, Exports):
 
         `roofs` is as for `roofline`. `quick` leaves out the rules that need passes of their own.
         """
-        return _rules.findings(_rules.Run(self, quick, roofs))
+        return _findings.findings(_findings.Run(self, quick, roofs))
 
-    @timed
-    @cached
-    def range_summary(self) -> pl.DataFrame:
-        """A row for each range name: its time on the host, its GPU work, energy and memory.
+    # Views, whose size depends on the screen and not on the trace
 
-        `gpu_ns` is the wall time for which the work that it launched ran, and `kernel_ns` the sum
-        of its kernels. A range includes the ranges inside it. Energy is an estimate, with its 95%
-        interval. Columns that the trace has no data for are null.
+    def timeline(
+        self,
+        buckets: int = 200,
+        *,
+        start_ns: int | None = None,
+        end_ns: int | None = None,
+        table: str | None = None,
+    ) -> pl.DataFrame:
+        """A row for each lane and each bucket of time in which it has an event.
+
+        A lane is a stream's kernels, a kind of copy, a thread's API calls, or a thread's ranges
+        of one kind and depth; `table` keeps the lanes of one table. `busy_ns` sums the time of a
+        lane's `count` events within the bucket. `name`, `event_start_ns` and `event_end_ns` are
+        those of the event that has the most.
+
+        The figures are exact for each row's `start_ns` and `end_ns`, which may be up to a quarter
+        of a bucket from an even split. The first wide view indexes this trace, so zoom with
+        these arguments, and not with `select`.
         """
+        return view.timeline(self._handle, buckets, start_ns, end_ns, table)
 
-        def with_energy() -> pl.DataFrame:
-            return _joined(self._frame(self._handle.range_summary()), _by_name(self._range_energy))
+    def find_event(
+        self, text: str, time_ns: int | None = None, *, backward: bool = False, exact: bool = False
+    ) -> pl.DataFrame:
+        """The next kernel, copy, range or API call with `text` in its name, in any case.
 
-        frame = _joined(*side_by_side(with_energy, lambda: _by_name(self._range_memory)))
-        absent = {name: kind for name, kind in _RANGE_COLUMNS.items() if name not in frame.columns}
-        frame = frame.with_columns(pl.lit(None, kind).alias(name) for name, kind in absent.items())
-        return frame.select(pl.exclude(*_RANGE_COLUMNS), *_RANGE_COLUMNS)
+        That is the first to start at or after `time_ns`, or with `backward` the last to start
+        before it. With `exact`, its name must be `text` itself. The frame has one row, or none.
+        """
+        return view.find_event(self._handle, text, time_ns, backward, exact)
 
+    def duration_histogram(self) -> pl.DataFrame:
+        """A row for each kernel name and each bin of durations that holds a run of it.
 
-def _by_name(analysis: Callable[[], pl.DataFrame]) -> pl.DataFrame:
-    try:
-        return analysis()
-    except MissingDataError:
-        return pl.DataFrame(schema={"name": pl.String})
+        A bin includes both `low_ns` and `high_ns`, and is 2% to 3% wide.
+        """
+        return self._handle.timed("duration_histogram")
 
-
-def _joined(frame: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
-    return frame.join(more, on="name", how="left", maintain_order="left")
+    def launch_shapes(self) -> pl.DataFrame:
+        """A row for each kernel name and each grid, block, register count and shared memory size
+        that it was launched with, longest total first."""
+        return self._handle.frame("launch_shapes")

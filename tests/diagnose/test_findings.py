@@ -8,7 +8,7 @@ import pytest
 from made_up import A100, MIB, MS, SHAPE, US, Job
 
 import gpuscope
-from gpuscope._rules import RULES
+from gpuscope._findings import RULES
 from gpuscope.reports import findings
 
 ROOT = Path(__file__).parents[2]
@@ -332,7 +332,7 @@ LOGS = {
 
 @pytest.mark.parametrize("name", LOGS)
 def test_throttling_pairs_each_clock_with_its_reason(name, monkeypatch):
-    monkeypatch.setattr("gpuscope._rules.throttling._WINDOW_NS", 12 * 10**9)
+    monkeypatch.setattr("gpuscope._findings.throttling._WINDOW_NS", 12 * 10**9)
     readings, subject, lost_ns = LOGS[name]
     found = loop(lambda job: job.launch(1000 * MS), steps=20).trace(sensors=readings).findings()
     expected = [(subject, pytest.approx(lost_ns, rel=0.02))] if subject else []

@@ -176,7 +176,7 @@ def test_the_exposed_time_of_copies_equals_a_naive_version(seed):
             after = next((w for w in work[index + 1 :] if w[3] == device), None)
             end = min(end, after[0]) if after and after[2] in "ab" else end
             expected[kind] += max(end - start, 0)
-    found = trace._host_copies().group_by("kind").agg(pl.sum("exposed_ns"))
+    found = trace._handle.frame("host_copies").group_by("kind").agg(pl.sum("exposed_ns"))
     assert dict(found.rows()) == expected
 
 
@@ -189,5 +189,5 @@ def test_uploads_go_with_the_next_kernels_and_downloads_with_the_last():
             job.launch(MS, name)
         for _ in range(downloads):
             job.copy("d2h", MIB)
-    found = job.trace()._surrounded_kernels()
+    found = job.trace()._handle.frame("surrounded_kernels")
     assert found["name", "count", "kernel_ns"].rows() == [("a", 3, MS), ("b", 4, 2 * MS)]

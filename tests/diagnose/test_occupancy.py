@@ -10,8 +10,8 @@ import standins
 from made_up import A100, MS, SHAPE, Job
 
 import gpuscope
-from gpuscope._kernels.gpus import _ARCHITECTURES
-from gpuscope._kernels.spellings import same_kernels
+from gpuscope._analysis.kernels.gpus import _ARCHITECTURES
+from gpuscope._analysis.kernels.spellings import same_kernels
 from gpuscope.bench import Machine, Measurement, Result
 
 LIMITER_BITS = {"warps": 1, "registers": 2, "shared_memory": 4, "blocks": 8}

@@ -228,7 +228,7 @@ def test_batches_against_a_naive_count():
     edges = starts[50::150]
 
     def batches(edges):
-        found = pl.DataFrame(trace._handle.batches(edges)).filter(name="a")
+        found = trace._handle.frame("batches", edges).filter(name="a")
         return found.select("count", "total_ns").rows()
 
     own = [(start, end - start) for start, end, name in launches if name == "a"]

@@ -4,7 +4,7 @@ import pytest
 from made_up_runs import SITES, real, row, run
 
 from gpuscope import diff
-from gpuscope._kernels.spellings import same_kernels
+from gpuscope._analysis.kernels.spellings import same_kernels
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,9 @@ def test_ranges_agree_with_a_naive_version(seed):
     assert (
         found.select("allocated_bytes", "change_bytes", "peak_allocated_bytes").rows() == expected
     )
-    assert trace._range_memory()["peak_bytes"].item() == max(row[2] for row in expected)
+    assert trace._handle.frame("range_memory")["peak_bytes"].item() == max(
+        row[2] for row in expected
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import gpuscope
-from gpuscope._resources import report
+from gpuscope._engine.limits import report
 
 MIB = 1 << 20
 

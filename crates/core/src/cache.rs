@@ -14,8 +14,6 @@ use std::time::{Duration, SystemTime};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-/// Work that is quicker than this is not worth a file.
-pub const WORTH_KEEPING: Duration = Duration::from_millis(30);
 /// Home folders on clusters have small quotas. The entries used longest ago make room.
 const FOLDER_BYTES: u64 = 1 << 30;
 /// An entry counts as at least this large, which also limits how many there are.
@@ -23,12 +21,19 @@ const LEAST_ENTRY_BYTES: u64 = 64 << 10;
 const SUFFIX: &str = ".gpuscope-cache";
 
 static BUILD: OnceLock<Key> = OnceLock::new();
+static LEAST_MS: AtomicU64 = AtomicU64::new(0);
 /// Bytes written since the folder was last trimmed. The first write of a process trims it.
 static WRITTEN: AtomicU64 = AtomicU64::new(FOLDER_BYTES);
 
 /// Turns the cache on. `build` must differ between any two builds that may give other results.
-pub fn enable(build: &str) {
+pub fn enable(build: &str, least_ms: u64) {
     BUILD.get_or_init(|| Key::of(build));
+    LEAST_MS.store(least_ms, Relaxed);
+}
+
+/// Quick work is not worth a file.
+pub fn worth_keeping(took: Duration) -> bool {
+    took >= Duration::from_millis(LEAST_MS.load(Relaxed))
 }
 
 /// A hash of everything that a result depends on.

@@ -1,19 +1,31 @@
 //! The result of an analysis: named columns, which Python hands to polars without a copy.
 
-use gpuscope_format::{Batch, Cell, Kind};
+use std::borrow::Cow;
 
-#[derive(Clone, Debug, PartialEq)]
+use gpuscope_format::{Batch, Cell, Kind};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Kind")]
+enum StoredKind {
+    Int,
+    Float,
+    Bool,
+    Str,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Values {
     /// Cells as in a batch, or none if all are null. Strings are ids in the trace's [`crate::Strings`].
-    Cells(Kind, Vec<i64>),
+    Cells(#[serde(with = "StoredKind")] Kind, Vec<i64>),
     /// Text that an analysis composed.
     Text(Vec<Option<String>>),
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Frame {
     pub rows: usize,
-    pub columns: Vec<(&'static str, Values)>,
+    pub columns: Vec<(Cow<'static, str>, Values)>,
 }
 
 /// Builds a frame a column at a time: `Frame::of(&rows).cells("count", |row| row.count).done()`.
@@ -32,11 +44,11 @@ impl Frame {
         let named = batch.table.columns.iter().zip(batch.columns);
         let mut columns: Vec<_> = named
             .filter(|(info, _)| wanted(info.name))
-            .map(|(info, cells)| (info.name, Values::Cells(info.kind, cells)))
+            .map(|(info, cells)| (info.name.into(), Values::Cells(info.kind, cells)))
             .collect();
         if wanted("rank") {
             let ranks = vec![batch.rank.to_cell(); batch.rows];
-            columns.push(("rank", Values::Cells(Kind::Int, ranks)));
+            columns.push(("rank".into(), Values::Cells(Kind::Int, ranks)));
         }
         Frame { rows: batch.rows, columns }
     }
@@ -54,7 +66,7 @@ impl<R> Builder<'_, R> {
     /// Adds a column of `i64`, `f64`, `bool` or `StrId`, or an `Option` of one.
     pub fn cells<T: Cell>(mut self, name: &'static str, get: impl Fn(&R) -> T) -> Self {
         let cells = self.rows.iter().map(|row| get(row).to_cell()).collect();
-        self.frame.columns.push((name, Values::Cells(T::KIND, cells)));
+        self.frame.columns.push((name.into(), Values::Cells(T::KIND, cells)));
         self
     }
 
@@ -65,7 +77,7 @@ impl<R> Builder<'_, R> {
         get: impl Fn(&R) -> T,
     ) -> Self {
         let texts = self.rows.iter().map(|row| get(row).into()).collect();
-        self.frame.columns.push((name, Values::Text(texts)));
+        self.frame.columns.push((name.into(), Values::Text(texts)));
         self
     }
 

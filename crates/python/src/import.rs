@@ -1,4 +1,4 @@
-//! `gpuscope._core.importing`.
+//! Opening files.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,7 @@ use crate::run::{run, to_python};
 use crate::trace::{PyPart, PyTrace};
 
 #[derive(FromPyObject)]
-enum PyInput<'py> {
+pub enum PyInput<'py> {
     Part(PyRef<'py, PyPart>),
     /// A path, its name in messages, and whether it may be passed over.
     File(PathBuf, PathBuf, bool),
@@ -18,7 +18,7 @@ enum PyInput<'py> {
 
 /// Opens files of any known format, and parts that are open already, as one trace.
 #[pyfunction]
-fn load(
+pub fn load(
     py: Python<'_>,
     inputs: Vec<PyInput<'_>>,
     timezone: Option<&str>,
@@ -36,7 +36,7 @@ fn load(
 
 /// If a file is a report that only NVIDIA's tools read, puts it in `folder` for them.
 #[pyfunction]
-fn stage_report(
+pub fn stage_report(
     py: Python<'_>,
     path: PathBuf,
     name: PathBuf,
@@ -48,20 +48,13 @@ fn stage_report(
 
 /// Whether a file is such a report.
 #[pyfunction]
-fn is_report(py: Python<'_>, path: PathBuf) -> bool {
+pub fn is_report(py: Python<'_>, path: PathBuf) -> bool {
     py.detach(|| import::is_report(&path))
 }
 
 /// The import of a file that has not changed since, if the cache has it.
 #[pyfunction]
-fn recall(py: Python<'_>, path: PathBuf) -> PyResult<Option<PyPart>> {
+pub fn recall(py: Python<'_>, path: PathBuf) -> PyResult<Option<PyPart>> {
     let control = Control::default();
     run(py, &control, || Ok(import::recall(&path, &control).map(PyPart::from)))
-}
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(load, module)?)?;
-    module.add_function(wrap_pyfunction!(recall, module)?)?;
-    module.add_function(wrap_pyfunction!(is_report, module)?)?;
-    module.add_function(wrap_pyfunction!(stage_report, module)?)
 }

@@ -1,20 +1,15 @@
 //! `gpuscope._core`: PyO3 and Arrow conversions, and no logic.
 
+mod analyses;
 mod arrow_in;
 mod arrow_out;
-mod energy;
-mod export;
 mod import;
-mod memory;
 mod run;
-mod stalls;
 mod trace;
-mod view;
-mod waste;
 
 use std::num::NonZero;
 
-use gpuscope_core::{cache, threads};
+use gpuscope_core::{analysis, cache, threads};
 use gpuscope_format::{Kind, schema};
 use pyo3::prelude::*;
 
@@ -47,40 +42,32 @@ fn available_cpus() -> usize {
 }
 
 #[pyfunction]
-fn enable_cache(build: &str) {
-    cache::enable(build);
+fn enable_cache(build: &str, least_ms: u64) {
+    cache::enable(build, least_ms);
 }
 
-type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
+#[pyfunction]
+fn is_communication(name: &str) -> bool {
+    analysis::gpu_time::is_communication(name)
+}
+
+/// The period of `(seconds, watts)` readings in the order of time, if they have one.
+#[pyfunction]
+fn period(py: Python<'_>, readings: Vec<(f64, f64)>) -> Option<f64> {
+    py.detach(|| Some(analysis::iterations::rhythm(&readings)?.period))
+}
 
 #[pymodule]
-fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("DEBUG_BUILD", cfg!(debug_assertions))?;
-    module.add_function(wrap_pyfunction!(tables, module)?)?;
-    module.add_function(wrap_pyfunction!(set_threads, module)?)?;
-    module.add_function(wrap_pyfunction!(available_cpus, module)?)?;
-    module.add_function(wrap_pyfunction!(enable_cache, module)?)?;
-    module.add_class::<arrow_in::Builder>()?;
-    module.add_class::<arrow_out::PyFrame>()?;
-    module.add_class::<arrow_out::FrameStream>()?;
-    module.add_class::<trace::PyPart>()?;
-    module.add_class::<trace::PyTrace>()?;
-    let submodules: &[(&str, Register)] = &[
-        ("energy", energy::register),
-        ("export", export::register),
-        ("importing", import::register),
-        ("memory", memory::register),
-        ("stalls", stalls::register),
-        ("view", view::register),
-        ("waste", waste::register),
-    ];
-    let loaded = module.py().import("sys")?.getattr("modules")?;
-    for &(name, register) in submodules {
-        let full_name = format!("gpuscope._core.{name}");
-        let submodule = PyModule::new(module.py(), &full_name)?;
-        register(&submodule)?;
-        module.add(name, &submodule)?;
-        loaded.set_item(full_name, submodule)?;
-    }
-    Ok(())
+mod _core {
+    #[pymodule_export]
+    const DEBUG_BUILD: bool = cfg!(debug_assertions);
+    #[pymodule_export]
+    use super::{
+        arrow_in::Builder,
+        arrow_out::{FrameStream, PyFrame},
+        available_cpus, enable_cache,
+        import::{is_report, load, recall, stage_report},
+        is_communication, period, set_threads, tables,
+        trace::{PyPart, PyTrace},
+    };
 }

@@ -27,7 +27,7 @@ pub fn to_python(error: Error) -> PyErr {
 
 fn poll(py: Python<'_>, control: &Control) -> PyResult<()> {
     py.check_signals()?;
-    py.import("gpuscope._resources")?.call_method1("report", control.progress()).map(drop)
+    py.import("gpuscope._engine.limits")?.call_method1("report", control.progress()).map(drop)
 }
 
 /// Runs `work` on the worker threads. An exception from a signal handler, or from whoever

@@ -1,13 +1,14 @@
-//! The open trace: its tables, and the analyses of time.
+//! The open trace: its selections, tables and outputs.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use gpuscope_core::analysis::{self, batches, gpu_time, range_work, ranks, summary};
-use gpuscope_core::{Control, Frame, Part, Result, Selection, Trace, Window};
+use gpuscope_core::analysis::memory::{Liveness, RangeMemory};
+use gpuscope_core::{Control, Frame, Part, Result, Selection, Trace, Window, export};
 use gpuscope_format::Table;
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::arrow_out::{FrameStream, PyFrame, StringViews};
 use crate::run::run;
@@ -157,58 +158,24 @@ impl PyTrace {
         self.run(py, |trace| trace.save(&path))
     }
 
-    fn recall(&self, py: Python<'_>, key: &str) -> PyResult<Option<Vec<u8>>> {
-        self.run(py, |trace| Ok(trace.recall(key)))
+    fn write_perfetto(&self, py: Python<'_>, path: PathBuf, objects: bool) -> PyResult<()> {
+        self.run(py, |trace| export::write_perfetto(trace, &path, objects))
     }
 
-    fn keep(&self, py: Python<'_>, key: &str, value: &[u8]) -> PyResult<()> {
-        self.run(py, |trace| {
-            trace.keep(key, &value);
-            Ok(())
-        })
+    fn liveness(
+        &self,
+        py: Python<'_>,
+        columns: Vec<String>,
+        layer: Option<&str>,
+    ) -> PyResult<FrameStream> {
+        self.stream(py, |trace| Liveness::new(trace, layer, |n| columns.iter().any(|c| c == n)))
     }
 
-    fn diagnostics(&self, py: Python<'_>, complete: bool) -> PyResult<PyFrame> {
-        self.frame(py, if complete { analysis::diagnostics } else { Trace::diagnostics_so_far })
+    fn memory_by_range(&self, py: Python<'_>, layer: Option<&str>) -> PyResult<FrameStream> {
+        self.stream(py, |trace| RangeMemory::new(trace, layer))
     }
 
-    fn kernel_summary(&self, py: Python<'_>) -> PyResult<PyFrame> {
-        self.frame(py, summary::kernels)
-    }
-
-    fn api_summary(&self, py: Python<'_>) -> PyResult<PyFrame> {
-        self.frame(py, summary::api_calls)
-    }
-
-    fn copy_summary(&self, py: Python<'_>) -> PyResult<PyFrame> {
-        self.frame(py, summary::copies)
-    }
-
-    fn range_summary(&self, py: Python<'_>) -> PyResult<PyFrame> {
-        self.frame(py, range_work::range_summary)
-    }
-
-    fn gpu_time(&self, py: Python<'_>) -> PyResult<PyFrame> {
-        self.frame(py, gpu_time::gpu_time)
-    }
-
-    fn batches(&self, py: Python<'_>, edges_ns: batches::Edges) -> PyResult<PyFrame> {
-        self.frame(py, |trace| batches::batches(trace, &edges_ns))
-    }
-
-    fn range_batches(&self, py: Python<'_>, edges_ns: batches::Edges) -> PyResult<PyFrame> {
-        self.frame(py, |trace| batches::range_batches(trace, &edges_ns))
-    }
-
-    fn rank_waits(&self, py: Python<'_>) -> PyResult<PyFrame> {
-        self.frame(py, ranks::waits)
-    }
-
-    fn stragglers(&self, py: Python<'_>, edges_ns: Option<Vec<i64>>) -> PyResult<PyFrame> {
-        self.frame(py, |trace| ranks::stragglers(trace, edges_ns.as_deref()))
-    }
-
-    fn rank_steps(&self, py: Python<'_>, edges_ns: Option<Vec<i64>>) -> PyResult<PyFrame> {
-        self.frame(py, |trace| ranks::rank_steps(trace, edges_ns.as_deref()))
+    fn analyse(&self, name: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<PyFrame> {
+        crate::analyses::run(self, name, arguments)
     }
 }

@@ -7,6 +7,7 @@ from typing import Literal, get_args, get_type_hints
 
 import polars as pl
 
+from gpuscope._analysis.kernels.spellings import same_kernels
 from gpuscope._common.concurrent import side_by_side
 from gpuscope._diff import lengths, memory, ranges
 from gpuscope._diff.figures import Key, Noise
@@ -15,9 +16,8 @@ from gpuscope._diff.loops import find_loops
 from gpuscope._diff.ranking import Change, ranked
 from gpuscope._diff.run import Run
 from gpuscope._diff.totals import totals
-from gpuscope._files import StrPath
-from gpuscope._kernels.spellings import same_kernels
-from gpuscope._loading import load
+from gpuscope._io.files import StrPath
+from gpuscope._io.load import load
 from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError, UsageError
 
@@ -61,7 +61,7 @@ def diff(
     first, second = _runs(traces, Noise(float(noise)), per)
     changes = ranked(list(_changes(first, second, per)))
     if all(one.verdict == "unknown" for one in changes):
-        labels = " and ".join(trace._handle.label() for trace in traces)
+        labels = " and ".join(trace._handle.label for trace in traces)
         raise MissingDataError(
             f"{labels} have nothing to compare: both need kernels, ranges, memory or power "
             "readings. `gpuscope info` shows what each holds"
@@ -101,7 +101,7 @@ def _settle_lengths(before: Run, after: Run, per: str | None) -> tuple[float, fl
     if per == "iteration" and not found:
         loopless = next((run for run in (before, after) if not run.loop), before)
         raise MissingDataError(
-            f"{loopless.trace._handle.label()} shows no iterations. Record more of the loop, mark "
+            f"{loopless.trace._handle.label} shows no iterations. Record more of the loop, mark "
             "each with a range named `step`, or compare per run"
         )
     if not (found and (per or _by_iteration(before, after, found))):

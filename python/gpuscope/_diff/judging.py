@@ -7,13 +7,13 @@ from functools import cached_property
 
 import polars as pl
 
+from gpuscope._analysis.kernels.spellings import same_kernels
 from gpuscope._diff import ranges
 from gpuscope._diff.figures import TOTAL, Figure, Key, Measure, Noise, chance_of_change
 from gpuscope._diff.lengths import alike
 from gpuscope._diff.ranking import Change
 from gpuscope._diff.run import Run
 from gpuscope._diff.sites import same_sites
-from gpuscope._kernels.spellings import same_kernels
 
 _WHOLES = {"ns": "wall_ns", "bytes": "peak_bytes", "j": "energy_j"}
 _WORK = ("kernel", "copy")

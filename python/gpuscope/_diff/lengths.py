@@ -6,9 +6,9 @@ from statistics import median
 
 import polars as pl
 
+from gpuscope._analysis.ranks import STEP_NAMES
 from gpuscope._diff.figures import Key
 from gpuscope._diff.run import Run
-from gpuscope._ranks import STEP_NAMES
 
 # Launch counts within this ratio are taken to be the same.
 _ALIKE = 1.1

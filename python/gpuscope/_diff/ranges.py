@@ -6,7 +6,6 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope._cache import cached
 from gpuscope._diff.figures import Figure, Key, Measure, Noise
 from gpuscope._diff.memory import level
 from gpuscope._diff.run import Run
@@ -55,9 +54,8 @@ def _merged(frame: pl.DataFrame, stems: pl.Series) -> dict[str, Row]:
     return {row["name"]: row for row in merged.iter_rows(named=True)}
 
 
-@cached
 def _times(trace: Trace) -> pl.DataFrame:
-    return trace._frame(trace._handle.range_summary())
+    return trace._handle.frame("range_summary")
 
 
 def _host_time(row: Row, floor: float) -> Figure:
@@ -102,7 +100,6 @@ def ranges(run: Run, stems: pl.Series) -> dict[Key, Measure]:
     return found
 
 
-@cached
 def _kinds(trace: Trace) -> pl.DataFrame:
     kinds = trace.ranges.select("name", pl.col("kind").fill_null("annotation")).unique()
     return kinds.collect(engine="streaming")

@@ -9,7 +9,6 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope._cache import cached
 from gpuscope._diff.figures import Figure, Key, Measure, Noise
 from gpuscope._diff.gpus import on, working
 from gpuscope._diff.loops import Loop
@@ -26,12 +25,11 @@ Batches = dict[int, tuple[int, float]]
 """The launches and the time in each batch that has any."""
 
 
-@cached
 def _batches(trace: Trace, edges_json: str, of_ranges: bool) -> pl.DataFrame:
     """The edges come as text, which the cache can take for a key."""
     edges_ns = {(rank, device): edges for rank, device, edges in json.loads(edges_json)}
-    scan = trace._handle.range_batches if of_ranges else trace._handle.batches
-    return _summed(trace._frame(scan(edges_ns)), pl.col("name"))
+    found = trace._handle.frame("range_batches" if of_ranges else "batches", edges_ns)
+    return _summed(found, pl.col("name"))
 
 
 def _summed(batches: pl.DataFrame, name: pl.Expr) -> pl.DataFrame:

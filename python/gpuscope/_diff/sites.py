@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 
-from gpuscope._kernels.spellings import grouped
+from gpuscope._analysis.kernels.spellings import grouped
 
 _SITE = re.compile(r"(.*?)(?::(\d+)|\+(0x[0-9a-f]+))( \(.*\))?", re.DOTALL)
 

@@ -10,10 +10,10 @@ from dataclasses import asdict
 
 import polars as pl
 
-from gpuscope._rules import copies, idle, kernels, memory, power, ranks, throttling, waste
-from gpuscope._rules.finding import Finding
-from gpuscope._rules.run import WARNING_SHARE
-from gpuscope._rules.run import Run as Run
+from gpuscope._findings import copies, idle, kernels, memory, power, ranks, throttling, waste
+from gpuscope._findings.finding import Finding
+from gpuscope._findings.run import WARNING_SHARE
+from gpuscope._findings.run import Run as Run
 from gpuscope.errors import MissingDataError
 
 _MODULES = (memory, waste, copies, idle, ranks, kernels, throttling, power)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from gpuscope._common.units import duration, number, rate, size
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import (
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.run import (
     FEWEST_REPEATS,
     WARNING_SHARE,
     WORTH_SHARE,
@@ -46,7 +46,9 @@ def find(run: Run) -> Iterator[Finding]:
 
 def _around_launches(run: Run) -> Iterator[Finding]:
     launches = dict(run.trace.kernel_summary().select("name", "count").iter_rows())
-    for (name,), rows in run.trace._surrounded_kernels().group_by("name", maintain_order=True):
+    for (name,), rows in run.trace._handle.frame("surrounded_kernels").group_by(
+        "name", maintain_order=True
+    ):
         bursts, copies, moved, copy_ns, exposed_ns, kernel_ns = (
             total(rows, column)
             for column in (
@@ -95,7 +97,9 @@ def _around_launches(run: Run) -> Iterator[Finding]:
 def _pinned_rate(run: Run) -> tuple[float, bool]:
     """The rate of pinned copies, and whether it was measured in this run."""
     long = pl.col("size_bytes") >= pl.col("count") * _LONG_COPY_BYTES
-    pinned = run.trace._host_copies().filter(~pl.col("pageable"), long, pl.col("total_ns") > 0)
+    pinned = run.trace._handle.frame("host_copies").filter(
+        ~pl.col("pageable"), long, pl.col("total_ns") > 0
+    )
     if pinned.height:
         return total(pinned, "size_bytes") / total(pinned, "total_ns") * 1e9, True
     return run.link_bytes_per_s, False
@@ -103,7 +107,7 @@ def _pinned_rate(run: Run) -> tuple[float, bool]:
 
 def _pageable(run: Run) -> Iterator[Finding]:
     sized = pl.col("size_bytes") > 0, pl.col("total_ns") > 0
-    slow = run.trace._host_copies().filter("pageable", *sized)
+    slow = run.trace._handle.frame("host_copies").filter("pageable", *sized)
     if slow.is_empty():
         return
     count, moved, copy_ns, exposed_ns = (

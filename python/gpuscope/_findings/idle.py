@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from gpuscope._common.units import duration, percent
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import (
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.run import (
     FEWEST_REPEATS,
     STALLED_SHARE,
     WORTH_SHARE,
@@ -103,7 +103,7 @@ def _syncs(trace: "Trace", causes: pl.DataFrame, lost: Lost) -> Iterator[Finding
 
 
 def _launches(trace: "Trace", lost: Lost) -> Iterator[Finding]:
-    stretches = trace._launch_bound()
+    stretches = trace._handle.frame("launch_bound")
     count, busy_ns, idle_ns = (total(stretches, key) for key in ("count", "busy_ns", "idle_ns"))
     saved_ns = idle_ns - count * _GRAPH_GAP_NS
     if saved_ns <= idle_ns / 4:

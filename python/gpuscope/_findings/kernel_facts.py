@@ -9,10 +9,10 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope._core import stalls
-from gpuscope._kernels.gpus import WARP_THREADS
-from gpuscope._rules.finding import Finding, Saving, Severity
-from gpuscope._rules.run import Run, total
+from gpuscope import _core
+from gpuscope._analysis.kernels.gpus import WARP_THREADS
+from gpuscope._findings.finding import Finding, Saving, Severity
+from gpuscope._findings.run import Run, total
 
 STREAM_SHARE = 0.93
 """The share of the data sheet's bandwidth that a plain stream reaches."""
@@ -37,7 +37,7 @@ Row = dict[str, Any]
 
 def waits_for_ranks(name: str) -> bool:
     """Such a kernel is small by design, and its time is mostly that of other GPUs."""
-    return stalls.is_communication(name) or bool(_COLLECTIVE.search(name))
+    return _core.is_communication(name) or bool(_COLLECTIVE.search(name))
 
 
 def fill(shape: Row) -> float:
@@ -144,7 +144,7 @@ def _kept_bytes(run: Run) -> int:
 
 def kernels(run: Run) -> Iterator[Kernel]:
     summary = run.trace.kernel_summary().select("name", pl.col("total_ns").cast(pl.Float64))
-    timed = {name: ns for name, ns in summary.iter_rows() if not stalls.is_communication(name)}
+    timed = {name: ns for name, ns in summary.iter_rows() if not _core.is_communication(name)}
     shapes: dict[str, list[Row]] = {}
     small_ns = 0
     for shape in () if run.quick else run.trace.occupancy().iter_rows(named=True):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from gpuscope._common.units import counted, duration, number, percent, rate, size
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.kernel_facts import (
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.kernel_facts import (
     NEAR_ROOF_SHARE,
     SMALL_FILL,
     STREAM_SHARE,
@@ -15,8 +15,8 @@ from gpuscope._rules.kernel_facts import (
     fill,
     kernels,
 )
-from gpuscope._rules.pointers import HOST_FIX, host_pointers
-from gpuscope._rules.run import WORTH_SHARE, Run, graded
+from gpuscope._findings.pointers import HOST_FIX, host_pointers
+from gpuscope._findings.run import WORTH_SHARE, Run, graded
 
 RULES = (
     "kernel-reads-host-memory",

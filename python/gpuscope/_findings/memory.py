@@ -6,8 +6,8 @@ from typing import Any
 import polars as pl
 
 from gpuscope._common.units import percent, size
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import Run
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.run import Run
 
 RULES = ("out-of-memory", "allocator-settings")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import polars as pl
 
 from gpuscope._common.units import rate, size
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.kernel_facts import waits_for_ranks
-from gpuscope._rules.run import FEWEST_REPEATS, Run
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.kernel_facts import waits_for_ranks
+from gpuscope._findings.run import FEWEST_REPEATS, Run
 
 HOST_FIX = (
     "It was given pointers to pinned or managed host memory. Copy the data to the GPU once, and "

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from gpuscope._common.units import duration, energy, percent, power
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import Run, graded, total
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.run import Run, graded, total
 
 RULES = ("idle-energy",)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from gpuscope._common.units import counted, duration
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import FEWEST_REPEATS, STALLED_SHARE, Run, graded, largest, total
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.run import FEWEST_REPEATS, STALLED_SHARE, Run, graded, largest, total
 
 RULES = ("late-rank",)
 
@@ -20,7 +20,7 @@ def find(run: Run) -> Iterator[Finding]:
         return
     steps, noun = run.trace.stragglers(), "step"
     if steps.height <= FEWEST_REPEATS:
-        steps, noun = run.trace._late_collectives(), "collective"
+        steps, noun = run.trace._handle.frame("stragglers", None), "collective"
     # The worst may be a single event, such as a slow start or a checkpoint.
     repeated = steps.filter(pl.col("late_ns") > 0).sort("late_ns", "step", descending=True).slice(1)
     if repeated.height < FEWEST_REPEATS:
@@ -28,7 +28,7 @@ def find(run: Run) -> Iterator[Finding]:
     blamed = repeated.group_by("late_rank").agg(pl.len(), pl.sum("late_ns"))
     blamed = blamed.sort("late_ns", "late_rank", descending=[True, False])
     rank, count, its_ns = blamed.row(0)
-    waits = run.trace._rank_waits()
+    waits = run.trace._handle.frame("rank_waits")
     own = waits.row(by_predicate=pl.col("rank") == rank, named=True)
     error_ns = max(own["clock_error_ns"], waits.select(pl.median("clock_error_ns")).item())
     if own["late_ns"] <= _CLOCK_ERRORS * error_ns * own["late_count"]:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from gpuscope._distortion import distortion
-from gpuscope._rules.finding import Finding
+from gpuscope._findings.finding import Finding
 from gpuscope.errors import MissingDataError
 
 if TYPE_CHECKING:
@@ -59,15 +58,15 @@ class Run:
     @cached_property
     def timed(self) -> bool:
         """Whether the times are the job's own, and not distorted by the way it was recorded."""
-        return distortion(self.trace) is None
+        return self.trace._handle.distortion() is None
 
     @cached_property
     def has_counters(self) -> bool:
-        return not self.trace.counters.select("launch").head(1).collect().is_empty()
+        return self.trace._handle.has("counters")
 
     @cached_property
     def has_sensors(self) -> bool:
-        return not self.trace.sensors.select("time_ns").head(1).collect().is_empty()
+        return self.trace._handle.has("sensors")
 
     @cached_property
     def roofline(self) -> pl.DataFrame:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from gpuscope._common.units import duration
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import WORTH_SHARE, Run, largest, total
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.run import WORTH_SHARE, Run, largest, total
 
 RULES = ("throttling",)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuscope import _waste_words as words
-from gpuscope._rules.finding import Finding, Saving
-from gpuscope._rules.run import Run
+from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.run import Run
 
 RULES = words.RULES
 

@@ -15,8 +15,8 @@ import polars as pl
 
 from gpuscope import __version__
 from gpuscope._common.atomic import replacing
-from gpuscope._files import StrPath, of_many_jobs, parts
-from gpuscope._loading import load
+from gpuscope._io.files import StrPath, of_many_jobs, parts
+from gpuscope._io.load import load
 from gpuscope._trace import Trace
 from gpuscope.errors import (
     DamagedTraceWarning,

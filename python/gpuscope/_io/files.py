@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuscope._schema import SCHEMAS
+from gpuscope._engine.schema import SCHEMAS
 from gpuscope.errors import ReadError, UsageError
 
 StrPath = str | os.PathLike[str]

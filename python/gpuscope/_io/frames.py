@@ -8,7 +8,8 @@ from typing import Any
 import polars as pl
 
 from gpuscope import _core
-from gpuscope._schema import NEVER_NULL, SCHEMAS
+from gpuscope._engine.handle import Handle
+from gpuscope._engine.schema import NEVER_NULL, SCHEMAS
 from gpuscope._trace import Trace
 from gpuscope.errors import ReadError, UsageError
 
@@ -29,7 +30,7 @@ def from_frames(**tables: Any) -> Trace:
     Optional columns may be absent.
     """
     frames = {name: _as_lazy(name, table) for name, table in tables.items() if table is not None}
-    return Trace(_core.Trace([build_part("the frames", frames)]))
+    return Trace(Handle(_core.Trace([build_part("the frames", frames)])))
 
 
 def _as_lazy(name: str, table: Any) -> pl.LazyFrame:

@@ -10,10 +10,11 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import _core
-from gpuscope._files import Found, StrPath, of_one_job, parquet_tables
-from gpuscope._frames import build_part
-from gpuscope._nsight import export_report
-from gpuscope._resources import allow_open_files
+from gpuscope._engine.handle import Handle
+from gpuscope._engine.limits import allow_open_files
+from gpuscope._io.files import Found, StrPath, of_one_job, parquet_tables
+from gpuscope._io.frames import build_part
+from gpuscope._io.nsight import export_report
 from gpuscope._trace import Trace
 from gpuscope.errors import ReadError, UsageError
 
@@ -47,7 +48,7 @@ def load(
         except OSError as error:
             raise ReadError(f"cannot read {error.filename or paths}: {error.strerror}") from None
         allow_open_files(len(inputs))
-        trace = Trace(_core.importing.load(inputs, timezone, interval_ms))
+        trace = Trace(Handle(_core.load(inputs, timezone, interval_ms)))
     return trace.select(start_ns=start_ns, end_ns=end_ns, rank=rank, device=device)
 
 
@@ -68,8 +69,8 @@ def _prepare(found: Found, scratch: ExitStack) -> _core.Part | tuple[Path, Path,
             shutil.copyfileobj(pipe, copy)
     elif path.exists() and not path.is_file():
         raise ReadError(f"cannot read {name}: it is a device or a socket, not a file")
-    if _core.importing.is_report(path):
-        if kept := _core.importing.recall(name):
+    if _core.is_report(path):
+        if kept := _core.recall(name):
             return kept
-        path = export_report(_core.importing.stage_report(path, name, new_folder()), name)
+        path = export_report(_core.stage_report(path, name, new_folder()), name)
     return path, name, found.optional

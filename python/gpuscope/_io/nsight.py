@@ -38,7 +38,7 @@ def _export_ncu(staged: Path, name: Path) -> Path:
         )
     output = staged.with_suffix(".csv")
     # In a process of its own, since a damaged report can crash NVIDIA's library.
-    command = [sys.executable, "-m", "gpuscope._ncu_to_csv", str(staged), str(output)]
+    command = [sys.executable, "-m", "gpuscope._io.ncu_to_csv", str(staged), str(output)]
     return _run("ncu-report", command, output, name)
 
 

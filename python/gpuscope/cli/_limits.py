@@ -6,7 +6,7 @@ import re
 from decimal import Decimal
 
 import gpuscope
-from gpuscope._resources import thread_count
+from gpuscope._engine.limits import thread_count
 
 _SIZE = re.compile(r"(\d{1,19}\.?\d*)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
 

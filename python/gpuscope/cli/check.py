@@ -5,7 +5,7 @@ import sys
 
 import polars as pl
 
-from gpuscope._rules import RULES, SEVERITIES
+from gpuscope._findings import RULES, SEVERITIES
 from gpuscope.cli import _input, _output, _roofs
 from gpuscope.reports import findings
 

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Protocol
 
 from gpuscope._common.nvml import Gpu, NvmlError
-from gpuscope._core.energy import period
+from gpuscope._core import period
 
 POLL_S = 0.05
 # Below this the memory's utilisation, a whole number, is too coarse to measure progress by.

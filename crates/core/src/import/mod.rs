@@ -26,7 +26,7 @@ use rayon::prelude::*;
 use self::detect::{Format, detect};
 pub use self::power::Options;
 use self::source::Source;
-use crate::cache::{Key, WORTH_KEEPING};
+use crate::cache::{Key, worth_keeping};
 use crate::sink::Scratch;
 use crate::{Control, Error, Part, Result, Sink, Trace};
 
@@ -170,7 +170,7 @@ fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
     let scratch = seal(&source, sink)?;
     // The time that one of NVIDIA's tools took to make this file is not on our clock.
     let converted = source.is_stand_in();
-    if let Some(key) = key.filter(|_| converted || started.elapsed() > WORTH_KEEPING) {
+    if let Some(key) = key.filter(|_| converted || worth_keeping(started.elapsed())) {
         kept::keep(key, &scratch, &source.control);
     }
     scratch.into_part(source.name).map(Opened::Part).map_err(io::Error::other)

@@ -9,9 +9,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Part, Trace, lock};
-use crate::Result;
-use crate::cache::{Cache, Key, WORTH_KEEPING};
+use crate::cache::{Cache, Key, worth_keeping};
 use crate::diagnostics::Diagnostic;
+use crate::{Frame, Result};
+
+const MOST_FRAMES: usize = 32;
+const MOST_CELLS: usize = 1 << 18;
 
 /// Severity, rank, code, message and count.
 type Note = (u32, Option<i64>, String, String, i64);
@@ -29,19 +32,23 @@ impl Part {
 }
 
 impl Trace {
-    /// Computes a value once for this selection, so that analyses can share a pass.
+    fn remembered<T: Any + Send + Sync>(&self, key: &str) -> Option<Arc<T>> {
+        let memos = lock(&self.view.memos);
+        memos.iter().find(|memo| memo.0 == key)?.1.clone().downcast().ok()
+    }
+
+    /// Computes a value once for this selection, so that analyses can share it.
     pub fn memo<T: Any + Send + Sync>(
         &self,
         key: &str,
         compute: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
         // No lock is held meanwhile: a worker that waited on one could be asked to do the work.
-        let known = lock(&self.view.memos).get(key).cloned();
-        if let Some(value) = known.and_then(|value| value.downcast().ok()) {
+        if let Some(value) = self.remembered(key) {
             return Ok(value);
         }
         let value = Arc::new(compute()?);
-        lock(&self.view.memos).insert(key.into(), value.clone());
+        lock(&self.view.memos).push((key.into(), value.clone()));
         Ok(value)
     }
 
@@ -51,17 +58,46 @@ impl Trace {
         key: &str,
         compute: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        self.memo(key, || {
-            if let Some(value) = self.recall(key) {
-                return Ok(value);
-            }
-            let began = Instant::now();
-            let value = compute()?;
-            if began.elapsed() >= WORTH_KEEPING {
-                self.keep(key, &value);
-            }
-            Ok(value)
-        })
+        self.memo(key, || self.on_disk(key, compute))
+    }
+
+    /// Like `cached`, but only the latest few small frames stay in memory.
+    pub fn cached_frame(
+        &self,
+        key: &str,
+        compute: impl FnOnce() -> Result<Frame>,
+    ) -> Result<Frame> {
+        if let Some(frame) = self.remembered::<Frame>(key) {
+            return Ok(Frame::clone(&frame));
+        }
+        let frame = self.on_disk(key, compute)?;
+        if frame.rows * frame.columns.len() <= MOST_CELLS {
+            let mut memos = lock(&self.view.memos);
+            memos.push((key.into(), Arc::new(frame.clone())));
+            let mut frames = (0..memos.len()).rev().filter(|&at| memos[at].1.is::<Frame>());
+            frames.nth(MOST_FRAMES).map(|oldest| memos.remove(oldest));
+        }
+        Ok(frame)
+    }
+
+    fn on_disk<T: Serialize + DeserializeOwned>(
+        &self,
+        key: &str,
+        compute: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        if let Some(value) = self.recall(key) {
+            return Ok(value);
+        }
+        let began = Instant::now();
+        let value = compute()?;
+        // A result may be quick only because an earlier one made the pass that both need.
+        let mut spent = lock(&self.view.spent);
+        *spent += began.elapsed();
+        if worth_keeping(*spent) {
+            drop(spent);
+            self.keep(key, &value);
+        }
+        Ok(value)
     }
 
     fn cache_key(&self, key: &str) -> Key {

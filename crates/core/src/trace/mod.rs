@@ -14,6 +14,7 @@ use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use gpuscope_format::schema::{self, metadata};
 use gpuscope_format::{Projection, Record, StrId, Table, word};
@@ -50,14 +51,17 @@ struct Files {
 struct View {
     selection: Selection,
     notes: Mutex<Diagnostics>,
-    memos: Mutex<BTreeMap<String, Arc<dyn Any + Send + Sync>>>,
+    /// The oldest first.
+    memos: Mutex<Vec<(String, Arc<dyn Any + Send + Sync>)>>,
+    /// The time that its cached results took to compute.
+    spent: Mutex<Duration>,
     fingerprint: OnceLock<Key>,
 }
 
 impl View {
     fn new(selection: Selection) -> Arc<View> {
-        let (notes, memos, fingerprint) = Default::default();
-        Arc::new(View { selection, notes, memos, fingerprint })
+        let (notes, memos, spent, fingerprint) = Default::default();
+        Arc::new(View { selection, notes, memos, spent, fingerprint })
     }
 }
 

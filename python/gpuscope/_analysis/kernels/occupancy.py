@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope._kernels.gpus import WARP_THREADS, Gpu, Gpus
+from gpuscope._analysis.kernels.gpus import WARP_THREADS, Gpu, Gpus
 
 _QUARTERS = 4
 """An SM has this many schedulers, each with its own part of the registers."""
@@ -117,7 +117,7 @@ def _profiled(launches: pl.DataFrame, gpus: Gpus) -> list[dict[str, Any]]:
     return [_described(row, gpus.at(row["rank"], row["device"])) for row in rows]
 
 
-def occupancy(
+def of_shapes(
     timed: Iterable[tuple[Gpu, pl.DataFrame]], launches: pl.DataFrame, gpus: Gpus
 ) -> pl.DataFrame:
     """`timed` has the timeline's launch shapes on each GPU, and `launches` those with counters."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from gpuscope._kernels.gpus import Gpus
-from gpuscope._kernels.metrics import PRECISIONS, known_sum
+from gpuscope._analysis.kernels.gpus import Gpus
+from gpuscope._analysis.kernels.metrics import PRECISIONS, known_sum
 from gpuscope.errors import UsageError
 
 _TRAFFIC = ("dram_bytes", "dram_read_bytes", "l2_read_bytes", "host_bytes")
@@ -141,7 +141,7 @@ def _with_main_precision(kernels: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def roofline(launches: pl.DataFrame, gpus: Gpus, roofs: MeasuredRoofs | None) -> pl.DataFrame:
+def of_launches(launches: pl.DataFrame, gpus: Gpus, roofs: MeasuredRoofs | None) -> pl.DataFrame:
     kernels = _with_roofs(_by_kernel(_with_rates(_with_gpus(launches, gpus))), roofs)
     flops, flops_per_s, rate = map(pl.col, ("flops", "flops_per_s", "dram_bytes_per_s"))
     scalar = pl.when(flops == 0).then(0.0).otherwise(flops_per_s / pl.col("roof_flops_per_s"))

@@ -140,7 +140,8 @@ impl Liveness {
             let kind = if name == "layer" { Kind::Str } else { Kind::Int };
             (name, Values::Cells(kind, self.column(name, rank)))
         };
-        let columns = self.names.iter().map(column).collect();
+        let columns =
+            self.names.iter().map(column).map(|(name, values)| (name.into(), values)).collect();
         let ended = &mut self.ended;
         let rows = ended.lifetimes.drain(..).len();
         ended.details.iter_mut().for_each(Vec::clear);

@@ -1,0 +1,105 @@
+//! Every analysis that gives a frame, by the name that Python asks for.
+
+use gpuscope_core::analysis::memory::waste::{self, Search};
+use gpuscope_core::analysis::{
+    self, batches, energy, gpu_time, idle, iterations, memory, range_work, ranks, summary,
+    transfers,
+};
+use gpuscope_core::{Trace, Window, export, view};
+use pyo3::exceptions::PyKeyError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::arrow_out::PyFrame;
+use crate::trace::PyTrace;
+
+type Layer<'a> = Option<&'a str>;
+
+macro_rules! analyses {
+    ($trace:ident; $($cached:literal: { $($name:ident($($argument:ident: $type:ty),*) => $body:expr;)* })*) => {
+        pub fn run(trace: &PyTrace, name: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<PyFrame> {
+            let key = format!("{name}{}", arguments.repr()?);
+            let given: Vec<_> = arguments.iter().collect();
+            match name {
+                $($(stringify!($name) => {
+                    let [$($argument),*] = &given[..] else {
+                        return Err(PyKeyError::new_err(key));
+                    };
+                    $(let $argument: $type = $argument.extract()?;)*
+                    trace.frame(arguments.py(), |$trace: &Trace| match $cached {
+                        true => $trace.cached_frame(&key, || $body),
+                        false => $body,
+                    })
+                })*)*
+                _ => Err(PyKeyError::new_err(key)),
+            }
+        }
+    };
+}
+
+analyses! {
+    trace;
+    // Results that depend only on the trace and on the arguments are cached.
+    true: {
+        iterations() => iterations::iterations(trace);
+        kernel_summary() => summary::kernels(trace);
+        api_summary() => summary::api_calls(trace);
+        copy_summary() => summary::copies(trace);
+        range_summary() => range_work::range_summary(trace);
+        gpu_time() => gpu_time::gpu_time(trace);
+        idle_causes() => idle::idle_causes(trace);
+        launch_bound() => idle::launch_bound(trace);
+        launch_delays() => idle::launch_delays(trace);
+        host_copies() => transfers::host_copies(trace);
+        surrounded_kernels() => transfers::surrounded_kernels(trace);
+        batches(edges: batches::Edges) => batches::batches(trace, &edges);
+        range_batches(edges: batches::Edges) => batches::range_batches(trace, &edges);
+
+        rank_waits() => ranks::waits(trace);
+        stragglers(edges: Option<Vec<i64>>) => ranks::stragglers(trace, edges.as_deref());
+        rank_steps(edges: Option<Vec<i64>>) => ranks::rank_steps(trace, edges.as_deref());
+
+        memory_summary(layer: Layer) => memory::summary(trace, layer);
+        memory_at(time: Option<i64>, layer: Layer) => memory::memory_at(trace, time, layer);
+        memory_by_call_site(time: Option<i64>, layer: Layer) => memory::by_call_site(trace, time, layer);
+        memory_ledger(time: Option<i64>, layer: Layer) => memory::ledger(trace, time, layer);
+        memory_map(time: Option<i64>, layer: Layer) => memory::address_map(trace, time, layer);
+        memory_timeline(buckets: i64, layer: Layer) => memory::timeline(trace, buckets, layer);
+        fragmentation(buckets: i64, layer: Layer) => memory::fragmentation(trace, buckets, layer);
+        memory_growth(layer: Layer) => memory::growth(trace, layer);
+        range_memory() => memory::by_range_name(trace);
+        replay(settings: Option<&str>, capacity: Option<i64>, layer: Layer) =>
+            memory::replay(trace, settings, capacity, layer);
+        memory_advice(capacity: Option<i64>, layer: Layer) => memory::advise(trace, capacity, layer);
+        explain_oom(capacity: Option<i64>, layer: Layer) => memory::explain_oom(trace, capacity, layer);
+
+        memory_waste(thresholds: Vec<(String, f64)>, layer: Layer, stretch_bytes: usize, by_object: bool) =>
+            waste::findings(trace, &Search { thresholds: &thresholds, layer, stretch_bytes }, by_object);
+        memory_needed(thresholds: Vec<(String, f64)>, layer: Layer, stretch_bytes: usize) =>
+            waste::needed(trace, &Search { thresholds: &thresholds, layer, stretch_bytes });
+        memory_heatmap(address: i64, time: i64, buckets: i64, steps: i64, layer: Layer) =>
+            waste::heatmap(trace, address, time, buckets, steps, layer);
+
+        kernel_energy() => energy::kernel_energy(trace);
+        energy_summary() => energy::energy_summary(trace);
+        range_energy() => energy::range_energy(trace);
+        sensor_summary() => energy::sensor_summary(trace);
+        power_timeline(buckets: usize) => energy::power_timeline(trace, buckets);
+
+        duration_histogram() => view::duration_histogram(trace);
+        launch_shapes() => view::launch_shapes(trace);
+    }
+    false: {
+        diagnostics(complete: bool) =>
+            if complete { analysis::diagnostics(trace) } else { trace.diagnostics_so_far() };
+        call_sites() => memory::call_sites(trace);
+        time_stacks() => export::time_stacks(trace);
+        timeline(buckets: i64, start: Option<i64>, end: Option<i64>, table: Option<&str>) =>
+            view::timeline(trace, buckets, Window::new(start, end), table);
+        find_event(text: &str, time: i64, backward: bool, exact: bool) => {
+            let sought = if exact { view::Sought::Name(text) } else { view::Sought::Part(text) };
+            let direction = if backward { view::Direction::Backward } else { view::Direction::Forward };
+            view::find_event(trace, sought, time, direction)
+        };
+    }
+}

@@ -1,0 +1,1 @@
+"""The parts of analyses that work on whole frames, under the names of the core's topics."""

@@ -1,0 +1,1 @@
+"""What lies between the extension and the API: the handle, lazy frames and limits."""
