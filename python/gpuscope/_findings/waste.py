@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpuscope import _waste_words as words
+from gpuscope._analysis import waste_words as words
 from gpuscope._findings.finding import Finding, Saving
 from gpuscope._findings.run import Run
 
