@@ -1,6 +1,7 @@
 """Imports run in the directions that docs/contributing.md gives."""
 
 import ast
+import graphlib
 import re
 import sys
 from pathlib import Path
@@ -108,3 +109,35 @@ def test_crates(folder):
     ours = {name.removeprefix("gpuscope-") for name in used if name.startswith("gpuscope-")}
     assert ours <= CRATES[folder.name]
     assert not used & BARRED.get(folder.name, set())
+
+
+COLLECTOR = ROOT / "crates/collector/src"
+COLLECTOR_ORDER = ["runtime", "nvidia", "stacks", "sources", "session"]
+
+
+def collector_imports():
+    """The top folders that each top folder names, and the sources that each source names."""
+    sources = {path.stem for path in (COLLECTOR / "sources").iterdir()} - {"mod"}
+    graph = {}
+    for path in COLLECTOR.glob("*/**/*.rs"):
+        module = [
+            part for part in path.relative_to(COLLECTOR).with_suffix("").parts if part != "mod"
+        ]
+        code = re.sub(r"//.*", "", path.read_text().split("#[cfg(test)]")[0])
+        for root, rest in re.findall(r"\b(crate::|(?:super::)+)((?:\w+::)*(?:\{[^;]*|\w+))", code):
+            base = [] if root == "crate::" else module[: -root.count("super")]
+            names = base + re.findall(r"\w+", rest)
+            graph.setdefault(module[0], set()).update(set(names) & set(COLLECTOR_ORDER))
+            if module[0] == names[0] == "sources" and len(module) > 1 and len(base) < 2:
+                graph.setdefault(module[1], set()).update(set(names) & sources)
+    return {name: used - {name} for name, used in graph.items()}
+
+
+def test_the_collectors_folders_have_no_import_cycle():
+    assert {path.stem for path in COLLECTOR.iterdir()} == {"lib", *COLLECTOR_ORDER}
+    graph = collector_imports()
+    assert graph["session"] == set(COLLECTOR_ORDER[:-1])
+    assert "nvtx" in graph["operators"]
+    for place, folder in enumerate(COLLECTOR_ORDER):
+        assert graph[folder] <= set(COLLECTOR_ORDER[:place]), folder
+    graphlib.TopologicalSorter(graph).prepare()

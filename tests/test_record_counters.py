@@ -204,7 +204,7 @@ def test_a_kernel_has_the_carve_out_that_it_asked_for(tmp_path, env, expected):
 
 
 def test_the_collector_names_no_call_that_sets_a_clock():
-    for file in (SOURCE / "cupti").rglob("*.rs"):
+    for file in SOURCE.rglob("*.rs"):
         assert not re.search("cuptiClock|NVPW_", file.read_text()), file
 
 
@@ -213,7 +213,7 @@ def test_the_profilers_layouts_are_nvidias(release):
     files = ["cupti_range_profiler.h", "cupti_profiler_host.h", "cupti_profiler_target.h"]
     files += ["cupti_target.h", "cupti.h"]
     declared = "".join(header(release, file).read_text() for file in files)
-    source = (SOURCE / "cupti/counters/api.rs").read_text().split("\nprofiler! {")[1]
+    source = (SOURCE / "nvidia/profiler.rs").read_text().split("\nprofiler! {")[1]
     calls = re.findall(r"(cupti\w+)\(\w+ \{(.*?)\}\)", source, re.DOTALL)
     assert len(calls) > 15
     facts = []
@@ -238,9 +238,9 @@ def test_the_profilers_layouts_are_nvidias(release):
         "CAPTURE_INVALIDATED": "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
         "CAPTURE_UNJOINED": "CUDA_ERROR_STREAM_CAPTURE_UNJOINED",
     }
-    ours = {}
-    for file in ("api", "reading", "launch", "turn"):
-        ours |= constants(f"cupti/counters/{file}.rs")
+    ours = constants("nvidia/profiler.rs")
+    for file in ("reading", "launch", "exclusive"):
+        ours |= constants(f"sources/counters/{file}.rs")
     facts += [f"{theirs} == {ours[name]}" for name, theirs in names.items()]
     attributes = ["SHARED_SIZE_BYTES", "NUM_REGS", "PREFERRED_SHARED_MEMORY_CARVEOUT"]
     facts += [f"CU_FUNC_ATTRIBUTE_{name} == {ours[name]}" for name in attributes]

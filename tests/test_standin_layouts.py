@@ -85,7 +85,7 @@ def check(release, name, facts):
 
 def field_facts(release):
     declared = header(release, "cupti_activity.h").read_text()
-    views = (SOURCE / "cupti/records.rs").read_text().split("records! {")[-1]
+    views = (SOURCE / "nvidia/records.rs").read_text().split("records! {")[-1]
     views = dict(re.findall(r"(\w+) \{(.*?)\}", views, re.DOTALL))
     assert views.keys() == STRUCTS.keys()
     for view, struct in [(name, each) for name in views for each in STRUCTS[name]]:
@@ -104,18 +104,18 @@ def field_facts(release):
 @pytest.mark.parametrize("release", HEADERS)
 def test_cupti_records_and_constants(release):
     facts = list(field_facts(release))
-    for name, value in constants("cupti/records.rs", "kind").items():
+    for name, value in constants("nvidia/records.rs", "kind").items():
         facts.append(f"CUPTI_ACTIVITY_KIND_{RENAMED.get(name, name)} == {value}")
-    for name, value in constants("cupti/records.rs", "memory_kind").items():
+    for name, value in constants("nvidia/records.rs", "memory_kind").items():
         facts.append(f"CUPTI_ACTIVITY_MEMORY_KIND_{name} == {value}")
-    for name, value in constants("cupti/records.rs", "prefer").items():
+    for name, value in constants("nvidia/records.rs", "prefer").items():
         facts.append(f"CU_FUNC_CACHE_PREFER_{name} == {value}")
-    for name, value in constants("gpus/driver.rs", "attribute").items():
+    for name, value in constants("nvidia/driver.rs", "attribute").items():
         facts.append(f"CU_DEVICE_ATTRIBUTE_{name} == {value}")
-    ours = {}
-    for file in ("records", "calls", "tracing", "callbacks"):
-        ours |= constants(f"cupti/{file}.rs")
-    domains = constants("cupti/calls.rs")
+    ours = constants("sources/activity/mod.rs")
+    for file in ("records", "calls", "cupti", "callbacks"):
+        ours |= constants(f"nvidia/{file}.rs")
+    domains = constants("nvidia/calls.rs")
     directions = ["HTOD", "DTOH", "HTOA", "ATOH", "ATOA", "ATOD", "DTOA", "DTOD", "HTOH", "PTOP"]
     facts += [f"CUPTI_ACTIVITY_MEMCPY_KIND_{name} == {n}" for n, name in enumerate(directions, 1)]
     facts += [
@@ -187,7 +187,7 @@ def newest_with(name):
 
 
 def test_nvml_layouts_and_constants():
-    ours = constants("gpus/nvml.rs")
+    ours = constants("nvidia/nvml.rs")
     names = {"INSUFFICIENT_SIZE": "ERROR_INSUFFICIENT_SIZE", "CLOCK_MEMORY": "CLOCK_MEM"}
     names["FIELD_POWER_INSTANT"] = "FI_DEV_POWER_INSTANT"
     del ours["RING_SAMPLES"]

@@ -10,7 +10,7 @@ from touched import operations
 pytestmark = pytest.mark.skipif(not HEADERS, reason="GPUSCOPE_TEST_NVIDIA names no headers")
 
 CALLS = re.findall(
-    r"(cu\w+) \[([\d, ]+)\](?: stream (\d))? =>", (SOURCE / "accesses/call.rs").read_text()
+    r"(cu\w+) \[([\d, ]+)\](?: stream (\d))? =>", (SOURCE / "sources/accesses/call.rs").read_text()
 )
 
 
@@ -46,7 +46,7 @@ def test_the_places_of_arguments():
         facts += [f"offsetof({struct}, {field}) == {at} * 8" for field, at in fields.items()]
     ours = {}
     for file in ("driver", "kernel", "memory", "transfer", "patching/context", "patching/slot"):
-        ours |= constants(f"accesses/{file}.rs")
+        ours |= constants(f"sources/accesses/{file}.rs")
     for name, value in ours.items():
         if re.match("ERROR_|STREAM_|POINTER_|MEMORYTYPE_|RESOURCE_|MEMHOSTALLOC_", name):
             facts.append(f"{'CUDA' if name.startswith('ERROR') else 'CU'}_{name} == {value}")
@@ -54,7 +54,7 @@ def test_the_places_of_arguments():
 
 
 def test_the_sanitizer_api():
-    ids = constants("accesses/patching/sanitizer.rs", "id")
+    ids = constants("sources/accesses/patching/sanitizer.rs", "id")
     facts = [f"SANITIZER_{name} == {value}" for name, value in ids.items()]
     offsets = {
         "CallbackData": {"functionParams": 16, "functionReturnValue": 24, "symbolName": 32},
@@ -80,7 +80,7 @@ def test_the_real_compiler_builds_the_patch(record, nvrtc, tmp_path, level):
     cache = {"GPUSCOPE_NO_CACHE": "", "GPUSCOPE_CACHE_DIR": tmp_path}
     record(level, 'launch("plain")', GPUSCOPE_NVRTC=nvrtc, **cache)
     [patch] = (tmp_path / "patches").iterdir()
-    hooks = re.findall(r'c"(\w+)"', (SOURCE / "accesses/patching/modules.rs").read_text())
+    hooks = re.findall(r'c"(\w+)"', (SOURCE / "sources/accesses/patching/modules.rs").read_text())
     assert len(hooks) == 5
     assert all(f".text.{hook}\0".encode() in patch.read_bytes() for hook in hooks)
 

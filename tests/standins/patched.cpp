@@ -30,12 +30,12 @@ static void atomicMax(unsigned *at, unsigned value) { *at = value > *at ? value 
 
 namespace flagging {
 #define COUNTING 0
-#include "../../crates/collector/src/accesses/patching/patch.cu"
+#include "../../crates/collector/src/sources/accesses/patching/patch.cu"
 #undef COUNTING
 }
 namespace counting {
 #define COUNTING 1
-#include "../../crates/collector/src/accesses/patching/patch.cu"
+#include "../../crates/collector/src/sources/accesses/patching/patch.cu"
 }
 
 using Callback = void (*)(void *, unsigned, unsigned, const void *);

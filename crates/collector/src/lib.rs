@@ -1,26 +1,14 @@
 //! The library that CUDA injects into a recorded process. `docs/recording.md` describes it.
 //!
-//! The job's threads only queue what happened. Three threads of ours do the rest: `session`
-//! drives CUPTI, `gpus` reads the sensors, and `writing` decodes, encodes and writes.
+//! The job's threads only queue events. Three threads of ours do the rest: the session's drives
+//! the sources, one reads the sensors, and the writer's decodes, encodes and writes.
+//!
+//! A folder imports only those before it in this order: runtime, nvidia, stacks, sources, session.
 
 #![cfg(target_os = "linux")]
 
-mod accesses;
-mod cupti;
-mod destination;
-mod dynamic;
-mod entry;
-mod gpus;
-mod intercept;
-mod nvtx;
-mod options;
-mod os;
-mod output;
-mod pacing;
-mod pools;
-mod queue;
-mod ranges;
-mod redirect;
+mod nvidia;
+mod runtime;
 mod session;
-mod window;
-mod writing;
+mod sources;
+mod stacks;

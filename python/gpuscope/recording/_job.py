@@ -1,4 +1,4 @@
-"""Runs the job as if nothing stood between it and whoever started us."""
+"""Runs the job, and passes on its signals and its exit status."""
 
 import contextlib
 import ctypes
@@ -36,7 +36,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         self._prctl = ctypes.CDLL(None).prctl
-        self._witness: subprocess.Popen[bytes] | None = None
+        self._sentinel: subprocess.Popen[bytes] | None = None
         return self
 
     def __exit__(
@@ -49,7 +49,7 @@ class Supervisor:
 
     def run(self, command: Sequence[str], env: Mapping[str, str]) -> int:
         """The job's exit status, or minus the signal that ended it."""
-        self._replace_witness()
+        self._replace_sentinel()
         try:
             job = self._start(command, env)
             while job.poll() is None:
@@ -57,7 +57,7 @@ class Supervisor:
                 if info.si_signo != signal.SIGCHLD and not self._job_has_it(job.pid, info):
                     job.send_signal(info.si_signo)
         finally:
-            self._dismiss_witness()
+            self._stop_sentinel()
         return job.returncode
 
     def _start(self, command: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -77,26 +77,26 @@ class Supervisor:
 
         Ctrl-C, `timeout` and Slurm signal the job as well as us, and a second SIGINT or SIGTERM
         would cut short its saving of a checkpoint. Nothing in a signal tells, so an
-        idle process stands by in the group: if the signal has killed it, the job got one too.
+        idle sentinel process waits in the group: if the signal has killed it, the job got one too.
         """
         to_all = info.si_code == _SI_KERNEL and info.si_signo in (signal.SIGINT, signal.SIGQUIT)
-        if self._witness is not None:
+        if self._sentinel is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                to_all |= self._witness.wait(_SPREAD_S) == -info.si_signo
-                self._replace_witness()
+                to_all |= self._sentinel.wait(_SPREAD_S) == -info.si_signo
+                self._replace_sentinel()
         return to_all and os.getpgid(pid) == os.getpgrp()
 
-    def _replace_witness(self) -> None:
+    def _replace_sentinel(self) -> None:
         def unguard() -> None:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             for number in _FORWARDED:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
-        self._dismiss_witness()
+        self._stop_sentinel()
         with contextlib.suppress(OSError):
             nowhere = subprocess.DEVNULL
-            self._witness = subprocess.Popen(
+            self._sentinel = subprocess.Popen(
                 ["/bin/cat"],
                 stdin=subprocess.PIPE,
                 stdout=nowhere,
@@ -104,10 +104,10 @@ class Supervisor:
                 preexec_fn=unguard,
             )
 
-    def _dismiss_witness(self) -> None:
-        if self._witness is not None:
-            self._witness.communicate()
-            self._witness = None
+    def _stop_sentinel(self) -> None:
+        if self._sentinel is not None:
+            self._sentinel.communicate()
+            self._sentinel = None
 
 
 def pass_on(status: int) -> int:

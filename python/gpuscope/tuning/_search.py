@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 
 from gpuscope.errors import UsageError
-from gpuscope.tuning._belief import Belief, Normal
+from gpuscope.tuning._gaussian_process import GaussianProcess, Normal
 from gpuscope.tuning._goal import Goal
 
 MOST_PROBES = 8
@@ -73,19 +73,19 @@ def _covariance(slope: float, bend: float, bumps: float) -> Callable[[float, flo
     return covariance
 
 
-class _Outlook:
+class _Posterior:
     """What the probes imply of each clock's cost and of its limited quantity, as logarithms."""
 
     def __init__(self, probes: Probes) -> None:
         depths = {clock: math.log(probes.top / clock) for clock in probes.clocks}
         taken = [(depths[clock], time, energy) for clock, time, energy in probes.ratios()]
-        time = Belief(
+        time = GaussianProcess(
             lambda depth: 0.5 * depth,
             _covariance(0.4, 0.05, 0.003),
             _NOISE,
             [(depth, math.log(time)) for depth, time, _ in taken],
         )
-        energy = Belief(
+        energy = GaussianProcess(
             lambda depth: depth * (1.2 * min(depth, 0.6) - 0.6),
             _covariance(0.4, 0.12, 0.007),
             _NOISE,
@@ -97,7 +97,7 @@ class _Outlook:
         self._limited: dict[int, Normal] = {}
         refused = probes.refused()
         for clock, depth in depths.items():
-            t, e = time.rise(0, depth), energy.rise(0, depth)
+            t, e = time.difference(0, depth), energy.difference(0, depth)
             self.costs[clock] = Normal(
                 of_energy * e.mean + of_time * t.mean,
                 math.hypot(of_energy * e.deviation, of_time * t.deviation),
@@ -138,16 +138,16 @@ def _local(probes: Probes, start_mhz: float | None) -> int:
     ):
         probes.take(start)
     while probes.left and len(probes.clocks) > 1:
-        outlook, tried = _Outlook(probes), {clock for clock, *_ in probes.taken}
-        best = outlook.best(tried, probes.top)
+        posterior, tried = _Posterior(probes), {clock for clock, *_ in probes.taken}
+        best = posterior.best(tried, probes.top)
         # While nothing keeps to the limit, any clock that does is a gain.
-        to_beat = outlook.costs[best].mean + (
+        to_beat = posterior.costs[best].mean + (
             probes.goal.objective == "time" and best == probes.top
         )
         below = [clock for clock in probes.clocks if clock < min(tried)]
         floor = min([min(tried) * math.exp(-_STRIDE), *below[-1:]])
         gains = {
-            clock: outlook.chances[clock] * outlook.costs[clock].shortfall(to_beat)
+            clock: posterior.chances[clock] * posterior.costs[clock].shortfall(to_beat)
             for clock in probes.clocks
             if clock >= floor and clock not in tried
         }
@@ -155,7 +155,7 @@ def _local(probes: Probes, start_mhz: float | None) -> int:
         if choice is None or gains[choice] < 1e-5:
             break
         probes.take(choice)
-    return _Outlook(probes).pick({clock for clock, *_ in probes.taken}, probes.top)
+    return _Posterior(probes).pick({clock for clock, *_ in probes.taken}, probes.top)
 
 
 def _odpp(probes: Probes, _: float | None) -> int:

@@ -1,0 +1,152 @@
+//! The functions of libcupti, and the versions whose records we can read.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use super::calls::Calls;
+use super::find;
+use super::records::kind;
+use crate::runtime::dynamic::{Library, fetch, functions, text};
+
+const NOT_COMPATIBLE: c_int = 14;
+
+pub type Requested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
+pub type Completed = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
+pub type Callback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
+
+functions! {
+    Functions {
+        cuptiGetVersion(version: *mut u32);
+        cuptiGetResultString(status: c_int, text: *mut *const c_char);
+        cuptiGetCallbackName(domain: u32, id: u32, name: *mut *const c_char);
+        cuptiGetTimestamp(time_ns: *mut u64);
+        cuptiGetStreamIdEx(context: usize, stream: usize, per_thread: u8, id: *mut u32);
+        cuptiGetThreadIdType(kind: *mut u32);
+        cuptiSetThreadIdType(kind: u32);
+        cuptiActivityRegisterCallbacks(requested: Requested, completed: Completed);
+        cuptiActivityRegisterTimestampCallback(clock: extern "C" fn() -> u64);
+        cuptiActivityEnable(kind: u32);
+        cuptiActivityDisable(kind: u32);
+        cuptiActivityEnableRuntimeApi(id: u32, enable: u8);
+        cuptiActivityEnableDriverApi(id: u32, enable: u8);
+        cuptiActivityEnableAllocationSource(enable: u8);
+        cuptiActivityFlushAll(forced: u32);
+        cuptiActivityGetNextRecord(buffer: *mut u8, size: usize, record: *mut *const u8);
+        cuptiActivityGetNumDroppedRecords(context: *mut c_void, stream: u32, count: *mut usize);
+        cuptiSubscribe(subscriber: *mut usize, callback: Callback, data: *mut c_void);
+        cuptiUnsubscribe(subscriber: usize);
+        cuptiEnableCallback(enable: u32, subscriber: usize, domain: u32, id: u32);
+    }
+}
+
+/// A CUDA release, as major and minor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u32, pub u32);
+
+impl Version {
+    /// The range whose headers `records` is tested against.
+    const OLDEST: Version = Version(12, 0);
+    const NEWEST: Version = Version(13, 5);
+
+    /// From 13.0 the number spells the release. Before, it counted revisions of the interface.
+    fn from_number(number: u32) -> Version {
+        match number {
+            ..18 => Version(11, 0),
+            18..=28 => Version(12, number - 18 - u32::from(number == 28)),
+            29..130_000 => Version(12, 9),
+            _ => Version(number / 10_000, number / 100 % 100),
+        }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+pub struct Cupti {
+    pub library: Library,
+    pub api: Functions,
+    pub version: Version,
+    pub calls: Calls,
+}
+
+/// Resolved once, because a later look-up would find the stand-ins of `intercept`.
+static CUPTI: OnceLock<Cupti> = OnceLock::new();
+
+impl Cupti {
+    pub fn get() -> Option<&'static Cupti> {
+        CUPTI.get()
+    }
+
+    pub fn load(packages: &[PathBuf]) -> Result<&'static Cupti, String> {
+        if let Some(cupti) = CUPTI.get() {
+            return Ok(cupti);
+        }
+        let library = find::cupti(packages)?;
+        let api = Functions::new(library);
+        // SAFETY: the pointer is writable.
+        let number = fetch(|number| unsafe { api.cuptiGetVersion(number) });
+        let version =
+            Version::from_number(number.ok_or("the library taken for libcupti tells no version")?);
+        let (oldest, newest) = (Version::OLDEST, Version::NEWEST);
+        if version > newest {
+            return Err(format!(
+                "CUPTI {version} is newer than this gpuscope can read ({oldest} to {newest}). Upgrade gpuscope."
+            ));
+        }
+        if version < oldest {
+            return Err(format!(
+                "this CUPTI is older than {oldest}, the oldest that gpuscope can read."
+            ));
+        }
+        let calls = Calls::new(&api);
+        Ok(CUPTI.get_or_init(|| Cupti { library, api, version, calls }))
+    }
+
+    /// The id that CUPTI's records give a stream. The handles 1 and 2 are the default streams.
+    pub fn stream_id(&self, context: usize, stream: usize) -> Option<i64> {
+        let (handle, per_thread) = (if stream > 2 { stream } else { 0 }, u8::from(stream == 2));
+        // SAFETY: the pointer is writable, and the stream is that context's.
+        fetch(|id| unsafe { self.api.cuptiGetStreamIdEx(context, handle, per_thread, id) })
+            .map(i64::from)
+    }
+
+    /// Whether someone records kernels. CUPTI has no call that asks, but it refuses to enable
+    /// the serial kind of kernel record while the concurrent kind is on.
+    pub fn is_tracing(&self) -> bool {
+        // SAFETY: neither takes a pointer.
+        unsafe {
+            let status = self.api.cuptiActivityEnable(kind::KERNEL);
+            if status == 0 {
+                self.api.cuptiActivityDisable(kind::KERNEL);
+            }
+            status == NOT_COMPATIBLE
+        }
+    }
+
+    pub fn explain(&self, status: c_int) -> String {
+        let mut name = std::ptr::null();
+        // SAFETY: CUPTI leaves the pointer null, or sets it to a static string.
+        let name = unsafe {
+            self.api.cuptiGetResultString(status, &mut name);
+            text(name)
+        };
+        format!("error {status} {name}").trim_end().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_numbers_map_to_releases() {
+        let releases = [17, 18, 24, 26, 28, 130_001, 130_501, 140_000].map(Version::from_number);
+        let expected = ["11.0", "12.0", "12.6", "12.8", "12.9", "13.0", "13.5", "14.0"];
+        assert_eq!(releases.map(|version| version.to_string()), expected);
+    }
+}

@@ -1,0 +1,117 @@
+//! The file of this process, made when there is first something to put in it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::os;
+
+/// Bytes held back before they are written without a `flush`.
+const PENDING_BYTES: usize = 1 << 20;
+
+pub struct Destination {
+    path: PathBuf,
+    /// With its device and inode.
+    file: Option<(File, (u64, u64))>,
+    pending: Vec<u8>,
+}
+
+impl Destination {
+    pub fn new(pattern: &OsStr, rank: Option<i64>) -> Self {
+        let path = expand(pattern, &os::host_name(), std::process::id(), rank.unwrap_or(0));
+        Destination { path, file: None, pending: Vec::new() }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Write for Destination {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.pending.extend(bytes);
+        if self.pending.len() > PENDING_BYTES {
+            self.flush()?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let (file, opened) = match &mut self.file {
+            Some(open) => open,
+            None => {
+                // The copy's number is at least 3, so a job with no stdout cannot print into it.
+                let file = claim(&self.path)?.try_clone()?;
+                let opened = identity(&file)?;
+                self.file.insert((file, opened))
+            }
+        };
+        // A job that closes every descriptor may since have opened a file of its own as ours.
+        if identity(file).ok() != Some(*opened) {
+            std::mem::forget(self.file.take());
+            return Err(io::Error::other("the job closed it"));
+        }
+        file.write_all(&std::mem::take(&mut self.pending))
+    }
+}
+
+fn identity(file: &File) -> io::Result<(u64, u64)> {
+    file.metadata().map(|found| (found.dev(), found.ino()))
+}
+
+/// The first process takes `path`, and the others write into `path.parts/`. No trace is ever
+/// replaced here: that is for the launcher, which knows whether it was told to.
+fn claim(path: &Path) -> io::Result<File> {
+    if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
+        return OpenOptions::new().write(true).open(path);
+    }
+    let mut parts = path.as_os_str().to_owned();
+    parts.push(".parts");
+    let stem = format!("{}-{}", os::host_name(), std::process::id());
+    // An id recurs after `exec`, and across containers with one host name.
+    let names = (0..).map(|turn| match turn {
+        0 => format!("{stem}.bin"),
+        _ => format!("{stem}-{turn}.bin"),
+    });
+    let mut candidates = names.map(|name| Path::new(&parts).join(name));
+    let mut candidate = path.to_owned();
+    loop {
+        fs::create_dir_all(candidate.parent().unwrap_or(Path::new("")))?;
+        match File::create_new(&candidate) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                candidate = candidates.next().ok_or(error)?;
+            }
+            result => return result,
+        }
+    }
+}
+
+fn expand(pattern: &OsStr, host: &str, pid: u32, rank: i64) -> PathBuf {
+    let (mut path, mut rest) = (Vec::new(), pattern.as_bytes());
+    while let [first, ..] = rest {
+        let (text, length) = match rest {
+            [b'%', b'h', ..] => (host.as_bytes().to_vec(), 2),
+            [b'%', b'p', ..] => (pid.to_string().into_bytes(), 2),
+            [b'%', b'r', ..] => (rank.to_string().into_bytes(), 2),
+            [b'%', b'%', ..] => (vec![b'%'], 2),
+            _ => (vec![*first], 1),
+        };
+        path.extend(text);
+        rest = &rest[length..];
+    }
+    OsString::from_vec(path).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_expand_once() {
+        let path = expand("%h/%r-%p %%p 5%.bin%".as_ref(), "%r", 12, 3);
+        assert_eq!(path, Path::new("%r/3-12 %p 5%.bin%"));
+    }
+}

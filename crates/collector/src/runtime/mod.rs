@@ -1,0 +1,13 @@
+//! What every source needs: the clock, the options, the log, the queue and the writer.
+
+pub mod destination;
+pub mod dynamic;
+pub mod elf;
+pub mod log;
+pub mod options;
+pub mod os;
+pub mod output;
+pub mod queue;
+pub mod redirect;
+pub mod window;
+pub mod writer;

@@ -1,0 +1,102 @@
+//! Where every row goes. It lives on the writer thread.
+
+use std::io::{self, Write};
+
+use gpuscope_format::schema::{memory_events, metadata, ranges};
+use gpuscope_format::{Compression, Record, StrId, Writer};
+
+use super::os::{self, SECOND_NS};
+use super::window::{LiveBlocks, Window};
+
+/// How long after its time an event may still arrive.
+const LATENESS_NS: i64 = SECOND_NS;
+
+pub struct Output {
+    writer: Writer<Box<dyn Write + Send>>,
+    window: Window,
+    /// `None` once the blocks from before the window have been written.
+    carried: Option<LiveBlocks>,
+    wanted: bool,
+}
+
+impl Output {
+    pub fn new(file: Box<dyn Write + Send>, rank: Option<i64>, window: Window) -> Self {
+        let mut writer = Writer::new(file, Compression::Small).sorted();
+        writer.set_rank(rank);
+        Output { writer, window, carried: Some(LiveBlocks::default()), wanted: false }
+    }
+
+    /// The id of a string, good until this recording ends.
+    pub fn intern(&mut self, text: &str) -> StrId {
+        self.writer.intern(text)
+    }
+
+    pub fn window(&self) -> Window {
+        self.window
+    }
+
+    /// Says that this process deserves a file. One that only starts CUDA, such as a launcher
+    /// that counts the GPUs, does not.
+    pub fn want_file(&mut self) {
+        self.wanted = true;
+    }
+
+    /// Adds a row whatever its time.
+    pub fn push(&mut self, row: impl Record) {
+        self.writer.push(row);
+    }
+
+    /// Adds a memory event. What is still held from before the window appears at its start.
+    pub fn memory(&mut self, row: memory_events::Row) {
+        self.wanted = true;
+        match &mut self.carried {
+            Some(carried) if row.time_ns < self.window.start_ns => carried.push(row),
+            _ if row.time_ns > self.window.end_ns => {}
+            _ => self
+                .writer
+                .push(memory_events::Row { time_ns: row.time_ns.max(self.window.start_ns), ..row }),
+        }
+    }
+
+    /// Adds a range, cut to the window.
+    pub fn range(&mut self, row: ranges::Row) {
+        let (start_ns, end_ns) =
+            (row.start_ns.max(self.window.start_ns), row.end_ns.min(self.window.end_ns));
+        if start_ns <= end_ns {
+            self.writer.push(ranges::Row { start_ns, end_ns, ..row });
+        }
+    }
+
+    pub fn metadata(&mut self, key: &str, value: &str, device: Option<i64>, layer: Option<StrId>) {
+        let (key, value) = (self.intern(key), Some(self.intern(value)));
+        self.writer.push(metadata::Row { key, value, device, layer });
+    }
+
+    /// Readers add up the counts of rows with the same code and message.
+    pub fn diagnostic(&mut self, severity: StrId, code: &str, count: i64, message: &str) {
+        self.writer.diagnostic(severity, code, count, message);
+    }
+
+    pub fn has_file(&self) -> bool {
+        self.wanted && os::now_ns() >= self.window.start_ns
+    }
+
+    /// Puts all rows so far where a kill cannot lose them.
+    pub fn seal(&mut self) -> io::Result<()> {
+        if os::now_ns() - LATENESS_NS > self.window.start_ns {
+            self.write_carried();
+        }
+        if self.has_file() { self.writer.flush() } else { Ok(()) }
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        self.write_carried();
+        if self.has_file() { self.writer.finish().map(drop) } else { Ok(()) }
+    }
+
+    fn write_carried(&mut self) {
+        for row in self.carried.take().unwrap_or_default().take() {
+            self.memory(row);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The readings of one GPU, held until it is known that the job uses it.
+
+use std::collections::VecDeque;
+
+use gpuscope_format::schema::sensors::Row;
+use gpuscope_format::{StrId, word};
+
+use crate::nvidia::nvml::{CLOCK_MEMORY, CLOCK_SM, Gpu};
+use crate::runtime::os::{self, SECOND_NS};
+use crate::runtime::queue;
+
+/// CUPTI tells of a GPU's first kernel only when that kernel has ended.
+const BACKLOG_NS: i64 = 60 * SECOND_NS;
+
+pub struct Board {
+    pub gpu: Gpu,
+    rows: VecDeque<Row>,
+    sampled_ns: i64,
+}
+
+impl Board {
+    /// The driver's power samples from before `since_ns` are ignored.
+    pub fn new(gpu: Gpu, since_ns: i64) -> Board {
+        Board { gpu, rows: VecDeque::new(), sampled_ns: since_ns }
+    }
+
+    fn add(&mut self, time_ns: i64, sensor: StrId, value: Option<f64>) {
+        self.rows.extend(value.map(|value| Row { time_ns, sensor, value, device: None }));
+    }
+
+    /// Reads what changes ten times a second.
+    pub fn read_fast(&mut self) {
+        let (energy_j, now_ns) = (self.gpu.energy_j(), os::now_ns());
+        self.add(now_ns, word::ENERGY_J, energy_j);
+        self.add(now_ns, word::POWER_INSTANT_W, self.gpu.power_instant_w());
+        self.add(now_ns, word::POWER_AVERAGE_W, self.gpu.power_average_w());
+        self.add(now_ns, word::SM_CLOCK_MHZ, self.gpu.clock_mhz(CLOCK_SM));
+    }
+
+    /// Reads what changes slowly, and the samples that the driver keeps for two seconds.
+    pub fn read_slow(&mut self) {
+        for (time_ns, watts) in self.gpu.power_samples(self.sampled_ns) {
+            self.add(time_ns, word::POWER_SAMPLE_W, Some(watts));
+            self.sampled_ns = self.sampled_ns.max(time_ns);
+        }
+        let (now_ns, busy) = (os::now_ns(), self.gpu.utilization_pct());
+        self.add(now_ns, word::SM_UTILIZATION_PCT, busy.map(|[sm, _]| sm.into()));
+        self.add(now_ns, word::MEMORY_UTILIZATION_PCT, busy.map(|[_, memory]| memory.into()));
+        self.add(now_ns, word::MEMORY_CLOCK_MHZ, self.gpu.clock_mhz(CLOCK_MEMORY));
+        self.add(now_ns, word::TEMPERATURE_C, self.gpu.temperature_c());
+        self.add(
+            now_ns,
+            word::MEMORY_USED_BYTES,
+            self.gpu.memory_bytes().map(|[_, _, used]| used as f64),
+        );
+        self.add(now_ns, word::THROTTLE_REASONS, self.gpu.throttle_reasons());
+        self.add(now_ns, word::PROCESS_COUNT, self.gpu.process_count());
+        while self.rows.front().is_some_and(|row| row.time_ns < now_ns - BACKLOG_NS) {
+            self.rows.pop_front();
+        }
+    }
+
+    /// The sensors that this card has.
+    pub fn sensors(mut self) -> Vec<StrId> {
+        self.read_fast();
+        self.read_slow();
+        self.rows.iter().map(|row| row.sensor).collect()
+    }
+
+    /// Sends the readings to the trace, as those of `device`.
+    pub fn send(&mut self, device: i64) {
+        let rows = std::mem::take(&mut self.rows);
+        queue::submit(rows.len() * size_of::<Row>(), move |out| {
+            rows.into_iter().for_each(|row| out.push(Row { device: Some(device), ..row }));
+        });
+    }
+}
