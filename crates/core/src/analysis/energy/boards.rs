@@ -7,16 +7,16 @@ use gpuscope_format::{StrId, word};
 
 use super::meter::{Fault, Meter};
 use super::sensors::{self, Sensors};
-use super::series::Origin;
+use super::series::TimeOrigin;
 use crate::{Result, Trace};
 
 /// A rank, and a device as that rank numbers it.
-pub(crate) type Place = (i64, Option<i64>);
+pub(crate) type RankDevice = (i64, Option<i64>);
 
 /// One physical GPU.
 #[derive(Debug, Default)]
 pub(crate) struct Board {
-    pub users: Vec<Place>,
+    pub users: Vec<RankDevice>,
     pub facts: Option<devices::Row>,
     pub meter: Option<Meter>,
     pub sensors: Sensors,
@@ -24,7 +24,7 @@ pub(crate) struct Board {
 }
 
 /// Ranks that share GPUs, directly or through one another, with those GPUs.
-pub(crate) struct Host {
+pub(crate) struct BoardGroup {
     pub ranks: Vec<i64>,
     pub boards: Vec<Board>,
 }
@@ -46,15 +46,20 @@ pub(crate) fn sharing(trace: &Trace) -> Result<Vec<Vec<i64>>> {
     Ok(groups.into_values().collect())
 }
 
-impl Host {
+impl BoardGroup {
     /// Reads the power sensors and the `further` ones. Boards with no power readings are left out.
-    pub fn read(trace: &Trace, ranks: Vec<i64>, origin: Origin, further: &[StrId]) -> Result<Host> {
+    pub fn read(
+        trace: &Trace,
+        ranks: Vec<i64>,
+        origin: TimeOrigin,
+        further: &[StrId],
+    ) -> Result<BoardGroup> {
         let all = trace.memo("energy devices", || trace.records::<devices::Row>())?;
-        let facts: BTreeMap<Place, devices::Row> = (all.iter())
+        let facts: BTreeMap<RankDevice, devices::Row> = (all.iter())
             .filter(|(rank, _)| ranks.contains(rank))
             .map(|&(rank, row)| ((rank, Some(row.device)), row))
             .collect();
-        let identity = |place: Place| facts.get(&place).and_then(|row| row.uuid).ok_or(place);
+        let identity = |place: RankDevice| facts.get(&place).and_then(|row| row.uuid).ok_or(place);
         let mut boards = BTreeMap::<_, Board>::new();
         for &rank in &ranks {
             for (device, found) in sensors::read(trace, rank, origin, further)? {
@@ -80,11 +85,11 @@ impl Host {
             board.meter = Meter::new(&mut board.sensors, &mut board.faults);
         }
         boards.sort_by_key(|board| board.users[0]);
-        Ok(Host { ranks, boards })
+        Ok(BoardGroup { ranks, boards })
     }
 
     /// The board on which work ran. An unknown device matches only if there is no choice.
-    pub fn board_of(&self, (rank, device): Place) -> Option<usize> {
+    pub fn board_of(&self, (rank, device): RankDevice) -> Option<usize> {
         let used = |index: &usize| self.boards[*index].users.iter().any(|user| user.0 == rank);
         let own: Vec<usize> = (0..self.boards.len()).filter(used).collect();
         let has = |index: usize, device| self.boards[index].users.contains(&(rank, device));
@@ -105,7 +110,7 @@ impl Board {
 }
 
 /// Adds a diagnostic about one device.
-pub(crate) fn note(trace: &Trace, severity: StrId, place: Place, code: &str, message: &str) {
+pub(crate) fn note(trace: &Trace, severity: StrId, place: RankDevice, code: &str, message: &str) {
     let device = place.1.map_or("GPU".into(), |device| format!("GPU {device}"));
     trace.note(severity, place.0, code, 1, &format!("{device}: {message}"));
 }

@@ -2,7 +2,7 @@
 
 use std::ops::AddAssign;
 
-use super::account::Account;
+use super::attribution::BoardEnergy;
 use super::fit::{Fit, IDLE};
 
 pub(super) const Z_95: f64 = 1.96;
@@ -10,7 +10,7 @@ pub(super) const Z_95: f64 = 1.96;
 /// on its neighbours, its data and the temperature, and the sensor is not quite linear.
 const MODEL_ERROR: f64 = 0.03;
 /// The same for energy from periods that were not measured.
-const DOUBTFUL_ERROR: f64 = 0.25;
+const UNMEASURED_ERROR: f64 = 0.25;
 /// `resolved` means that the readings hold an estimate within this part of itself.
 const RESOLVED: f64 = 0.25;
 
@@ -43,14 +43,14 @@ impl AddAssign for Estimate {
 }
 
 /// Some of a board's work: positions among its entries, each with the part that is meant.
-pub(super) type Choice = [(usize, f64)];
+pub(super) type WorkSubset = [(usize, f64)];
 
-impl Account {
+impl BoardEnergy {
     /// How many joules the chosen work gains for each watt of each column of the fit.
-    pub fn exposure(&self, fit: &Fit, choice: &Choice) -> Vec<f64> {
+    pub fn sensitivity(&self, fit: &Fit, subset: &WorkSubset) -> Vec<f64> {
         let mut seconds = vec![0.0; fit.covariance.size];
-        for &(index, part) in choice {
-            let (entry, place) = (&self.entries[index], fit.placements[index]);
+        for &(index, part) in subset {
+            let (entry, place) = (&self.entries[index], fit.class_columns[index]);
             seconds[IDLE] += part * entry.share;
             seconds[place.column] += part * place.scale * entry.seconds;
         }
@@ -58,47 +58,50 @@ impl Account {
     }
 
     /// The variance that comes from not knowing how the classes in one column divide its energy.
-    fn pooled_variance(&self, fit: &Fit, choice: &Choice) -> f64 {
-        let own = |index: usize| fit.placements[index].own_deviation * self.entries[index].seconds;
+    fn pooled_variance(&self, fit: &Fit, subset: &WorkSubset) -> f64 {
+        let own =
+            |index: usize| fit.class_columns[index].own_deviation * self.entries[index].seconds;
         // The sizes of one name are next to each other, and err together.
         let name = |&(index, _): &(usize, f64)| self.entries[index].class.name;
-        let names = choice.chunk_by(|a, b| name(a) == name(b));
+        let names = subset.chunk_by(|a, b| name(a) == name(b));
         let deviation =
-            |sizes: &Choice| sizes.iter().map(|&(at, part)| part * own(at)).sum::<f64>();
+            |sizes: &WorkSubset| sizes.iter().map(|&(at, part)| part * own(at)).sum::<f64>();
         names.map(|sizes| deviation(sizes).powi(2)).sum()
     }
 
-    /// Gives `None` if the board has no fit. `choice` is in the order of the entries.
-    pub fn estimate(&self, choice: &Choice) -> Option<Estimate> {
+    /// Gives `None` if the board has no fit. `subset` is in the order of the entries.
+    pub fn estimate(&self, subset: &WorkSubset) -> Option<Estimate> {
         let fit = self.fit.as_ref()?;
-        let sum = |of: fn(&super::account::Entry) -> f64| -> f64 {
-            choice.iter().map(|&(index, part)| part * of(&self.entries[index])).sum()
+        let sum = |of: fn(&super::attribution::ClassEnergy) -> f64| -> f64 {
+            subset.iter().map(|&(index, part)| part * of(&self.entries[index])).sum()
         };
-        let (joules, exposure) = (sum(|entry| entry.joules), self.exposure(fit, choice));
+        let (joules, sensitivity) = (sum(|entry| entry.joules), self.sensitivity(fit, subset));
         // The column's sum is in the fit already, so the whole of it has no variance of its own.
-        let pooled = self.pooled_variance(fit, choice);
+        let pooled = self.pooled_variance(fit, subset);
         let pooled = pooled * (1.0 - pooled / self.pool_variance.max(f64::MIN_POSITIVE)).max(0.0);
-        let model = (MODEL_ERROR * joules).hypot(DOUBTFUL_ERROR * sum(|entry| entry.doubtful_j));
+        let model =
+            (MODEL_ERROR * joules).hypot(UNMEASURED_ERROR * sum(|entry| entry.unmeasured_j));
         let margin = |variance: f64| Z_95 * (variance.max(0.0) + model * model).sqrt();
-        let half = margin(fit.covariance.quadratic(&exposure) + pooled);
-        let shared = choice.iter().filter(|(index, _)| fit.placements[*index].own_deviation > 0.0);
+        let half = margin(fit.covariance.quadratic(&sensitivity) + pooled);
+        let shared =
+            subset.iter().filter(|(index, _)| fit.class_columns[*index].own_deviation > 0.0);
         let shared_s: f64 = shared.map(|&(index, part)| part * self.entries[index].seconds).sum();
         let unknown = if pooled > 0.0 { 0.3 * fit.ceiling_w * shared_s } else { 0.0 };
         let idle_low = fit.idle_w - Z_95 * fit.covariance[IDLE][IDLE].sqrt();
-        let floor = (idle_low * exposure[IDLE]).min(joules) * (1.0 - Z_95 * MODEL_ERROR);
+        let floor = (idle_low * sensitivity[IDLE]).min(joules) * (1.0 - Z_95 * MODEL_ERROR);
         let ceiling = (fit.ceiling_w * sum(|entry| entry.seconds)).max(joules + Z_95 * model);
         Some(Estimate {
             joules,
             low_j: (joules - half).max(floor).max(0.0),
             high_j: (joules + half).min(ceiling),
             above_idle_j: sum(|entry| entry.above_idle_j),
-            flat_margin_j: margin(fit.flat_covariance.quadratic(&exposure) + unknown * unknown),
+            flat_margin_j: margin(fit.flat_covariance.quadratic(&sensitivity) + unknown * unknown),
         })
     }
 
     /// This account with its fit, and so with estimates.
-    pub fn with_fit(self, fit: Fit) -> Account {
+    pub fn with_fit(self, fit: Fit) -> BoardEnergy {
         let all: Vec<_> = (0..self.entries.len()).map(|index| (index, 1.0)).collect();
-        Account { pool_variance: self.pooled_variance(&fit, &all), fit: Some(fit), ..self }
+        BoardEnergy { pool_variance: self.pooled_variance(&fit, &all), fit: Some(fit), ..self }
     }
 }

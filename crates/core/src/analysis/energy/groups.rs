@@ -6,14 +6,14 @@ use super::fit::matrix::{Matrix, add_scaled};
 /// A group stops growing once the fit holds its energy within this part of itself.
 const TIGHT: f64 = 0.1;
 /// Errors that cancel at least this well belong to kernels that come together.
-const PARTNERS: f64 = -0.5;
+const ANTICORRELATED: f64 = -0.5;
 
 struct Groups {
     members: Vec<Vec<usize>>,
     joules: Vec<f64>,
     covariance: Matrix,
     /// Whether a group has a member that is not resolved.
-    needy: Vec<bool>,
+    unresolved: Vec<bool>,
 }
 
 impl Groups {
@@ -22,7 +22,7 @@ impl Groups {
     }
 
     fn loose(&self, group: usize) -> bool {
-        self.needy[group]
+        self.unresolved[group]
             && Z_95 * self.covariance[group][group].sqrt() > TIGHT * self.joules[group]
     }
 
@@ -47,15 +47,15 @@ impl Groups {
         let loose = self.alive().filter(|&group| self.loose(group));
         let pairs = loose.flat_map(|a| self.alive().map(move |b| (self.correlation(a, b), a, b)));
         let closest = pairs.min_by(|a, b| a.0.total_cmp(&b.0))?;
-        (closest.0 < PARTNERS).then_some((closest.1, closest.2))
+        (closest.0 < ANTICORRELATED).then_some((closest.1, closest.2))
     }
 }
 
 /// Groups of items, given each one's energy, whether it is resolved, and their covariance.
 pub(super) fn gather(joules: Vec<f64>, resolved: &[bool], covariance: Matrix) -> Vec<Vec<usize>> {
     let members = (0..joules.len()).map(|item| vec![item]).collect();
-    let needy = resolved.iter().map(|resolved| !resolved).collect();
-    let mut groups = Groups { members, joules, covariance, needy };
+    let unresolved = resolved.iter().map(|resolved| !resolved).collect();
+    let mut groups = Groups { members, joules, covariance, unresolved };
     while let Some((a, b)) = groups.closest_pair() {
         groups.merge(a, b);
     }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use gpuscope_format::StrId;
 
-use super::account::{Account, Entry};
+use super::attribution::{BoardEnergy, ClassEnergy};
 use super::estimate::Estimate;
 use super::fit::matrix::{Matrix, dot};
-use super::{Model, groups};
+use super::{EnergyModel, groups};
 use crate::{Frame, Result, Trace};
 
 /// The names with the most energy are grouped one by one, and the rest as a whole.
@@ -25,9 +25,9 @@ struct Row {
 }
 
 impl Row {
-    fn entries<'a>(&'a self, accounts: &'a [Account]) -> impl Iterator<Item = &'a Entry> {
-        let of = move |(&at, choice): (&usize, &'a Vec<(usize, f64)>)| {
-            choice.iter().map(move |&(index, _)| &accounts[at].entries[index])
+    fn entries<'a>(&'a self, energies: &'a [BoardEnergy]) -> impl Iterator<Item = &'a ClassEnergy> {
+        let of = move |(&at, subset): (&usize, &'a Vec<(usize, f64)>)| {
+            subset.iter().map(move |&(index, _)| &energies[at].entries[index])
         };
         self.positions.iter().flat_map(of)
     }
@@ -35,39 +35,39 @@ impl Row {
 
 fn joined<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Positions {
     let mut all = Positions::new();
-    for (&account, choice) in rows.into_iter().flat_map(|row| &row.positions) {
-        all.entry(account).or_default().extend(choice);
+    for (&energy, subset) in rows.into_iter().flat_map(|row| &row.positions) {
+        all.entry(energy).or_default().extend(subset);
     }
-    all.values_mut().for_each(|choice| choice.sort_by_key(|chosen| chosen.0));
+    all.values_mut().for_each(|subset| subset.sort_by_key(|chosen| chosen.0));
     all
 }
 
 /// The covariance of the energies of some sets of work.
-fn covariance(accounts: &[Account], items: &[Positions]) -> Matrix {
+fn covariance(energies: &[BoardEnergy], items: &[Positions]) -> Matrix {
     let mut covariance = Matrix::zeros(items.len());
-    for (at, account) in accounts.iter().enumerate() {
-        let Some(fit) = &account.fit else { continue };
-        let exposure = |(item, positions): (usize, &Positions)| {
-            Some((item, account.exposure(fit, positions.get(&at)?)))
+    for (at, energy) in energies.iter().enumerate() {
+        let Some(fit) = &energy.fit else { continue };
+        let sensitivity = |(item, positions): (usize, &Positions)| {
+            Some((item, energy.sensitivity(fit, positions.get(&at)?)))
         };
-        let exposures: Vec<_> = items.iter().enumerate().filter_map(exposure).collect();
-        for (a, of_a) in &exposures {
+        let sensitivities: Vec<_> = items.iter().enumerate().filter_map(sensitivity).collect();
+        for (a, of_a) in &sensitivities {
             let spread = fit.covariance.times(of_a);
-            exposures.iter().for_each(|(b, of_b)| covariance[*a][*b] += dot(&spread, of_b));
+            sensitivities.iter().for_each(|(b, of_b)| covariance[*a][*b] += dot(&spread, of_b));
         }
     }
     covariance
 }
 
 /// Numbers the groups of `rows`, which all have an estimate and come with the largest first.
-fn assign_groups(model: &Model, rows: &mut [Row]) {
+fn assign_groups(model: &EnergyModel, rows: &mut [Row]) {
     let count = rows.len().min(GROUPED_NAMES + 1);
     let span = |item: usize| item..if item + 1 == count { rows.len() } else { item + 1 };
     let items: Vec<_> = (0..count).map(|item| joined(&rows[span(item)])).collect();
     let estimates = |item| rows[span(item)].iter().filter_map(|row| row.estimate);
     let joules = (0..count).map(|item| estimates(item).map(|e| e.joules).sum()).collect();
     let resolved: Vec<_> = (0..count).map(|item| estimates(item).all(|e| e.resolved())).collect();
-    let gathered = groups::gather(joules, &resolved, covariance(&model.accounts, &items));
+    let gathered = groups::gather(joules, &resolved, covariance(&model.energies, &items));
     let mut groups: Vec<(Vec<usize>, Estimate)> = Vec::new();
     for items in gathered {
         let members: Vec<usize> = items.into_iter().flat_map(span).collect();
@@ -82,12 +82,12 @@ fn assign_groups(model: &Model, rows: &mut [Row]) {
 }
 
 pub fn kernel_energy(trace: &Trace) -> Result<Frame> {
-    let model = Model::of(trace)?;
+    let model = EnergyModel::of(trace)?;
     model.note_unmetered(trace);
-    let accounts = &model.accounts;
+    let energies = &model.energies;
     let mut names = BTreeMap::<StrId, Positions>::new();
-    for (at, account) in accounts.iter().enumerate() {
-        for (index, entry) in account.entries.iter().enumerate() {
+    for (at, energy) in energies.iter().enumerate() {
+        for (index, entry) in energy.entries.iter().enumerate() {
             if entry.class.is_kernel() {
                 names
                     .entry(entry.class.name)
@@ -101,12 +101,12 @@ pub fn kernel_energy(trace: &Trace) -> Result<Frame> {
     let row = |(name, mut positions): (StrId, Positions)| {
         let estimate = model.estimate(&positions);
         // A row's count and time are those of the runs that its energy is for.
-        positions.retain(|&at, _| accounts[at].fit.is_some() == estimate.is_some());
+        positions.retain(|&at, _| energies[at].fit.is_some() == estimate.is_some());
         Row { name, positions, estimate, group: None }
     };
     let mut rows: Vec<Row> = names.into_iter().map(row).collect();
     let total_ns =
-        |row: &Row| row.entries(accounts).fold(0, |sum, e| e.total_ns.saturating_add(sum));
+        |row: &Row| row.entries(energies).fold(0, |sum, e| e.total_ns.saturating_add(sum));
     let joules = |row: &Row| row.estimate.map(|estimate| estimate.joules);
     rows.sort_by(|a, b| {
         let by_energy = joules(b).unwrap_or(-1.0).total_cmp(&joules(a).unwrap_or(-1.0));
@@ -116,10 +116,10 @@ pub fn kernel_energy(trace: &Trace) -> Result<Frame> {
     let estimated = rows.partition_point(|row| row.estimate.is_some());
     assign_groups(&model, &mut rows[..estimated]);
 
-    let seconds = |row: &Row| row.entries(accounts).map(|entry| entry.seconds).sum::<f64>();
+    let seconds = |row: &Row| row.entries(energies).map(|entry| entry.seconds).sum::<f64>();
     Ok(Frame::of(&rows)
         .cells("name", |row| row.name)
-        .cells("count", |row| row.entries(accounts).map(|entry| entry.count).sum::<i64>())
+        .cells("count", |row| row.entries(energies).map(|entry| entry.count).sum::<i64>())
         .cells("total_ns", total_ns)
         .cells("energy_j", joules)
         .cells("energy_low_j", |row| row.estimate.map(|e| e.low_j))

@@ -4,10 +4,10 @@ use gpuscope_format::schema::{kernels, ranges};
 use gpuscope_format::{StrId, word};
 use rayon::prelude::*;
 
-use super::boards::{Board, Host, Place, sharing};
+use super::boards::{Board, BoardGroup, RankDevice, sharing};
 use super::meter::Meter;
-use super::series::{Origin, Spread};
-use super::{no_power, origin, resting};
+use super::series::{MinMeanMax, TimeOrigin};
+use super::{idle_power, no_power, origin};
 use crate::{Error, Frame, Result, Trace};
 
 pub const MOST_BUCKETS: usize = 1 << 20;
@@ -36,11 +36,11 @@ const OTHERS: [(StrId, [&str; 3]); 5] = [
 fn by_place<R: Send>(
     trace: &Trace,
     further: &[StrId],
-    of: impl Fn(&Board, Place) -> Result<Vec<R>> + Sync,
-) -> Result<Vec<(Place, R)>> {
-    let of_host = |ranks| {
+    of: impl Fn(&Board, RankDevice) -> Result<Vec<R>> + Sync,
+) -> Result<Vec<(RankDevice, R)>> {
+    let of_group = |ranks| {
         let mut rows = Vec::new();
-        for board in &Host::read(trace, ranks, origin(trace), further)?.boards {
+        for board in &BoardGroup::read(trace, ranks, origin(trace), further)?.boards {
             board.note_faults(trace);
             for &place in &board.users {
                 rows.extend(of(board, place)?.into_iter().map(|row| (place, row)));
@@ -48,8 +48,8 @@ fn by_place<R: Send>(
         }
         Ok(rows)
     };
-    let hosts: Vec<_> = sharing(trace)?.into_par_iter().map(of_host).collect::<Result<_>>()?;
-    let mut rows: Vec<_> = hosts.into_iter().flatten().collect();
+    let groups: Vec<_> = sharing(trace)?.into_par_iter().map(of_group).collect::<Result<_>>()?;
+    let mut rows: Vec<_> = groups.into_iter().flatten().collect();
     rows.sort_by_key(|row| row.0);
     if rows.is_empty() { Err(no_power(trace)) } else { Ok(rows) }
 }
@@ -124,19 +124,19 @@ fn phases(trace: &Trace, rank: i64) -> Result<Vec<Phase>> {
 
 struct Measures {
     phase: Phase,
-    power: Option<Spread>,
+    power: Option<MinMeanMax>,
     joules: Option<f64>,
     above_idle_j: Option<f64>,
-    others: [Option<Spread>; OTHERS.len()],
+    others: [Option<MinMeanMax>; OTHERS.len()],
 }
 
-fn measure(trace: &Trace, origin: Origin, board: &Board, rank: i64) -> Result<Vec<Measures>> {
+fn measure(trace: &Trace, origin: TimeOrigin, board: &Board, rank: i64) -> Result<Vec<Measures>> {
     let meter = board.meter.as_ref();
     let others = OTHERS.map(|(sensor, _)| board.sensors.get(sensor));
-    let spans = others.iter().filter_map(|series| series.span());
-    let read = meter.map(|m| m.span).or_else(|| spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))));
+    let runs = others.iter().filter_map(|series| series.span());
+    let read = meter.map(|m| m.span).or_else(|| runs.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))));
     let Some((first, last)) = read else { return Ok(Vec::new()) };
-    let idle_w = meter.and_then(|meter| resting::idle_power(meter, others[0]));
+    let idle_w = meter.and_then(|meter| idle_power::idle_power(meter, others[0]));
     let window = trace.window();
     let measures = |phase: Phase| {
         let from = origin.seconds(phase.start_ns.max(window.start_ns)).max(first);
@@ -172,7 +172,8 @@ pub fn sensor_summary(trace: &Trace) -> Result<Frame> {
     let power = (None, ["min_power_w", "mean_power_w", "max_power_w"]);
     let others = OTHERS.iter().enumerate().map(|(index, other)| (Some(index), other.1));
     for (index, [min, mean, max]) in [power].into_iter().chain(others) {
-        let spread = |row: &(Place, Measures)| index.map_or(row.1.power, |at| row.1.others[at]);
+        let spread =
+            |row: &(RankDevice, Measures)| index.map_or(row.1.power, |at| row.1.others[at]);
         frame = (frame.cells(min, |row| Some(spread(row)?.min)))
             .cells(mean, |row| Some(spread(row)?.mean))
             .cells(max, |row| Some(spread(row)?.max));

@@ -3,7 +3,7 @@
 use gpuscope_format::{StrId, word};
 
 use super::sensors::{POWER, Sensors};
-use super::series::{Series, Spread};
+use super::series::{MinMeanMax, Series};
 
 /// A sensor that gives one value this many times in a row may be stuck.
 const STUCK_READINGS: usize = 20;
@@ -56,7 +56,7 @@ fn name(sensor: StrId) -> &'static str {
 }
 
 /// Takes out the stretches in which a sensor was stuck.
-fn unstick(sensor: StrId, series: &mut Series, faults: &mut Vec<Fault>) {
+fn drop_stuck(sensor: StrId, series: &mut Series, faults: &mut Vec<Fault>) {
     let everything = series.0.len();
     let (mut kept, mut next) = (vec![true; everything], 0);
     let (mut stuck_s, mut stuck_at) = (0.0, 0.0);
@@ -126,23 +126,26 @@ fn counter_power(counter: &Series) -> Series {
 }
 
 /// A step of the counter in which samples are missing.
-struct Lapse {
+struct SampleGap {
     step: (f64, f64),
     /// From the first moment in it without samples to the last.
     missing: (f64, f64),
 }
 
-fn lapses(counter: &Series, samples: &Series, interval: f64) -> Vec<Lapse> {
+fn sample_gaps(counter: &Series, samples: &Series, interval: f64) -> Vec<SampleGap> {
     let times = || samples.0.iter().map(|point| point.0);
     let pairs = [f64::MIN].into_iter().chain(times()).zip(times().chain([f64::MAX]));
     let gaps: Vec<_> = pairs.filter(|(from, to)| to - from > LOST_INTERVALS * interval).collect();
-    let lapse = |pair: &[(f64, f64)]| {
+    let sample_gap = |pair: &[(f64, f64)]| {
         let step = (pair[0].0, pair[1].0);
         let later = &gaps[gaps.partition_point(|gap| gap.1 <= step.0)..];
         let inside = &later[..later.partition_point(|gap| gap.0 < step.1)];
-        Some(Lapse { step, missing: (inside.first()?.0.max(step.0), inside.last()?.1.min(step.1)) })
+        Some(SampleGap {
+            step,
+            missing: (inside.first()?.0.max(step.0), inside.last()?.1.min(step.1)),
+        })
     };
-    counter.0.windows(2).filter_map(lapse).collect()
+    counter.0.windows(2).filter_map(sample_gap).collect()
 }
 
 impl Meter {
@@ -150,7 +153,7 @@ impl Meter {
     pub fn new(sensors: &mut Sensors, faults: &mut Vec<Fault>) -> Option<Meter> {
         let mut all = POWER.map(|sensor| {
             let mut series = sensors.take(sensor);
-            unstick(sensor, &mut series, faults);
+            drop_stuck(sensor, &mut series, faults);
             series
         });
         // A sensor that gave out early would hide the rest of the run.
@@ -172,8 +175,8 @@ impl Meter {
             .find(|(_, series)| series.0.len() > 1)?;
         let (interval, read) = (power.interval()?, power.span()?);
 
-        let lapses = match sensor {
-            word::POWER_SAMPLE_W => lapses(&counter, &power, interval),
+        let sample_gaps = match sensor {
+            word::POWER_SAMPLE_W => sample_gaps(&counter, &power, interval),
             _ => Vec::new(),
         };
         let rise = |(from, to)| counter.at(to) - counter.at(from);
@@ -183,7 +186,9 @@ impl Meter {
             let (from, to) = (first.max(read.0), last.min(read.1));
             // Only where there are both can the two be compared.
             let both = |measure: &dyn Fn((f64, f64)) -> f64| {
-                let cut = lapses.iter().map(|lapse| (lapse.step.0.max(from), lapse.step.1.min(to)));
+                let cut = sample_gaps
+                    .iter()
+                    .map(|sample_gap| (sample_gap.step.0.max(from), sample_gap.step.1.min(to)));
                 measure((from, to)) - cut.filter(|(from, to)| from < to).map(measure).sum::<f64>()
             };
             let (ratio, seconds) = (both(&rise) / both(&area), both(&|(from, to)| to - from));
@@ -199,7 +204,7 @@ impl Meter {
             }
         }
         let (mut unsampled, mut so_far) = (Series::default(), 0.0);
-        for Lapse { step, missing } in lapses {
+        for SampleGap { step, missing } in sample_gaps {
             unsampled.0.push((missing.0, so_far));
             so_far += (rise(step) - scale * area(step)).max(-scale * area(missing));
             unsampled.0.push((missing.1, so_far));
@@ -231,9 +236,9 @@ impl Meter {
     }
 
     /// The lowest and highest reading between two times, and the mean power.
-    pub fn spread(&self, from: f64, to: f64) -> Spread {
+    pub fn spread(&self, from: f64, to: f64) -> MinMeanMax {
         let mean = if to > from { self.joules(from, to) / (to - from) } else { self.power.at(to) };
-        Spread::around(mean, self.power.between(from, to))
+        MinMeanMax::around(mean, self.power.between(from, to))
     }
 
     /// The first and last time that any of its sensors was read.

@@ -7,29 +7,29 @@ use gpuscope_format::{StrId, word};
 use rayon::prelude::*;
 
 use super::estimate::Estimate;
-use super::sweep::Class;
-use super::{Model, require_power};
+use super::overlap::WorkClass;
+use super::{EnergyModel, require_power};
 use crate::analysis::range_work;
 use crate::{ByName, Frame, Result, Trace};
 
 /// The nanoseconds of each class that ran, as if all ran alone.
-type Bill = HashMap<Class, f64>;
+type NsByClass = HashMap<WorkClass, f64>;
 
 /// A range takes a part of each class's energy, by its part of the class's time.
 pub fn range_energy(trace: &Trace) -> Result<Frame> {
     require_power(trace)?;
     let ranks = range_work::launched(trace)?;
-    let mut bills = ByName::<Option<Bill>>::default();
+    let mut by_range = ByName::<Option<NsByClass>>::default();
     for work in ranks.iter() {
         for (name, launched) in work.by_range.entries() {
-            match (bills.get_or(*name, || Some(Bill::default())), &launched.ns_by_sort) {
-                (Some(bill), Some(times)) => {
+            match (by_range.get_or(*name, || Some(NsByClass::default())), &launched.ns_by_sort) {
+                (Some(by_class), Some(times)) => {
                     for (&sort, &ns) in times {
-                        let class = Class::of(work.rank, &work.sorts[sort as usize]);
-                        *bill.entry(class).or_default() += ns as f64;
+                        let class = WorkClass::of(work.rank, &work.sorts[sort as usize]);
+                        *by_class.entry(class).or_default() += ns as f64;
                     }
                 }
-                (bill, _) => *bill = None,
+                (by_class, _) => *by_class = None,
             }
         }
         let unpriced = work.by_range.entries().iter().filter(|found| found.1.ns_by_sort.is_none());
@@ -38,29 +38,29 @@ pub fn range_energy(trace: &Trace) -> Result<Frame> {
     }
 
     let mut rows: Vec<(StrId, Option<Estimate>)> = Vec::new();
-    if !bills.entries().is_empty() {
-        let model = Model::of(trace)?;
-        let mut entries = HashMap::<Class, (f64, Vec<(usize, usize)>)>::default();
-        for (at, account) in model.accounts.iter().enumerate() {
-            for (index, entry) in account.entries.iter().enumerate() {
+    if !by_range.entries().is_empty() {
+        let model = EnergyModel::of(trace)?;
+        let mut entries = HashMap::<WorkClass, (f64, Vec<(usize, usize)>)>::default();
+        for (at, energy) in model.energies.iter().enumerate() {
+            for (index, entry) in energy.entries.iter().enumerate() {
                 let (seconds, positions) = entries.entry(entry.class.alone()).or_default();
                 *seconds += entry.seconds;
                 positions.push((at, index));
             }
         }
-        let price = |(name, bill): (StrId, Option<Bill>)| {
+        let price = |(name, by_class): (StrId, Option<NsByClass>)| {
             let mut chosen = BTreeMap::<usize, Vec<(usize, f64)>>::new();
-            for (class, ns) in bill.unwrap_or_default() {
+            for (class, ns) in by_class.unwrap_or_default() {
                 let Some((seconds, positions)) = entries.get(&class) else { continue };
                 let part = ns / 1e9 / seconds.max(f64::MIN_POSITIVE);
                 for &(at, index) in positions {
                     chosen.entry(at).or_default().push((index, part));
                 }
             }
-            chosen.values_mut().for_each(|choice| choice.sort_by_key(|chosen| chosen.0));
+            chosen.values_mut().for_each(|subset| subset.sort_by_key(|chosen| chosen.0));
             (name, model.estimate(&chosen))
         };
-        rows = bills.into_entries().into_par_iter().map(price).collect();
+        rows = by_range.into_entries().into_par_iter().map(price).collect();
     }
     Ok(Frame::of(&rows)
         .cells("name", |row| row.0)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpuscope_format::schema::sensors::{self, col};
 use gpuscope_format::{StrId, word};
 
-use super::series::{Origin, Series};
+use super::series::{Series, TimeOrigin};
 use crate::{Result, Trace};
 
 /// Readings this far outside a time window still say what happened in it.
@@ -46,7 +46,7 @@ impl Sensors {
 pub(crate) fn read(
     trace: &Trace,
     rank: i64,
-    origin: Origin,
+    origin: TimeOrigin,
     further: &[StrId],
 ) -> Result<BTreeMap<Option<i64>, Sensors>> {
     let scan = trace.scan(sensors::TABLE, &[col::time_ns, col::sensor, col::value, col::device]);

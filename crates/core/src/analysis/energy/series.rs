@@ -6,9 +6,9 @@ const ENOUGH_INTERVALS: usize = 1 << 16;
 /// Converts between a trace's nanoseconds and seconds since an origin, which floats hold exactly
 /// enough.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Origin(pub i64);
+pub(crate) struct TimeOrigin(pub i64);
 
-impl Origin {
+impl TimeOrigin {
     #[inline]
     pub fn seconds(self, time_ns: i64) -> f64 {
         time_ns.saturating_sub(self.0) as f64 / 1e9
@@ -25,7 +25,7 @@ pub(crate) struct Series(pub Vec<(f64, f64)>);
 
 /// The lowest, mean and highest value over some time.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Spread {
+pub(crate) struct MinMeanMax {
     pub min: f64,
     pub mean: f64,
     pub max: f64,
@@ -92,20 +92,20 @@ impl Series {
     }
 
     /// The spread of a value that keeps its level until the next point, as a clock does.
-    pub fn spread_held(&self, from: f64, to: f64) -> Option<Spread> {
+    pub fn spread_held(&self, from: f64, to: f64) -> Option<MinMeanMax> {
         let before = self.held(from).map(|value| (from, value));
         let points: Vec<_> = before.iter().chain(self.between(from, to)).copied().collect();
         let (start, first) = *points.first()?;
         let ends = points[1..].iter().map(|point| point.0).chain([to]);
         let area: f64 = points.iter().zip(ends).map(|(point, end)| point.1 * (end - point.0)).sum();
         let mean = if to > start { area / (to - start) } else { first };
-        Some(Spread::around(mean, &points))
+        Some(MinMeanMax::around(mean, &points))
     }
 }
 
-impl Spread {
-    pub fn around(mean: f64, points: &[(f64, f64)]) -> Spread {
+impl MinMeanMax {
+    pub fn around(mean: f64, points: &[(f64, f64)]) -> MinMeanMax {
         let values = || points.iter().map(|point| point.1);
-        Spread { min: values().fold(mean, f64::min), mean, max: values().fold(mean, f64::max) }
+        MinMeanMax { min: values().fold(mean, f64::min), mean, max: values().fold(mean, f64::max) }
     }
 }

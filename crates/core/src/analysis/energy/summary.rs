@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::Model;
-use super::account::{Account, Totals};
-use super::boards::Place;
+use super::EnergyModel;
+use super::attribution::{BoardEnergy, Totals};
+use super::boards::RankDevice;
 use super::estimate::Estimate;
 use super::fit::Fit;
 use crate::{Frame, Result, Trace};
@@ -12,7 +12,7 @@ use crate::{Frame, Result, Trace};
 const JOULES_PER_KWH: f64 = 3.6e6;
 
 struct Row<'a> {
-    place: Place,
+    place: RankDevice,
     fit: Option<&'a Fit>,
     /// The board's totals, with `joules` cut to this rank's part.
     totals: Option<Totals>,
@@ -33,31 +33,32 @@ impl Row<'_> {
 }
 
 /// Ranks that share a board each get their own work's energy, and an equal part of the rest.
-fn rows(account: &Account) -> Vec<Row<'_>> {
-    let worked: BTreeSet<Place> = account.entries.iter().map(|entry| entry.class.place()).collect();
-    let mut places = account.users.clone();
+fn rows(energy: &BoardEnergy) -> Vec<Row<'_>> {
+    let worked: BTreeSet<RankDevice> =
+        energy.entries.iter().map(|entry| entry.class.place()).collect();
+    let mut places = energy.users.clone();
     if places.is_empty() {
         places.extend(&worked);
     }
     let sharers = places.len() as f64;
-    let work_j: f64 = account.entries.iter().map(|entry| entry.joules).sum();
-    let busy_s: f64 = account.entries.iter().map(|entry| entry.share).sum();
-    let row = |(rank, device): Place| {
-        let own = || account.entries.iter().enumerate().filter(|(_, e)| e.class.place().0 == rank);
+    let work_j: f64 = energy.entries.iter().map(|entry| entry.joules).sum();
+    let busy_s: f64 = energy.entries.iter().map(|entry| entry.share).sum();
+    let row = |(rank, device): RankDevice| {
+        let own = || energy.entries.iter().enumerate().filter(|(_, e)| e.class.place().0 == rank);
         let estimate = |kernels: bool| {
             let chosen = own().filter(|(_, entry)| entry.class.is_kernel() == kernels);
-            account.estimate(&chosen.map(|(index, _)| (index, 1.0)).collect::<Vec<_>>())
+            energy.estimate(&chosen.map(|(index, _)| (index, 1.0)).collect::<Vec<_>>())
         };
         // Sensors of no known device take the number of the only one that did any work.
         let devices: Vec<_> = worked.iter().filter(|place| place.0 == rank).collect();
-        let only = (devices.len() == 1 && !account.users.is_empty()).then(|| devices[0].1);
+        let only = (devices.len() == 1 && !energy.users.is_empty()).then(|| devices[0].1);
         let own_j: f64 = own().map(|(_, entry)| entry.joules).sum();
         let own_s: f64 = own().map(|(_, entry)| entry.share).sum();
         let part = |all: Totals| Totals { joules: own_j + (all.joules - work_j) / sharers, ..all };
         let mut row = Row {
             place: (rank, device.or(only.flatten())),
-            fit: account.fit.as_ref(),
-            totals: account.totals.map(part),
+            fit: energy.fit.as_ref(),
+            totals: energy.totals.map(part),
             kernels: estimate(true),
             copies: estimate(false),
             baseline_j: None,
@@ -70,9 +71,9 @@ fn rows(account: &Account) -> Vec<Row<'_>> {
 }
 
 pub fn energy_summary(trace: &Trace) -> Result<Frame> {
-    let model = Model::of(trace)?;
+    let model = EnergyModel::of(trace)?;
     model.note_unmetered(trace);
-    let mut rows: Vec<Row> = model.accounts.iter().flat_map(rows).collect();
+    let mut rows: Vec<Row> = model.energies.iter().flat_map(rows).collect();
     rows.sort_by_key(|row| row.place);
     let seconds_to_ns = |seconds: f64| (seconds * 1e9) as i64;
     Ok(Frame::of(&rows)
@@ -95,7 +96,7 @@ pub fn energy_summary(trace: &Trace) -> Result<Frame> {
         .cells("edp_js", |row| Some(row.joules()? * row.seconds()?))
         .cells("sensor", |row| row.totals.map(|totals| totals.sensor))
         .cells("sensor_lag_ns", |row| row.fit.map(|fit| seconds_to_ns(fit.response.age())))
-        .cells("sensor_rate_hz", |row| row.fit?.shutter_hz)
+        .cells("sensor_rate_hz", |row| row.fit?.adc_hz)
         .cells("residual_w", |row| row.fit.map(|fit| fit.residual_w).filter(|&w| w > 0.0))
         .done())
 }

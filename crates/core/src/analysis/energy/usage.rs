@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use gpuscope_format::schema::{copies, kernels};
 use rayon::prelude::*;
 
-use super::boards::Host;
-use super::sweep::{Class, Piece, sweep};
+use super::boards::BoardGroup;
+use super::overlap::{ClippedWork, WorkClass, sweep};
 use crate::{ByName, Result, Scan, Trace, Window};
 
 const MOST_BINS: i64 = 256;
@@ -37,8 +37,8 @@ pub(super) fn most_rows(trace: &Trace, ranks: &[i64]) -> u64 {
 impl Bins {
     /// Gives `None` if the ranks did no work.
     pub fn new(trace: &Trace, ranks: &[i64], shortest_s: f64) -> Option<Bins> {
-        let spans = scans(trace, ranks).filter_map(|scan| scan.span());
-        let (start_ns, end_ns) = spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
+        let runs = scans(trace, ranks).filter_map(|scan| scan.span());
+        let (start_ns, end_ns) = runs.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
         let length = end_ns.saturating_sub(start_ns);
         let count = ((length as f64 / 1e9 / shortest_s) as i64).clamp(1, MOST_BINS);
         Some(Bins { start_ns, end_ns, width_ns: (length / count).max(1), count: count as usize })
@@ -57,7 +57,7 @@ impl Bins {
 
 /// The time that a class ran for in one bin, and its share of the board's time there.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Stay {
+pub(super) struct BinTime {
     pub bin: u32,
     pub seconds: f32,
     pub share: f32,
@@ -68,16 +68,16 @@ pub(super) struct Usage {
     pub count: i64,
     pub total_ns: i64,
     /// A bin may come more than once.
-    pub stays: Vec<Stay>,
+    pub by_bin: Vec<BinTime>,
 }
 
 impl Usage {
     pub fn seconds(&self) -> f64 {
-        self.stays.iter().map(|stay| f64::from(stay.seconds)).sum()
+        self.by_bin.iter().map(|in_bin| f64::from(in_bin.seconds)).sum()
     }
 
     pub fn share(&self) -> f64 {
-        self.stays.iter().map(|stay| f64::from(stay.share)).sum()
+        self.by_bin.iter().map(|in_bin| f64::from(in_bin.share)).sum()
     }
 }
 
@@ -95,13 +95,13 @@ impl Tally {
     fn close_bin(&mut self) {
         if self.ns > 0 {
             let (seconds, share) = ((self.ns as f64 / 1e9) as f32, (self.share_ns / 1e9) as f32);
-            self.usage.stays.push(Stay { bin: self.bin as u32, seconds, share });
+            self.usage.by_bin.push(BinTime { bin: self.bin as u32, seconds, share });
         }
         (self.ns, self.share_ns) = (0, 0.0);
     }
 
     #[inline]
-    fn add(&mut self, piece: &Piece, bins: &Bins) {
+    fn add(&mut self, piece: &ClippedWork, bins: &Bins) {
         let length = piece.end_ns - piece.start_ns;
         if self.edges_ns.0 <= piece.start_ns && piece.end_ns <= self.edges_ns.1 {
             self.ns = self.ns.saturating_add(length);
@@ -120,15 +120,15 @@ impl Tally {
 /// The tally of each class, with its board.
 #[derive(Default)]
 struct Tallies {
-    all: Vec<(Class, usize, Tally)>,
-    positions: HashMap<Class, usize>,
+    all: Vec<(WorkClass, usize, Tally)>,
+    positions: HashMap<WorkClass, usize>,
     /// The position that each name last had, which spares most hash lookups.
     latest: ByName<usize>,
 }
 
 impl Tallies {
     #[inline(always)]
-    fn of(&mut self, class: Class, board: usize) -> &mut Tally {
+    fn of(&mut self, class: WorkClass, board: usize) -> &mut Tally {
         let at = self.latest.get_or(class.name, || usize::MAX);
         if self.all.get(*at).is_none_or(|known| known.0 != class) {
             *at = *self.positions.entry(class).or_insert_with(|| {
@@ -141,14 +141,18 @@ impl Tallies {
 }
 
 /// The usage on each board, and last that on devices with no power readings.
-pub(super) fn tally(trace: &Trace, host: &Host, bins: &Bins) -> Result<Vec<Vec<(Class, Usage)>>> {
-    let tasks = (most_rows(trace, &host.ranks) / ROWS_PER_TASK).clamp(1, MOST_TASKS) as usize;
+pub(super) fn tally(
+    trace: &Trace,
+    group: &BoardGroup,
+    bins: &Bins,
+) -> Result<Vec<Vec<(WorkClass, Usage)>>> {
+    let tasks = (most_rows(trace, &group.ranks) / ROWS_PER_TASK).clamp(1, MOST_TASKS) as usize;
     let tasks = tasks.min(bins.count);
     let edge = |task| (0 < task && task < tasks).then(|| bins.edge_ns(task * bins.count / tasks));
     let run = |task| {
         let window = Window::new(edge(task), edge(task + 1));
         let mut tallies = Tallies::default();
-        sweep(trace, host, window, |board, piece| {
+        sweep(trace, group, window, |board, piece| {
             let tally = tallies.of(piece.class, board);
             tally.add(piece, bins);
             if piece.whole.0 >= window.start_ns {
@@ -160,13 +164,13 @@ pub(super) fn tally(trace: &Trace, host: &Host, bins: &Bins) -> Result<Vec<Vec<(
         Ok(tallies.all)
     };
     let found: Vec<_> = (0..tasks).into_par_iter().map(run).collect::<Result<_>>()?;
-    let mut boards = vec![BTreeMap::<Class, Usage>::new(); host.boards.len() + 1];
+    let mut boards = vec![BTreeMap::<WorkClass, Usage>::new(); group.boards.len() + 1];
     for (class, board, mut tally) in found.into_iter().flatten() {
         tally.close_bin();
         let usage = boards[board].entry(class).or_default();
         usage.count += tally.usage.count;
         usage.total_ns = usage.total_ns.saturating_add(tally.usage.total_ns);
-        usage.stays.append(&mut tally.usage.stays);
+        usage.by_bin.append(&mut tally.usage.by_bin);
     }
     Ok(boards.into_iter().map(|classes| classes.into_iter().collect()).collect())
 }

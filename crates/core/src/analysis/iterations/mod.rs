@@ -11,9 +11,9 @@ use rayon::prelude::*;
 
 pub use self::rhythm::{Rhythm, rhythm};
 use self::sequence::{Launch, Loop};
-use super::energy::boards::{Host, Place, note, sharing};
+use super::energy::boards::{BoardGroup, RankDevice, note, sharing};
 use super::energy::meter::Meter;
-use super::energy::series::Origin;
+use super::energy::series::TimeOrigin;
 use super::energy::{Response, origin};
 use super::memory::peaks_between;
 use super::work::{Union, Work, WorkStream};
@@ -57,7 +57,7 @@ struct Cutter {
 }
 
 impl Cutter {
-    fn new(trace: &Trace, (rank, device): Place, found: Loop) -> Result<Self> {
+    fn new(trace: &Trace, (rank, device): RankDevice, found: Loop) -> Result<Self> {
         use kernels::col;
         // The loop may have been found in the middle of the trace, so count back from there.
         let mut anchors = 0;
@@ -147,7 +147,7 @@ fn loops(trace: &Trace, rank: i64) -> Result<BTreeMap<Option<i64>, Option<Loop>>
 }
 
 /// The iterations on each device of a rank that ran kernels.
-fn from_kernels(trace: &Trace, rank: i64) -> Result<Vec<(Place, Vec<Iteration>)>> {
+fn from_kernels(trace: &Trace, rank: i64) -> Result<Vec<(RankDevice, Vec<Iteration>)>> {
     let mut cutters = Vec::new();
     for (device, found) in loops(trace, rank)? {
         let cutter = found.map(|found| Cutter::new(trace, (rank, device), found));
@@ -171,7 +171,12 @@ fn from_kernels(trace: &Trace, rank: i64) -> Result<Vec<(Place, Vec<Iteration>)>
     Ok(cutters.into_iter().map(finish).collect())
 }
 
-fn from_power(trace: &Trace, place: Place, meter: &Meter, origin: Origin) -> Vec<Iteration> {
+fn from_power(
+    trace: &Trace,
+    place: RankDevice,
+    meter: &Meter,
+    origin: TimeOrigin,
+) -> Vec<Iteration> {
     let Window { start_ns, end_ns } = trace.window();
     let readings = meter.readings(origin.seconds(start_ns), origin.seconds(end_ns));
     let points: Vec<_> = readings.iter().map(|reading| (reading.time, reading.watts)).collect();
@@ -195,9 +200,9 @@ fn from_power(trace: &Trace, place: Place, meter: &Meter, origin: Origin) -> Vec
     (0..((end - start) / period).round() as usize).map(iteration).collect()
 }
 
-fn of_host(trace: &Trace, ranks: Vec<i64>) -> Result<Vec<(Place, Vec<Iteration>)>> {
+fn of_host(trace: &Trace, ranks: Vec<i64>) -> Result<Vec<(RankDevice, Vec<Iteration>)>> {
     let origin = origin(trace);
-    let host = Host::read(trace, ranks, origin, &[])?;
+    let host = BoardGroup::read(trace, ranks, origin, &[])?;
     let mut found = Vec::new();
     for &rank in &host.ranks {
         found.extend(from_kernels(trace, rank)?);
@@ -236,7 +241,7 @@ pub fn iterations(trace: &Trace) -> Result<Frame> {
         );
     }
     found.sort_by_key(|found| found.0);
-    let mut rows: Vec<(Place, i64, &Iteration)> = Vec::new();
+    let mut rows: Vec<(RankDevice, i64, &Iteration)> = Vec::new();
     for (place, iterations) in &found {
         rows.extend((0..).zip(iterations).map(|(number, one)| (*place, number, one)));
     }

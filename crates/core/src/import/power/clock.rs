@@ -6,9 +6,9 @@ use gpuscope_format::word;
 use jiff::tz::{Offset, TimeZone};
 
 use super::Log;
+use super::first_pass::{Epoch, StampRange};
 use super::rows::Layout;
 use super::stamp::{self, DAY, SECOND};
-use super::survey::{Origin, Timeline};
 use crate::Sink;
 
 const ZONE_OPTION: &str = "--timezone (timezone= in Python)";
@@ -19,7 +19,7 @@ const ODD_OFFSETS: [i32; 13] = [-570, -210, -150, 210, 270, 330, 345, 390, 525, 
 
 /// When a trace ran, in Unix time.
 #[derive(Clone, Copy, Debug)]
-pub struct Run {
+pub struct TraceTime {
     pub start_ns: i64,
     pub end_ns: i64,
     /// The zone of the machine, if the trace says.
@@ -37,20 +37,20 @@ pub enum Clock {
 
 #[derive(Clone)]
 pub struct Stamped {
-    pub timeline: Timeline,
+    pub timeline: StampRange,
     zone: TimeZone,
     /// The date that times of day are given.
     midnight_ns: i64,
 }
 
 impl Stamped {
-    fn new(timeline: Timeline, zone: TimeZone) -> Self {
+    fn new(timeline: StampRange, zone: TimeZone) -> Self {
         Stamped { timeline, zone, midnight_ns: 0 }
     }
 
     pub fn to_unix(&self, time: i64, previous: Option<i64>) -> Option<i64> {
-        match self.timeline.origin {
-            Origin::Unix => Some(time),
+        match self.timeline.epoch {
+            Epoch::Unix => Some(time),
             _ => stamp::to_unix(time.checked_add(self.midnight_ns)?, &self.zone, previous),
         }
     }
@@ -84,7 +84,7 @@ pub fn own(
     sink: &mut Sink,
 ) -> io::Result<Clock> {
     let name = log.name();
-    let Some(&timeline) = log.survey.timelines.first() else {
+    let Some(&timeline) = log.summary.timelines.first() else {
         return Ok(Clock::Counted {
             interval_ns: match interval_ns {
                 Some(given) => given,
@@ -92,28 +92,28 @@ pub fn own(
             },
         });
     };
-    if log.survey.timelines.len() > 1 {
+    if log.summary.timelines.len() > 1 {
         let message = format!(
             "the dates of {name} were read as month/day, but may be day/month; write them as YYYY-MM-DD to be sure"
         );
         sink.note(word::WARNING, "date-order-assumed", 1, message);
     }
-    if timeline.origin == Origin::Local && zone.is_none() {
+    if timeline.epoch == Epoch::Local && zone.is_none() {
         let message = format!(
             "{name} has local times with no zone, which were read as UTC; {ZONE_OPTION} sets the zone"
         );
         sink.note(word::INFO, "timezone-assumed", 1, message);
     }
-    let zone = zone.filter(|_| timeline.origin == Origin::Local);
+    let zone = zone.filter(|_| timeline.epoch == Epoch::Local);
     Ok(Clock::Stamped(Stamped::new(timeline, zone.cloned().unwrap_or(TimeZone::UTC))))
 }
 
 fn guess_interval(log: &Log, sink: &mut Sink) -> io::Result<i64> {
-    let (interval_ns, why) = match log.survey.interval_from_counter(&log.source, log.layout)? {
+    let (interval_ns, why) = match log.summary.interval_from_counter(&log.source, log.layout)? {
         Some(interval_ns) => (interval_ns, "as its energy counter implies"),
-        None if log.layout == Layout::Dmon || log.survey.rows < 2 => (SECOND, "dmon's default"),
+        None if log.layout == Layout::Dmon || log.summary.rows < 2 => (SECOND, "dmon's default"),
         None => {
-            let lack = match &log.survey.unreadable_stamp {
+            let lack = match &log.summary.unreadable_stamp {
                 Some(text) => format!(
                     "its timestamps, such as {:?}, are not dates and times",
                     text.chars().take(40).collect::<String>()
@@ -129,7 +129,7 @@ fn guess_interval(log: &Log, sink: &mut Sink) -> io::Result<i64> {
     let message = format!(
         "{name} has no timestamps: its readings were taken to be {interval_ms:.1} ms apart, {why}; {INTERVAL_OPTION} sets the interval"
     );
-    sink.note(word::WARNING, "interval-assumed", (log.survey.rows > 1).into(), message);
+    sink.note(word::WARNING, "interval-assumed", (log.summary.rows > 1).into(), message);
     Ok(interval_ns)
 }
 
@@ -137,10 +137,10 @@ fn guess_interval(log: &Log, sink: &mut Sink) -> io::Result<i64> {
 pub fn beside(
     log: &Log,
     zone: Option<&TimeZone>,
-    run: Run,
+    run: TraceTime,
     sink: &mut Sink,
 ) -> io::Result<Result<Stamped, String>> {
-    let Some(first) = log.survey.timelines.first() else {
+    let Some(first) = log.summary.timelines.first() else {
         return Ok(Err(format!(
             "it has no timestamps (record with `{}`, or give nvidia-smi dmon `-o DT`)",
             super::COMMAND
@@ -149,7 +149,7 @@ pub fn beside(
     let fixed = |seconds| Offset::from_seconds(seconds).ok().map(TimeZone::fixed);
     let zones: Vec<TimeZone> = match zone {
         Some(zone) => vec![zone.clone()],
-        None if first.origin == Origin::Unix => vec![TimeZone::UTC],
+        None if first.epoch == Epoch::Unix => vec![TimeZone::UTC],
         None => [0]
             .into_iter()
             .chain((-12..=14).map(|hours| hours * 60))
@@ -158,17 +158,17 @@ pub fn beside(
             .collect(),
     };
     let day = run.start_ns.div_euclid(DAY) * DAY;
-    let midnights = if first.origin == Origin::Midnight {
+    let midnights = if first.epoch == Epoch::Midnight {
         vec![day, day - DAY, day + DAY, day - 2 * DAY]
     } else {
         vec![0]
     };
 
     // A whole-second timestamp is the start of the second in which the reading was taken.
-    let slack_ns = log.survey.tick_ns.unwrap_or(0);
+    let slack_ns = log.summary.tick_ns.unwrap_or(0);
     let mut fits: Vec<(i64, i64, Stamped)> = Vec::new();
     for (&timeline, zone) in
-        log.survey.timelines.iter().flat_map(|line| zones.iter().map(move |zone| (line, zone)))
+        log.summary.timelines.iter().flat_map(|line| zones.iter().map(move |zone| (line, zone)))
     {
         for &midnight_ns in &midnights {
             let clock = Stamped { midnight_ns, ..Stamped::new(timeline, zone.clone()) };

@@ -4,11 +4,11 @@
 
 mod clock;
 mod fields;
+mod first_pass;
+mod matching;
 mod readings;
 mod rows;
 mod stamp;
-mod survey;
-mod targets;
 
 use std::io;
 
@@ -17,10 +17,10 @@ use gpuscope_format::word;
 use jiff::tz::TimeZone;
 
 use self::clock::Clock;
-use self::readings::Route;
+use self::first_pass::{Epoch, LogSummary};
+use self::matching::{ExistingReadings, TraceDevices};
+use self::readings::Destination;
 pub use self::rows::{Layout, sniff};
-use self::survey::{Origin, Survey};
-use self::targets::{Claim, Targets};
 use super::source::Source;
 use crate::{Error, Part, Result, Sink, Trace};
 
@@ -54,13 +54,13 @@ impl Options {
 pub struct Log {
     source: Source,
     layout: Layout,
-    survey: Survey,
+    summary: LogSummary,
 }
 
 impl Log {
     pub fn open(source: Source, layout: Layout) -> io::Result<Log> {
-        let survey = Survey::of(&source, layout)?;
-        Ok(Log { source, layout, survey })
+        let summary = LogSummary::of(&source, layout)?;
+        Ok(Log { source, layout, summary })
     }
 
     fn name(&self) -> String {
@@ -68,8 +68,8 @@ impl Log {
     }
 
     fn mean_interval_ns(&self) -> i64 {
-        let rows_per_gpu = (self.survey.rows / self.survey.gpus.len().max(1) as u64).max(1);
-        self.survey
+        let rows_per_gpu = (self.summary.rows / self.summary.gpus.len().max(1) as u64).max(1);
+        self.summary
             .timelines
             .first()
             .map_or(i64::MAX, |line| (line.last - line.first) / rows_per_gpu as i64)
@@ -78,11 +78,12 @@ impl Log {
     /// Writes the log on its own clock, with its own numbers for the GPUs.
     fn write_alone(&self, options: &Options, sink: &mut Sink) -> io::Result<()> {
         let clock = clock::own(self, options.zone.as_ref(), options.interval_ns, sink)?;
-        let is_unix = matches!(&clock, Clock::Stamped(stamped) if stamped.timeline.origin != Origin::Midnight);
+        let is_unix =
+            matches!(&clock, Clock::Stamped(stamped) if stamped.timeline.epoch != Epoch::Midnight);
         sink.metadata("source", "power_log");
         sink.metadata("clock", if is_unix { "unix" } else { "relative" });
-        let mut routes = Vec::new();
-        for gpu in &self.survey.gpus {
+        let mut destinations = Vec::new();
+        for gpu in &self.summary.gpus {
             let [name, uuid] =
                 [&gpu.name, &gpu.uuid].map(|text| text.as_ref().map(|text| sink.intern(text)));
             let (memory_bytes, power_limit_w) = (gpu.memory_bytes, gpu.power_limit_w);
@@ -94,22 +95,26 @@ impl Log {
                 power_limit_w,
                 ..Default::default()
             });
-            routes.push(Some(Route { rank: None, device: Some(gpu.index), zero_ns: 0 }));
+            destinations.push(Some(Destination {
+                rank: None,
+                device: Some(gpu.index),
+                zero_ns: 0,
+            }));
         }
         sink.note(
             word::WARNING,
             "no-events",
-            routes.is_empty().into(),
+            destinations.is_empty().into(),
             format!("{} holds no readings", self.name()),
         );
-        readings::write(self, &clock, &routes, &[], sink).map(drop)
+        readings::write(self, &clock, &destinations, &[], sink).map(drop)
     }
 
     /// Writes the log onto a trace's clock and devices. The inner error says why it does not fit.
     fn write_beside(
         &self,
         options: &Options,
-        targets: &mut Targets,
+        targets: &mut TraceDevices,
         sink: &mut Sink,
     ) -> io::Result<Result<(), String>> {
         let Some(run) = targets.run else {
@@ -126,22 +131,28 @@ impl Log {
             return Ok(Err("none of its GPUs is one that the trace used".into()));
         };
         sink.default_rank = Some(first.rank);
-        let route = |target: &targets::Target| Route {
+        let destination = |target: &matching::TraceDevice| Destination {
             rank: Some(target.rank),
             device: target.device,
             zero_ns: target.zero_ns,
         };
-        let routes: Vec<_> = assigned.iter().map(|target| target.as_ref().map(route)).collect();
+        let destinations: Vec<_> =
+            assigned.iter().map(|target| target.as_ref().map(destination)).collect();
         let (start_ns, end_ns) = stamped.span().unwrap_or_default();
-        let written =
-            readings::write(self, &Clock::Stamped(stamped), &routes, &targets.claims, sink)?;
+        let written = readings::write(
+            self,
+            &Clock::Stamped(stamped),
+            &destinations,
+            &targets.existing_readings,
+            sink,
+        )?;
         for (target, sensors) in assigned
             .iter()
             .zip(written)
             .filter_map(|(target, sensors)| Some((target.as_ref()?, sensors)))
         {
             let (rank, device) = (target.rank, target.device);
-            targets.claims.extend(sensors.into_iter().map(|sensor| Claim {
+            targets.existing_readings.extend(sensors.into_iter().map(|sensor| ExistingReadings {
                 rank,
                 device,
                 sensor,
@@ -155,7 +166,7 @@ impl Log {
 
 /// Reads logs into parts: for `trace` if there is one, and each as a rank of its own otherwise.
 pub fn import(mut logs: Vec<Log>, trace: Option<&Trace>, options: &Options) -> Result<Vec<Part>> {
-    let mut targets = trace.map(Targets::of).transpose()?;
+    let mut targets = trace.map(TraceDevices::of).transpose()?;
     let mut free_rank = trace.and_then(|trace| trace.ranks().last().map(|last| last + 1));
     if targets.is_some() {
         // Two tools that poll one sensor would interleave into a jagged series: the finer wins.

@@ -8,10 +8,10 @@ use gpuscope_format::{StrId, word};
 use super::Log;
 use super::clock::Clock;
 use super::fields::{self, Field};
+use super::first_pass::StampReader;
+use super::matching::ExistingReadings;
 use super::rows::{self, Row};
 use super::stamp::SECOND;
-use super::survey::Stamps;
-use super::targets::Claim;
 use crate::Sink;
 use crate::import::notes::{BAD_ROW, GUESSED_NUMBER, Note, Notes};
 
@@ -43,7 +43,7 @@ const SUPERSEDED: Note = Note::info(
 
 /// Where the readings of one GPU go.
 #[derive(Clone, Copy)]
-pub struct Route {
+pub struct Destination {
     pub rank: Option<i64>,
     pub device: Option<i64>,
     /// Subtracted from every time.
@@ -54,7 +54,7 @@ type Values = Vec<(StrId, f64)>;
 
 /// The state of one GPU's rows.
 #[derive(Clone, Default)]
-struct Series {
+struct GpuRows {
     count: i64,
     /// The rows that share the latest time.
     waiting: Vec<Values>,
@@ -64,31 +64,32 @@ struct Series {
 
 struct Writer<'a> {
     log: &'a Log,
-    routes: &'a [Option<Route>],
-    claims: &'a [Claim],
+    destinations: &'a [Option<Destination>],
+    existing_readings: &'a [ExistingReadings],
     sink: &'a mut Sink,
     notes: Notes,
-    series: Vec<Series>,
+    series: Vec<GpuRows>,
 }
 
 /// Writes the readings that no claim covers, and returns the sensors of each GPU.
 pub fn write(
     log: &Log,
     clock: &Clock,
-    routes: &[Option<Route>],
-    claims: &[Claim],
+    destinations: &[Option<Destination>],
+    existing_readings: &[ExistingReadings],
     sink: &mut Sink,
 ) -> io::Result<Vec<Vec<StrId>>> {
-    let survey = &log.survey;
-    let series = vec![Series::default(); routes.len()];
-    let mut writer = Writer { log, routes, claims, sink, notes: Notes::default(), series };
+    let summary = &log.summary;
+    let series = vec![GpuRows::default(); destinations.len()];
+    let mut writer =
+        Writer { log, destinations, existing_readings, sink, notes: Notes::default(), series };
     let mut stamps = match clock {
-        Clock::Stamped(stamped) => Some((Stamps::new(stamped.timeline.order), stamped)),
+        Clock::Stamped(stamped) => Some((StampReader::new(stamped.timeline.order), stamped)),
         Clock::Counted { .. } => None,
     };
-    let mut turns = (0..routes.len()).cycle();
+    let mut turns = (0..destinations.len()).cycle();
     let visited = rows::visit(log.layout, log.source.text()?, |row| {
-        let gpu = if survey.take_turns { turns.next() } else { survey.gpu_of(row) };
+        let gpu = if summary.take_turns { turns.next() } else { summary.gpu_of(row) };
         let time_ns = gpu.and_then(|gpu| match (clock, &mut stamps) {
             (Clock::Counted { interval_ns }, _) => {
                 writer.series[gpu].count.checked_mul(*interval_ns)
@@ -103,11 +104,11 @@ pub fn write(
             None => writer.notes.add(BAD_ROW),
         }
     })?;
-    (0..routes.len()).for_each(|gpu| writer.flush(gpu));
+    (0..destinations.len()).for_each(|gpu| writer.flush(gpu));
 
     let Writer { sink, mut notes, series, .. } = writer;
     notes.merge(visited.notes);
-    notes.add_many(TURNS, survey.take_turns.into());
+    notes.add_many(TURNS, summary.take_turns.into());
     sink.set_rank(None);
     notes.write(sink);
     let unread = visited.unread_columns;
@@ -124,7 +125,7 @@ impl Writer<'_> {
         let mut values = Values::new();
         for (field, cell) in row.fields() {
             let Field::Sensor(sensor) = field else { continue };
-            match fields::value(field, cell, &self.log.survey.locale) {
+            match fields::value(field, cell, &self.log.summary.locale) {
                 _ if values.iter().any(|&(known, _)| known == sensor) => {}
                 Some(number) => {
                     self.notes.add_many(GUESSED_NUMBER, number.guessed.into());
@@ -150,21 +151,22 @@ impl Writer<'_> {
     fn flush(&mut self, gpu: usize) {
         let series = &mut self.series[gpu];
         let (count, start_ns) = (series.waiting.len() as i64, series.latest_ns.unwrap_or_default());
-        let Some(Route { rank, device, zero_ns }) = self.routes[gpu] else {
+        let Some(Destination { rank, device, zero_ns }) = self.destinations[gpu] else {
             series.waiting.clear();
             return self.notes.add_many(UNUSED_GPU, count);
         };
-        let tick_ns = self.log.survey.tick_ns.filter(|_| count > 1).unwrap_or(0);
+        let tick_ns = self.log.summary.tick_ns.filter(|_| count > 1).unwrap_or(0);
         self.notes.add_many(SPREAD, if tick_ns > 0 { count } else { 0 });
         self.sink.set_rank(rank);
         for (order, values) in (0..).zip(series.waiting.drain(..)) {
             let time_ns = start_ns.saturating_add(tick_ns * order / count);
             for (sensor, value) in values {
-                let covers = |claim: &Claim| {
-                    (Some(claim.rank), claim.device, claim.sensor) == (rank, device, sensor)
-                        && (claim.start_ns..=claim.end_ns).contains(&time_ns)
+                let covers = |existing: &ExistingReadings| {
+                    (Some(existing.rank), existing.device, existing.sensor)
+                        == (rank, device, sensor)
+                        && (existing.start_ns..=existing.end_ns).contains(&time_ns)
                 };
-                if self.claims.iter().any(covers) {
+                if self.existing_readings.iter().any(covers) {
                     self.notes.add(SUPERSEDED);
                     continue;
                 }

@@ -46,9 +46,9 @@ pub fn mean(mut mean: Vec<f64>, mut covariance: Matrix, ceilings: &[f64]) -> Vec
             let wanted = precision / ratio.clamp(1e-6, 1.0);
             let new =
                 (wanted - precision, (centre + shift * deviation) * wanted - centre * precision);
-            let (more_precision, more_pull) = (new.0 - factor.0, new.1 - factor.1);
+            let (more_precision, more_shift) = (new.0 - factor.0, new.1 - factor.1);
             let divisor = 1.0 + more_precision * variance;
-            let step = (more_pull - more_precision * mean[index]) / divisor;
+            let step = (more_shift - more_precision * mean[index]) / divisor;
             let column = covariance[index].to_vec();
             add_scaled(&mut mean, step, &column);
             covariance.add_outer(-more_precision / divisor, &column);

@@ -3,29 +3,29 @@
 //! The board draws an idle power, plus a power for each kernel or copy that is running. The
 //! powers and the sensor's response are fitted in turn, each given the other.
 
+mod adc_sampling;
 mod bounded;
+mod design;
 pub mod matrix;
 mod prior;
 mod regression;
 mod response;
-mod shutter;
-mod view;
 
 use gpuscope_format::word;
 
+use self::adc_sampling::{FINE_STEP, Residuals};
+pub use self::design::AWAKE_S;
+use self::design::{WindowDesign, rasterize};
 use self::matrix::Matrix;
-pub use self::prior::{IDLE, Placement};
+pub use self::prior::{ClassColumn, IDLE};
 use self::prior::{Levels, Prior};
 use self::regression::{Noise, Row, Solution};
 use self::response::Observed;
 pub use self::response::Response;
-use self::shutter::{FINE_STEP, Leftover};
-pub use self::view::AWAKE_S;
-use self::view::{View, rasterize};
-use super::excerpts::{Excerpt, Fills};
+use super::fit_windows::{FitWindow, GridFills};
 use super::meter::Meter;
+use super::overlap::WorkClass;
 use super::series::{Series, quantile};
-use super::sweep::Class;
 use super::usage::Usage;
 use crate::{Control, Result};
 
@@ -37,21 +37,21 @@ const OVER_SEEN: f64 = 1.9;
 
 /// A bin of time, and the energy that the sensors show for it if they were read throughout.
 #[derive(Clone, Copy, Debug)]
-pub struct Period {
+pub struct MeteredBin {
     pub from: f64,
     pub to: f64,
     pub joules: Option<f64>,
 }
 
 /// All that is known about one board.
-pub struct Evidence<'a> {
+pub struct FitInput<'a> {
     pub meter: &'a Meter,
     pub clock: &'a Series,
     pub limit_w: Option<f64>,
-    pub classes: &'a [(Class, Usage)],
-    pub fills: &'a Fills,
-    pub excerpts: &'a [Excerpt],
-    pub periods: &'a [Period],
+    pub classes: &'a [(WorkClass, Usage)],
+    pub fills: &'a GridFills,
+    pub fit_windows: &'a [FitWindow],
+    pub periods: &'a [MeteredBin],
 }
 
 pub struct Fit {
@@ -59,19 +59,19 @@ pub struct Fit {
     pub ceiling_w: f64,
     /// Each class's power above idle, at the usual clock.
     pub watts: Vec<f64>,
-    pub placements: Vec<Placement>,
+    pub class_columns: Vec<ClassColumn>,
     /// For each period, how much more work draws at its clock than at the usual one.
     pub gains: Vec<f64>,
     /// Of the columns: under the prior, and knowing only the bounds.
     pub covariance: Matrix,
     pub flat_covariance: Matrix,
     pub response: Response,
-    pub shutter_hz: Option<f64>,
+    pub adc_hz: Option<f64>,
     pub residual_w: f64,
     pub explained_w: f64,
 }
 
-impl Evidence<'_> {
+impl FitInput<'_> {
     fn levels(&self) -> Levels {
         let (first, last) = (self.periods[0].from, self.periods[self.periods.len() - 1].to);
         let near = self.meter.power.between(first - AWAKE_S, last + AWAKE_S);
@@ -80,8 +80,8 @@ impl Evidence<'_> {
         let rested = low < 0.6 * high || self.limit_w.is_some_and(|limit| low < 0.25 * limit);
         let idle_w = if rested { low } else { 0.3 * low };
         let mut busy = vec![0.0; self.periods.len()];
-        for stay in self.classes.iter().flat_map(|(_, usage)| &usage.stays) {
-            busy[stay.bin as usize] += f64::from(stay.share);
+        for in_bin in self.classes.iter().flat_map(|(_, usage)| &usage.by_bin) {
+            busy[in_bin.bin as usize] += f64::from(in_bin.share);
         }
         let (mut dynamic_j, mut busy_s) = (0.0, 1e-9);
         for (period, busy) in self.periods.iter().zip(busy).filter(|(_, busy)| *busy > 0.0) {
@@ -101,9 +101,9 @@ impl Evidence<'_> {
 }
 
 struct Fitter<'a> {
-    evidence: &'a Evidence<'a>,
+    input: &'a FitInput<'a>,
     prior: Prior,
-    views: Vec<View<'a>>,
+    designs: Vec<WindowDesign<'a>>,
     response: Response,
     /// Power above idle goes as the clock to this power.
     exponent: i32,
@@ -113,32 +113,33 @@ struct Fitter<'a> {
 
 impl Fitter<'_> {
     fn gain(&self, time: f64, exponent: i32) -> f64 {
-        let clock = self.evidence.clock.held(time).unwrap_or(self.usual_clock);
+        let clock = self.input.clock.held(time).unwrap_or(self.usual_clock);
         (clock / self.usual_clock).powi(exponent).clamp(0.1, 3.0)
     }
 
-    fn gains(&self, view: &View, exponent: i32) -> Vec<f64> {
-        view.readings.iter().map(|reading| self.gain(reading.time, exponent)).collect()
+    fn gains(&self, design: &WindowDesign, exponent: i32) -> Vec<f64> {
+        design.readings.iter().map(|reading| self.gain(reading.time, exponent)).collect()
     }
 
     /// The clock is lowest when nothing runs, so a period's work has one of its higher clocks.
-    fn period_gain(&self, period: &Period) -> f64 {
+    fn period_gain(&self, period: &MeteredBin) -> f64 {
         let times = (0..16).map(|i| period.from + (period.to - period.from) * f64::from(i) / 15.0);
         quantile(times.map(|time| self.gain(time, self.exponent)), 0.7).unwrap_or(1.0)
     }
 
     /// A row for each period with work that the readings of the excerpts do not already cover.
     fn period_rows(&self) -> Vec<Row> {
-        let Evidence { periods, classes, meter, .. } = self.evidence;
+        let FitInput { periods, classes, meter, .. } = self.input;
         let mut seconds = vec![vec![0.0; self.prior.mean.len()]; periods.len()];
-        for ((_, usage), place) in classes.iter().zip(&self.prior.placements) {
-            for stay in &usage.stays {
-                seconds[stay.bin as usize][place.column] += place.scale * f64::from(stay.seconds);
+        for ((_, usage), place) in classes.iter().zip(&self.prior.class_columns) {
+            for in_bin in &usage.by_bin {
+                seconds[in_bin.bin as usize][place.column] +=
+                    place.scale * f64::from(in_bin.seconds);
             }
         }
-        let row = |(period, mut duties): (&Period, Vec<f64>)| {
+        let row = |(period, mut duties): (&MeteredBin, Vec<f64>)| {
             let length = period.to - period.from;
-            let readings = self.views.iter().flat_map(|view| &view.readings);
+            let readings = self.designs.iter().flat_map(|design| &design.readings);
             let mut inside =
                 readings.map(|r| r.time).filter(|t| (period.from..period.to).contains(t));
             let covered = inside.next().zip(inside.next_back()).map_or(0.0, |(a, b)| b - a);
@@ -157,10 +158,10 @@ impl Fitter<'_> {
 
     fn solve(&mut self, rounds: usize) {
         let mut rows = Vec::new();
-        let block_s = (8.0 * self.evidence.meter.interval).max(1.0);
-        for view in &self.views {
-            let duties = view.duties(&self.response, &self.prior);
-            rows.extend(duties.into_iter().zip(&view.readings).map(|(duties, reading)| {
+        let block_s = (8.0 * self.input.meter.interval).max(1.0);
+        for design in &self.designs {
+            let duties = design.duties(&self.response, &self.prior);
+            rows.extend(duties.into_iter().zip(&design.readings).map(|(duties, reading)| {
                 let noise = Noise::Reading { block: (reading.time / block_s) as i64 as u32 };
                 Row { duties, watts: reading.watts, noise }
             }));
@@ -172,90 +173,92 @@ impl Fitter<'_> {
     }
 
     /// Each view with the weights of its readings.
-    fn weighted(&self) -> impl Iterator<Item = (&View<'_>, &[f64])> {
+    fn weighted(&self) -> impl Iterator<Item = (&WindowDesign<'_>, &[f64])> {
         let mut rest = &self.solution.weights[..];
-        self.views.iter().map(move |view| {
+        self.designs.iter().map(move |design| {
             let own;
-            (own, rest) = rest.split_at(view.readings.len());
-            (view, own)
+            (own, rest) = rest.split_at(design.readings.len());
+            (design, own)
         })
     }
 
     /// Fits the response and the clock's effect to the powers. Says whether either changed.
     fn refit_sensor(&mut self) -> bool {
         let watts = self.prior.by_class(&self.solution.powers);
-        let observe = |(view, weights)| {
-            let view: &View = view;
-            let signal = view.signal(&watts, view.shutter.as_ref());
-            Observed { signal, readings: &view.readings, weights, gains: view.gains.clone() }
+        let observe = |(design, weights)| {
+            let design: &WindowDesign = design;
+            let signal = design.signal(&watts, design.adc.as_ref());
+            Observed { signal, readings: &design.readings, weights, gains: design.gains.clone() }
         };
         let mut observed: Vec<_> = self.weighted().map(observe).collect();
-        let better = self.response.improved(&observed, self.evidence.meter.interval);
+        let better = self.response.improved(&observed, self.input.meter.interval);
         let response = better.unwrap_or(self.response);
 
-        let mut misfit = |exponent| {
-            for (part, view) in observed.iter_mut().zip(&self.views) {
-                part.gains = self.gains(view, exponent);
+        let mut squared_error = |exponent| {
+            for (part, design) in observed.iter_mut().zip(&self.designs) {
+                part.gains = self.gains(design, exponent);
             }
-            response.misfit(&observed)
+            response.squared_error(&observed)
         };
-        let mut best = (0.9 * misfit(self.exponent), self.exponent);
+        let mut best = (0.9 * squared_error(self.exponent), self.exponent);
         for exponent in 0..=3 {
-            best = std::cmp::min_by(best, (misfit(exponent), exponent), |a, b| a.0.total_cmp(&b.0));
+            best = std::cmp::min_by(best, (squared_error(exponent), exponent), |a, b| {
+                a.0.total_cmp(&b.0)
+            });
         }
         let changed = better.is_some() || best.1 != self.exponent;
         (self.response, self.exponent) = (response, best.1);
-        for index in 0..self.views.len() {
-            self.views[index].gains = self.gains(&self.views[index], self.exponent);
+        for index in 0..self.designs.len() {
+            self.designs[index].gains = self.gains(&self.designs[index], self.exponent);
         }
         changed
     }
 
     /// Looks for the sensor's shutter in each excerpt. Says whether it was found in any.
-    fn refit_shutters(&mut self) -> bool {
+    fn refit_adc(&mut self) -> bool {
         let watts = self.prior.by_class(&self.solution.powers);
-        let find = |(view, weights): (&View, &[f64])| {
-            let seen = view.signal(&watts, None).seen(&self.response, &view.readings);
-            let residuals = (view.readings.iter().zip(seen).zip(&view.gains))
+        let find = |(design, weights): (&WindowDesign, &[f64])| {
+            let seen = design.signal(&watts, None).seen(&self.response, &design.readings);
+            let residuals = (design.readings.iter().zip(seen).zip(&design.gains))
                 .map(|((read, seen), gain)| (read.watts - self.solution.powers[IDLE]) / gain - seen)
                 .collect();
-            let leftover = Leftover {
-                start: view.excerpt.start,
-                watts: rasterize(view.excerpt, FINE_STEP, &watts, None),
+            let unexplained = Residuals {
+                start: design.fit_window.start,
+                watts: rasterize(design.fit_window, FINE_STEP, &watts, None),
                 response: self.response,
-                readings: &view.readings,
+                readings: &design.readings,
                 residuals,
                 weights,
             };
-            let known = view.shutter.as_ref().map(|shutter| shutter.hertz);
-            leftover.shutter(known.or_else(|| leftover.rate())?)
+            let known = design.adc.as_ref().map(|adc| adc.hertz);
+            unexplained.adc(known.or_else(|| unexplained.rate())?)
         };
-        let shutters: Vec<_> = self.weighted().map(find).collect();
-        let involved = shutters.iter().chain(self.views.iter().map(|view| &view.shutter));
+        let adcs: Vec<_> = self.weighted().map(find).collect();
+        let involved = adcs.iter().chain(self.designs.iter().map(|design| &design.adc));
         let changed = involved.flatten().count() > 0;
-        self.views.iter_mut().zip(shutters).for_each(|(view, shutter)| view.shutter = shutter);
+        self.designs.iter_mut().zip(adcs).for_each(|(design, adc)| design.adc = adc);
         changed
     }
 }
 
-pub fn fit(evidence: &Evidence, control: &Control) -> Result<Fit> {
-    let Evidence { meter, clock, classes, fills, excerpts, periods, .. } = *evidence;
-    let levels = evidence.levels();
+pub fn fit(input: &FitInput, control: &Control) -> Result<Fit> {
+    let FitInput { meter, clock, classes, fills, fit_windows, periods, .. } = *input;
+    let levels = input.levels();
     let prior = Prior::new(classes, fills, levels);
     let response = Response::usual(meter.sensor);
-    let mut views: Vec<_> = excerpts.iter().map(|e| View::new(e, meter, &response)).collect();
-    views.retain(|view| !view.readings.is_empty());
-    let starts = excerpts.iter().flat_map(|excerpt| excerpt.spans.iter().step_by(64));
+    let mut designs: Vec<_> =
+        fit_windows.iter().map(|e| WindowDesign::new(e, meter, &response)).collect();
+    designs.retain(|design| !design.readings.is_empty());
+    let starts = fit_windows.iter().flat_map(|fit_window| fit_window.runs.iter().step_by(64));
     let clocks = starts.filter_map(|span| clock.held(span.start));
     let usual_clock = quantile(clocks, 0.5).unwrap_or(1.0).max(1.0);
     let solution = Solution::unfitted(&prior);
-    let mut fitter =
-        Fitter { evidence, prior, views, response, exponent: 0, usual_clock, solution };
+    let mut fitter = Fitter { input, prior, designs, response, exponent: 0, usual_clock, solution };
 
     fitter.solve(3);
     for _ in 0..MOST_ROUNDS {
         control.check()?;
-        if fitter.views.is_empty() || !fitter.refit_sensor() {
+        if fitter.designs.is_empty() || !fitter.refit_sensor() {
             break;
         }
         fitter.solve(2);
@@ -263,7 +266,7 @@ pub fn fit(evidence: &Evidence, control: &Control) -> Result<Fit> {
     // Only the samples have timestamps good enough to find the shutter by.
     for round in 0..MOST_ROUNDS {
         control.check()?;
-        if meter.sensor != word::POWER_SAMPLE_W || !fitter.refit_shutters() {
+        if meter.sensor != word::POWER_SAMPLE_W || !fitter.refit_adc() {
             break;
         }
         if round == 1 {
@@ -272,17 +275,17 @@ pub fn fit(evidence: &Evidence, control: &Control) -> Result<Fit> {
         fitter.solve(2);
     }
 
-    let Fitter { prior, solution, views, .. } = &fitter;
+    let Fitter { prior, solution, designs, .. } = &fitter;
     Ok(Fit {
         idle_w: solution.powers[IDLE],
         ceiling_w: levels.ceiling_w,
         watts: prior.by_class(&solution.powers),
-        placements: prior.placements.clone(),
+        class_columns: prior.class_columns.clone(),
         gains: periods.iter().map(|period| fitter.period_gain(period)).collect(),
         covariance: solution.information.plus(&prior.precision).inverse(),
         flat_covariance: solution.information.plus(&prior.flat_precision).inverse(),
         response: fitter.response,
-        shutter_hz: views.iter().find_map(|view| Some(view.shutter.as_ref()?.hertz)),
+        adc_hz: designs.iter().find_map(|design| Some(design.adc.as_ref()?.hertz)),
         residual_w: solution.residual_w,
         explained_w: solution.explained_w,
     })

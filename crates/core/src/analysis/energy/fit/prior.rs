@@ -2,8 +2,8 @@
 
 use gpuscope_format::word;
 
-use super::super::excerpts::Fills;
-use super::super::sweep::Class;
+use super::super::fit_windows::GridFills;
+use super::super::overlap::WorkClass;
 use super::super::usage::Usage;
 use super::matrix::Matrix;
 
@@ -25,7 +25,7 @@ const RAMP_S: f64 = 2e-6;
 
 /// How a class's power above idle follows from the fitted ones.
 #[derive(Clone, Copy, Debug)]
-pub struct Placement {
+pub struct ClassColumn {
     pub column: usize,
     pub scale: f64,
     /// How far a class that shares its column may lie from the rest, in watts.
@@ -44,7 +44,7 @@ pub struct Levels {
 }
 
 pub struct Prior {
-    pub placements: Vec<Placement>,
+    pub class_columns: Vec<ClassColumn>,
     pub mean: Vec<f64>,
     pub ceilings: Vec<f64>,
     pub precision: Matrix,
@@ -53,7 +53,7 @@ pub struct Prior {
 }
 
 /// The power expected of a class, as a part of a full-size kernel's, and how wrong that may be.
-fn activity(class: Class, usage: &Usage, fills: &Fills) -> (f64, f64) {
+fn activity(class: WorkClass, usage: &Usage, fills: &GridFills) -> (f64, f64) {
     if !class.is_kernel() {
         let on_device = [word::D2D, word::SET].contains(&class.name);
         return if on_device { (0.7, 1.0) } else { (0.1, 0.3) };
@@ -67,7 +67,7 @@ fn activity(class: Class, usage: &Usage, fills: &Fills) -> (f64, f64) {
 }
 
 impl Prior {
-    pub fn new(classes: &[(Class, Usage)], fills: &Fills, levels: Levels) -> Prior {
+    pub fn new(classes: &[(WorkClass, Usage)], fills: &GridFills, levels: Levels) -> Prior {
         let room = levels.ceiling_w - levels.idle_w;
         let seconds: Vec<f64> = classes.iter().map(|(_, usage)| usage.seconds()).collect();
         let activities: Vec<_> =
@@ -78,15 +78,16 @@ impl Prior {
         let mut longest: Vec<usize> = (0..classes.len()).collect();
         longest.sort_by(|&a, &b| seconds[b].total_cmp(&seconds[a]));
         longest.truncate(MOST_COLUMNS);
-        let pooled = |&(scale, doubt): &(f64, f64)| Placement {
+        let pooled = |&(scale, uncertainty): &(f64, f64)| ClassColumn {
             column: POOL,
             scale,
-            own_deviation: OF_NAME.hypot(OF_CLASS) * doubt * room,
+            own_deviation: OF_NAME.hypot(OF_CLASS) * uncertainty * room,
         };
-        let mut placements: Vec<_> = activities.iter().map(pooled).collect();
+        let mut class_columns: Vec<_> = activities.iter().map(pooled).collect();
         let mut columns = vec![None, None];
         for &index in &longest {
-            placements[index] = Placement { column: columns.len(), scale: 1.0, own_deviation: 0.0 };
+            class_columns[index] =
+                ClassColumn { column: columns.len(), scale: 1.0, own_deviation: 0.0 };
             columns.push(Some(index));
         }
 
@@ -102,8 +103,8 @@ impl Prior {
                 }
                 covariance[a][b] = sum * room * room;
             }
-            let crowded = class(a).is_some_and(|class| class != class.alone());
-            let own = OF_CLASS * if crowded { 2.0 } else { 1.0 };
+            let overlapping = class(a).is_some_and(|class| class != class.alone());
+            let own = OF_CLASS * if overlapping { 2.0 } else { 1.0 };
             covariance[a][a] += (own * of(a).1 * room).powi(2);
             flat_precision[a][a] = (BOUNDS_ALONE * room).powi(-2);
         }
@@ -112,11 +113,11 @@ impl Prior {
         let mut mean: Vec<f64> = (0..size).map(|column| typical * of(column).0).collect();
         mean[IDLE] = levels.idle_w;
         let precision = covariance.inverse();
-        Prior { placements, mean, ceilings: vec![room; size], precision, flat_precision }
+        Prior { class_columns, mean, ceilings: vec![room; size], precision, flat_precision }
     }
 
     /// Each class's power above idle, given the power of each column.
     pub fn by_class(&self, powers: &[f64]) -> Vec<f64> {
-        self.placements.iter().map(|place| place.scale * powers[place.column]).collect()
+        self.class_columns.iter().map(|place| place.scale * powers[place.column]).collect()
     }
 }

@@ -117,10 +117,10 @@ fn correlation(errors: &[Error]) -> (f64, f64) {
     let (mut excess, mut total) = (0.0, f64::MIN_POSITIVE);
     let (mut products, mut squares) = (0.0, f64::MIN_POSITIVE);
     for block in blocks(errors).filter(|block| block.len() > 1) {
-        let pull: f64 = block.iter().map(|e| e.dynamic * e.residual / e.variance).sum();
-        let stiffness: f64 = block.iter().map(|e| e.dynamic * e.dynamic / e.variance).sum();
-        let drift = pull / (stiffness + 1.0);
-        (excess, total) = (excess + pull * drift - 1.0, total + stiffness);
+        let gradient: f64 = block.iter().map(|e| e.dynamic * e.residual / e.variance).sum();
+        let curvature: f64 = block.iter().map(|e| e.dynamic * e.dynamic / e.variance).sum();
+        let drift = gradient / (curvature + 1.0);
+        (excess, total) = (excess + gradient * drift - 1.0, total + curvature);
         let left = |e: &Error| (e.residual - drift * e.dynamic) / e.variance.sqrt();
         products += block.windows(2).map(|pair| left(&pair[0]) * left(&pair[1])).sum::<f64>();
         squares += block.iter().map(|e| left(e).powi(2)).sum::<f64>();
@@ -135,29 +135,29 @@ pub fn solve(rows: &[Row], prior: &Prior, last: &Solution) -> Solution {
     let (drift, inflation) = correlation(&errors);
     let repeats = (rows.len() as f64).min(SYSTEMATIC_READINGS);
     let size = prior.mean.len();
-    let (mut information, mut pull) = (Matrix::zeros(size), vec![0.0; size]);
+    let (mut information, mut gradient) = (Matrix::zeros(size), vec![0.0; size]);
     for block in blocks(&errors) {
-        let (mut along, mut along_watts, mut stiffness) = (vec![0.0; size], 0.0, 1.0 / drift);
+        let (mut along, mut along_watts, mut curvature) = (vec![0.0; size], 0.0, 1.0 / drift);
         for Error { row, dynamic, variance, .. } in block {
             let weight = (variance * inflation + repeats * (SYSTEMATIC * dynamic).powi(2)).recip();
             information.add_outer(weight, &row.duties);
-            add_scaled(&mut pull, weight * row.watts, &row.duties);
+            add_scaled(&mut gradient, weight * row.watts, &row.duties);
             add_scaled(&mut along, weight * dynamic, &row.duties);
             along_watts += weight * dynamic * row.watts;
-            stiffness += weight * dynamic * dynamic;
+            curvature += weight * dynamic * dynamic;
         }
         // The block's own drift is integrated out.
-        information.add_outer(-1.0 / stiffness, &along);
-        add_scaled(&mut pull, -along_watts / stiffness, &along);
+        information.add_outer(-1.0 / curvature, &along);
+        add_scaled(&mut gradient, -along_watts / curvature, &along);
     }
     // What the rows say more faintly than the bounds do is more likely an artefact than a fact.
     // This fades it out, and leaves what they say clearly almost as it is.
     let fade = information.times_transposed(&information.plus(&prior.flat_precision).inverse());
-    let (information, mut pull) = (fade.times_transposed(&information), fade.times(&pull));
-    add_scaled(&mut pull, 1.0, &prior.precision.times(&prior.mean));
+    let (information, mut gradient) = (fade.times_transposed(&information), fade.times(&gradient));
+    add_scaled(&mut gradient, 1.0, &prior.precision.times(&prior.mean));
     let covariance = information.plus(&prior.precision).inverse();
     let freedom = covariance.trace_with(&information);
-    let powers = bounded::mean(covariance.times(&pull), covariance, &prior.ceilings);
+    let powers = bounded::mean(covariance.times(&gradient), covariance, &prior.ceilings);
     let readings = || errors.iter().filter(|error| error.is_reading());
     let squares: f64 =
         readings().map(|e| (e.row.watts - dot(&e.row.duties, &powers)).powi(2)).sum();

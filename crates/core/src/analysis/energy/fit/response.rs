@@ -10,7 +10,7 @@ pub const STEP: f64 = 1e-3;
 const NARROWEST: f64 = 2e-3;
 const WIDEST: f64 = 2.0;
 /// A response replaces another only if it makes the readings this much likelier, as a logarithm.
-const EVIDENCE: f64 = 6.0;
+const LOG_LIKELIHOOD_GAIN: f64 = 6.0;
 
 /// A reading is the power after a first-order `lag`, averaged over `width`, and `delay` late.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,11 +69,11 @@ impl Response {
     /// The response that explains the readings best, if it is clearly better than this one.
     pub fn improved(self, observed: &[Observed], interval: f64) -> Option<Response> {
         let count: usize = observed.iter().map(|part| part.readings.len()).sum();
-        let misfit = |response: &Response| response.misfit(observed);
-        let start = misfit(&self);
+        let squared_error = |response: &Response| response.squared_error(observed);
+        let start = squared_error(&self);
         let mut best = (start, self);
         let consider = |best: &mut (f64, Response), candidate: Response| {
-            let found = misfit(&candidate);
+            let found = squared_error(&candidate);
             if found < best.0 {
                 *best = (found, candidate);
             }
@@ -99,11 +99,11 @@ impl Response {
             }
         }
         // Neighbouring readings share their errors, so count each as half.
-        (count as f64 / 4.0 * (start / best.0).ln() > EVIDENCE).then_some(best.1)
+        (count as f64 / 4.0 * (start / best.0).ln() > LOG_LIKELIHOOD_GAIN).then_some(best.1)
     }
 
     /// The weighted squared error that is left after the best offset and scale.
-    pub fn misfit(&self, observed: &[Observed]) -> f64 {
+    pub fn squared_error(&self, observed: &[Observed]) -> f64 {
         let [mut sw, mut sx, mut sy, mut sxx, mut sxy, mut syy] = [0.0; 6];
         for part in observed {
             let seen = part.signal.seen(self, part.readings);

@@ -4,12 +4,12 @@ use super::meter::Meter;
 use super::series::Series;
 
 /// The lowest power is taken over at least this long.
-const STRETCH_S: f64 = 0.3;
+const WINDOW_S: f64 = 0.3;
 const IDLE_UTILIZATION_PCT: f64 = 5.0;
 
 /// The power of the quietest stretch, or `None` if the board does not seem to have rested.
 pub(super) fn idle_power(meter: &Meter, utilization: &Series) -> Option<f64> {
-    let count = ((STRETCH_S / meter.interval) as usize).clamp(1, meter.power.0.len());
+    let count = ((WINDOW_S / meter.interval) as usize).clamp(1, meter.power.0.len());
     let mean = |points: &[(f64, f64)]| points.iter().map(|p| p.1).sum::<f64>() / count as f64;
     let means = || meter.power.0.chunks_exact(count).map(mean);
     let (lowest, highest) = (means().reduce(f64::min)?, means().reduce(f64::max)?);

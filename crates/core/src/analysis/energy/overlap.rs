@@ -5,13 +5,13 @@ use std::collections::BinaryHeap;
 
 use gpuscope_format::{NULL, StrId};
 
-use super::boards::{Host, Place};
+use super::boards::{BoardGroup, RankDevice};
 use crate::analysis::work::{Work, WorkStream};
 use crate::{Result, Selection, Trace, Window};
 
 /// Work that is taken to draw one power: a name, at one size, with so much beside it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Class {
+pub(super) struct WorkClass {
     pub name: StrId,
     /// The rank, and the device or `NULL`.
     place: (i64, i64),
@@ -24,19 +24,19 @@ pub(super) fn size_of(duration_ns: i64) -> u32 {
     duration_ns.max(1).ilog2() / 2
 }
 
-impl Class {
+impl WorkClass {
     /// The class that work would have if it ran alone.
     #[inline]
-    pub fn of(rank: i64, work: &Work) -> Class {
+    pub fn of(rank: i64, work: &Work) -> WorkClass {
         let traits = size_of(work.end_ns - work.start_ns) << 3 | u32::from(work.is_kernel);
-        Class { name: work.name, place: (rank, work.device.unwrap_or(NULL)), traits }
+        WorkClass { name: work.name, place: (rank, work.device.unwrap_or(NULL)), traits }
     }
 
-    pub fn alone(self) -> Class {
-        Class { traits: self.traits & !0b110, ..self }
+    pub fn alone(self) -> WorkClass {
+        WorkClass { traits: self.traits & !0b110, ..self }
     }
 
-    pub fn place(self) -> Place {
+    pub fn place(self) -> RankDevice {
         (self.place.0, Some(self.place.1).filter(|&device| device != NULL))
     }
 
@@ -51,8 +51,8 @@ impl Class {
 
 /// The part of a kernel or copy that lies in the swept window.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Piece {
-    pub class: Class,
+pub(super) struct ClippedWork {
+    pub class: WorkClass,
     pub start_ns: i64,
     pub end_ns: i64,
     /// Its length, with each moment divided among the kernels that ran then.
@@ -63,7 +63,7 @@ pub(super) struct Piece {
 }
 
 /// A piece that has begun. Until it ends, `share_ns` holds the tally at its start.
-struct Running(Piece);
+struct Running(ClippedWork);
 
 impl Ord for Running {
     fn cmp(&self, other: &Self) -> Ordering {
@@ -87,9 +87,9 @@ impl Eq for Running {}
 
 /// What runs on one board. Both arrays have copies first, then kernels.
 #[derive(Default)]
-struct Occupancy {
+struct Concurrency {
     /// A piece that has had the board to itself so far. Most do, and need no tally.
-    lone: Option<Piece>,
+    lone: Option<ClippedWork>,
     running: BinaryHeap<Running>,
     counts: [u32; 2],
     /// The share that a piece would have, had it run since the board was last empty.
@@ -97,7 +97,7 @@ struct Occupancy {
     now_ns: i64,
 }
 
-impl Occupancy {
+impl Concurrency {
     #[inline]
     fn pass_time(&mut self, to_ns: i64) {
         let kind = usize::from(self.counts[1] > 0);
@@ -110,7 +110,7 @@ impl Occupancy {
     }
 
     #[inline(always)]
-    fn finish_until(&mut self, time_ns: i64, mut visit: impl FnMut(&Piece)) {
+    fn finish_until(&mut self, time_ns: i64, mut visit: impl FnMut(&ClippedWork)) {
         if let Some(piece) = self.lone.as_ref().filter(|piece| piece.end_ns <= time_ns) {
             visit(piece);
             self.lone = None;
@@ -132,15 +132,19 @@ impl Occupancy {
     }
 
     #[inline(always)]
-    fn start(&mut self, piece: Piece) {
+    fn start(&mut self, piece: ClippedWork) {
         if self.lone.is_none() && self.running.is_empty() {
             self.lone = Some(piece);
         } else {
-            self.lone.take().into_iter().chain([piece]).for_each(|piece| self.crowd(piece));
+            self.lone
+                .take()
+                .into_iter()
+                .chain([piece])
+                .for_each(|piece| self.start_overlapping(piece));
         }
     }
 
-    fn crowd(&mut self, mut piece: Piece) {
+    fn start_overlapping(&mut self, mut piece: ClippedWork) {
         self.pass_time(piece.start_ns);
         let kind = usize::from(piece.class.is_kernel());
         self.counts[kind] += 1;
@@ -153,18 +157,18 @@ impl Occupancy {
 /// device with no power readings has the index after the last board's.
 pub(super) fn sweep(
     trace: &Trace,
-    host: &Host,
+    group: &BoardGroup,
     window: Window,
-    mut visit: impl FnMut(usize, &Piece),
+    mut visit: impl FnMut(usize, &ClippedWork),
 ) -> Result<()> {
     let trace = trace.select(Selection { window, ..Selection::ALL });
     let window = trace.window();
     let mut streams = Vec::new();
-    for &rank in &host.ranks {
+    for &rank in &group.ranks {
         let mut stream = WorkStream::new(&trace, rank, false);
         streams.extend(stream.next_work()?.map(|next| (rank, next, stream)));
     }
-    let mut boards: Vec<_> = (0..=host.boards.len()).map(|_| Occupancy::default()).collect();
+    let mut boards: Vec<_> = (0..=group.boards.len()).map(|_| Concurrency::default()).collect();
     let mut routes = foldhash::HashMap::default();
     let mut last_route = None;
     while let Some(first) = (0..streams.len()).min_by_key(|&index| streams[index].1.start_ns) {
@@ -174,22 +178,22 @@ pub(super) fn sweep(
             Some((last, board)) if last == place => board,
             _ => *routes
                 .entry(place)
-                .or_insert_with(|| host.board_of(place).unwrap_or(host.boards.len())),
+                .or_insert_with(|| group.board_of(place).unwrap_or(group.boards.len())),
         };
         last_route = Some((place, board));
         let start_ns = work.start_ns.max(window.start_ns);
         let end_ns = work.end_ns.min(window.end_ns).max(start_ns);
-        let (class, whole) = (Class::of(*rank, work), (work.start_ns, work.end_ns));
+        let (class, whole) = (WorkClass::of(*rank, work), (work.start_ns, work.end_ns));
         boards[board].finish_until(start_ns, |piece| visit(board, piece));
         let share_ns = (end_ns - start_ns) as f64;
-        boards[board].start(Piece { class, start_ns, end_ns, share_ns, whole });
+        boards[board].start(ClippedWork { class, start_ns, end_ns, share_ns, whole });
         match stream.next_work()? {
             Some(next) => *work = next,
             None => drop(streams.swap_remove(first)),
         }
     }
-    for (board, occupancy) in boards.iter_mut().enumerate() {
-        occupancy.finish_until(i64::MAX, |piece| visit(board, piece));
+    for (board, concurrency) in boards.iter_mut().enumerate() {
+        concurrency.finish_until(i64::MAX, |piece| visit(board, piece));
     }
     Ok(())
 }

@@ -1,29 +1,29 @@
 //! Decides which stretch of a board's readings the trace's work accounts for.
 
-use super::fit::{AWAKE_S, Period, Response};
+use super::fit::{AWAKE_S, MeteredBin, Response};
 use super::meter::Meter;
-use super::series::{Origin, quantile};
+use super::series::{TimeOrigin, quantile};
 use super::usage::Bins;
 
 /// The readings around a board's work.
-pub(super) struct Coverage {
+pub(super) struct MeteredBins {
     /// All work between these times is in the trace. Outside them, the GPU may have been busy:
     /// a power log often outlasts the trace beside it.
     pub known: (f64, f64),
-    pub periods: Vec<Period>,
+    pub periods: Vec<MeteredBin>,
     /// How late the sensors show a change of power.
     age: f64,
 }
 
-impl Coverage {
+impl MeteredBins {
     /// `selected` is the trace's time window. Gives `None` if no reading comes near the work.
     pub fn new(
         meter: &Meter,
         limit_w: Option<f64>,
         bins: &Bins,
-        origin: Origin,
+        origin: TimeOrigin,
         selected: (f64, f64),
-    ) -> Option<Coverage> {
+    ) -> Option<MeteredBins> {
         let response = Response::usual(meter.sensor);
         let (memory, age) = (response.memory() + meter.interval, response.age());
         let slack = memory + meter.interval + 0.25;
@@ -55,9 +55,9 @@ impl Coverage {
         let period = |bin| {
             let (from, to) = (edge(bin), edge(bin + 1));
             let read = to > from && meter.covers(from, to, slack);
-            Period { from, to, joules: read.then(|| meter.joules(from + age, to + age)) }
+            MeteredBin { from, to, joules: read.then(|| meter.joules(from + age, to + age)) }
         };
-        Some(Coverage { known, periods: (0..bins.count).map(period).collect(), age })
+        Some(MeteredBins { known, periods: (0..bins.count).map(period).collect(), age })
     }
 
     /// The first period's start and the last one's end.

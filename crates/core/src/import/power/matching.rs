@@ -6,12 +6,12 @@ use gpuscope_format::schema::{copies, devices, kernels, memory_events, sensors};
 use gpuscope_format::{NULL, StrId, word};
 
 use super::Log;
-use super::clock::Run;
+use super::clock::TraceTime;
 use crate::{Result, Sink, Trace};
 
 /// A device that one of the trace's processes used.
 #[derive(Clone, Debug)]
-pub struct Target {
+pub struct TraceDevice {
     pub rank: i64,
     pub device: Option<i64>,
     uuid: Option<String>,
@@ -21,7 +21,7 @@ pub struct Target {
 }
 
 /// A stretch of Unix time for which a sensor of a device has its readings already.
-pub struct Claim {
+pub struct ExistingReadings {
     pub rank: i64,
     pub device: Option<i64>,
     pub sensor: StrId,
@@ -31,18 +31,18 @@ pub struct Claim {
 
 /// What logs need to know of the trace that they are loaded with.
 #[derive(Default)]
-pub struct Targets {
-    all: Vec<Target>,
+pub struct TraceDevices {
+    all: Vec<TraceDevice>,
     /// None if the trace's clock is not tied to the time of day.
-    pub run: Option<Run>,
-    pub claims: Vec<Claim>,
+    pub run: Option<TraceTime>,
+    pub existing_readings: Vec<ExistingReadings>,
 }
 
-impl Targets {
-    pub fn of(trace: &Trace) -> Result<Targets> {
+impl TraceDevices {
+    pub fn of(trace: &Trace) -> Result<TraceDevices> {
         let text = |id: Option<StrId>| id.map(|id| trace.strings().get(id).to_owned());
         let described = trace.records::<devices::Row>()?;
-        let mut targets = Targets::default();
+        let mut targets = TraceDevices::default();
         for rank in trace.ranks() {
             let fact = |key| {
                 Ok(trace
@@ -66,17 +66,17 @@ impl Targets {
             let Some(zero_ns) = zero_ns.filter(plausible) else { continue };
             let (start_ns, end_ns) = (start + zero_ns, end.saturating_add(zero_ns));
             let utc_offset_s = fact("utc_offset_s")?.and_then(|text| text.parse().ok());
-            let run = targets.run.get_or_insert(Run { start_ns, end_ns, utc_offset_s });
+            let run = targets.run.get_or_insert(TraceTime { start_ns, end_ns, utc_offset_s });
             (run.start_ns, run.end_ns) = (run.start_ns.min(start_ns), run.end_ns.max(end_ns));
             for device in used_devices(trace, rank)? {
                 let row = described
                     .iter()
                     .find(|(owner, row)| *owner == rank && Some(row.device) == device);
                 let uuid = row.and_then(|(_, row)| text(row.uuid));
-                targets.all.push(Target { rank, device, uuid, host: fact("host")?, zero_ns });
+                targets.all.push(TraceDevice { rank, device, uuid, host: fact("host")?, zero_ns });
             }
             for (device, sensor) in own_sensors(trace, rank)? {
-                targets.claims.push(Claim {
+                targets.existing_readings.push(ExistingReadings {
                     rank,
                     device,
                     sensor,
@@ -89,15 +89,15 @@ impl Targets {
     }
 
     /// The device of each GPU of a log, or none where the trace did not use it.
-    pub fn assign(&self, log: &Log, sink: &mut Sink) -> Vec<Option<Target>> {
-        let (gpus, name) = (&log.survey.gpus, log.name());
-        let is_host = |target: &&Target| {
+    pub fn assign(&self, log: &Log, sink: &mut Sink) -> Vec<Option<TraceDevice>> {
+        let (gpus, name) = (&log.summary.gpus, log.name());
+        let is_host = |target: &&TraceDevice| {
             target
                 .host
                 .as_ref()
                 .is_some_and(|host| names_host(&log.source.name.to_string_lossy(), host))
         };
-        let mut targets: Vec<&Target> = self.all.iter().filter(is_host).collect();
+        let mut targets: Vec<&TraceDevice> = self.all.iter().filter(is_host).collect();
         if targets.is_empty() {
             targets = self.all.iter().collect();
         }

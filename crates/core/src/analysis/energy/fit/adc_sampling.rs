@@ -36,7 +36,7 @@ const LINE: f64 = 6.0;
 const IRREGULAR: std::ops::Range<f64> = 0.15..0.85;
 
 /// The part of the readings that a fit with no shutter leaves unexplained.
-pub struct Leftover<'a> {
+pub struct Residuals<'a> {
     /// The fitted power above idle, from `start`, in steps of [`FINE_STEP`].
     pub start: f64,
     pub watts: Vec<f64>,
@@ -47,7 +47,7 @@ pub struct Leftover<'a> {
 }
 
 #[derive(Clone, Debug)]
-pub struct Shutter {
+pub struct AdcSampling {
     start: f64,
     pub hertz: f64,
     /// How many cycles the converter is ahead of a steady clock, every tenth of `TRACKING_S`.
@@ -63,10 +63,10 @@ fn interpolate(table: &[f64], place: f64) -> f64 {
     table[cell] + (table[cell + 1] - table[cell]) * (place - cell as f64)
 }
 
-impl Shutter {
+impl AdcSampling {
     /// A time on the sensor's own clock, which runs only while it looks, and as fast on average.
     #[inline]
-    pub fn exposure_until(&self, time: f64) -> f64 {
+    pub fn sampled_time(&self, time: f64) -> f64 {
         let since = (time - self.start).max(0.0);
         let knot = since * (10.0 / TRACKING_S);
         let cycles = since * self.hertz + interpolate(&self.drift, knot);
@@ -75,7 +75,7 @@ impl Shutter {
     }
 }
 
-impl Leftover<'_> {
+impl Residuals<'_> {
     /// The rate at which a clock explains the residuals, if exactly one stands out.
     pub fn rate(&self) -> Option<f64> {
         if self.readings.len() < FEWEST_READINGS {
@@ -83,17 +83,19 @@ impl Leftover<'_> {
         }
         let step = 2.0 * FINE_STEP;
         // Each residual is spread back over the time that its reading came from.
-        let mut blame = vec![0.0; self.watts.len() / 2];
+        let mut backprojection = vec![0.0; self.watts.len() / 2];
         for ((reading, residual), weight) in
             self.readings.iter().zip(&self.residuals).zip(self.weights)
         {
             let (from, to) = self.response.window(reading);
-            if let Some(cell) = blame.get_mut((((from + to) / 2.0 - self.start) / step) as usize) {
+            if let Some(cell) =
+                backprojection.get_mut((((from + to) / 2.0 - self.start) / step) as usize)
+            {
                 *cell += residual * weight;
             }
         }
         let (keep, mut carried) = ((-step / self.response.lag).exp(), 0.0);
-        for (cell, pair) in blame.iter_mut().zip(self.watts.chunks_exact(2)).rev() {
+        for (cell, pair) in backprojection.iter_mut().zip(self.watts.chunks_exact(2)).rev() {
             carried = carried * keep + *cell + 1e-100;
             *cell = carried * (pair[0] + pair[1]);
         }
@@ -103,28 +105,31 @@ impl Leftover<'_> {
         let width = (50.0 * per_hertz) as usize;
         let transform = FftPlanner::new().plan_fft_forward(POINTS);
         let (mut score, mut parts) = (vec![0.0; band.len()], 0.0);
-        for (blame, load) in blame.chunks(POINTS / 2).zip(self.watts.chunks(POINTS)) {
+        for (backprojection, load) in
+            backprojection.chunks(POINTS / 2).zip(self.watts.chunks(POINTS))
+        {
             // Two real signals share one transform. Neither may drown the other in rounding.
             let mean = load.iter().sum::<f64>() / load.len() as f64;
-            let scale = (dot(load, load) / dot(blame, blame).max(1e-200)).sqrt();
-            let pack = |(blame, pair): (&f64, &[f64])| {
-                Complex64::new(blame * scale, pair[0] + pair[1] - 2.0 * mean)
+            let scale = (dot(load, load) / dot(backprojection, backprojection).max(1e-200)).sqrt();
+            let pack = |(backprojection, pair): (&f64, &[f64])| {
+                Complex64::new(backprojection * scale, pair[0] + pair[1] - 2.0 * mean)
             };
-            let mut cells: Vec<_> = blame.iter().zip(load.chunks_exact(2)).map(pack).collect();
+            let mut cells: Vec<_> =
+                backprojection.iter().zip(load.chunks_exact(2)).map(pack).collect();
             cells.resize(POINTS, Complex64::ZERO);
             transform.process(&mut cells);
             let spectrum = |sign: f64| -> Vec<f64> {
                 let power = |at: usize| (cells[at] + sign * cells[POINTS - at].conj()).norm_sqr();
                 band.clone().map(power).collect()
             };
-            let (blame, load) = (spectrum(1.0), spectrum(-1.0));
+            let (backprojection, load) = (spectrum(1.0), spectrum(-1.0));
             let levels: Vec<f64> = load.chunks(width).map(|part| part.iter().sum()).collect();
             let broad = quantile(levels.iter().copied(), 0.5)?;
             let around =
                 |at: usize| levels[at.saturating_sub(1)..].iter().take(3).sum::<f64>() / 3.0;
             let levels = (0..levels.len()).map(|at| levels[at].max(around(at)));
             for ((score, power), level) in
-                score.chunks_mut(width).zip(blame.chunks(width)).zip(levels)
+                score.chunks_mut(width).zip(backprojection.chunks(width)).zip(levels)
             {
                 // Near a line in the load's own spectrum, any rate can mimic the true one.
                 if level < LINE * broad {
@@ -142,8 +147,8 @@ impl Leftover<'_> {
     }
 
     /// For each reading, what the power's swing at each harmonic of the rate adds to it.
-    fn swings(&self, hertz: f64) -> Vec<[Complex64; HARMONICS]> {
-        let mut swings = vec![[Complex64::ZERO; HARMONICS]; self.readings.len()];
+    fn harmonics_seen(&self, hertz: f64) -> Vec<[Complex64; HARMONICS]> {
+        let mut harmonics_seen = vec![[Complex64::ZERO; HARMONICS]; self.readings.len()];
         for harmonic in 0..HARMONICS {
             let turn = TAU * hertz * (harmonic + 1) as f64;
             let within = |cell: usize| turn * (cell as f64 + 0.5) * FINE_STEP;
@@ -162,13 +167,13 @@ impl Leftover<'_> {
                 .unzip();
             let seen =
                 |watts| Signal { start: self.start, watts }.seen(&self.response, self.readings);
-            for (swing, (re, im)) in
-                swings.iter_mut().zip(seen(real).into_iter().zip(seen(imaginary)))
+            for (seen_terms, (re, im)) in
+                harmonics_seen.iter_mut().zip(seen(real).into_iter().zip(seen(imaginary)))
             {
-                swing[harmonic] = Complex64::new(re, im);
+                seen_terms[harmonic] = Complex64::new(re, im);
             }
         }
-        swings
+        harmonics_seen
     }
 
     /// Each reading's weighted mean of `values` over the readings around it.
@@ -194,8 +199,9 @@ impl Leftover<'_> {
     }
 
     /// The phase at each reading, from the fundamental alone.
-    fn rough_phases(&self, swings: &[[Complex64; HARMONICS]]) -> Vec<f64> {
-        let products = || swings.iter().zip(&self.residuals).map(|(swing, e)| swing[0] * e);
+    fn rough_phases(&self, harmonics_seen: &[[Complex64; HARMONICS]]) -> Vec<f64> {
+        let products =
+            || harmonics_seen.iter().zip(&self.residuals).map(|(seen_terms, e)| seen_terms[0] * e);
         let real = self.smoothed(&products().map(|z| z.re).collect::<Vec<_>>());
         let imaginary = self.smoothed(&products().map(|z| z.im).collect::<Vec<_>>());
         let mut last = 0.0;
@@ -207,45 +213,46 @@ impl Leftover<'_> {
     }
 
     /// The shutter near this rate, if it explains a fair part of the residuals.
-    pub fn shutter(&self, hertz: f64) -> Option<Shutter> {
+    pub fn adc(&self, hertz: f64) -> Option<AdcSampling> {
         if self.readings.len() < FEWEST_READINGS {
             return None;
         }
-        let mut swings = self.swings(hertz);
+        let mut harmonics_seen = self.harmonics_seen(hertz);
         let power = |harmonics: usize| {
-            let of = |swing: &[Complex64; HARMONICS]| {
-                swing[..harmonics].iter().map(Complex64::norm_sqr).sum()
+            let of = |seen_terms: &[Complex64; HARMONICS]| {
+                seen_terms[..harmonics].iter().map(Complex64::norm_sqr).sum()
             };
-            self.smoothed(&swings.iter().map(of).collect::<Vec<f64>>())
+            self.smoothed(&harmonics_seen.iter().map(of).collect::<Vec<f64>>())
         };
         let shares = power(1).into_iter().zip(power(HARMONICS)).map(|(first, all)| first / all);
         let locked: Vec<f64> = shares.map(|share| IRREGULAR.contains(&share).into()).collect();
-        for (swing, locked) in swings.iter_mut().zip(&locked) {
-            *swing = swing.map(|harmonic| harmonic * locked);
+        for (seen_terms, locked) in harmonics_seen.iter_mut().zip(&locked) {
+            *seen_terms = seen_terms.map(|harmonic| harmonic * locked);
         }
-        let mut phases = self.rough_phases(&swings);
+        let mut phases = self.rough_phases(&harmonics_seen);
         let mut shape = [Complex64::ZERO; HARMONICS];
         let mut left = 0.0;
         for _ in 0..5 {
-            let turned = |(swing, phase): (&[Complex64; HARMONICS], &f64)| -> [_; HARMONICS] {
-                std::array::from_fn(|m| swing[m] * Complex64::cis((m + 1) as f64 * phase))
+            let turned = |(seen_terms, phase): (&[Complex64; HARMONICS], &f64)| -> [_; HARMONICS] {
+                std::array::from_fn(|m| seen_terms[m] * Complex64::cis((m + 1) as f64 * phase))
             };
-            let turned: Vec<_> = swings.iter().zip(&phases).map(turned).collect();
+            let turned: Vec<_> = harmonics_seen.iter().zip(&phases).map(turned).collect();
             shape = self.best_shape(&turned);
-            let (mut pulls, mut stiffness) = (Vec::new(), Vec::new());
+            let (mut gradients, mut curvature) = (Vec::new(), Vec::new());
             left = 0.0;
-            for ((swing, residual), weight) in turned.iter().zip(&self.residuals).zip(self.weights)
+            for ((seen_terms, residual), weight) in
+                turned.iter().zip(&self.residuals).zip(self.weights)
             {
-                let terms = || (1..).zip(swing.iter().zip(&shape).map(|(z, c)| z * c));
+                let terms = || (1..).zip(seen_terms.iter().zip(&shape).map(|(z, c)| z * c));
                 let error = residual - terms().map(|(_, term)| term.re).sum::<f64>();
                 let slope: f64 = terms().map(|(m, term)| -f64::from(m) * term.im).sum();
-                pulls.push(slope * error);
-                stiffness.push(slope * slope);
+                gradients.push(slope * error);
+                curvature.push(slope * slope);
                 left += weight * error * error;
             }
-            let steps = self.smoothed(&pulls).into_iter().zip(self.smoothed(&stiffness));
-            for (phase, (pull, stiffness)) in phases.iter_mut().zip(steps) {
-                *phase += (pull / stiffness.max(f64::MIN_POSITIVE)).clamp(-0.3, 0.3);
+            let steps = self.smoothed(&gradients).into_iter().zip(self.smoothed(&curvature));
+            for (phase, (gradient, curvature)) in phases.iter_mut().zip(steps) {
+                *phase += (gradient / curvature.max(f64::MIN_POSITIVE)).clamp(-0.3, 0.3);
             }
         }
         let squares = self.residuals.iter().zip(self.weights).map(|(e, w)| w * e * e);
@@ -258,15 +265,17 @@ impl Leftover<'_> {
     }
 
     /// The Fourier coefficients of the shutter's opening, by least squares.
-    fn best_shape(&self, swings: &[[Complex64; HARMONICS]]) -> [Complex64; HARMONICS] {
-        let (mut normal, mut pull) = (Matrix::zeros(2 * HARMONICS), [0.0; 2 * HARMONICS]);
-        for ((swing, residual), weight) in swings.iter().zip(&self.residuals).zip(self.weights) {
-            let row: Vec<f64> = swing.iter().flat_map(|z| [z.re, -z.im]).collect();
+    fn best_shape(&self, harmonics_seen: &[[Complex64; HARMONICS]]) -> [Complex64; HARMONICS] {
+        let (mut normal, mut gradient) = (Matrix::zeros(2 * HARMONICS), [0.0; 2 * HARMONICS]);
+        for ((seen_terms, residual), weight) in
+            harmonics_seen.iter().zip(&self.residuals).zip(self.weights)
+        {
+            let row: Vec<f64> = seen_terms.iter().flat_map(|z| [z.re, -z.im]).collect();
             normal.add_outer(*weight, &row);
-            add_scaled(&mut pull, weight * residual, &row);
+            add_scaled(&mut gradient, weight * residual, &row);
         }
         (0..2 * HARMONICS).for_each(|index| normal[index][index] += 1.0);
-        let found = normal.inverse().times(&pull);
+        let found = normal.inverse().times(&gradient);
         let opening = |m: usize| {
             let angle = PI * OPEN * (m + 1) as f64;
             angle.sin() / angle
@@ -279,7 +288,13 @@ impl Leftover<'_> {
         })
     }
 
-    fn tabulate(&self, hertz: f64, phases: &[f64], locked: &[f64], shape: &[Complex64]) -> Shutter {
+    fn tabulate(
+        &self,
+        hertz: f64,
+        phases: &[f64],
+        locked: &[f64],
+        shape: &[Complex64],
+    ) -> AdcSampling {
         let age = self.response.age();
         let knots = (self.watts.len() as f64 * FINE_STEP * 10.0 / TRACKING_S) as usize + 2;
         let at_knots = |values: &[f64], scale: f64| {
@@ -295,6 +310,12 @@ impl Leftover<'_> {
             (1..).zip(shape).map(term).sum::<f64>() / (TAU * hertz)
         };
         let (drift, locked) = (at_knots(phases, 1.0 / TAU), at_knots(locked, 1.0));
-        Shutter { start: self.start, hertz, drift, locked, lead: (0..=TABLE).map(lead).collect() }
+        AdcSampling {
+            start: self.start,
+            hertz,
+            drift,
+            locked,
+            lead: (0..=TABLE).map(lead).collect(),
+        }
     }
 }

@@ -8,18 +8,18 @@ use gpuscope_format::StrId;
 use gpuscope_format::schema::kernels::{self, col};
 use rayon::prelude::*;
 
-use super::boards::Host;
-use super::series::Origin;
-use super::sweep::{Class, size_of, sweep};
+use super::boards::BoardGroup;
+use super::overlap::{WorkClass, size_of, sweep};
+use super::series::TimeOrigin;
 use super::usage::{Bins, Usage, most_rows};
 use crate::analysis::gpu_time::is_communication;
 use crate::{Result, Trace, Window};
 
 /// A run of up to this length is kept whole.
 const WHOLE_S: f64 = 80.0;
-const EXCERPT_S: f64 = 16.0;
-const MOST_EXCERPTS: usize = 4;
-const MOST_SPANS: usize = 2_400_000;
+const WINDOW_S: f64 = 16.0;
+const MOST_WINDOWS: usize = 4;
+const MOST_RUNS: usize = 2_400_000;
 /// How many chunks of an excerpt are looked at for launch shapes.
 const SHAPE_CHUNKS: usize = 2;
 /// Stands in where the trace does not say how large the GPU is.
@@ -31,7 +31,7 @@ const WAITING_FILL: f64 = 0.25;
 
 /// One run of a kernel or copy. `class` is a position in the board's list.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Span {
+pub(super) struct ClassRun {
     pub start: f64,
     pub seconds: f32,
     pub class: u32,
@@ -39,52 +39,52 @@ pub(super) struct Span {
 
 /// All the work between two times.
 #[derive(Debug)]
-pub(super) struct Excerpt {
+pub(super) struct FitWindow {
     pub start: f64,
     pub end: f64,
-    pub spans: Vec<Span>,
+    pub runs: Vec<ClassRun>,
 }
 
 /// How much of the GPU the launches of a name and size can fill, from 0 to 1.
-pub(super) type Fills = HashMap<(StrId, u32), f64>;
+pub(super) type GridFills = HashMap<(StrId, u32), f64>;
 
 /// The times at which `record --separate-energy` began to pace launches.
-fn paced_from(trace: &Trace, host: &Host) -> Result<Option<i64>> {
+fn paced_from(trace: &Trace, group: &BoardGroup) -> Result<Option<i64>> {
     let rows = trace.metadata("paced_from_ns")?;
-    let own = rows.iter().filter(|(rank, _)| host.ranks.contains(rank));
+    let own = rows.iter().filter(|(rank, _)| group.ranks.contains(rank));
     Ok(own.filter_map(|(_, row)| trace.strings().get(row.value?).parse().ok()).min())
 }
 
 /// Spreads the excerpts evenly over the busy time. `known` is the time whose work is all known.
 pub(super) fn choose(
     trace: &Trace,
-    host: &Host,
+    group: &BoardGroup,
     bins: &Bins,
-    classes: &[(Class, Usage)],
+    classes: &[(WorkClass, Usage)],
     known: Window,
 ) -> Result<Vec<Window>> {
     let seconds = known.end_ns.saturating_sub(known.start_ns) as f64 / 1e9;
-    if seconds <= WHOLE_S && most_rows(trace, &host.ranks) <= MOST_SPANS as u64 {
+    if seconds <= WHOLE_S && most_rows(trace, &group.ranks) <= MOST_RUNS as u64 {
         return Ok(vec![known]);
     }
     let mut busy = vec![0.0; bins.count];
-    for stay in classes.iter().flat_map(|(_, usage)| &usage.stays) {
-        busy[stay.bin as usize] += f64::from(stay.share);
+    for in_bin in classes.iter().flat_map(|(_, usage)| &usage.by_bin) {
+        busy[in_bin.bin as usize] += f64::from(in_bin.share);
     }
     let total: f64 = busy.iter().sum();
     // The idle time before the first work is the best view of the baseline.
     let first = busy.iter().position(|&seconds| seconds > 0.0).filter(|&bin| bin > 0);
     let mut starts = vec![first.map_or(known.start_ns, |bin| bins.edge_ns(bin))];
-    for part in 1..MOST_EXCERPTS {
-        let mut left = total * part as f64 / MOST_EXCERPTS as f64;
+    for part in 1..MOST_WINDOWS {
+        let mut left = total * part as f64 / MOST_WINDOWS as f64;
         let reached = busy.iter().position(|seconds| {
             left -= seconds;
             left < 0.0
         });
         starts.extend(reached.map(|bin| bins.edge_ns(bin)));
     }
-    let length_ns = (EXCERPT_S * 1e9) as i64;
-    if let Some(paced) = paced_from(trace, host)?.filter(|&time| known.overlaps(time, time)) {
+    let length_ns = (WINDOW_S * 1e9) as i64;
+    if let Some(paced) = paced_from(trace, group)?.filter(|&time| known.overlaps(time, time)) {
         starts.retain(|start| start.abs_diff(paced) >= length_ns as u64);
         starts.push(paced);
     }
@@ -101,34 +101,35 @@ pub(super) fn choose(
 /// The work of one board in each window. An excerpt ends early if it has too much.
 pub(super) fn read(
     trace: &Trace,
-    (host, board): (&Host, usize),
-    classes: &[(Class, Usage)],
+    (group, board): (&BoardGroup, usize),
+    classes: &[(WorkClass, Usage)],
     windows: &[Window],
-    origin: Origin,
-) -> Result<Vec<Excerpt>> {
+    origin: TimeOrigin,
+) -> Result<Vec<FitWindow>> {
     let numbered = || classes.iter().zip(0..).map(|((class, _), position)| (*class, position));
     // Cutting work at an excerpt's edge can change its crowding to one that no whole run had.
-    let mut positions: HashMap<Class, u32> = numbered().map(|(c, at)| (c.alone(), at)).collect();
+    let mut positions: HashMap<WorkClass, u32> =
+        numbered().map(|(c, at)| (c.alone(), at)).collect();
     positions.extend(numbered());
-    let room = MOST_SPANS / windows.len().max(1);
-    let excerpt = |&window: &Window| {
-        let (mut spans, mut end_ns) = (Vec::new(), window.end_ns);
-        sweep(trace, host, window, |found, piece| {
+    let room = MOST_RUNS / windows.len().max(1);
+    let fit_window = |&window: &Window| {
+        let (mut runs, mut end_ns) = (Vec::new(), window.end_ns);
+        sweep(trace, group, window, |found, piece| {
             if found != board {
                 return;
             }
-            if spans.len() == room {
+            if runs.len() == room {
                 end_ns = end_ns.min(piece.start_ns);
             } else if let Some(&class) =
                 positions.get(&piece.class).or_else(|| positions.get(&piece.class.alone()))
             {
                 let seconds = ((piece.end_ns - piece.start_ns) as f64 / 1e9) as f32;
-                spans.push(Span { start: origin.seconds(piece.start_ns), seconds, class });
+                runs.push(ClassRun { start: origin.seconds(piece.start_ns), seconds, class });
             }
         })?;
-        Ok(Excerpt { start: origin.seconds(window.start_ns), end: origin.seconds(end_ns), spans })
+        Ok(FitWindow { start: origin.seconds(window.start_ns), end: origin.seconds(end_ns), runs })
     };
-    windows.par_iter().map(excerpt).collect()
+    windows.par_iter().map(fit_window).collect()
 }
 
 /// Whether a kernel is a collective, or PyTorch's `_sleep`. Both are launched on few SMs.
@@ -139,13 +140,13 @@ fn waits(name: &str) -> bool {
 /// The mean fill of the launches at the start of each window.
 pub(super) fn fills(
     trace: &Trace,
-    (host, board): (&Host, usize),
-    classes: &[(Class, Usage)],
+    (group, board): (&BoardGroup, usize),
+    classes: &[(WorkClass, Usage)],
     windows: &[Window],
-) -> Result<Fills> {
+) -> Result<GridFills> {
     use col::{block_x, block_y, block_z, end_ns, grid_x, grid_y, grid_z, name, start_ns};
     let columns = [start_ns, end_ns, name, grid_x, grid_y, grid_z, block_x, block_y, block_z];
-    let board = &host.boards[board];
+    let board = &group.boards[board];
     let sms = board.facts.and_then(|row| row.sm_count).unwrap_or(USUAL_SM_COUNT).max(1) as f64;
     let volume = |x: Option<i64>, y: Option<i64>, z: Option<i64>| {
         Some(x? as f64 * y.unwrap_or(1) as f64 * z.unwrap_or(1) as f64).filter(|&size| size > 0.0)
@@ -165,7 +166,8 @@ pub(super) fn fills(
             }
         }
     }
-    let mut fills: Fills = sums.into_iter().map(|(key, (sum, count))| (key, sum / count)).collect();
+    let mut fills: GridFills =
+        sums.into_iter().map(|(key, (sum, count))| (key, sum / count)).collect();
     for (class, _) in classes.iter().filter(|(class, _)| waits(trace.strings().get(class.name))) {
         fills.entry((class.name, class.size())).or_insert(WAITING_FILL);
     }

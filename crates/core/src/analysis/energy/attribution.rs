@@ -2,14 +2,14 @@
 
 use gpuscope_format::{StrId, word};
 
-use super::boards::{Board, Host, Place, note};
-use super::coverage::Coverage;
-use super::fit::{Evidence, Fit, Period, fit};
+use super::boards::{Board, BoardGroup, RankDevice, note};
+use super::fit::{Fit, FitInput, MeteredBin, fit};
 use super::meter::Meter;
-use super::series::{Origin, Series, Spread};
-use super::sweep::Class;
+use super::metered_bins::MeteredBins;
+use super::overlap::WorkClass;
+use super::series::{MinMeanMax, Series, TimeOrigin};
 use super::usage::{Bins, Usage};
-use super::{excerpts, resting};
+use super::{fit_windows, idle_power};
 use crate::{Result, Trace, Window};
 
 /// How far the measured energy of a period may scale what the model gives its work.
@@ -17,8 +17,8 @@ const CORRECTION: (f64, f64) = (0.5, 1.5);
 
 /// The work of one class, and its energy if the board has a fit.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Entry {
-    pub class: Class,
+pub(super) struct ClassEnergy {
+    pub class: WorkClass,
     pub count: i64,
     pub total_ns: i64,
     pub seconds: f64,
@@ -26,7 +26,7 @@ pub(super) struct Entry {
     pub joules: f64,
     pub above_idle_j: f64,
     /// The part of `joules` from periods in which the sensors were not read, or made no sense.
-    pub doubtful_j: f64,
+    pub unmeasured_j: f64,
 }
 
 /// What a board's sensors measured.
@@ -35,15 +35,15 @@ pub(super) struct Totals {
     pub start_ns: i64,
     pub end_ns: i64,
     pub joules: f64,
-    pub power: Spread,
+    pub power: MinMeanMax,
     pub idle_w: Option<f64>,
     pub sensor: StrId,
 }
 
 #[derive(Default)]
-pub(super) struct Account {
-    pub users: Vec<Place>,
-    pub entries: Vec<Entry>,
+pub(super) struct BoardEnergy {
+    pub users: Vec<RankDevice>,
+    pub entries: Vec<ClassEnergy>,
     pub totals: Option<Totals>,
     pub fit: Option<Fit>,
     /// The prior variance of the energy of all the classes that share a column.
@@ -51,18 +51,18 @@ pub(super) struct Account {
 }
 
 /// One board of a host, with what is needed to account for it.
-pub(super) struct Books<'a> {
+pub(super) struct BoardAnalysis<'a> {
     pub trace: &'a Trace,
-    pub host: &'a Host,
+    pub group: &'a BoardGroup,
     pub index: usize,
-    pub origin: Origin,
+    pub origin: TimeOrigin,
     pub bins: Option<Bins>,
 }
 
-impl Account {
+impl BoardEnergy {
     /// The account of work whose energy is unknown.
-    pub fn unmetered(users: Vec<Place>, classes: &[(Class, Usage)]) -> Account {
-        let entry = |(class, usage): &(Class, Usage)| Entry {
+    pub fn unmetered(users: Vec<RankDevice>, classes: &[(WorkClass, Usage)]) -> BoardEnergy {
+        let entry = |(class, usage): &(WorkClass, Usage)| ClassEnergy {
             class: *class,
             count: usage.count,
             total_ns: usage.total_ns,
@@ -70,35 +70,44 @@ impl Account {
             share: usage.share(),
             joules: 0.0,
             above_idle_j: 0.0,
-            doubtful_j: 0.0,
+            unmeasured_j: 0.0,
         };
-        Account { users, entries: classes.iter().map(entry).collect(), ..Account::default() }
+        BoardEnergy {
+            users,
+            entries: classes.iter().map(entry).collect(),
+            ..BoardEnergy::default()
+        }
     }
 
     /// Gives each period's measured energy to its work and its idle time, in the proportions of
     /// the fit. Returns the energy of all periods, and the seconds with far too much of it.
-    fn settle(&mut self, classes: &[(Class, Usage)], fit: &Fit, periods: &[Period]) -> (f64, f64) {
+    fn apportion(
+        &mut self,
+        classes: &[(WorkClass, Usage)],
+        fit: &Fit,
+        periods: &[MeteredBin],
+    ) -> (f64, f64) {
         let mut expected: Vec<f64> = periods.iter().map(|p| fit.idle_w * (p.to - p.from)).collect();
         for ((_, usage), watts) in classes.iter().zip(&fit.watts) {
-            for stay in &usage.stays {
-                let bin = stay.bin as usize;
-                expected[bin] += watts * fit.gains[bin] * f64::from(stay.seconds);
+            for in_bin in &usage.by_bin {
+                let bin = in_bin.bin as usize;
+                expected[bin] += watts * fit.gains[bin] * f64::from(in_bin.seconds);
             }
         }
         let ratio = |bin: usize| periods[bin].joules.map(|j| j / expected[bin].max(1e-12));
         for ((entry, (_, usage)), watts) in self.entries.iter_mut().zip(classes).zip(&fit.watts) {
-            for stay in &usage.stays {
-                let bin = stay.bin as usize;
+            for in_bin in &usage.by_bin {
+                let bin = in_bin.bin as usize;
                 let ratio = ratio(bin);
                 // Never more than was measured, so that the idle energy stays positive.
                 let factor = ratio.map_or(1.0, |ratio| ratio.min(CORRECTION.1));
-                let baseline = fit.idle_w * f64::from(stay.share);
-                let dynamic = watts * fit.gains[bin] * f64::from(stay.seconds);
+                let baseline = fit.idle_w * f64::from(in_bin.share);
+                let dynamic = watts * fit.gains[bin] * f64::from(in_bin.seconds);
                 let joules = factor * (baseline + dynamic);
                 entry.joules += joules;
                 entry.above_idle_j += (joules - baseline).max(0.0);
                 if !ratio.is_some_and(|ratio| (CORRECTION.0..CORRECTION.1).contains(&ratio)) {
-                    entry.doubtful_j += joules;
+                    entry.unmeasured_j += joules;
                 }
             }
         }
@@ -111,9 +120,9 @@ impl Account {
     }
 }
 
-impl Books<'_> {
+impl BoardAnalysis<'_> {
     fn board(&self) -> &Board {
-        &self.host.boards[self.index]
+        &self.group.boards[self.index]
     }
 
     fn note(&self, severity: StrId, code: &str, message: &str) {
@@ -136,7 +145,7 @@ impl Books<'_> {
             start_ns: self.origin.nanoseconds(from),
             end_ns: self.origin.nanoseconds(to),
             joules,
-            power: Spread::around(mean, meter.power.between(from, to)),
+            power: MinMeanMax::around(mean, meter.power.between(from, to)),
             idle_w: None,
             sensor: meter.sensor,
         }
@@ -145,59 +154,61 @@ impl Books<'_> {
     /// The totals of a board on which the trace has no work.
     fn totals_alone(&self, meter: &Meter) -> Option<Totals> {
         let (from, to) = Some(self.metered(meter)).filter(|(from, to)| from < to)?;
-        let idle_w = resting::idle_power(meter, self.board().sensors.get(word::SM_UTILIZATION_PCT));
+        let idle_w =
+            idle_power::idle_power(meter, self.board().sensors.get(word::SM_UTILIZATION_PCT));
         Some(Totals { idle_w, ..self.totals(meter, (from, to), meter.joules(from, to)) })
     }
 
-    pub fn account(&self, classes: &[(Class, Usage)]) -> Result<Account> {
+    pub fn energy(&self, classes: &[(WorkClass, Usage)]) -> Result<BoardEnergy> {
         let board = self.board();
         board.note_faults(self.trace);
-        let mut account = Account::unmetered(board.users.clone(), classes);
-        let Some(meter) = &board.meter else { return Ok(account) };
+        let mut energy = BoardEnergy::unmetered(board.users.clone(), classes);
+        let Some(meter) = &board.meter else { return Ok(energy) };
         let Some(bins) = self.bins.filter(|_| !classes.is_empty()) else {
-            return Ok(Account { totals: self.totals_alone(meter), ..account });
+            return Ok(BoardEnergy { totals: self.totals_alone(meter), ..energy });
         };
         let limit_w =
             board.facts.and_then(|row| row.power_limit_w).filter(|w| (1.0..1e5).contains(w));
-        let Some(coverage) = Coverage::new(meter, limit_w, &bins, self.origin, self.selected())
+        let Some(metered_bins) =
+            MeteredBins::new(meter, limit_w, &bins, self.origin, self.selected())
         else {
             let message = "its power readings and its work are from different times, so the work \
                            has no energy. For a power log, check --timezone";
             self.note(word::WARNING, "power-elsewhere", message);
-            return Ok(account);
+            return Ok(energy);
         };
 
         let [start_ns, end_ns] =
-            [coverage.known.0, coverage.known.1].map(|time| self.origin.nanoseconds(time));
+            [metered_bins.known.0, metered_bins.known.1].map(|time| self.origin.nanoseconds(time));
         let known = Window { start_ns, end_ns };
-        let windows = excerpts::choose(self.trace, self.host, &bins, classes, known)?;
-        let this = (self.host, self.index);
-        let evidence = Evidence {
+        let windows = fit_windows::choose(self.trace, self.group, &bins, classes, known)?;
+        let this = (self.group, self.index);
+        let input = FitInput {
             meter,
             clock: board.sensors.get(word::SM_CLOCK_MHZ),
             limit_w,
             classes,
-            fills: &excerpts::fills(self.trace, this, classes, &windows)?,
-            excerpts: &excerpts::read(self.trace, this, classes, &windows, self.origin)?,
-            periods: &coverage.periods,
+            fills: &fit_windows::fills(self.trace, this, classes, &windows)?,
+            fit_windows: &fit_windows::read(self.trace, this, classes, &windows, self.origin)?,
+            periods: &metered_bins.periods,
         };
-        let fit = fit(&evidence, self.trace.control())?;
-        let (inside_j, excess_s) = account.settle(classes, &fit, &coverage.periods);
+        let fit = fit(&input, self.trace.control())?;
+        let (inside_j, excess_s) = energy.apportion(classes, &fit, &metered_bins.periods);
 
         let work = (self.origin.seconds(bins.start_ns), self.origin.seconds(bins.end_ns));
         let metered = self.metered(meter);
         let mut span = (metered.0.min(work.0), metered.1.max(work.1));
-        if self.busy_outside(meter, &fit, span, coverage.span())? {
-            span = coverage.span();
+        if self.busy_outside(meter, &fit, span, metered_bins.span())? {
+            span = metered_bins.span();
         }
-        let (first, last) = coverage.span();
+        let (first, last) = metered_bins.span();
         let outside_j =
-            coverage.joules(meter, span.0, first) + coverage.joules(meter, last, span.1);
-        let work_j: f64 = account.entries.iter().map(|entry| entry.joules).sum();
+            metered_bins.joules(meter, span.0, first) + metered_bins.joules(meter, last, span.1);
+        let work_j: f64 = energy.entries.iter().map(|entry| entry.joules).sum();
         let totals = self.totals(meter, span, (inside_j + outside_j).max(work_j));
-        account.totals = Some(Totals { idle_w: Some(fit.idle_w), ..totals });
-        self.note_doubts(&account, &fit, &coverage.periods, excess_s);
-        Ok(account.with_fit(fit))
+        energy.totals = Some(Totals { idle_w: Some(fit.idle_w), ..totals });
+        self.note_anomalies(&energy, &fit, &metered_bins.periods, excess_s);
+        Ok(energy.with_fit(fit))
     }
 
     /// Whether the totals must keep to the work's own time, because the readings go on beyond it
@@ -237,9 +248,15 @@ impl Books<'_> {
         Ok(!recorded)
     }
 
-    fn note_doubts(&self, account: &Account, fit: &Fit, periods: &[Period], excess_s: f64) {
+    fn note_anomalies(
+        &self,
+        energy: &BoardEnergy,
+        fit: &Fit,
+        periods: &[MeteredBin],
+        excess_s: f64,
+    ) {
         let board = self.board();
-        let length = |period: &Period| period.to - period.from;
+        let length = |period: &MeteredBin| period.to - period.from;
         let unread: f64 = periods.iter().filter(|p| p.joules.is_none()).map(length).sum();
         if unread > 0.0 {
             let message =
@@ -249,9 +266,9 @@ impl Books<'_> {
         let (from, to) = (periods[0].from, periods[periods.len() - 1].to);
         let most = |series: &Series| series.spread_held(from, to).map_or(0.0, |spread| spread.max);
         let others = most(board.sensors.get(word::PROCESS_COUNT)) - board.users.len() as f64;
-        let mean_w = account.totals.map_or(0.0, |totals| totals.power.mean);
+        let mean_w = energy.totals.map_or(0.0, |totals| totals.power.mean);
         // A polled sensor's readings have no exact times, so they fit worse.
-        let sampled = account.totals.is_some_and(|totals| totals.sensor == word::POWER_SAMPLE_W);
+        let sampled = energy.totals.is_some_and(|totals| totals.sensor == word::POWER_SAMPLE_W);
         let usual = if sampled { 0.12 } else { 0.3 };
         // A steady loop can beat against the sensor's own clock, which is no one else's doing.
         let varies = fit.explained_w > 0.05 * mean_w;

@@ -27,7 +27,7 @@ pub struct Gpu {
 
 /// What the timestamps count from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum Epoch {
     Unix,
     Local,
     Midnight,
@@ -35,50 +35,50 @@ pub enum Origin {
 
 /// Reads a log's timestamps one after another.
 #[derive(Clone, Copy, Debug)]
-pub struct Stamps {
+pub struct StampReader {
     order: DateOrder,
-    pub origin: Option<Origin>,
+    pub epoch: Option<Epoch>,
     previous: i64,
 }
 
-impl Stamps {
+impl StampReader {
     pub fn new(order: DateOrder) -> Self {
-        Stamps { order, origin: None, previous: 0 }
+        StampReader { order, epoch: None, previous: 0 }
     }
 
     pub fn read(&mut self, text: &str) -> Option<i64> {
-        let (origin, time) = match stamp::parse(text, self.order)? {
-            Stamp::Unix(time) => (Origin::Unix, time),
-            Stamp::Local(time) => (Origin::Local, time),
+        let (epoch, time) = match stamp::parse(text, self.order)? {
+            Stamp::Unix(time) => (Epoch::Unix, time),
+            Stamp::Local(time) => (Epoch::Local, time),
             // The day is the one that puts it nearest to the row before, and at most a decade on.
             Stamp::TimeOfDay(time) => {
-                (Origin::Midnight, time + ((self.previous - time + DAY / 2) / DAY).min(3650) * DAY)
+                (Epoch::Midnight, time + ((self.previous - time + DAY / 2) / DAY).min(3650) * DAY)
             }
         };
-        (*self.origin.get_or_insert(origin) == origin).then(|| self.previous = time)?;
+        (*self.epoch.get_or_insert(epoch) == epoch).then(|| self.previous = time)?;
         Some(time)
     }
 }
 
 /// The timestamps under one reading of their dates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Timeline {
+pub struct StampRange {
     pub order: DateOrder,
-    pub origin: Origin,
+    pub epoch: Epoch,
     pub first: i64,
     pub last: i64,
     count: u64,
 }
 
 #[derive(Default)]
-pub struct Survey {
+pub struct LogSummary {
     pub locale: Locale,
     pub rows: u64,
     pub gpus: Vec<Gpu>,
     /// The rows name no GPU, and take turns among these.
     pub take_turns: bool,
     /// None without timestamps, and two if days and months could be swapped.
-    pub timelines: Vec<Timeline>,
+    pub timelines: Vec<StampRange>,
     /// The length of a tick, if the timestamps are only whole seconds or minutes.
     pub tick_ns: Option<i64>,
     pub unreadable_stamp: Option<String>,
@@ -88,22 +88,22 @@ fn label<'a>(row: &Row<'a>) -> Option<&'a str> {
     [Field::Index, Field::Uuid, Field::Serial].into_iter().find_map(|field| row.get(field))
 }
 
-impl Survey {
-    pub fn of(source: &Source, layout: Layout) -> io::Result<Survey> {
-        let mut survey = Survey::default();
+impl LogSummary {
+    pub fn of(source: &Source, layout: Layout) -> io::Result<LogSummary> {
+        let mut summary = LogSummary::default();
         let mut readers = [DateOrder::MonthFirst, DateOrder::DayFirst]
-            .map(|order| (Stamps::new(order), None::<Timeline>));
+            .map(|order| (StampReader::new(order), None::<StampRange>));
         let (mut pattern, mut whole_seconds, mut whole_minutes) = (Vec::new(), true, true);
         rows::visit(layout, source.preview()?, |row| {
-            survey.rows += 1;
-            survey.observe(row);
+            summary.rows += 1;
+            summary.observe(row);
             let Some(text) = row.stamp() else { return };
             let mut time = None;
             for (stamps, timeline) in &mut readers {
-                if let (Some(at), Some(origin)) = (stamps.read(&text), stamps.origin) {
-                    let line = timeline.get_or_insert(Timeline {
+                if let (Some(at), Some(epoch)) = (stamps.read(&text), stamps.epoch) {
+                    let line = timeline.get_or_insert(StampRange {
                         order: stamps.order,
-                        origin,
+                        epoch,
                         first: at,
                         last: at,
                         count: 0,
@@ -114,7 +114,7 @@ impl Survey {
                 }
             }
             let Some(time) = time else {
-                survey.unreadable_stamp.get_or_insert(text);
+                summary.unreadable_stamp.get_or_insert(text);
                 return;
             };
             whole_seconds &= time % SECOND == 0;
@@ -124,23 +124,23 @@ impl Survey {
             }
         })?;
 
-        survey.timelines = readers.into_iter().filter_map(|(_, timeline)| timeline).collect();
-        let merit = |line: &Timeline| (line.count, line.first - line.last);
-        let best = survey.timelines.iter().map(merit).max();
-        survey.timelines.retain(|line| Some(merit(line)) == best);
-        survey.timelines.dedup_by_key(|line| line.first);
-        survey.tick_ns = whole_seconds.then_some(if whole_minutes { 60 * SECOND } else { SECOND });
-        if let [only @ Gpu { label: None, .. }] = &survey.gpus[..]
+        summary.timelines = readers.into_iter().filter_map(|(_, timeline)| timeline).collect();
+        let merit = |line: &StampRange| (line.count, line.first - line.last);
+        let best = summary.timelines.iter().map(merit).max();
+        summary.timelines.retain(|line| Some(merit(line)) == best);
+        summary.timelines.dedup_by_key(|line| line.first);
+        summary.tick_ns = whole_seconds.then_some(if whole_minutes { 60 * SECOND } else { SECOND });
+        if let [only @ Gpu { label: None, .. }] = &summary.gpus[..]
             && !whole_seconds
             && let Some(count) = turn_length(&pattern)
         {
-            survey.gpus = (0..count as i64).map(|index| Gpu { index, ..only.clone() }).collect();
-            survey.take_turns = true;
+            summary.gpus = (0..count as i64).map(|index| Gpu { index, ..only.clone() }).collect();
+            summary.take_turns = true;
         }
-        if survey.gpus.len() > 1 && !survey.take_turns {
-            survey.gpus.retain(|gpu| gpu.label.is_some());
+        if summary.gpus.len() > 1 && !summary.take_turns {
+            summary.gpus.retain(|gpu| gpu.label.is_some());
         }
-        Ok(survey)
+        Ok(summary)
     }
 
     fn observe(&mut self, row: &Row) {

@@ -1,26 +1,26 @@
 //! An excerpt of work as the sensor saw it.
 
-use super::super::excerpts::{Excerpt, Span};
+use super::super::fit_windows::{ClassRun, FitWindow};
 use super::super::meter::{Meter, Reading};
+use super::adc_sampling::AdcSampling;
 use super::prior::{IDLE, Prior};
 use super::response::{Response, STEP, Signal};
-use super::shutter::Shutter;
 
 /// A board may fall to a deeper idle state after this long with no work.
 pub const AWAKE_S: f64 = 1.5;
 /// More readings a second than this add nothing to the fit.
 const MOST_READINGS_PER_S: f64 = 100.0;
 
-pub struct View<'a> {
-    pub excerpt: &'a Excerpt,
+pub struct WindowDesign<'a> {
+    pub fit_window: &'a FitWindow,
     /// The readings that depend only on this excerpt's work.
     pub readings: Vec<Reading>,
     /// For each, how much more the work draws at that moment's clock than at the usual one.
     pub gains: Vec<f64>,
-    pub shutter: Option<Shutter>,
+    pub adc: Option<AdcSampling>,
 }
 
-impl Span {
+impl ClassRun {
     #[inline]
     fn end(&self) -> f64 {
         self.start + f64::from(self.seconds)
@@ -28,26 +28,26 @@ impl Span {
 }
 
 #[inline]
-fn exposure_until(shutter: Option<&Shutter>, time: f64) -> f64 {
-    shutter.map_or(time, |shutter| shutter.exposure_until(time))
+fn sampled_time(adc: Option<&AdcSampling>, time: f64) -> f64 {
+    adc.map_or(time, |adc| adc.sampled_time(time))
 }
 
 /// The mean power in each `step` of an excerpt, given the power of each class.
 pub fn rasterize(
-    excerpt: &Excerpt,
+    fit_window: &FitWindow,
     step: f64,
     watts: &[f64],
-    shutter: Option<&Shutter>,
+    adc: Option<&AdcSampling>,
 ) -> Vec<f64> {
-    let mut cells = vec![0.0; ((excerpt.end - excerpt.start) / step) as usize + 1];
+    let mut cells = vec![0.0; ((fit_window.end - fit_window.start) / step) as usize + 1];
     let per_step = step.recip();
-    for span in &excerpt.spans {
-        let mut cell = ((span.start - excerpt.start) * per_step) as usize;
-        let mut exposed = exposure_until(shutter, span.start);
+    for span in &fit_window.runs {
+        let mut cell = ((span.start - fit_window.start) * per_step) as usize;
+        let mut exposed = sampled_time(adc, span.start);
         while let Some(sum) = cells.get_mut(cell) {
             cell += 1;
-            let edge = excerpt.start + cell as f64 * step;
-            let until = exposure_until(shutter, edge.min(span.end()));
+            let edge = fit_window.start + cell as f64 * step;
+            let until = sampled_time(adc, edge.min(span.end()));
             *sum += watts[span.class as usize] * (until - exposed) * per_step;
             exposed = until;
             if edge >= span.end() {
@@ -58,28 +58,28 @@ pub fn rasterize(
     cells
 }
 
-impl<'a> View<'a> {
-    pub fn new(excerpt: &'a Excerpt, meter: &Meter, response: &Response) -> Self {
+impl<'a> WindowDesign<'a> {
+    pub fn new(fit_window: &'a FitWindow, meter: &Meter, response: &Response) -> Self {
         const COARSE: f64 = 0.1;
-        let mut worked = vec![false; ((excerpt.end - excerpt.start) / COARSE) as usize + 1];
+        let mut worked = vec![false; ((fit_window.end - fit_window.start) / COARSE) as usize + 1];
         let last = worked.len() - 1;
-        let cell = |time: f64| (((time - excerpt.start) / COARSE) as usize).min(last);
-        for span in &excerpt.spans {
+        let cell = |time: f64| (((time - fit_window.start) / COARSE) as usize).min(last);
+        for span in &fit_window.runs {
             worked[cell(span.start)..=cell(span.end())].fill(true);
         }
-        let mut readings = meter.readings(excerpt.start - meter.interval, excerpt.end);
+        let mut readings = meter.readings(fit_window.start - meter.interval, fit_window.end);
         readings.dedup_by(|next, kept| next.time - kept.time < 0.5 / MOST_READINGS_PER_S);
         readings.retain(|reading| {
             let oldest = reading.time - reading.covers - response.memory();
             let near = cell(oldest - AWAKE_S)..=cell(reading.time + AWAKE_S);
-            oldest >= excerpt.start && worked[near].contains(&true)
+            oldest >= fit_window.start && worked[near].contains(&true)
         });
-        View { excerpt, gains: vec![1.0; readings.len()], readings, shutter: None }
+        WindowDesign { fit_window, gains: vec![1.0; readings.len()], readings, adc: None }
     }
 
     /// The power above idle that the sensor was shown, given that of each class.
-    pub fn signal(&self, watts: &[f64], shutter: Option<&Shutter>) -> Signal {
-        Signal { start: self.excerpt.start, watts: rasterize(self.excerpt, STEP, watts, shutter) }
+    pub fn signal(&self, watts: &[f64], adc: Option<&AdcSampling>) -> Signal {
+        Signal { start: self.fit_window.start, watts: rasterize(self.fit_window, STEP, watts, adc) }
     }
 
     /// For each reading, how many watts it gains for each watt of each column.
@@ -93,8 +93,8 @@ impl<'a> View<'a> {
         // that the lag still holds back.
         let mut sums = vec![[0.0; 2]; times.len() * columns];
         let mut next = 0;
-        for span in &self.excerpt.spans {
-            let place = prior.placements[span.class as usize];
+        for span in &self.fit_window.runs {
+            let place = prior.class_columns[span.class as usize];
             if times.get(next).is_none_or(|&time| time <= span.start)
                 || next > 0 && times[next - 1] > span.start
             {
@@ -103,7 +103,7 @@ impl<'a> View<'a> {
             let mut from = span.start;
             for (index, &time) in times.iter().enumerate().skip(next) {
                 let to = time.min(span.end());
-                let [start, end] = [from, to].map(|t| exposure_until(self.shutter.as_ref(), t));
+                let [start, end] = [from, to].map(|t| sampled_time(self.adc.as_ref(), t));
                 let (exposed, length) = (place.scale * (end - start), (to - from) / lag);
                 let faded =
                     if length < 0.05 { 1.0 - length / 2.0 } else { -(-length).exp_m1() / length };
