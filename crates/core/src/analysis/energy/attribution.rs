@@ -2,17 +2,17 @@
 
 use gpuscope_format::{StrId, word};
 
-use super::boards::{Board, BoardGroup, RankDevice, note};
-use super::fit::{Fit, FitInput, MeteredBin, fit};
+use super::boards::{Board, RankDevice, note};
+use super::fit::{Fit, FitInput, MeteredBin, Response, fit};
 use super::meter::Meter;
 use super::metered_bins::MeteredBins;
 use super::overlap::WorkClass;
 use super::series::{MinMeanMax, Series, TimeOrigin};
-use super::usage::{Bins, Usage};
+use super::usage::{BoardUsage, Usage};
 use super::{fit_windows, idle_power};
 use crate::{Result, Trace, Window};
 
-/// How far the measured energy of a period may scale what the model gives its work.
+/// How far the measured energy of a bin may scale what the model gives its work.
 const CORRECTION: (f64, f64) = (0.5, 1.5);
 
 /// The work of one class, and its energy if the board has a fit.
@@ -25,7 +25,7 @@ pub(super) struct ClassEnergy {
     pub share: f64,
     pub joules: f64,
     pub above_idle_j: f64,
-    /// The part of `joules` from periods in which the sensors were not read, or made no sense.
+    /// The part of `joules` from bins in which the sensors were not read, or made no sense.
     pub unmeasured_j: f64,
 }
 
@@ -50,17 +50,14 @@ pub(super) struct BoardEnergy {
     pub pool_variance: f64,
 }
 
-/// One board of a host, with what is needed to account for it.
 pub(super) struct BoardAnalysis<'a> {
     pub trace: &'a Trace,
-    pub group: &'a BoardGroup,
-    pub index: usize,
+    pub board: &'a Board,
     pub origin: TimeOrigin,
-    pub bins: Option<Bins>,
 }
 
 impl BoardEnergy {
-    /// The account of work whose energy is unknown.
+    /// Work whose energy is unknown.
     pub fn unmetered(users: Vec<RankDevice>, classes: &[(WorkClass, Usage)]) -> BoardEnergy {
         let entry = |(class, usage): &(WorkClass, Usage)| ClassEnergy {
             class: *class,
@@ -79,8 +76,8 @@ impl BoardEnergy {
         }
     }
 
-    /// Gives each period's measured energy to its work and its idle time, in the proportions of
-    /// the fit. Returns the energy of all periods, and the seconds with far too much of it.
+    /// Gives each bin's measured energy to its work and its idle time, in the proportions of
+    /// the fit. Returns the energy of all bins, and the seconds with far too much of it.
     fn apportion(
         &mut self,
         classes: &[(WorkClass, Usage)],
@@ -121,12 +118,8 @@ impl BoardEnergy {
 }
 
 impl BoardAnalysis<'_> {
-    fn board(&self) -> &Board {
-        &self.group.boards[self.index]
-    }
-
     fn note(&self, severity: StrId, code: &str, message: &str) {
-        note(self.trace, severity, self.board().users[0], code, message);
+        note(self.trace, severity, self.board.users[0], code, message);
     }
 
     fn selected(&self) -> (f64, f64) {
@@ -155,22 +148,26 @@ impl BoardAnalysis<'_> {
     fn totals_alone(&self, meter: &Meter) -> Option<Totals> {
         let (from, to) = Some(self.metered(meter)).filter(|(from, to)| from < to)?;
         let idle_w =
-            idle_power::idle_power(meter, self.board().sensors.get(word::SM_UTILIZATION_PCT));
+            idle_power::idle_power(meter, self.board.sensors.get(word::SM_UTILIZATION_PCT));
         Some(Totals { idle_w, ..self.totals(meter, (from, to), meter.joules(from, to)) })
     }
 
-    pub fn energy(&self, classes: &[(WorkClass, Usage)]) -> Result<BoardEnergy> {
-        let board = self.board();
+    pub fn run(&self, mut usage: Option<BoardUsage>) -> Result<BoardEnergy> {
+        let board = self.board;
         board.note_faults(self.trace);
+        let classes = usage.as_ref().map_or(&[][..], |usage| &usage.classes);
         let mut energy = BoardEnergy::unmetered(board.users.clone(), classes);
         let Some(meter) = &board.meter else { return Ok(energy) };
-        let Some(bins) = self.bins.filter(|_| !classes.is_empty()) else {
+        let Some(usage) = &mut usage else {
             return Ok(BoardEnergy { totals: self.totals_alone(meter), ..energy });
         };
+        // A bin must be long compared with the sensor's response time.
+        usage.widen_bins(8.0 * (Response::usual(meter.sensor).memory() + meter.interval));
+        let BoardUsage { bins, classes, .. } = &*usage;
         let limit_w =
             board.facts.and_then(|row| row.power_limit_w).filter(|w| (1.0..1e5).contains(w));
         let Some(metered_bins) =
-            MeteredBins::new(meter, limit_w, &bins, self.origin, self.selected())
+            MeteredBins::new(meter, limit_w, bins, self.origin, self.selected())
         else {
             let message = "its power readings and its work are from different times, so the work \
                            has no energy. For a power log, check --timezone";
@@ -178,24 +175,31 @@ impl BoardAnalysis<'_> {
             return Ok(energy);
         };
 
+        let work = (self.origin.seconds(bins.start_ns), self.origin.seconds(bins.end_ns));
+        if self.shows_no_use(meter, &energy, work) {
+            let message = "its readings show 0% utilization throughout its work, so they are \
+                           another GPU's, and the work has no energy";
+            self.note(word::WARNING, "power-elsewhere", message);
+            return Ok(energy);
+        }
+
         let [start_ns, end_ns] =
             [metered_bins.known.0, metered_bins.known.1].map(|time| self.origin.nanoseconds(time));
         let known = Window { start_ns, end_ns };
-        let windows = fit_windows::choose(self.trace, self.group, &bins, classes, known)?;
-        let this = (self.group, self.index);
+        let windows = fit_windows::choose(self.trace, usage, known)?;
+
         let input = FitInput {
             meter,
             clock: board.sensors.get(word::SM_CLOCK_MHZ),
             limit_w,
             classes,
-            fills: &fit_windows::fills(self.trace, this, classes, &windows)?,
-            fit_windows: &fit_windows::read(self.trace, this, classes, &windows, self.origin)?,
+            fills: &fit_windows::fills(self.trace, board, &windows)?,
+            fit_windows: &fit_windows::read(self.trace, usage, &windows, self.origin)?,
             periods: &metered_bins.periods,
         };
         let fit = fit(&input, self.trace.control())?;
         let (inside_j, excess_s) = energy.apportion(classes, &fit, &metered_bins.periods);
 
-        let work = (self.origin.seconds(bins.start_ns), self.origin.seconds(bins.end_ns));
         let metered = self.metered(meter);
         let mut span = (metered.0.min(work.0), metered.1.max(work.1));
         if self.busy_outside(meter, &fit, span, metered_bins.span())? {
@@ -209,6 +213,19 @@ impl BoardAnalysis<'_> {
         energy.totals = Some(Totals { idle_w: Some(fit.idle_w), ..totals });
         self.note_anomalies(&energy, &fit, &metered_bins.periods, excess_s);
         Ok(energy.with_fit(fit))
+    }
+
+    /// Whether utilization read zero, and power stayed level, through work that kept the GPU busy.
+    fn shows_no_use(&self, meter: &Meter, energy: &BoardEnergy, (from, to): (f64, f64)) -> bool {
+        let busy_s: f64 =
+            energy.entries.iter().filter(|e| e.class.is_kernel()).map(|e| e.share).sum();
+        // The reading is a mean over up to a second.
+        let read = self.board.sensors.get(word::SM_UTILIZATION_PCT).between(from + 1.0, to);
+        let power = meter.spread(meter.span.0, meter.span.1);
+        busy_s > 0.2 * (to - from)
+            && matches!(read, [first, _, .., last] if last.0 - first.0 > (to - from) / 2.0)
+            && read.iter().all(|point| point.1 == 0.0)
+            && power.max < 1.2 * power.min
     }
 
     /// Whether the totals must keep to the work's own time, because the readings go on beyond it
@@ -231,7 +248,7 @@ impl BoardAnalysis<'_> {
             return Ok(false);
         }
         // Our own recordings have all the process's work, so this is another's.
-        let rank = self.board().users[0].0;
+        let rank = self.board.users[0].0;
         let own = |(of, row): &(i64, gpuscope_format::schema::metadata::Row)| {
             *of == rank && row.value.is_some_and(|id| self.trace.strings().get(id) == "gpuscope")
         };
@@ -255,7 +272,7 @@ impl BoardAnalysis<'_> {
         periods: &[MeteredBin],
         excess_s: f64,
     ) {
-        let board = self.board();
+        let board = self.board;
         let length = |period: &MeteredBin| period.to - period.from;
         let unread: f64 = periods.iter().filter(|p| p.joules.is_none()).map(length).sum();
         if unread > 0.0 {

@@ -1,4 +1,4 @@
-//! Works out which processes used which physical GPU, and whose sensors speak for it.
+//! Works out which processes used which physical GPU, and whose readings to use for it.
 
 use std::collections::BTreeMap;
 
@@ -6,9 +6,12 @@ use gpuscope_format::schema::devices;
 use gpuscope_format::{StrId, word};
 
 use super::meter::{Fault, Meter};
-use super::sensors::{self, Sensors};
+use super::sensors::{self, POWER, Sensors};
 use super::series::TimeOrigin;
 use crate::{Result, Trace};
+
+/// Modules that join a GPU to a Grace CPU.
+const SUPERCHIPS: [&str; 3] = ["GH200", "GB200", "GB300"];
 
 /// A rank, and a device as that rank numbers it.
 pub(crate) type RankDevice = (i64, Option<i64>);
@@ -75,6 +78,7 @@ impl BoardGroup {
         for (&place, &row) in &facts {
             if let Some(board) = boards.get_mut(&identity(place)) {
                 board.facts = Some(row);
+                board.drop_foreign_sensors(trace, row);
                 if !board.users.contains(&place) {
                     board.users.push(place);
                 }
@@ -101,10 +105,32 @@ impl BoardGroup {
 }
 
 impl Board {
+    /// Drops the power sensors that measure more than this device.
+    fn drop_foreign_sensors(&mut self, trace: &Trace, device: devices::Row) {
+        let [name, uuid] =
+            [device.name, device.uuid].map(|id| id.map_or("", |id| trace.strings().get(id)));
+        // CUDA names an instance "NVIDIA A100-SXM4-40GB MIG 1g.5gb". One of 7g is the whole GPU.
+        let is_slice = (name.contains("MIG") || uuid.starts_with("MIG-")) && !name.contains(" 7g.");
+        let (sensors, fault) = if is_slice {
+            let message = "it is a MIG instance, and the sensors measure the whole board with \
+                           its other instances, so its energy is unknown";
+            (&POWER[..], (word::WARNING, "mig-instance", message.into()))
+        } else if SUPERCHIPS.iter().any(|chip| name.contains(chip)) {
+            let message = "energy_j covers the whole module with its CPU, so it was not used, \
+                           and totals follow the GPU's power readings";
+            (&[word::ENERGY_J][..], (word::INFO, "module-counter", message.into()))
+        } else {
+            return;
+        };
+        if sensors.iter().map(|&sensor| self.sensors.take(sensor).0.len()).sum::<usize>() > 0 {
+            self.faults.push(fault);
+        }
+    }
+
     /// Puts what is wrong with this board among the trace's diagnostics.
     pub fn note_faults(&self, trace: &Trace) {
-        for (code, message) in &self.faults {
-            note(trace, word::WARNING, self.users[0], code, message);
+        for (severity, code, message) in &self.faults {
+            note(trace, *severity, self.users[0], code, message);
         }
     }
 }

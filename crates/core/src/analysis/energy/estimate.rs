@@ -9,7 +9,7 @@ pub(super) const Z_95: f64 = 1.96;
 /// The relative deviation that no amount of readings removes: a kernel's power depends a little
 /// on its neighbours, its data and the temperature, and the sensor is not quite linear.
 const MODEL_ERROR: f64 = 0.03;
-/// The same for energy from periods that were not measured.
+/// The same for energy from bins that were not measured.
 const UNMEASURED_ERROR: f64 = 0.25;
 /// `resolved` means that the readings hold an estimate within this part of itself.
 const RESOLVED: f64 = 0.25;
@@ -20,7 +20,7 @@ pub struct Estimate {
     pub low_j: f64,
     pub high_j: f64,
     pub above_idle_j: f64,
-    /// Half the interval of someone with no prior but the bounds.
+    /// Half the interval under a prior that has only the bounds.
     flat_margin_j: f64,
 }
 
@@ -99,7 +99,7 @@ impl BoardEnergy {
         })
     }
 
-    /// This account with its fit, and so with estimates.
+    /// Attaches the fit, which estimates need.
     pub fn with_fit(self, fit: Fit) -> BoardEnergy {
         let all: Vec<_> = (0..self.entries.len()).map(|index| (index, 1.0)).collect();
         BoardEnergy { pool_variance: self.pooled_variance(&fit, &all), fit: Some(fit), ..self }

@@ -1,6 +1,6 @@
-//! Keeps a few stretches of a board's work in full detail, for the fit.
+//! Reads a few windows of a board's work run by run, for the fit.
 //!
-//! Beyond a minute or so of readings the model's own error outweighs the noise, so the excerpts
+//! Beyond a minute or so of readings the model's own error outweighs the noise, so the windows
 //! have a fixed size. The rest of a trace enters the fit through its bins.
 
 use foldhash::HashMap;
@@ -8,11 +8,11 @@ use gpuscope_format::StrId;
 use gpuscope_format::schema::kernels::{self, col};
 use rayon::prelude::*;
 
-use super::boards::BoardGroup;
-use super::overlap::{WorkClass, size_of, sweep};
+use super::boards::Board;
+use super::overlap::{self, WorkClass, size_of};
 use super::series::TimeOrigin;
-use super::usage::{Bins, Usage, most_rows};
-use crate::analysis::gpu_time::is_communication;
+use super::usage::{BoardUsage, most_rows};
+
 use crate::{Result, Trace, Window};
 
 /// A run of up to this length is kept whole.
@@ -20,14 +20,12 @@ const WHOLE_S: f64 = 80.0;
 const WINDOW_S: f64 = 16.0;
 const MOST_WINDOWS: usize = 4;
 const MOST_RUNS: usize = 2_400_000;
-/// How many chunks of an excerpt are looked at for launch shapes.
+/// How many chunks of a window are looked at for launch shapes.
 const SHAPE_CHUNKS: usize = 2;
 /// Stands in where the trace does not say how large the GPU is.
 const USUAL_SM_COUNT: i64 = 100;
 /// An SM needs about this many threads to keep its pipelines busy.
 const BUSY_THREADS: f64 = 128.0;
-/// The fill of a kernel that mostly waits, where the trace has no launch shapes.
-const WAITING_FILL: f64 = 0.25;
 
 /// One run of a kernel or copy. `class` is a position in the board's list.
 #[derive(Clone, Copy, Debug)]
@@ -49,22 +47,18 @@ pub(super) struct FitWindow {
 pub(super) type GridFills = HashMap<(StrId, u32), f64>;
 
 /// The times at which `record --separate-energy` began to pace launches.
-fn paced_from(trace: &Trace, group: &BoardGroup) -> Result<Option<i64>> {
+fn paced_from(trace: &Trace, ranks: &[i64]) -> Result<Option<i64>> {
     let rows = trace.metadata("paced_from_ns")?;
-    let own = rows.iter().filter(|(rank, _)| group.ranks.contains(rank));
+    let own = rows.iter().filter(|(rank, _)| ranks.contains(rank));
     Ok(own.filter_map(|(_, row)| trace.strings().get(row.value?).parse().ok()).min())
 }
 
-/// Spreads the excerpts evenly over the busy time. `known` is the time whose work is all known.
-pub(super) fn choose(
-    trace: &Trace,
-    group: &BoardGroup,
-    bins: &Bins,
-    classes: &[(WorkClass, Usage)],
-    known: Window,
-) -> Result<Vec<Window>> {
+/// Spreads the windows evenly over the busy time. `known` is the time whose work is all known.
+pub(super) fn choose(trace: &Trace, usage: &BoardUsage, known: Window) -> Result<Vec<Window>> {
+    let BoardUsage { users, bins, classes } = usage;
+    let ranks: Vec<_> = users.iter().map(|user| user.0).collect();
     let seconds = known.end_ns.saturating_sub(known.start_ns) as f64 / 1e9;
-    if seconds <= WHOLE_S && most_rows(trace, &group.ranks) <= MOST_RUNS as u64 {
+    if seconds <= WHOLE_S && most_rows(trace, &ranks) <= MOST_RUNS as u64 {
         return Ok(vec![known]);
     }
     let mut busy = vec![0.0; bins.count];
@@ -84,7 +78,7 @@ pub(super) fn choose(
         starts.extend(reached.map(|bin| bins.edge_ns(bin)));
     }
     let length_ns = (WINDOW_S * 1e9) as i64;
-    if let Some(paced) = paced_from(trace, group)?.filter(|&time| known.overlaps(time, time)) {
+    if let Some(paced) = paced_from(trace, &ranks)?.filter(|&time| known.overlaps(time, time)) {
         starts.retain(|start| start.abs_diff(paced) >= length_ns as u64);
         starts.push(paced);
     }
@@ -98,29 +92,23 @@ pub(super) fn choose(
     Ok(starts.iter().zip(ends).map(window).collect())
 }
 
-/// The work of one board in each window. An excerpt ends early if it has too much.
+/// The work of one board in each window. A window ends early if it has too much.
 pub(super) fn read(
     trace: &Trace,
-    (group, board): (&BoardGroup, usize),
-    classes: &[(WorkClass, Usage)],
+    BoardUsage { users, classes, .. }: &BoardUsage,
     windows: &[Window],
     origin: TimeOrigin,
 ) -> Result<Vec<FitWindow>> {
     let numbered = || classes.iter().zip(0..).map(|((class, _), position)| (*class, position));
-    // Cutting work at an excerpt's edge can change its crowding to one that no whole run had.
+    // Cutting work at a window's edge can change its overlap to one that no whole run had.
     let mut positions: HashMap<WorkClass, u32> =
         numbered().map(|(c, at)| (c.alone(), at)).collect();
     positions.extend(numbered());
     let room = MOST_RUNS / windows.len().max(1);
     let fit_window = |&window: &Window| {
-        let (mut runs, mut end_ns) = (Vec::new(), window.end_ns);
-        sweep(trace, group, window, |found, piece| {
-            if found != board {
-                return;
-            }
-            if runs.len() == room {
-                end_ns = end_ns.min(piece.start_ns);
-            } else if let Some(&class) =
+        let mut runs = Vec::new();
+        let end_ns = overlap::scan(trace, users, window, room, |piece| {
+            if let Some(&class) =
                 positions.get(&piece.class).or_else(|| positions.get(&piece.class.alone()))
             {
                 let seconds = ((piece.end_ns - piece.start_ns) as f64 / 1e9) as f32;
@@ -132,21 +120,11 @@ pub(super) fn read(
     windows.par_iter().map(fit_window).collect()
 }
 
-/// Whether a kernel is a collective, or PyTorch's `_sleep`. Both are launched on few SMs.
-fn waits(name: &str) -> bool {
-    is_communication(name) || name.contains("::spin_kernel(")
-}
-
 /// The mean fill of the launches at the start of each window.
-pub(super) fn fills(
-    trace: &Trace,
-    (group, board): (&BoardGroup, usize),
-    classes: &[(WorkClass, Usage)],
-    windows: &[Window],
-) -> Result<GridFills> {
+pub(super) fn fills(trace: &Trace, board: &Board, windows: &[Window]) -> Result<GridFills> {
     use col::{block_x, block_y, block_z, end_ns, grid_x, grid_y, grid_z, name, start_ns};
     let columns = [start_ns, end_ns, name, grid_x, grid_y, grid_z, block_x, block_y, block_z];
-    let board = &group.boards[board];
+
     let sms = board.facts.and_then(|row| row.sm_count).unwrap_or(USUAL_SM_COUNT).max(1) as f64;
     let volume = |x: Option<i64>, y: Option<i64>, z: Option<i64>| {
         Some(x? as f64 * y.unwrap_or(1) as f64 * z.unwrap_or(1) as f64).filter(|&size| size > 0.0)
@@ -166,10 +144,5 @@ pub(super) fn fills(
             }
         }
     }
-    let mut fills: GridFills =
-        sums.into_iter().map(|(key, (sum, count))| (key, sum / count)).collect();
-    for (class, _) in classes.iter().filter(|(class, _)| waits(trace.strings().get(class.name))) {
-        fills.entry((class.name, class.size())).or_insert(WAITING_FILL);
-    }
-    Ok(fills)
+    Ok(sums.into_iter().map(|(key, (sum, count))| (key, sum / count)).collect())
 }

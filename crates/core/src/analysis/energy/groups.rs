@@ -59,7 +59,7 @@ pub(super) fn gather(joules: Vec<f64>, resolved: &[bool], covariance: Matrix) ->
     while let Some((a, b)) = groups.closest_pair() {
         groups.merge(a, b);
     }
-    // In a steady loop no two kernels are partners: only the sum of them all is known.
+    // In a steady loop no two kernels are anticorrelated: only the sum of them all is known.
     let loose: Vec<usize> = groups.alive().filter(|&group| groups.loose(group)).collect();
     if let Some((&rest, others)) = loose.split_first() {
         others.iter().for_each(|&other| groups.merge(rest, other));

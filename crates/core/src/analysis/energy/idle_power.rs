@@ -7,7 +7,7 @@ use super::series::Series;
 const WINDOW_S: f64 = 0.3;
 const IDLE_UTILIZATION_PCT: f64 = 5.0;
 
-/// The power of the quietest stretch, or `None` if the board does not seem to have rested.
+/// The power of the quietest window, or `None` if the board does not seem to have been idle.
 pub(super) fn idle_power(meter: &Meter, utilization: &Series) -> Option<f64> {
     let count = ((WINDOW_S / meter.interval) as usize).clamp(1, meter.power.0.len());
     let mean = |points: &[(f64, f64)]| points.iter().map(|p| p.1).sum::<f64>() / count as f64;

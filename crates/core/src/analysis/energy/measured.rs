@@ -85,7 +85,7 @@ pub fn power_timeline(trace: &Trace, buckets: usize) -> Result<Frame> {
         .done())
 }
 
-/// A named stretch of time. With no name it is the whole run.
+/// A named span of time. With no name it is the whole run.
 #[derive(Clone, Copy)]
 struct Phase {
     name: Option<StrId>,

@@ -2,6 +2,7 @@
 
 use gpuscope_format::{StrId, word};
 
+use super::fit::Response;
 use super::sensors::{POWER, Sensors};
 use super::series::{MinMeanMax, Series};
 
@@ -18,11 +19,18 @@ const MOST_WATTS: f64 = 1e5;
 /// A counter is read late by some milliseconds, so shorter steps say little about power.
 const SHORTEST_STEP_S: f64 = 0.08;
 
+/// The counter advances this often, so the time of a value is uncertain by as much.
+const COUNTER_TICK_S: f64 = 0.1;
+/// Over less than this, that uncertainty outweighs what the counter adds to the power readings.
+const COUNTER_RESOLUTION_S: f64 = 5.0 * COUNTER_TICK_S;
+/// Sensors whose energies differ by more than this share disagree.
+const TOLERANCE: f64 = 0.1;
+
 /// Samples this many intervals apart have lost some between them, as when NVML's ring overflows.
 const LOST_INTERVALS: f64 = 5.0;
 
-/// Something wrong with the sensors: a diagnostic's code and message.
-pub(crate) type Fault = (&'static str, String);
+/// Something wrong with the sensors: a diagnostic's severity, code and message.
+pub(crate) type Fault = (StrId, &'static str, String);
 
 /// What a sensor reported, and for a counter, the time since its previous value.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +55,7 @@ pub(crate) struct Meter {
     scale: f64,
     /// Joules so far that the counter saw, beyond the line drawn across missing samples.
     unsampled: Series,
-    /// Long stretches with no reading.
+    /// Long spans with no reading.
     holes: Vec<(f64, f64)>,
 }
 
@@ -55,7 +63,7 @@ fn name(sensor: StrId) -> &'static str {
     word::ALL[sensor.0 as usize]
 }
 
-/// Takes out the stretches in which a sensor was stuck.
+/// Takes out the spans in which a sensor was stuck.
 fn drop_stuck(sensor: StrId, series: &mut Series, faults: &mut Vec<Fault>) {
     let everything = series.0.len();
     let (mut kept, mut next) = (vec![true; everything], 0);
@@ -79,7 +87,7 @@ fn drop_stuck(sensor: StrId, series: &mut Series, faults: &mut Vec<Fault>) {
             "{} was stuck at {stuck_at} for {stuck_s:.1} s, and those readings were not used",
             name(sensor)
         );
-        faults.push(("sensor-stuck", message));
+        faults.push((word::WARNING, "sensor-stuck", message));
     }
     // In place: a day of samples is the largest thing that this analysis holds.
     let mut kept = kept.into_iter();
@@ -105,7 +113,7 @@ fn steady_counter(raw: Series, faults: &mut Vec<Fault>) -> Series {
     }
     if jumps > 0 {
         let message = format!("energy_j was reset or jumped {jumps} times, which was bridged");
-        faults.push(("counter-reset", message));
+        faults.push((word::WARNING, "counter-reset", message));
     }
     Series(steady)
 }
@@ -125,13 +133,26 @@ fn counter_power(counter: &Series) -> Series {
     Series(power)
 }
 
-/// A step of the counter in which samples are missing.
+/// Successive steps of the counter in which samples are missing.
 struct SampleGap {
     step: (f64, f64),
     /// From the first moment in it without samples to the last.
     missing: (f64, f64),
 }
 
+/// Joins each gap to the one just before it, where `short` holds for their missing seconds.
+fn join_gaps(gaps: &mut Vec<SampleGap>, short: impl Fn(f64, f64) -> bool) {
+    gaps.dedup_by(|next, kept| {
+        let [before, after] = [kept.missing, next.missing].map(|(from, to)| to - from);
+        let join = kept.step.1 == next.step.0 && short(before, after);
+        if join {
+            (kept.step.1, kept.missing.1) = (next.step.1, next.missing.1);
+        }
+        join
+    });
+}
+
+/// The gaps that are long enough for the counter to measure. A line bridges the others better.
 fn sample_gaps(counter: &Series, samples: &Series, interval: f64) -> Vec<SampleGap> {
     let times = || samples.0.iter().map(|point| point.0);
     let pairs = [f64::MIN].into_iter().chain(times()).zip(times().chain([f64::MAX]));
@@ -145,7 +166,40 @@ fn sample_gaps(counter: &Series, samples: &Series, interval: f64) -> Vec<SampleG
             missing: (inside.first()?.0.max(step.0), inside.last()?.1.min(step.1)),
         })
     };
-    counter.0.windows(2).filter_map(sample_gap).collect()
+    let mut gaps = counter.0.windows(2).filter_map(sample_gap).collect();
+    join_gaps(&mut gaps, |before, _| before < COUNTER_RESOLUTION_S);
+    join_gaps(&mut gaps, |_, after| after < COUNTER_RESOLUTION_S);
+    gaps.retain(|gap| gap.missing.1 - gap.missing.0 >= COUNTER_RESOLUTION_S);
+    gaps
+}
+
+/// A fault if the energy by `source` and that by a power sensor differ, beyond what the sensor's
+/// lag and the spacing of its readings explain.
+fn compare(
+    source: StrId,
+    (sensor, power): (StrId, &Series),
+    (from, to): (f64, f64),
+    (source_j, sensor_j): (f64, f64),
+) -> Option<Fault> {
+    let memory = Response::usual(sensor).memory() + power.interval()?;
+    let lag_error = |end: f64| {
+        let near = MinMeanMax::around(power.at(end), power.between(end - memory, end + memory));
+        (near.max - near.min) * memory
+    };
+    let steps = power.between(from, to).windows(2);
+    let squares = steps.map(|pair| ((pair[1].1 - pair[0].1) * (pair[1].0 - pair[0].0)).powi(2));
+    let explained = lag_error(from)
+        + lag_error(to)
+        + 2.0 * squares.sum::<f64>().sqrt()
+        + 2.0 * COUNTER_TICK_S * power.at(to);
+    ((source_j - sensor_j).abs() > explained.max(TOLERANCE * sensor_j)).then(|| {
+        let (source, sensor) = (name(source), name(sensor));
+        let message = format!(
+            "{source} gives {source_j:.0} J where {sensor} gives {sensor_j:.0} J. \
+             Totals follow {source}, and may be wrong by as much"
+        );
+        (word::WARNING, "sensors-disagree", message)
+    })
 }
 
 impl Meter {
@@ -168,11 +222,15 @@ impl Meter {
         if counter.0.len() < 2 {
             counter.0.clear();
         }
-        let (sensor, power) = [(word::POWER_SAMPLE_W, samples), (word::POWER_INSTANT_W, instant)]
-            .into_iter()
-            .chain(std::iter::once_with(|| (word::ENERGY_J, counter_power(&counter))))
-            .chain([(word::POWER_AVERAGE_W, average)])
-            .find(|(_, series)| series.0.len() > 1)?;
+        let coarse = samples.0.len() < 2 && instant.0.len() < 2;
+        let mut others = vec![
+            (word::POWER_SAMPLE_W, samples),
+            (word::POWER_INSTANT_W, instant),
+            (word::ENERGY_J, if coarse { counter_power(&counter) } else { Series::default() }),
+            (word::POWER_AVERAGE_W, average),
+        ];
+        others.retain(|(_, series)| series.0.len() > 1);
+        let (sensor, power) = (!others.is_empty()).then(|| others.remove(0))?;
         let (interval, read) = (power.interval()?, power.span()?);
 
         let sample_gaps = match sensor {
@@ -181,7 +239,7 @@ impl Meter {
         };
         let rise = |(from, to)| counter.at(to) - counter.at(from);
         let area = |(from, to)| power.integral(from, to);
-        let mut scale = 1.0;
+        let (mut scale, mut disagreement) = (1.0, None);
         if let Some((first, last)) = counter.span().filter(|_| sensor != word::ENERGY_J) {
             let (from, to) = (first.max(read.0), last.min(read.1));
             // Only where there are both can the two be compared.
@@ -194,13 +252,8 @@ impl Meter {
             let (ratio, seconds) = (both(&rise) / both(&area), both(&|(from, to)| to - from));
             if seconds >= 1.0 && ratio.is_normal() {
                 scale = ratio;
-            }
-            if seconds >= 5.0 && (scale - 1.0).abs() > 0.1 {
-                let message = format!(
-                    "energy_j counted {scale:.2} times what {} adds up to, and totals follow it",
-                    name(sensor)
-                );
-                faults.push(("sensors-disagree", message));
+                let joules = (both(&rise), both(&area));
+                disagreement = compare(word::ENERGY_J, (sensor, &power), (from, to), joules);
             }
         }
         let (mut unsampled, mut so_far) = (Series::default(), 0.0);
@@ -215,10 +268,21 @@ impl Meter {
         let holes: Vec<_> = gaps.filter(hole).collect();
         if let Some(seconds) = holes.iter().map(|(from, to)| to - from).reduce(|a, b| a + b) {
             let message = format!("power has no readings for {seconds:.1} s, which were estimated");
-            faults.push(("sensor-gap", message));
+            faults.push((word::WARNING, "sensor-gap", message));
         }
         let span = counter.span().unwrap_or(read);
-        Some(Meter { sensor, power, interval, span, counter, scale, unsampled, holes })
+        let source = if counter.0.is_empty() { sensor } else { word::ENERGY_J };
+        let meter = Meter { sensor, power, interval, span, counter, scale, unsampled, holes };
+        faults.extend(disagreement.or_else(|| {
+            others.iter().find_map(|(other, series)| {
+                let (first, last) = series.span()?;
+                let (from, to) = (first.max(span.0), last.min(span.1));
+                let joules = || (meter.joules(from, to), series.integral(from, to));
+                let comparable = to - from >= 1.0 && meter.covers(from, to, 0.0);
+                comparable.then(|| compare(source, (*other, series), (from, to), joules()))?
+            })
+        }));
+        Some(meter)
     }
 
     /// The energy that the sensors show between two times, with no allowance for their lag.
@@ -237,7 +301,13 @@ impl Meter {
 
     /// The lowest and highest reading between two times, and the mean power.
     pub fn spread(&self, from: f64, to: f64) -> MinMeanMax {
-        let mean = if to > from { self.joules(from, to) / (to - from) } else { self.power.at(to) };
+        let mean = match to - from {
+            ..=0.0 => self.power.at(to),
+            seconds if seconds < COUNTER_RESOLUTION_S && self.unsampled.0.is_empty() => {
+                self.scale * self.power.integral(from, to) / seconds
+            }
+            seconds => self.joules(from, to) / seconds,
+        };
         MinMeanMax::around(mean, self.power.between(from, to))
     }
 

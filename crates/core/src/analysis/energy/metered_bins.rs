@@ -1,4 +1,4 @@
-//! Decides which stretch of a board's readings the trace's work accounts for.
+//! The measured energy of each time bin of a board's work.
 
 use super::fit::{AWAKE_S, MeteredBin, Response};
 use super::meter::Meter;
@@ -46,7 +46,7 @@ impl MeteredBins {
             if idle(end + memory, after) { after } else { end },
         );
 
-        // The sensor smears the first and last work into the idle time around it.
+        // The sensor lags, so the first and last work shows in the idle time around it.
         let edge = |bin: usize| match bin {
             0 => (start - memory).max(known.0),
             _ if bin == bins.count => (end + memory).min(known.1),
@@ -60,7 +60,7 @@ impl MeteredBins {
         Some(MeteredBins { known, periods: (0..bins.count).map(period).collect(), age })
     }
 
-    /// The first period's start and the last one's end.
+    /// The first bin's start and the last one's end.
     pub fn span(&self) -> (f64, f64) {
         (self.periods[0].from, self.periods[self.periods.len() - 1].to)
     }

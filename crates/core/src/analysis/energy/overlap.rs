@@ -1,21 +1,21 @@
-//! Streams the work of a host, and finds each piece's share of the time on its board.
+//! Divides a GPU's time among the kernels and copies that overlap on it.
 
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
 use gpuscope_format::{NULL, StrId};
 
-use super::boards::{BoardGroup, RankDevice};
+use super::boards::RankDevice;
 use crate::analysis::work::{Work, WorkStream};
 use crate::{Result, Selection, Trace, Window};
 
-/// Work that is taken to draw one power: a name, at one size, with so much beside it.
+/// Work that is taken to draw one power: a name, at one size, with one degree of overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct WorkClass {
     pub name: StrId,
     /// The rank, and the device or `NULL`.
     place: (i64, i64),
-    /// Bit 0: a kernel and not a copy. Bits 1 and 2: the crowding. The rest: the size.
+    /// Bit 0: a kernel and not a copy. Bits 1 and 2: the overlap. The rest: the size.
     traits: u32,
 }
 
@@ -36,7 +36,7 @@ impl WorkClass {
         WorkClass { traits: self.traits & !0b110, ..self }
     }
 
-    pub fn place(self) -> RankDevice {
+    pub fn device(self) -> RankDevice {
         (self.place.0, Some(self.place.1).filter(|&device| device != NULL))
     }
 
@@ -49,7 +49,7 @@ impl WorkClass {
     }
 }
 
-/// The part of a kernel or copy that lies in the swept window.
+/// The part of a kernel or copy that lies in a time window.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ClippedWork {
     pub class: WorkClass,
@@ -58,11 +58,21 @@ pub(super) struct ClippedWork {
     /// Its length, with each moment divided among the kernels that ran then.
     /// A copy has a share only of the moments with no kernel.
     pub share_ns: f64,
-    /// The whole work's start and end.
-    pub whole: (i64, i64),
+    /// The duration before clipping.
+    pub whole_ns: i64,
 }
 
-/// A piece that has begun. Until it ends, `share_ns` holds the tally at its start.
+impl ClippedWork {
+    #[inline(always)]
+    pub fn new(rank: i64, work: &Work, window: Window) -> Self {
+        let start_ns = work.start_ns.max(window.start_ns);
+        let end_ns = work.end_ns.min(window.end_ns).max(start_ns);
+        let (share_ns, whole_ns) = ((end_ns - start_ns) as f64, work.end_ns - work.start_ns);
+        ClippedWork { class: WorkClass::of(rank, work), start_ns, end_ns, share_ns, whole_ns }
+    }
+}
+
+/// Work that has begun. Until it ends, `share_ns` holds the tally at its start.
 struct Running(ClippedWork);
 
 impl Ord for Running {
@@ -87,12 +97,10 @@ impl Eq for Running {}
 
 /// What runs on one board. Both arrays have copies first, then kernels.
 #[derive(Default)]
-struct Concurrency {
-    /// A piece that has had the board to itself so far. Most do, and need no tally.
-    lone: Option<ClippedWork>,
+pub(super) struct Concurrency {
     running: BinaryHeap<Running>,
     counts: [u32; 2],
-    /// The share that a piece would have, had it run since the board was last empty.
+    /// The share that work would have, had it run since the board was last empty.
     tallies: [f64; 2],
     now_ns: i64,
 }
@@ -109,12 +117,8 @@ impl Concurrency {
         self.now_ns = to_ns;
     }
 
-    #[inline(always)]
-    fn finish_until(&mut self, time_ns: i64, mut visit: impl FnMut(&ClippedWork)) {
-        if let Some(piece) = self.lone.as_ref().filter(|piece| piece.end_ns <= time_ns) {
-            visit(piece);
-            self.lone = None;
-        }
+    /// Visits the work that has ended by `time_ns`, with its share and its overlap.
+    pub fn finish_until(&mut self, time_ns: i64, mut visit: impl FnMut(&ClippedWork)) {
         while self.running.peek().is_some_and(|first| first.0.end_ns <= time_ns)
             && let Some(Running(mut piece)) = self.running.pop()
         {
@@ -131,20 +135,19 @@ impl Concurrency {
         }
     }
 
+    /// Takes work in start order, and visits it as it ends. No later work starts before `next_ns`.
     #[inline(always)]
-    fn start(&mut self, piece: ClippedWork) {
-        if self.lone.is_none() && self.running.is_empty() {
-            self.lone = Some(piece);
-        } else {
-            self.lone
-                .take()
-                .into_iter()
-                .chain([piece])
-                .for_each(|piece| self.start_overlapping(piece));
+    pub fn add(&mut self, piece: ClippedWork, next_ns: i64, mut visit: impl FnMut(&ClippedWork)) {
+        if !self.running.is_empty() {
+            self.finish_until(piece.start_ns, &mut visit);
         }
+        if self.running.is_empty() && piece.end_ns <= next_ns {
+            return visit(&piece);
+        }
+        self.start(piece);
     }
 
-    fn start_overlapping(&mut self, mut piece: ClippedWork) {
+    fn start(&mut self, mut piece: ClippedWork) {
         self.pass_time(piece.start_ns);
         let kind = usize::from(piece.class.is_kernel());
         self.counts[kind] += 1;
@@ -153,47 +156,37 @@ impl Concurrency {
     }
 }
 
-/// Visits the work in `window` as it ends, each piece with the index of its board. Work on a
-/// device with no power readings has the index after the last board's.
-pub(super) fn sweep(
+/// Visits the work of one board's `users` in `window`, as it ends. Stops after `most` kernels and
+/// copies, and returns the time up to which it saw them all.
+pub(super) fn scan(
     trace: &Trace,
-    group: &BoardGroup,
+    users: &[RankDevice],
     window: Window,
-    mut visit: impl FnMut(usize, &ClippedWork),
-) -> Result<()> {
+    mut most: usize,
+    mut visit: impl FnMut(&ClippedWork),
+) -> Result<i64> {
     let trace = trace.select(Selection { window, ..Selection::ALL });
     let window = trace.window();
     let mut streams = Vec::new();
-    for &rank in &group.ranks {
-        let mut stream = WorkStream::new(&trace, rank, false);
-        streams.extend(stream.next_work()?.map(|next| (rank, next, stream)));
+    for &(rank, _) in users.chunk_by(|a, b| a.0 == b.0).map(|same| &same[0]) {
+        streams.push((rank, WorkStream::new(&trace, rank, false)));
     }
-    let mut boards: Vec<_> = (0..=group.boards.len()).map(|_| Concurrency::default()).collect();
-    let mut routes = foldhash::HashMap::default();
-    let mut last_route = None;
-    while let Some(first) = (0..streams.len()).min_by_key(|&index| streams[index].1.start_ns) {
-        let (rank, work, stream) = &mut streams[first];
-        let place = (*rank, work.device);
-        let board = match last_route {
-            Some((last, board)) if last == place => board,
-            _ => *routes
-                .entry(place)
-                .or_insert_with(|| group.board_of(place).unwrap_or(group.boards.len())),
+    let (mut concurrency, mut latest) = (Concurrency::default(), None);
+    loop {
+        let mut next = (i64::MAX, 0);
+        for (index, (_, stream)) in streams.iter_mut().enumerate() {
+            next = next.min((stream.next_start()?, index));
+        }
+        if let Some(piece) = latest.take() {
+            concurrency.add(piece, next.0, &mut visit);
+        }
+        let (rank, stream) = &mut streams[next.1];
+        let Some(work) = stream.next_work()?.filter(|_| most > 0) else {
+            concurrency.finish_until(i64::MAX, visit);
+            return Ok(next.0.max(window.start_ns).min(window.end_ns));
         };
-        last_route = Some((place, board));
-        let start_ns = work.start_ns.max(window.start_ns);
-        let end_ns = work.end_ns.min(window.end_ns).max(start_ns);
-        let (class, whole) = (WorkClass::of(*rank, work), (work.start_ns, work.end_ns));
-        boards[board].finish_until(start_ns, |piece| visit(board, piece));
-        let share_ns = (end_ns - start_ns) as f64;
-        boards[board].start(ClippedWork { class, start_ns, end_ns, share_ns, whole });
-        match stream.next_work()? {
-            Some(next) => *work = next,
-            None => drop(streams.swap_remove(first)),
+        if users.contains(&(*rank, work.device)) {
+            (latest, most) = (Some(ClippedWork::new(*rank, &work, window)), most - 1);
         }
     }
-    for (board, concurrency) in boards.iter_mut().enumerate() {
-        concurrency.finish_until(i64::MAX, |piece| visit(board, piece));
-    }
-    Ok(())
 }

@@ -35,7 +35,7 @@ impl Row<'_> {
 /// Ranks that share a board each get their own work's energy, and an equal part of the rest.
 fn rows(energy: &BoardEnergy) -> Vec<Row<'_>> {
     let worked: BTreeSet<RankDevice> =
-        energy.entries.iter().map(|entry| entry.class.place()).collect();
+        energy.entries.iter().map(|entry| entry.class.device()).collect();
     let mut places = energy.users.clone();
     if places.is_empty() {
         places.extend(&worked);
@@ -44,7 +44,7 @@ fn rows(energy: &BoardEnergy) -> Vec<Row<'_>> {
     let work_j: f64 = energy.entries.iter().map(|entry| entry.joules).sum();
     let busy_s: f64 = energy.entries.iter().map(|entry| entry.share).sum();
     let row = |(rank, device): RankDevice| {
-        let own = || energy.entries.iter().enumerate().filter(|(_, e)| e.class.place().0 == rank);
+        let own = || energy.entries.iter().enumerate().filter(|(_, e)| e.class.device().0 == rank);
         let estimate = |kernels: bool| {
             let chosen = own().filter(|(_, entry)| entry.class.is_kernel() == kernels);
             energy.estimate(&chosen.map(|(index, _)| (index, 1.0)).collect::<Vec<_>>())

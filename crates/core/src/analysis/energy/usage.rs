@@ -1,19 +1,17 @@
-//! The one pass over all the work: how long each class ran in each of a few hundred bins of time.
+//! How long each class of work ran in each of a few hundred time bins.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use gpuscope_format::schema::{copies, kernels};
-use rayon::prelude::*;
 
-use super::boards::BoardGroup;
-use super::overlap::{ClippedWork, WorkClass, sweep};
+use super::boards::RankDevice;
+use super::overlap::{self, ClippedWork, Concurrency, WorkClass};
+use crate::analysis::work::{Work, WorkStream};
 use crate::{ByName, Result, Scan, Trace, Window};
 
 const MOST_BINS: i64 = 256;
-/// Tasks read the chunks at their edges twice, so each gets many.
-const ROWS_PER_TASK: u64 = 1 << 21;
-const MOST_TASKS: u64 = 32;
+const SHORTEST_BIN_NS: i64 = 1_000_000_000;
 
 /// Equal parts of the time from the first work to the end of the last.
 #[derive(Clone, Copy, Debug)]
@@ -29,18 +27,18 @@ fn scans<'a>(trace: &'a Trace, ranks: &'a [i64]) -> impl Iterator<Item = Scan> +
     ranks.iter().flat_map(of_rank)
 }
 
-/// At least as many kernels and copies as these ranks have.
+/// An upper bound on the kernels and copies of these ranks.
 pub(super) fn most_rows(trace: &Trace, ranks: &[i64]) -> u64 {
     scans(trace, ranks).map(|scan| scan.most_rows()).sum()
 }
 
 impl Bins {
     /// Gives `None` if the ranks did no work.
-    pub fn new(trace: &Trace, ranks: &[i64], shortest_s: f64) -> Option<Bins> {
+    fn new(trace: &Trace, ranks: &[i64]) -> Option<Bins> {
         let runs = scans(trace, ranks).filter_map(|scan| scan.span());
         let (start_ns, end_ns) = runs.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
         let length = end_ns.saturating_sub(start_ns);
-        let count = ((length as f64 / 1e9 / shortest_s) as i64).clamp(1, MOST_BINS);
+        let count = (length / SHORTEST_BIN_NS).clamp(1, MOST_BINS);
         Some(Bins { start_ns, end_ns, width_ns: (length / count).max(1), count: count as usize })
     }
 
@@ -49,7 +47,7 @@ impl Bins {
         if bin == self.count { self.end_ns } else { self.start_ns + bin as i64 * self.width_ns }
     }
 
-    pub fn of(&self, time_ns: i64) -> usize {
+    fn of(&self, time_ns: i64) -> usize {
         ((time_ns.saturating_sub(self.start_ns) / self.width_ns).max(0) as usize)
             .min(self.count - 1)
     }
@@ -100,14 +98,22 @@ impl Tally {
         (self.ns, self.share_ns) = (0, 0.0);
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, piece: &ClippedWork, bins: &Bins) {
+        self.usage.count += 1;
+        self.usage.total_ns = self.usage.total_ns.saturating_add(piece.whole_ns);
         let length = piece.end_ns - piece.start_ns;
         if self.edges_ns.0 <= piece.start_ns && piece.end_ns <= self.edges_ns.1 {
             self.ns = self.ns.saturating_add(length);
             self.share_ns += piece.share_ns;
-            return;
+        } else {
+            self.add_to_other_bins(piece, bins);
         }
+    }
+
+    #[cold]
+    fn add_to_other_bins(&mut self, piece: &ClippedWork, bins: &Bins) {
+        let length = piece.end_ns - piece.start_ns;
         for bin in bins.of(piece.start_ns)..=bins.of(piece.end_ns) {
             self.close_bin();
             (self.bin, self.edges_ns) = (bin, (bins.edge_ns(bin), bins.edge_ns(bin + 1)));
@@ -117,10 +123,9 @@ impl Tally {
     }
 }
 
-/// The tally of each class, with its board.
 #[derive(Default)]
 struct Tallies {
-    all: Vec<(WorkClass, usize, Tally)>,
+    all: Vec<(WorkClass, Tally)>,
     positions: HashMap<WorkClass, usize>,
     /// The position that each name last had, which spares most hash lookups.
     latest: ByName<usize>,
@@ -128,49 +133,111 @@ struct Tallies {
 
 impl Tallies {
     #[inline(always)]
-    fn of(&mut self, class: WorkClass, board: usize) -> &mut Tally {
-        let at = self.latest.get_or(class.name, || usize::MAX);
-        if self.all.get(*at).is_none_or(|known| known.0 != class) {
-            *at = *self.positions.entry(class).or_insert_with(|| {
-                self.all.push((class, board, Tally::default()));
+    fn add(&mut self, piece: &ClippedWork, bins: &Bins) {
+        let at = self.latest.get_or(piece.class.name, || usize::MAX);
+        if self.all.get(*at).is_none_or(|known| known.0 != piece.class) {
+            *at = *self.positions.entry(piece.class).or_insert_with(|| {
+                self.all.push((piece.class, Tally::default()));
                 self.all.len() - 1
             });
         }
-        &mut self.all[*at].2
+        self.all[*at].1.add(piece, bins);
+    }
+
+    fn finish(mut self, users: Vec<RankDevice>, bins: Bins) -> BoardUsage {
+        self.all.sort_unstable_by_key(|(class, _)| *class);
+        self.all.iter_mut().for_each(|(_, tally)| tally.close_bin());
+        let classes = self.all.into_iter().map(|(class, tally)| (class, tally.usage)).collect();
+        BoardUsage { users, bins, classes }
     }
 }
 
-/// The usage on each board, and last that on devices with no power readings.
-pub(super) fn tally(
-    trace: &Trace,
-    group: &BoardGroup,
-    bins: &Bins,
-) -> Result<Vec<Vec<(WorkClass, Usage)>>> {
-    let tasks = (most_rows(trace, &group.ranks) / ROWS_PER_TASK).clamp(1, MOST_TASKS) as usize;
-    let tasks = tasks.min(bins.count);
-    let edge = |task| (0 < task && task < tasks).then(|| bins.edge_ns(task * bins.count / tasks));
-    let run = |task| {
-        let window = Window::new(edge(task), edge(task + 1));
+/// The usage of each class that ran on one GPU, in the order of the classes.
+#[derive(Clone)]
+pub struct BoardUsage {
+    pub(super) users: Vec<RankDevice>,
+    pub(super) bins: Bins,
+    pub(super) classes: Vec<(WorkClass, Usage)>,
+}
+
+impl BoardUsage {
+    /// The usage of a board, from that of each rank on it. Work of several ranks may overlap,
+    /// so theirs is scanned again, together.
+    pub(super) fn merged(trace: &Trace, mut parts: Vec<BoardUsage>) -> Result<Option<BoardUsage>> {
+        if parts.len() < 2 {
+            return Ok(parts.pop());
+        }
+        let users: Vec<_> = parts.into_iter().flat_map(|part| part.users).collect();
+        let ranks: Vec<_> = users.iter().map(|user| user.0).collect();
+        let Some(bins) = Bins::new(trace, &ranks) else { return Ok(None) };
         let mut tallies = Tallies::default();
-        sweep(trace, group, window, |board, piece| {
-            let tally = tallies.of(piece.class, board);
-            tally.add(piece, bins);
-            if piece.whole.0 >= window.start_ns {
-                let usage = &mut tally.usage;
-                usage.count += 1;
-                usage.total_ns = usage.total_ns.saturating_add(piece.whole.1 - piece.whole.0);
-            }
-        })?;
-        Ok(tallies.all)
-    };
-    let found: Vec<_> = (0..tasks).into_par_iter().map(run).collect::<Result<_>>()?;
-    let mut boards = vec![BTreeMap::<WorkClass, Usage>::new(); group.boards.len() + 1];
-    for (class, board, mut tally) in found.into_iter().flatten() {
-        tally.close_bin();
-        let usage = boards[board].entry(class).or_default();
-        usage.count += tally.usage.count;
-        usage.total_ns = usage.total_ns.saturating_add(tally.usage.total_ns);
-        usage.by_bin.append(&mut tally.usage.by_bin);
+        overlap::scan(trace, &users, Window::ALL, usize::MAX, |piece| tallies.add(piece, &bins))?;
+        Ok(Some(tallies.finish(users, bins)))
     }
-    Ok(boards.into_iter().map(|classes| classes.into_iter().collect()).collect())
+
+    /// Joins neighbouring bins until they last at least `seconds`.
+    pub(super) fn widen_bins(&mut self, seconds: f64) {
+        let Bins { width_ns, count, .. } = &mut self.bins;
+        let factor = ((seconds * 1e9 / *width_ns as f64).ceil() as usize).clamp(1, *count);
+        (*width_ns, *count) = (*width_ns * factor as i64, *count / factor);
+        for time in self.classes.iter_mut().flat_map(|(_, usage)| &mut usage.by_bin) {
+            time.bin = (time.bin / factor as u32).min(*count as u32 - 1);
+        }
+    }
+}
+
+/// Accumulates the usage of each device of a rank, from its work in start order.
+pub struct UsageScan {
+    rank: i64,
+    window: Window,
+    bins: Bins,
+    devices: Vec<(Option<i64>, Concurrency, Tallies)>,
+}
+
+impl UsageScan {
+    /// Gives `None` if the rank did no work.
+    pub fn new(trace: &Trace, rank: i64) -> Option<UsageScan> {
+        let bins = Bins::new(trace, &[rank])?;
+        Some(UsageScan { rank, window: trace.window(), bins, devices: Vec::new() })
+    }
+
+    pub fn add(&mut self, works: &[Work]) {
+        for same in works.chunk_by(|a, b| a.device == b.device) {
+            let known = self.devices.iter().position(|device| device.0 == same[0].device);
+            let at = known.unwrap_or_else(|| {
+                self.devices.push((same[0].device, Concurrency::default(), Tallies::default()));
+                self.devices.len() - 1
+            });
+            let (_, concurrency, tallies) = &mut self.devices[at];
+            for (index, work) in same.iter().enumerate() {
+                let next_ns = same.get(index + 1).unwrap_or(work).start_ns;
+                let piece = ClippedWork::new(self.rank, work, self.window);
+                concurrency.add(piece, next_ns, |piece| tallies.add(piece, &self.bins));
+            }
+        }
+    }
+
+    pub fn finish(self) -> Vec<BoardUsage> {
+        let finish = |(device, mut concurrency, mut tallies): (_, Concurrency, Tallies)| {
+            concurrency.finish_until(i64::MAX, |piece| tallies.add(piece, &self.bins));
+            tallies.finish(vec![(self.rank, device)], self.bins)
+        };
+        self.devices.into_iter().map(finish).collect()
+    }
+}
+
+/// The usage of each device of a rank.
+pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Vec<BoardUsage>>> {
+    const SLICE: usize = 1024;
+    let Some(mut scan) = UsageScan::new(trace, rank) else { return Ok(Arc::default()) };
+    let (mut stream, mut works) = (WorkStream::new(trace, rank, false), Vec::new());
+    while let Some(work) = stream.next_work()? {
+        works.push(work);
+        if works.len() == SLICE {
+            scan.add(&works);
+            works.clear();
+        }
+    }
+    scan.add(&works);
+    Ok(Arc::new(scan.finish()))
 }

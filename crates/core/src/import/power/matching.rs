@@ -1,13 +1,21 @@
 //! Which of a trace's devices each GPU of a log is.
 
 use std::collections::BTreeSet;
+use std::io;
 
 use gpuscope_format::schema::{copies, devices, kernels, memory_events, sensors};
 use gpuscope_format::{NULL, StrId, word};
 
 use super::Log;
-use super::clock::TraceTime;
+use super::activity::{Activity, Busy, Grid};
+use super::clock::{Stamped, TraceTime};
+use super::first_pass::Gpu;
 use crate::{Result, Sink, Trace};
+
+/// A GPU's activity follows a device's kernels if they correlate at least this well.
+const FOLLOWS: f64 = 0.7;
+/// It is taken for that device only if the next best GPU correlates this much less.
+const LEAD: f64 = 0.2;
 
 /// A device that one of the trace's processes used.
 #[derive(Clone, Debug)]
@@ -16,11 +24,15 @@ pub struct TraceDevice {
     pub device: Option<i64>,
     uuid: Option<String>,
     host: Option<String>,
+    sm_count: Option<i64>,
+    /// How many devices its process could see.
+    visible: usize,
+    busy: Busy,
     /// The Unix time at which the rank's clock shows 0.
     pub zero_ns: i64,
 }
 
-/// A stretch of Unix time for which a sensor of a device has its readings already.
+/// A span of Unix time for which a sensor of a device has its readings already.
 pub struct ExistingReadings {
     pub rank: i64,
     pub device: Option<i64>,
@@ -73,7 +85,16 @@ impl TraceDevices {
                     .iter()
                     .find(|(owner, row)| *owner == rank && Some(row.device) == device);
                 let uuid = row.and_then(|(_, row)| text(row.uuid));
-                targets.all.push(TraceDevice { rank, device, uuid, host: fact("host")?, zero_ns });
+                targets.all.push(TraceDevice {
+                    rank,
+                    device,
+                    uuid,
+                    host: fact("host")?,
+                    sm_count: row.and_then(|(_, row)| row.sm_count),
+                    visible: described.iter().filter(|(owner, _)| *owner == rank).count(),
+                    busy: Busy::default(),
+                    zero_ns,
+                });
             }
             for (device, sensor) in own_sensors(trace, rank)? {
                 targets.existing_readings.push(ExistingReadings {
@@ -85,11 +106,24 @@ impl TraceDevices {
                 });
             }
         }
+        let Some(grid) = targets.run.map(Grid::around) else { return Ok(targets) };
+        for devices in targets.all.chunk_by_mut(|a, b| a.rank == b.rank) {
+            let mut busy = Busy::of(trace, devices[0].rank, devices[0].zero_ns, grid)?;
+            for target in devices {
+                target.busy = busy.remove(&target.device).unwrap_or_default();
+            }
+        }
         Ok(targets)
     }
 
-    /// The device of each GPU of a log, or none where the trace did not use it.
-    pub fn assign(&self, log: &Log, sink: &mut Sink) -> Vec<Option<TraceDevice>> {
+    /// The device of each GPU of a log, or none where it is not known to be one of the trace's.
+    pub fn assign(
+        &self,
+        log: &Log,
+        clock: &Stamped,
+        grid: Grid,
+        sink: &mut Sink,
+    ) -> io::Result<Vec<Option<TraceDevice>>> {
         let (gpus, name) = (&log.summary.gpus, log.name());
         let is_host = |target: &&TraceDevice| {
             target
@@ -106,34 +140,79 @@ impl TraceDevices {
         };
         let by_uuid = gpus.iter().all(|gpu| gpu.uuid.is_some())
             && targets.iter().all(|target| target.uuid.is_some());
-        let numbers: BTreeSet<_> = targets.iter().map(|target| target.device).collect();
-        // A launcher that shows each process one GPU makes every rank's device 0.
-        let in_order = !by_uuid && targets.len() == gpus.len() && numbers.len() == 1;
-        let find = |position: usize| match &gpus[position] {
-            gpu if by_uuid => targets.iter().find(|target| bare(&target.uuid) == bare(&gpu.uuid)),
-            _ if in_order => targets.get(position),
-            gpu => targets.iter().find(|target| target.device.unwrap_or(0) == gpu.index),
-        };
-        let assigned: Vec<_> =
-            (0..gpus.len()).map(|position| find(position).map(|&target| target.clone())).collect();
-
-        let covered = assigned.iter().flatten().count();
-        if !by_uuid && covered > 0 && (gpus.len() > 1 || targets.len() > 1) {
-            let certain = numbers.len() == gpus.len() && numbers.len() == targets.len();
-            let how = if in_order { "in the order of the ranks" } else { "by number" };
-            let message = format!(
-                "the GPUs of {name} were matched to the trace's {how}, which is wrong if CUDA_VISIBLE_DEVICES \
-                 renumbered them; log only the job's GPUs, with nvidia-smi -i"
-            );
-            sink.note(
-                if certain { word::INFO } else { word::WARNING },
-                "device-assumed",
-                1,
-                message,
-            );
+        if by_uuid {
+            let find =
+                |gpu: &Gpu| targets.iter().find(|target| bare(&target.uuid) == bare(&gpu.uuid));
+            return Ok(gpus.iter().map(|gpu| find(gpu).map(|&target| target.clone())).collect());
         }
-        assigned
+        let several = gpus.len() > 1 || targets.len() > 1;
+        let assigned = by_activity(gpus, &Activity::read(log, clock, grid)?, targets);
+        let pair = |(gpu, target): (&Gpu, &Option<TraceDevice>)| {
+            let TraceDevice { rank, device, .. } = target.as_ref()?;
+            Some(format!("GPU {} as device {} of rank {rank}", gpu.index, device.unwrap_or(0)))
+        };
+        let pairs: Vec<_> = gpus.iter().zip(&assigned).filter_map(pair).collect();
+        let message = format!(
+            "with no UUIDs to match, the GPUs of {name} were matched by activity and order: {}",
+            pairs.join(", ")
+        );
+        sink.note(word::INFO, "device-assumed", (several && !pairs.is_empty()).into(), message);
+        Ok(assigned)
     }
+}
+
+/// Matches devices to GPUs with no UUIDs. `CUDA_VISIBLE_DEVICES` renumbers a process's devices,
+/// so a number alone decides nothing while the log has more busy GPUs than the process saw.
+fn by_activity(
+    gpus: &[Gpu],
+    activity: &[Activity],
+    mut targets: Vec<&TraceDevice>,
+) -> Vec<Option<TraceDevice>> {
+    let mut in_order: Vec<usize> = (0..gpus.len()).collect();
+    in_order.sort_by_key(|&gpu| gpus[gpu].index);
+    targets.sort_by_key(|target| (target.device, target.rank));
+    let mut open: Vec<(&TraceDevice, Vec<usize>)> = Vec::new();
+    for target in targets {
+        let possible =
+            |&gpu: &usize| !activity[gpu].too_idle(&target.busy, target.sm_count, activity);
+        open.push((target, in_order.iter().copied().filter(possible).collect()));
+    }
+    let mut assigned = vec![None; gpus.len()];
+    // Devices with the same candidates are matched together, and those with the fewest first.
+    while let Some(mut candidates) =
+        open.iter().map(|open| &open.1).min_by_key(|of| of.len()).cloned()
+    {
+        let same = open.extract_if(.., |open| open.1 == candidates);
+        let peers: Vec<_> = same.map(|open| open.0).collect();
+        let saw_all = peers.iter().all(|peer| peer.visible == gpus.len());
+        let numbered = |peer: &&TraceDevice| {
+            let number = peer.device.unwrap_or(0);
+            let is_it =
+                |&(at, &gpu): &(i64, &usize)| number == if saw_all { at } else { gpus[gpu].index };
+            let found = (0..).zip(&in_order).find(is_it);
+            found.map(|(_, &gpu)| gpu).filter(|gpu| candidates.contains(gpu))
+        };
+        let mut chosen: Vec<_> = peers.iter().map(numbered).collect();
+        let distinct = chosen.iter().flatten().collect::<BTreeSet<_>>().len() == peers.len();
+        let one_host = peers.iter().all(|peer| peer.host == peers[0].host);
+        if candidates.len() >= peers.len() && one_host && !(saw_all && distinct) {
+            if candidates.len() > peers.len() {
+                let score = |gpu: usize| activity[gpu].correlation(&peers[0].busy);
+                let mut scores: Vec<f64> = candidates.iter().map(|&gpu| score(gpu)).collect();
+                scores.sort_by(|a, b| b.total_cmp(a));
+                let least = scores[peers.len() - 1];
+                let clear = least >= FOLLOWS && least - scores[peers.len()] >= LEAD;
+                candidates.retain(|&gpu| clear && score(gpu) >= least);
+            }
+            chosen = candidates.into_iter().map(Some).collect();
+        }
+        for (peer, gpu) in peers.into_iter().zip(chosen) {
+            let Some(gpu) = gpu else { continue };
+            assigned[gpu].get_or_insert_with(|| peer.clone());
+            open.iter_mut().for_each(|open| open.1.retain(|&other| other != gpu));
+        }
+    }
+    assigned
 }
 
 /// Whether a path holds a host's short name as a word of its own: `node1` is not in `node12.csv`.

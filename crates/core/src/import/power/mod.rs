@@ -2,6 +2,7 @@
 //!
 //! Beside a trace, a log's readings go onto that trace's clock, ranks and devices.
 
+mod activity;
 mod clock;
 mod fields;
 mod first_pass;
@@ -16,6 +17,7 @@ use gpuscope_format::schema::devices;
 use gpuscope_format::word;
 use jiff::tz::TimeZone;
 
+use self::activity::Grid;
 use self::clock::Clock;
 use self::first_pass::{Epoch, LogSummary};
 use self::matching::{ExistingReadings, TraceDevices};
@@ -126,9 +128,12 @@ impl Log {
             Ok(stamped) => stamped,
             Err(why) => return Ok(Err(why)),
         };
-        let assigned = targets.assign(self, sink);
+        let assigned = targets.assign(self, &stamped, Grid::around(run), sink)?;
         let Some(first) = assigned.iter().flatten().next() else {
-            return Ok(Err("none of its GPUs is one that the trace used".into()));
+            return Ok(Err("none of its GPUs can be identified as one that the trace used: they \
+                have other UUIDs, or were idle, or several were busy. Log only the job's GPUs, \
+                with nvidia-smi -i"
+                .into()));
         };
         sink.default_rank = Some(first.rank);
         let destination = |target: &matching::TraceDevice| Destination {

@@ -1,6 +1,6 @@
-//! Finds the instants at which the power sensor really looks.
+//! Finds the rate and phase at which the power sensor's analogue-to-digital converter (ADC) samples.
 //!
-//! The sensor's converter measures for a small part of a cycle of its own, about 1,200 times a
+//! The ADC measures for a small part of a cycle of its own, about 1,200 times a
 //! second, and misses what happens in between. To a fit that ignores this, that is noise. To one
 //! that knows the cycle, it is the best signal there is: each reading then holds a different mix
 //! of kernels, even where their mix over any millisecond hardly changes.
@@ -25,17 +25,17 @@ const POINTS: usize = 1 << 16;
 /// The converter's clock drifts with temperature, so its phase is followed over this time.
 const TRACKING_S: f64 = 0.5;
 const HARMONICS: usize = 5;
-/// The shutter is open for at least this part of a cycle. Smearing only widens it.
+/// The ADC measures for at least this part of a cycle. Smearing only widens it.
 const OPEN: f64 = 1.0 / 6.0;
 const TABLE: usize = 256;
 const FEWEST_READINGS: usize = 100;
 /// A part of the load's spectrum that is this much above the rest is a line.
 const LINE: f64 = 6.0;
-/// In irregular work the fundamental has this part of the swing at all harmonics. In a short
+/// In irregular work the fundamental has this part of the load's variance at all harmonics. In a short
 /// steady loop it has nearly all or none, and the phase cannot be told from the loop's own.
 const IRREGULAR: std::ops::Range<f64> = 0.15..0.85;
 
-/// The part of the readings that a fit with no shutter leaves unexplained.
+/// The part of the readings that a fit that ignores the ADC leaves unexplained.
 pub struct Residuals<'a> {
     /// The fitted power above idle, from `start`, in steps of [`FINE_STEP`].
     pub start: f64,
@@ -54,7 +54,7 @@ pub struct AdcSampling {
     drift: Vec<f64>,
     /// At the same times, 1 where the phase is known and 0 where it is not.
     locked: Vec<f64>,
-    /// By phase, how far the exposure so far is ahead of the time so far, in seconds.
+    /// By phase, how far the sampled time is ahead of the time so far, in seconds.
     lead: Vec<f64>,
 }
 
@@ -64,7 +64,7 @@ fn interpolate(table: &[f64], place: f64) -> f64 {
 }
 
 impl AdcSampling {
-    /// A time on the sensor's own clock, which runs only while it looks, and as fast on average.
+    /// The time that the ADC has sampled until `time`, scaled to advance as fast on average.
     #[inline]
     pub fn sampled_time(&self, time: f64) -> f64 {
         let since = (time - self.start).max(0.0);
@@ -146,7 +146,7 @@ impl Residuals<'_> {
             .then(|| (band.start + peak) as f64 / per_hertz)
     }
 
-    /// For each reading, what the power's swing at each harmonic of the rate adds to it.
+    /// For each reading, what the load's component at each harmonic of the rate adds to it.
     fn harmonics_seen(&self, hertz: f64) -> Vec<[Complex64; HARMONICS]> {
         let mut harmonics_seen = vec![[Complex64::ZERO; HARMONICS]; self.readings.len()];
         for harmonic in 0..HARMONICS {
@@ -212,7 +212,7 @@ impl Residuals<'_> {
         real.iter().zip(&imaginary).map(unwrap).collect()
     }
 
-    /// The shutter near this rate, if it explains a fair part of the residuals.
+    /// The ADC's sampling near this rate, if it explains a fair part of the residuals.
     pub fn adc(&self, hertz: f64) -> Option<AdcSampling> {
         if self.readings.len() < FEWEST_READINGS {
             return None;
@@ -264,7 +264,7 @@ impl Residuals<'_> {
             .then(|| self.tabulate(hertz, &phases, &locked, &shape))
     }
 
-    /// The Fourier coefficients of the shutter's opening, by least squares.
+    /// The Fourier coefficients of the ADC's sampling window, by least squares.
     fn best_shape(&self, harmonics_seen: &[[Complex64; HARMONICS]]) -> [Complex64; HARMONICS] {
         let (mut normal, mut gradient) = (Matrix::zeros(2 * HARMONICS), [0.0; 2 * HARMONICS]);
         for ((seen_terms, residual), weight) in

@@ -1,4 +1,4 @@
-//! An excerpt of work as the sensor saw it.
+//! The design matrix of one fit window: each class's duty cycle, through the sensor's response.
 
 use super::super::fit_windows::{ClassRun, FitWindow};
 use super::super::meter::{Meter, Reading};
@@ -13,7 +13,7 @@ const MOST_READINGS_PER_S: f64 = 100.0;
 
 pub struct WindowDesign<'a> {
     pub fit_window: &'a FitWindow,
-    /// The readings that depend only on this excerpt's work.
+    /// The readings that depend only on this window's work.
     pub readings: Vec<Reading>,
     /// For each, how much more the work draws at that moment's clock than at the usual one.
     pub gains: Vec<f64>,
@@ -32,7 +32,7 @@ fn sampled_time(adc: Option<&AdcSampling>, time: f64) -> f64 {
     adc.map_or(time, |adc| adc.sampled_time(time))
 }
 
-/// The mean power in each `step` of an excerpt, given the power of each class.
+/// The mean power in each `step` of a window, given the power of each class.
 pub fn rasterize(
     fit_window: &FitWindow,
     step: f64,
@@ -89,7 +89,7 @@ impl<'a> WindowDesign<'a> {
         let mut times: Vec<f64> = windows.iter().flat_map(|&(from, to)| [from, to]).collect();
         times.sort_by(f64::total_cmp);
 
-        // For each time and column: the exposure since the time before, and the part of it
+        // For each time and column: the sampled time since the time before, and the part of it
         // that the lag still holds back.
         let mut sums = vec![[0.0; 2]; times.len() * columns];
         let mut next = 0;

@@ -43,7 +43,7 @@ pub struct MeteredBin {
     pub joules: Option<f64>,
 }
 
-/// All that is known about one board.
+/// What the fit is given for one board.
 pub struct FitInput<'a> {
     pub meter: &'a Meter,
     pub clock: &'a Series,
@@ -60,7 +60,7 @@ pub struct Fit {
     /// Each class's power above idle, at the usual clock.
     pub watts: Vec<f64>,
     pub class_columns: Vec<ClassColumn>,
-    /// For each period, how much more work draws at its clock than at the usual one.
+    /// For each bin, how much more work draws at its clock than at the usual one.
     pub gains: Vec<f64>,
     /// Of the columns: under the prior, and knowing only the bounds.
     pub covariance: Matrix,
@@ -121,13 +121,13 @@ impl Fitter<'_> {
         design.readings.iter().map(|reading| self.gain(reading.time, exponent)).collect()
     }
 
-    /// The clock is lowest when nothing runs, so a period's work has one of its higher clocks.
+    /// The clock is lowest when nothing runs, so a bin's work has one of its higher clocks.
     fn period_gain(&self, period: &MeteredBin) -> f64 {
         let times = (0..16).map(|i| period.from + (period.to - period.from) * f64::from(i) / 15.0);
         quantile(times.map(|time| self.gain(time, self.exponent)), 0.7).unwrap_or(1.0)
     }
 
-    /// A row for each period with work that the readings of the excerpts do not already cover.
+    /// A row for each bin with work that the readings of the fit windows do not already cover.
     fn period_rows(&self) -> Vec<Row> {
         let FitInput { periods, classes, meter, .. } = self.input;
         let mut seconds = vec![vec![0.0; self.prior.mean.len()]; periods.len()];
@@ -172,7 +172,7 @@ impl Fitter<'_> {
         }
     }
 
-    /// Each view with the weights of its readings.
+    /// Each window with the weights of its readings.
     fn weighted(&self) -> impl Iterator<Item = (&WindowDesign<'_>, &[f64])> {
         let mut rest = &self.solution.weights[..];
         self.designs.iter().map(move |design| {
@@ -214,7 +214,7 @@ impl Fitter<'_> {
         changed
     }
 
-    /// Looks for the sensor's shutter in each excerpt. Says whether it was found in any.
+    /// Looks for the ADC's rate and phase in each window. Says whether it was found in any.
     fn refit_adc(&mut self) -> bool {
         let watts = self.prior.by_class(&self.solution.powers);
         let find = |(design, weights): (&WindowDesign, &[f64])| {
@@ -263,7 +263,7 @@ pub fn fit(input: &FitInput, control: &Control) -> Result<Fit> {
         }
         fitter.solve(2);
     }
-    // Only the samples have timestamps good enough to find the shutter by.
+    // Only the samples have timestamps good enough to find the ADC's phase.
     for round in 0..MOST_ROUNDS {
         control.check()?;
         if meter.sensor != word::POWER_SAMPLE_W || !fitter.refit_adc() {

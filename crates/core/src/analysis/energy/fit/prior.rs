@@ -1,4 +1,4 @@
-//! What is believed of each class's power before the readings are looked at.
+//! The Gaussian prior on each class's power.
 
 use gpuscope_format::word;
 
@@ -18,7 +18,7 @@ const POOL: usize = 1;
 const COMMON: f64 = 0.3;
 const OF_NAME: f64 = 0.31;
 const OF_CLASS: f64 = 0.1;
-/// The deviation that stands for knowing only the bounds.
+/// The deviation of a prior that has only the bounds.
 const BOUNDS_ALONE: f64 = 0.4;
 /// A launch spends about this long starting and draining, with the GPU half empty.
 const RAMP_S: f64 = 2e-6;
@@ -32,7 +32,7 @@ pub struct ClassColumn {
     pub own_deviation: f64,
 }
 
-/// What the readings show at a glance.
+/// Rough power levels, from quantiles of the readings.
 #[derive(Clone, Copy, Debug)]
 pub struct Levels {
     pub idle_w: f64,
@@ -48,7 +48,7 @@ pub struct Prior {
     pub mean: Vec<f64>,
     pub ceilings: Vec<f64>,
     pub precision: Matrix,
-    /// The precision of someone who knows the bounds and nothing else.
+    /// The precision of a prior that has only the bounds.
     pub flat_precision: Matrix,
 }
 
