@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,34 @@ import pytest
 from gpuscope.cli import main
 
 ROOT = Path(__file__).parents[1]
+
+
+# In CI, any other skip fails.
+EXPECTED_SKIPS = [
+    "the public data is not beside this checkout",
+    # What .ci/run cannot install without root.
+    "(Chromium|fish|zsh) is not installed",
+    # What depends on the machine.
+    "needs x86-64",
+    "this machine has a driver",
+    "the job took longer to start than the delay",
+    ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not any(re.fullmatch(expected, reason) for expected in EXPECTED_SKIPS):
+            report.outcome, report.longrepr = "failed", f"unexpected skip: {reason}"
+    return report
+
+
+# A whole module may skip while it is collected.
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return (yield from pytest_runtest_makereport())
 
 
 def pytest_configure():
@@ -18,10 +47,10 @@ def pytest_configure():
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of recordings and public files that may lie beside the checkout."""
+    """The folder whose data/public holds other people's files, which cannot be committed."""
     folder = ROOT.parent / "shared"
-    if not (folder / "data").is_dir():
-        pytest.skip("the shared data folder is not beside this checkout")
+    if not (folder / "data/public").is_dir():
+        pytest.skip("the public data is not beside this checkout")
     return folder
 
 

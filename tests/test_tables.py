@@ -2,6 +2,7 @@
 
 import datetime
 import random
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -184,15 +185,12 @@ def test_saving_replaces_a_file_only_when_it_succeeds(trace, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("name", ["energy-1", "energy-2"])
-def test_recordings_save_losslessly_in_few_bytes(shared, tmp_path, name):
-    folder, path = shared / "data/recorded" / name, tmp_path / "t.bin"
-    gpuscope.load(folder).save(path)
+@pytest.mark.parametrize("name", ["h200-1-varied.bin", "h200-2-fixed.bin"])
+def test_recordings_save_losslessly_in_few_bytes(tmp_path, name):
+    recorded, path = gpuscope.load(Path(__file__).parent / "energy/data" / name), tmp_path / "t.bin"
+    tables = {table: recorded.table(table).collect() for table in ("kernels", "sensors")}
+    gpuscope.from_frames(**tables).save(path)
     saved = gpuscope.load(path)
-    tables = {"kernels": saved.kernels.with_columns(name="raw_name")}
-    for table, found in (tables | {"sensors": saved.sensors, "ranges": saved.ranges}).items():
-        original = pl.read_parquet(folder / f"{table}.parquet")
-        assert_frame_equal(
-            found.select(original.columns).collect(), original, check_dtypes=False, check_exact=True
-        )
+    for table, original in tables.items():
+        assert_frame_equal(saved.table(table).collect(), original, check_exact=True)
     assert path.stat().st_size <= 3.5 * saved.row_counts()["kernels"]

@@ -383,9 +383,8 @@ def test_time_memory_and_energy_are_ranked_together():
     assert check_order(trace.findings(quick=True)) == ["out-of-memory", "idle-energy"]
 
 
-def test_allocator_settings_come_from_a_replay(shared):
-    folder = shared / "data/recorded/allocator"
-    found = gpuscope.load(folder / "gpt-maxsplit.pickle").findings()
+def test_allocator_settings_come_from_a_replay():
+    found = gpuscope.load(ROOT / "tests/memory/data/gpt-maxsplit.pickle.gz").findings()
     assert found["rule", "subject", "saving_bytes"].rows() == [
         ("allocator-settings", "expandable_segments:True", 39_892_025_344 - 8_445_231_104)
     ]

@@ -163,3 +163,37 @@ def test_the_counter_has_the_energy_of_samples_that_were_lost(counter_stalls):
     kernels = {"start_ns": [5_500_000_000], "end_ns": [12 * 10**9], "name": ["gemm"]}
     summary = gpuscope.from_frames(sensors=sensors, kernels=kernels).energy_summary()
     assert summary["total_j"][0] == pytest.approx(joules[-1], rel=0.003)
+
+
+@pytest.mark.parametrize("sensor", ["power_sample_w", "power_instant_w", "power_average_w"])
+@pytest.mark.parametrize(("ratio", "seconds"), [(0.57, 5), (0.5, 1.5), (0.87, 4), (1.4, 10)])
+def test_a_counter_that_disagrees_with_any_power_sensor_is_reported(sensor, ratio, seconds):
+    times = np.arange(0, seconds, 0.1)
+    power = readings(sensor, times, 65 + times % 0.3)
+    counter = readings("energy_j", times, 1000 + ratio * 65 * times)
+    assert "sensors-disagree" in codes(gpuscope.from_frames(sensors=pl.concat([power, counter])))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_sensors_that_only_lag_or_are_seldom_read_agree(seed):
+    job = Job(seed)
+    work = job.varied([0.5, 2, 8][seed % 3])
+    interval = [0.1, 1.0][seed % 2]
+    sensors = [
+        job.counter(work),
+        job.averages(work, "power_average_w", 1.0, interval),
+        *([job.averages(work, "power_instant_w", 0.025, interval)] if seed < 6 else []),
+    ]
+    assert "sensors-disagree" not in codes(gpuscope.from_frames(sensors=pl.concat(sensors)))
+
+
+@pytest.mark.parametrize("sensor", ["power_sample_w", "power_instant_w"])
+@pytest.mark.parametrize("missing", [(10, 10), (0, 0.03), (4.99, 5.12), (4.99, 8.01), (9.2, 10)])
+def test_a_counter_read_between_its_ticks_gives_no_spike(sensor, missing):
+    """The counter advances every 100 ms, so a reading may hold two ticks' energy."""
+    polls = np.append(np.arange(0.04, 9.9, 0.103), 10.001)
+    counter = readings("energy_j", polls, 130 * np.floor(polls * 10) / 10)
+    times = TIMES[(missing[0] >= TIMES) | (missing[1] <= TIMES)]
+    power = readings(sensor, times, 130 + times % 0.06)
+    timeline = gpuscope.from_frames(sensors=pl.concat([counter, power])).power_timeline()
+    assert 0.75 * 130 < timeline["min_power_w"].min() <= timeline["max_power_w"].max() < 1.25 * 130

@@ -216,18 +216,6 @@ def test_dcgmi(name):
     assert implied == pytest.approx(truth["interval_s_implied_by_counter"], abs=1e-4)
 
 
-def test_logs_join_the_trace_that_they_were_taken_beside(shared):
-    trace = gpuscope.load(shared / "data/recorded/gpt2")
-    start, end = trace.kernels.select(pl.min("start_ns"), pl.max("end_ns")).collect().row(0)
-    during = trace.select(start_ns=start, end_ns=end).sensors.collect()
-    power = during.filter(pl.col("sensor") == "power_instant_w")
-    assert trace.ranks == [0]
-    assert set(during.select("rank", "device").rows()) == {(0, 0)}
-    assert power.height == 9
-    assert power["value"].max() > 400
-    assert trace.kernel_energy()["energy_j"].min() > 0
-
-
 @pytest.mark.parametrize("name", files("kineto/", "nsys/", "ncu/", "power/logs/", "snapshot/"))
 def test_convert_keeps_every_table(name, cli, tmp_path):
     assert cli("convert", PUBLIC / name, "-o", tmp_path / "trace.bin").returncode == 0

@@ -41,11 +41,10 @@ def verdict(trace, *arguments):
     return trace.explain_oom(*arguments).row(-1, named=True)
 
 
-def test_every_shared_recording_is_replayed_and_predicted_exactly(shared):
-    folder = shared / "data/recorded/allocator"
-    default = gpuscope.load(folder / "gpt-default.pickle")
-    for name, truth in json.loads((folder / "truth.json").read_text()).items():
-        trace, stats = gpuscope.load(folder / name), truth["memory_stats"]
+def test_every_recording_is_replayed_and_predicted_exactly():
+    default = recorded("default")
+    for name, truth in json.loads((DATA / "truth.json").read_text()).items():
+        trace, stats = gpuscope.load(DATA / f"{name}.gz"), truth["memory_stats"]
         summary = trace.memory_summary().row(0, named=True)
         for kind in ("requested", "allocated", "reserved"):
             assert summary[f"peak_{kind}_bytes"] == stats[f"{kind}_bytes.all.peak"]

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 import pytest
-from tuning_sweeps import clock_sweeps, drive, flat_and_bumpy, sweep_errors
+from sweeps import clock_sweeps, drive, flat_and_bumpy, sweep_errors
 
 from gpuscope import UsageError
 from gpuscope.tuning import Curve, search

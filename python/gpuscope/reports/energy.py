@@ -8,7 +8,14 @@ from gpuscope.reports.text import energy, percent
 
 _PLACE = {"rank": "rank", "device": "device"}
 _ESTIMATE = {"energy_j": "energy", "energy_low_j": "from", "energy_high_j": "to"}
-_WHY_NO_POWER = ["sensor-stuck", "power-elsewhere", "sensor-absent"]
+_WHY_NO_POWER = [
+    "mig-instance",
+    "sensor-stuck",
+    "power-elsewhere",
+    "log-not-aligned",
+    "module-counter",
+    "sensor-absent",
+]
 
 
 def _known(frame: pl.DataFrame, columns: dict[str, str]) -> dict[str, str]:
