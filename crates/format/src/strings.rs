@@ -6,6 +6,7 @@ use crate::cell::StrId;
 use crate::chunk::{Content, Fields, Header};
 use crate::codec::{self, Compression};
 use crate::error::Corrupt;
+use crate::secrets::mask_secrets;
 use crate::{limits, word};
 
 /// The writer forgets its strings beyond this, so that endless new names cost it no memory.
@@ -68,8 +69,11 @@ impl Dictionary {
         self.next_id += 1;
         self.ids.insert(text.into(), id);
         self.remembered_bytes += text.len() + ENTRY_BYTES;
-        self.pending.extend((text.len() as u32).to_le_bytes());
-        self.pending.extend(text.as_bytes());
+        let masked = mask_secrets(text);
+        // The mask may be longer than the secret.
+        let stored = &masked.as_bytes()[..masked.len().min(limits::STRING_BYTES)];
+        self.pending.extend((stored.len() as u32).to_le_bytes());
+        self.pending.extend(stored);
         self.pending_count += 1;
         id
     }
@@ -91,7 +95,7 @@ impl Dictionary {
     }
 }
 
-/// Calls `each` with every id and string of a verified string chunk.
+/// Calls `each` with every id and string of a verified string chunk, with secrets masked.
 pub fn decode_strings(
     header: &Header,
     body: &[u8],
@@ -110,7 +114,7 @@ pub fn decode_strings(
         if length > limits::STRING_BYTES {
             return Err(Corrupt::Layout("its strings are over a limit"));
         }
-        each(StrId(id), &String::from_utf8_lossy(fields.bytes(length)?));
+        each(StrId(id), &mask_secrets(&String::from_utf8_lossy(fields.bytes(length)?)));
     }
     Ok(())
 }

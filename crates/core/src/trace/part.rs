@@ -1,14 +1,14 @@
 //! One file of a trace, and the decoding of its chunks into the trace's own ids.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gpuscope_format::schema::{counters, kernels, operations, stacks};
+use gpuscope_format::schema::{counters, kernels, metadata, operations, stacks};
 use gpuscope_format::{
-    Batch, Cell, Chunk, Column, Content, Corrupt, Index, Kind, NULL, Projection, Source, StrId,
-    Table, decode_rows, decode_strings, limits, word,
+    Batch, Cell, Chunk, Column, Content, Corrupt, Index, Kind, MASKED, NULL, Projection, Source,
+    StrId, Table, decode_rows, decode_strings, is_secret, limits, word,
 };
 
 use crate::cache::Key;
@@ -42,6 +42,9 @@ pub struct Part {
     pub(super) identity: Option<Key>,
     /// The trace's id for each id of this file.
     string_ids: Vec<StrId>,
+    /// Names such as `HF_TOKEN`, whose values in `metadata` are read as `masked`.
+    secret_names: BTreeSet<i64>,
+    masked: i64,
 }
 
 impl Part {
@@ -65,6 +68,8 @@ impl Part {
             time_offset_ns: 0,
             identity: None,
             string_ids,
+            secret_names: BTreeSet::new(),
+            masked: NULL,
         })
     }
 
@@ -110,6 +115,10 @@ impl Part {
                     Some(global) => ids[id as usize] = global,
                     None => full = true,
                 }
+                if text.len() < 64 && !text.contains(' ') && is_secret(text, "Any") {
+                    self.secret_names.insert(ids[id as usize].to_cell());
+                    self.masked = strings.intern(MASKED).map_or(NULL, Cell::to_cell);
+                }
             };
             let body = chunk.body(&*self.source);
             if let Err(cause) = body.and_then(|body| decode_strings(&chunk.header, &body, add)) {
@@ -134,6 +143,10 @@ impl Part {
         if raw_names {
             wanted = wanted.with(kernels::col::name);
         }
+        let secrets = table == metadata::TABLE && !self.secret_names.is_empty();
+        if secrets {
+            wanted = wanted.with(metadata::col::key);
+        }
         let mut batch = decode_rows(table, &chunk.header, &chunk.body(&*self.source)?, wanted)?;
         let place = self.places.get(&batch.rank).copied().unwrap_or_default();
         batch.rank = Some(place.rank);
@@ -146,6 +159,12 @@ impl Part {
                 _ if times.contains(&column) => shift(cells, self.time_offset_ns),
                 _ => {}
             }
+        }
+        if secrets {
+            let keys = batch.columns[metadata::col::key].clone();
+            let rows = batch.columns[metadata::col::value].iter_mut().zip(keys);
+            rows.filter(|(_, key)| self.secret_names.contains(key))
+                .for_each(|(value, _)| *value = self.masked);
         }
         if let Some(strings) = strings {
             demangle(&mut batch, strings, raw_names);
