@@ -20,7 +20,7 @@ def tables(steps=40, step=STEP, *, scale=None, seed=0, pause_us=20, watts=None, 
     kernels, ranges, calls, now = [], [], [], 10**12
     for number in range(steps):
         began = now
-        now += pause_us * US
+        now += (pause_us(number) if callable(pause_us) else pause_us) * US
         ranges.append((began, now, "data"))
         launched = now
         for name, length_us in step(number) if callable(step) else step:

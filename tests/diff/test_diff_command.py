@@ -60,7 +60,7 @@ def pair(tmp_path_factory):
         ("25%", 0, ""),
         ("0.01", 1, "and 1 more"),
         ("run=10%,memory=0%", 0, ""),
-        ("run.time=1%", 0, "within the noise"),
+        ("run.time=1%", 2, "within the noise"),
         ("memory=1%,kernel.time=10%", 1, "failed on kernel.time=10%"),
         ("energy=5%", 2, "cannot check energy=5%"),
         ("5", 2, "not a part such as 5%"),

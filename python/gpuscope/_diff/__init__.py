@@ -1,7 +1,9 @@
 """Compares two runs. `docs/diff.md` gives the method and its limits."""
 
+import gc
 import numbers
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Literal, get_args, get_type_hints
 
@@ -10,8 +12,8 @@ import polars as pl
 from gpuscope._analysis.kernels.spellings import same_kernels
 from gpuscope._common.concurrent import side_by_side
 from gpuscope._diff import lengths, memory, ranges
-from gpuscope._diff.figures import Key, Noise
-from gpuscope._diff.judging import Judge, Side
+from gpuscope._diff.comparison import Comparison, MeasuredRun
+from gpuscope._diff.estimates import Key, Noise
 from gpuscope._diff.loops import find_loops
 from gpuscope._diff.ranking import Change, ranked
 from gpuscope._diff.run import Run
@@ -58,15 +60,30 @@ def diff(
     if not (isinstance(noise, numbers.Real) and 0 <= float(noise) <= 1):
         raise UsageError(f"noise must be from 0 to 1, such as 0.05 for 5%, not {noise!r}")
     traces = [one if isinstance(one, Trace) else load(one) for one in (before, after)]
-    first, second = _runs(traces, Noise(float(noise)), per)
-    changes = ranked(list(_changes(first, second, per)))
+    with _no_gc():
+        first, second = _runs(traces, Noise(float(noise)), per)
+        changes = ranked(list(_changes(first, second, per)))
     if all(one.verdict == "unknown" for one in changes):
         labels = " and ".join(trace._handle.label for trace in traces)
         raise MissingDataError(
             f"{labels} have nothing to compare: both need kernels, ranges, memory or power "
             "readings. `gpuscope info` shows what each holds"
         )
-    return pl.DataFrame([vars(one) for one in changes], schema=_SCHEMA)
+    return pl.DataFrame(
+        {name: [getattr(one, name) for one in changes] for name in _SCHEMA}, _SCHEMA
+    )
+
+
+@contextmanager
+def _no_gc() -> Iterator[None]:
+    """With many names, the collector would spend a third of the time on objects that all live."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _runs(traces: list[Trace], noise: Noise, per: str | None) -> list[Run]:
@@ -76,10 +93,9 @@ def _runs(traces: list[Trace], noise: Noise, per: str | None) -> list[Run]:
     return side_by_side(*(partial(Run, *each, noise) for each in sides))
 
 
-def _renamed(before: Run, after: Run) -> dict[Key, Key]:
-    old, new = ([name for kind, name, _ in run.work if kind == "kernel"] for run in (before, after))
-    pairs = same_kernels(old, new).items()
-    return {("kernel", old, "gpu_ns"): ("kernel", new, "gpu_ns") for old, new in pairs}
+def _renamed(*measures: Iterable[Key]) -> dict[str, str]:
+    old, new = ([name for kind, name, _ in keys if kind == "kernel"] for keys in measures)
+    return same_kernels(old, new)
 
 
 def _by_iteration(before: Run, after: Run, counts: tuple[float, float]) -> bool:
@@ -92,11 +108,13 @@ def _by_iteration(before: Run, after: Run, counts: tuple[float, float]) -> bool:
     return long_ns < _SAME_PERIOD * short_ns and not lengths.alike(counts[0] / counts[1])
 
 
-def _settle_lengths(before: Run, after: Run, per: str | None) -> tuple[float, float]:
-    """Give both runs their iterations, or neither. The result is each one's `Side.period`."""
+def _align_iterations(
+    before: Run, after: Run, per: str | None, names: dict[str, str]
+) -> tuple[float, float]:
+    """Give both runs their iterations, or neither. Returns each one's `MeasuredRun.period`."""
     if per in ("run", "launch"):
         return 1, 1
-    renamed = _renamed(before, after)
+    renamed = {("kernel", old, "gpu_ns"): ("kernel", new, "gpu_ns") for old, new in names.items()}
     found = lengths.lengths(before, after, renamed)
     if per == "iteration" and not found:
         loopless = next((run for run in (before, after) if not run.loop), before)
@@ -117,18 +135,22 @@ def _changes(before: Run, after: Run, per: str | None) -> Iterator[Change]:
     if per in (None, "launch") and not all(r.work for r in runs) and all(r.profiled for r in runs):
         before.forget_loop()
         after.forget_loop()
-        return Judge(Side(before, before.profiled), Side(after, after.profiled), "launch").changes()
-    periods = _settle_lengths(before, after, per)
+        old, new = before.profiled, after.profiled
+        return Comparison(
+            MeasuredRun(before, old), MeasuredRun(after, new), "launch", _renamed(old, new)
+        ).changes()
+    renamed = _renamed(before.work, after.work)
+    periods = _align_iterations(before, after, per, renamed)
     layer = memory.common_layer(before.trace, after.trace)
     side_by_side(lambda: before.ranges, lambda: after.ranges)
     stems = ranges.numbered(before, after)
 
-    def side(run: Run, period: float) -> Side:
+    def side(run: Run, period: float) -> MeasuredRun:
         measures = totals(run, by_sensors=not (before.work or after.work))
         measures |= run.kernels_and_copies() | ranges.ranges(run, stems)
-        return Side(run, measures | memory.memory(run.trace, layer), period, stems)
+        return MeasuredRun(run, measures | memory.memory(run.trace, layer), period, stems)
 
     first, second = side_by_side(
         *(partial(side, *each) for each in zip(runs, periods, strict=True))
     )
-    return Judge(first, second, "launch" if per == "launch" else "run").changes()
+    return Comparison(first, second, "launch" if per == "launch" else "run", renamed).changes()

@@ -1,8 +1,8 @@
-"""The GPUs that a run's figures are averaged over."""
+"""The GPUs that a run's estimates are averaged over."""
 
 import polars as pl
 
-PLACE = ("rank", "device")
+GPU_KEY = ("rank", "device")
 # A process often opens a context on a GPU that it then hardly uses.
 _LEAST_BUSY = 0.01
 
@@ -19,5 +19,5 @@ def working(gpu_time: pl.DataFrame) -> pl.DataFrame:
 
 def on(frame: pl.DataFrame, gpus: pl.DataFrame) -> pl.DataFrame:
     """The rows of these GPUs, or all if it has none of them."""
-    own = frame.join(gpus, on=PLACE, how="semi", nulls_equal=True, maintain_order="left")
+    own = frame.join(gpus, on=GPU_KEY, how="semi", nulls_equal=True, maintain_order="left")
     return frame if own.is_empty() else own

@@ -1,4 +1,4 @@
-"""Settles how many iterations each of two runs amounts to, in iterations that are alike."""
+"""Finds how many iterations each of two runs amounts to, in iterations that are alike."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from statistics import median
 import polars as pl
 
 from gpuscope._analysis.ranks import STEP_NAMES
-from gpuscope._diff.figures import Key
+from gpuscope._diff.estimates import Key
 from gpuscope._diff.run import Run
 
 # Launch counts within this ratio are taken to be the same.
@@ -97,7 +97,7 @@ def _steps_in_iteration(run: Run) -> float | None:
 def periods(before: Run, after: Run, renamed: Mapping[Key, Key]) -> tuple[float, float]:
     """How many common iterations make one of each run's own.
 
-    Marked steps settle it. Without them: a kernel that joins every tenth step makes the detected
+    Marked steps decide it. Without them: a kernel that joins every tenth step makes the detected
     loop ten times as long. Then no kernel keeps its count, while a change within a step leaves
     some as they were.
     """

@@ -8,15 +8,15 @@ from functools import partial
 import polars as pl
 
 from gpuscope._common.concurrent import side_by_side
-from gpuscope._diff.gpus import PLACE, on, working
+from gpuscope._diff.gpus import GPU_KEY, on, working
 from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError
 
 _BATCHES = 10
-# With this many iterations, the first tenth is taken for warm-up.
-_ENOUGH_TO_WARM = 5
+# With this many iterations, the first tenth is taken for warm-up, but no more than this many.
+_WARM_UP = 5
 # With this many, a run is measured well without the rest of a longer one.
-_ENOUGH_ALONE = 20
+_FEWEST_TO_CUT = 20
 _LEAST_SHARE = 0.5
 
 
@@ -36,19 +36,19 @@ class Loop:
     def period_ns(self) -> float:
         return float(self.steady.select(pl.mean("duration_ns")).item())
 
-    def edges_ns(self, places: pl.DataFrame) -> list[tuple[int, int | None, list[int]]]:
+    def edges_ns(self, gpus: pl.DataFrame) -> list[tuple[int, int | None, list[int]]]:
         """For each rank and device, the times between which its batches lie.
 
         One that shows no loop takes those of another, of its own rank if it can.
         """
         edges = {}
-        for place, own in self.steady.partition_by(PLACE, as_dict=True).items():
+        for gpu, own in self.steady.partition_by(GPU_KEY, as_dict=True).items():
             starts = own.group_by("batch").agg(pl.min("start_ns")).sort("batch")["start_ns"]
-            edges[place] = [*starts, own["end_ns"][-1]]
+            edges[gpu] = [*starts, own["end_ns"][-1]]
         of_rank, first = {rank: own for (rank, _), own in edges.items()}, next(iter(edges.values()))
         return [
             (rank, device, edges.get((rank, device)) or of_rank.get(rank, first))
-            for rank, device in places.select(PLACE).rows()
+            for rank, device in gpus.select(GPU_KEY).rows()
         ]
 
     def sizes(self) -> list[int]:
@@ -58,7 +58,7 @@ class Loop:
 
 def _iterations(trace: Trace, gpu_time: pl.DataFrame) -> pl.DataFrame:
     with suppress(MissingDataError):
-        return on(trace.iterations(), working(gpu_time)).filter(pl.len().over(PLACE) > 1)
+        return on(trace.iterations(), working(gpu_time)).filter(pl.len().over(GPU_KEY) > 1)
     return pl.DataFrame()
 
 
@@ -69,7 +69,7 @@ def find_loops(traces: Sequence[Trace], gpu_times: Sequence[pl.DataFrame]) -> li
     )
     busy_ns = [float(frame["busy_ns"].sum()) for frame in gpu_times]
     shortest = min(one.height and one.select(pl.max("iteration")).item() + 1 for one in found)
-    most = shortest if shortest >= _ENOUGH_ALONE else None
+    most = shortest if shortest >= _FEWEST_TO_CUT else None
     return [_loop(*each, most) for each in zip(found, busy_ns, strict=True)]
 
 
@@ -80,12 +80,13 @@ def _loop(found: pl.DataFrame, busy_ns: float, most: int | None) -> Loop | None:
     looped_ns = float(found["gpu_ns"].sum())
     if (share := looped_ns / busy_ns if looped_ns else 1.0) < _LEAST_SHARE:
         return None
-    count = pl.len().over(PLACE).cast(pl.Int64)
+    count = pl.len().over(GPU_KEY).cast(pl.Int64)
     used = count.clip(upper_bound=most) if most else count
-    warm_up = pl.when(used >= _ENOUGH_TO_WARM).then((used + 9) // 10).otherwise(0)
+    tenth = ((used + 9) // 10).clip(upper_bound=_WARM_UP)
+    warm_up = pl.when(used >= _WARM_UP).then(tenth).otherwise(0)
     # The last iteration ends with its last kernel, and so lacks the pause before the next.
     steady = found.filter(pl.col("iteration").is_between(warm_up, used - 2))
-    batches = min(_BATCHES, *steady.group_by(PLACE).len()["len"])
-    steady = steady.with_columns(batch=1 + pl.int_range(pl.len()).over(PLACE) * batches // count)
-    gpus = found.n_unique(PLACE)
+    batches = min(_BATCHES, *steady.group_by(GPU_KEY).len()["len"])
+    steady = steady.with_columns(batch=1 + pl.int_range(pl.len()).over(GPU_KEY) * batches // count)
+    gpus = found.n_unique(GPU_KEY)
     return Loop(steady, gpus, found.height / gpus, share)

@@ -2,13 +2,13 @@
 
 import polars as pl
 
-from gpuscope._diff.figures import TOTAL, Figure, Key, Measure, Noise
+from gpuscope._diff.estimates import TOTAL, Estimate, Key, Measure, Noise
 from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError, UsageError
 
 
-def level(size_bytes: int, count: int | None = None) -> Measure:
-    return Measure(Figure(size_bytes, Noise.memory * size_bytes, count=count))
+def memory_measure(size_bytes: int, count: int | None = None) -> Measure:
+    return Measure(Estimate(size_bytes, Noise.memory * size_bytes, count=count))
 
 
 def _summary(trace: Trace, layer: str | None = None) -> pl.DataFrame:
@@ -25,15 +25,17 @@ def common_layer(before: Trace, after: Trace) -> str | None:
 
 
 def memory(trace: Trace, layer: str | None) -> dict[Key, Measure]:
-    """Each figure is that of the GPU where it is highest."""
+    """Each estimate is that of the GPU where it is highest."""
     summary = _summary(trace, layer)
     if summary.is_empty():
         return {}
     found = {}
     for metric, column in (("peak_bytes", "allocated"), ("reserved_bytes", "reserved")):
         if peaks := summary[f"peak_{column}_bytes"].drop_nulls().to_list():
-            found["run", TOTAL, metric] = level(max(peaks))
+            found["run", TOTAL, metric] = memory_measure(max(peaks))
     live = trace.memory_by_call_site(layer=layer).drop_nulls("call_site")
     held = live.group_by("call_site", "rank", "device").agg(pl.sum("size_bytes", "blocks"))
     most = held.group_by("call_site").agg(pl.max("size_bytes", "blocks")).sort("call_site")
-    return found | {("call_site", name, "peak_bytes"): level(*rest) for name, *rest in most.rows()}
+    return found | {
+        ("call_site", name, "peak_bytes"): memory_measure(*rest) for name, *rest in most.rows()
+    }

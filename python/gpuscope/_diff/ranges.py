@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope._diff.figures import Figure, Key, Measure, Noise
-from gpuscope._diff.memory import level
+from gpuscope._diff.estimates import Estimate, Key, Measure, Noise
+from gpuscope._diff.memory import memory_measure
 from gpuscope._diff.run import Run
 from gpuscope._trace import Trace
 
@@ -15,8 +15,8 @@ _SUMMED = ("count", "gpu_ns", "energy_j", "energy_low_j", "energy_high_j")
 _STEM = pl.col("name").str.replace_all(r"\d+", "N")
 # Names that differ only in their numbers count something if they are this many times their runs.
 _MANY_NAMES = 50
-# A range's launches differ by their kernels, so only this many runs of it show their chance.
-_ENOUGH_RUNS = 16
+# A range's launches differ by their kernels, so only this many runs of it show its variance.
+_FEWEST_RUNS = 16
 
 Row = dict[str, Any]
 
@@ -58,21 +58,21 @@ def _times(trace: Trace) -> pl.DataFrame:
     return trace._handle.frame("range_summary")
 
 
-def _host_time(row: Row, floor: float) -> Figure:
+def _host_time(row: Row, floor: float) -> Estimate:
     """Of one run of a range."""
     mean, samples = row["total_ns"] / row["count"], row["count"]
     variance = max(row["squares"] - samples * mean**2, 0) / max(samples - 1, 1)
     error = (Noise.standard_errors * math.sqrt(variance) + floor * mean) / math.sqrt(samples)
-    return Figure(mean, floor * mean + Noise.call_ns, error, 1)
+    return Estimate(mean, floor * mean + Noise.call_ns, error, 1)
 
 
 def _gpu_time(run: Run, launched: Measure, host: Measure) -> Measure:
     whole = replace(launched.run, count=None)
     if launched.iteration:
         return Measure(whole, replace(launched.iteration, count=None), launched.looped)
-    if (host.run.count or 0) < _ENOUGH_RUNS:
+    if (host.run.count or 0) < _FEWEST_RUNS:
         whole = replace(whole, batches=())
-    return run.spread(whole, looped=host.looped)
+    return run.with_iteration(whole, looped=host.looped)
 
 
 def ranges(run: Run, stems: pl.Series) -> dict[Key, Measure]:
@@ -86,7 +86,7 @@ def ranges(run: Run, stems: pl.Series) -> dict[Key, Measure]:
         steady = _merged(_times(run.trace.select(**span)), stems)
     for name, row in _merged(run.ranges, stems).items():
         whole = _host_time(row, run.noise.start_up).times(row["count"] / ranks)
-        host = run.spread(whole, looped=name in steady or run.recurs(whole))
+        host = run.with_iteration(whole, looped=name in steady or run.in_most_iterations(whole))
         if name in steady and host.iteration:
             each = _host_time(steady[name], run.noise.host).times(host.iteration.count or 0)
             host = replace(host, iteration=each)
@@ -96,7 +96,7 @@ def ranges(run: Run, stems: pl.Series) -> dict[Key, Measure]:
             if (joules := row["energy_j"]) is not None:
                 found["range", name, "energy_j"] = run.as_energy(time, joules / row["gpu_ns"], row)
         if row["peak_bytes"] is not None:
-            found["range", name, "peak_bytes"] = level(row["peak_bytes"])
+            found["range", name, "peak_bytes"] = memory_measure(row["peak_bytes"])
     return found
 
 

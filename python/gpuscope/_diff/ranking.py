@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 _CAUSES = ("kernel", "copy", "call_site")
 # A change follows from others if they amount to this much of it.
-_ENOUGH = 0.5
+_EXPLAINED_SHARE = 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Change:
     """A row of the result. `docs/diff.md` describes the columns."""
 
@@ -28,7 +28,7 @@ class Change:
     before_name: str | None = None
 
     @property
-    def real(self) -> bool:
+    def significant(self) -> bool:
         return self.verdict not in ("unchanged", "unknown")
 
     @property
@@ -36,7 +36,7 @@ class Change:
         return abs(self.run_share or 0)
 
 
-def _followers(changes: list[Change]) -> Iterable[Change]:
+def _explained(changes: list[Change]) -> Iterable[Change]:
     """Of changes that all go one way."""
 
     def total(metric: str, kinds: Iterable[str]) -> float:
@@ -50,14 +50,14 @@ def _followers(changes: list[Change]) -> Iterable[Change]:
         unit = one.metric.rpartition("_")[2]
         if unit == "j" and (one.kind, one.name) in slower and one.kind != "run":
             time, energy = slower[one.kind, one.name], one.change_share
-            follows = time is None or energy is None or abs(time) >= _ENOUGH * abs(energy)
+            follows = time is None or energy is None or abs(time) >= _EXPLAINED_SHARE * abs(energy)
         elif one.kind in _CAUSES:
             follows = False
         elif one.metric == "host_ns" and not wall:
             # The GPU hid it.
             follows = True
         else:
-            follows = covered[unit] >= _ENOUGH * one.weight
+            follows = covered[unit] >= _EXPLAINED_SHARE * one.weight
         if follows:
             yield one
         else:
@@ -65,17 +65,20 @@ def _followers(changes: list[Change]) -> Iterable[Change]:
 
 
 def ranked(changes: list[Change]) -> list[Change]:
-    real = [one for one in changes if one.real]
-    up = [one for one in real if (one.change or 0) > 0]
-    followers = {*_followers(up), *_followers([one for one in real if (one.change or 0) <= 0])}
+    significant = [one for one in changes if one.significant]
+    up = [one for one in significant if (one.change or 0) > 0]
+    explained = {
+        *_explained(up),
+        *_explained([one for one in significant if (one.change or 0) <= 0]),
+    }
 
-    def place(one: Change) -> tuple[int, float, str, str, str]:
-        if one.real:
-            tier, weight = int(one in followers), one.weight
+    def order(one: Change) -> tuple[int, float, str, str, str]:
+        if one.significant:
+            tier, weight = int(one in explained), one.weight
         elif one.change is not None:
             tier, weight = 2, abs(one.change) / (one.noise or 1)
         else:
             tier, weight = 3, 0
         return tier, -weight, one.kind, one.name, one.metric
 
-    return sorted(changes, key=place)
+    return sorted(changes, key=order)

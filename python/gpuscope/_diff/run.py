@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope._diff.figures import Figure, Key, Measure, Noise
+from gpuscope._diff.estimates import Estimate, Key, Measure, Noise
 from gpuscope._diff.gpus import on, working
 from gpuscope._diff.loops import Loop
 from gpuscope._trace import Trace
@@ -38,15 +39,16 @@ def _summed(batches: pl.DataFrame, name: pl.Expr) -> pl.DataFrame:
 
 
 class Run:
-    """Its figures are those of the average GPU."""
+    """Its estimates are those of the average GPU."""
 
     def __init__(
         self, trace: Trace, gpu_time: pl.DataFrame, loop: Loop | None, noise: Noise
     ) -> None:
         self.trace, self.loop, self.noise = trace, loop, noise
-        self._places, self.gpu_time = gpu_time, working(gpu_time)
+        self._all_gpus, self.gpu_time = gpu_time, working(gpu_time)
+        self.gpus = max(self.gpu_time.height, 1)
         self.iterations: float | None = None
-        """How many iterations its work amounts to, once that is settled."""
+        """How many iterations its work amounts to, once the runs are aligned."""
         self.work = self._work()
         """Each kernel and kind of copy. They have an `iteration` only if there is a loop."""
 
@@ -54,10 +56,6 @@ class Run:
         if self.loop:
             self.loop = None
             self.work = self._work()
-
-    @property
-    def gpus(self) -> int:
-        return max(self.gpu_time.height, 1)
 
     @cached_property
     def ranges(self) -> pl.DataFrame:
@@ -76,7 +74,7 @@ class Run:
         return set(self.trace.known_diagnostics()["code"])
 
     def distorts(self, kind: str, metric: str) -> bool:
-        """Whether the way it was recorded makes such a figure unlike the job's own."""
+        """Whether the way it was recorded makes such an estimate unlike the job's own."""
         if "timings-distorted" in self._codes:
             return not metric.endswith("bytes")
         paused = metric in _WAITS or (kind, metric) == ("run", "energy_j")
@@ -95,7 +93,7 @@ class Run:
         return {key: self._measure(own, sizes) for key, own in found.items()}
 
     def _batches(self, *, of_ranges: bool) -> pl.DataFrame:
-        edges = self.loop.edges_ns(self._places) if self.loop else []
+        edges = self.loop.edges_ns(self._all_gpus) if self.loop else []
         return _batches(self.trace, json.dumps(edges), of_ranges)
 
     def launched(self, name: pl.Expr) -> dict[Key, Measure]:
@@ -105,47 +103,53 @@ class Run:
     def _work(self) -> dict[Key, Measure]:
         measures = self._measures(self._batches(of_ranges=False), "copy")
         for key in measures.keys() & _HOST_COPIES:
-            measures[key] = self._as_unsteady_as_the_host(measures[key])
+            measures[key] = self._with_host_noise(measures[key])
         return measures
 
-    def _as_unsteady_as_the_host(self, one: Measure) -> Measure:
-        def widened(figure: Figure) -> Figure:
-            return replace(figure, floor=figure.floor + self.noise.host * figure.value)
+    def _with_host_noise(self, one: Measure) -> Measure:
+        def widened(estimate: Estimate) -> Estimate:
+            return replace(estimate, floor=estimate.floor + self.noise.host * estimate.value)
 
         return replace(
             one, run=widened(one.run), iteration=one.iteration and widened(one.iteration)
         )
 
     def _measure(self, batches: Batches, sizes: list[int]) -> Measure:
-        whole = self._figure(list(batches.values())).times(1 / self.gpus)
         if not self.loop:
-            return Measure(whole)
+            return Measure(self._estimate(list(batches.values())).times(1 / self.gpus))
+        whole = self._estimate(list(batches.values()), ()).times(1 / self.gpus)
         # The batches before and after the steady ones hold the rest of the run.
         steady = [batches.get(number, (0, 0.0)) for number in range(1, len(sizes) + 1)]
-        parts = [(size, total_ns) for size, (_, total_ns) in zip(sizes, steady, strict=True)]
-        each = replace(self._figure(steady), batches=parts).without_stalls([n for n, _ in steady])
-        each = each.times(self.loop.gpus / self.gpus / sum(sizes))
-        return Measure(replace(whole, batches=()), each, bool(each.count))
+        launches, times_ns = zip(*steady, strict=True)
+        each = self._estimate(steady, list(zip(sizes, times_ns, strict=True)))
+        each = each.without_stalls(launches).times(self.loop.gpus / self.gpus / sum(sizes))
+        return Measure(whole, each, bool(each.count))
 
-    def _figure(self, batches: list[tuple[int, float]]) -> Figure:
-        count, total_ns = map(sum, zip(*batches, strict=True))
-        error = self.noise.of_few(total_ns, count)
-        return Figure(total_ns, self.noise.of_gpu(total_ns, count), error, count, batches)
+    def _estimate(
+        self, launches: list[tuple[int, float]], batches: Sequence[tuple[int, float]] | None = None
+    ) -> Estimate:
+        """The sum of groups of launches, which are also its batches unless others are given."""
+        count, total_ns = map(sum, zip(*launches, strict=True))
+        floor, error = (
+            self.noise.gpu_floor(total_ns, count),
+            self.noise.small_sample_error(total_ns, count),
+        )
+        return Estimate(total_ns, floor, error, count, launches if batches is None else batches)
 
-    def spread(self, whole: Figure, *, looped: bool) -> Measure:
-        """A figure of the whole run, with its even share for each iteration."""
+    def with_iteration(self, whole: Estimate, *, looped: bool) -> Measure:
+        """An estimate of the whole run, with its even share for each iteration."""
         each = whole.times(1 / self.iterations) if self.iterations else None
         return Measure(whole, each, looped and each is not None)
 
-    def recurs(self, figure: Figure) -> bool:
-        return 2 * (figure.count or 0) >= (self.iterations or math.inf)
+    def in_most_iterations(self, estimate: Estimate) -> bool:
+        return 2 * (estimate.count or 0) >= (self.iterations or math.inf)
 
-    def _without_loop(self, whole: Figure) -> Measure:
+    def _without_loop(self, whole: Estimate) -> Measure:
         if self.iterations and self.iterations < _FEWEST_FOR_A_LOOP:
-            # The launches of a step or two differ by their shapes, which says nothing of chance.
-            error = Noise.once * whole.value / math.sqrt(whole.count or 1)
-            whole = replace(whole, batches=(), error=error)
-        return self.spread(whole, looped=self.recurs(whole))
+            # The launches of a step or two differ by their shapes, which is not noise.
+            error = Noise.single_sample * whole.value / math.sqrt(whole.count or 1)
+            whole = Estimate(whole.value, whole.floor, error, whole.count)
+        return self.with_iteration(whole, looped=self.in_most_iterations(whole))
 
     def kernels_and_copies(self) -> dict[Key, Measure]:
         """Their time, and the kernels' energy."""
@@ -170,19 +174,19 @@ class Run:
         durations = self.trace.counters.filter(metric=_DURATION).drop_nulls("value")
         launches = durations.group_by("name").agg("value").sort("name").collect()
         return {
-            ("kernel", name, "gpu_ns"): Measure(self._figure([(1, one) for one in times_ns]))
+            ("kernel", name, "gpu_ns"): Measure(self._estimate([(1, one) for one in times_ns]))
             for name, times_ns in launches.rows()
         }
 
     def as_energy(self, time: Measure, joules_per_ns: float, estimate: dict[str, Any]) -> Measure:
-        """The energy of some GPU time, with the doubt of the `estimate` that gave its power."""
+        """The energy of some GPU time, as uncertain as the `estimate` that gave its power."""
         low, joules, high = (estimate[f"energy{part}_j"] for part in ("_low", "", "_high"))
-        doubt = (high - low) / 2 / joules if joules and None not in (low, high) else 1.0
+        relative_error = (high - low) / 2 / joules if joules and None not in (low, high) else 1.0
 
-        def convert(figure: Figure) -> Figure:
-            found = figure.times(joules_per_ns)
+        def convert(one: Estimate) -> Estimate:
+            found = one.times(joules_per_ns)
             floor = found.floor + self.noise.power * found.value
-            error = math.hypot(found.error, doubt * found.value)
-            return replace(found, floor=floor, error=error, count=figure.count)
+            error = math.hypot(found.error, relative_error * found.value)
+            return Estimate(found.value, floor, error, one.count, found.batches)
 
         return Measure(convert(time.run), time.iteration and convert(time.iteration), time.looped)

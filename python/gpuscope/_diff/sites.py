@@ -1,32 +1,38 @@
 """Finds the same call site after an edit."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
-
-from gpuscope._analysis.kernels.spellings import grouped
 
 _SITE = re.compile(r"(.*?)(?::(\d+)|\+(0x[0-9a-f]+))( \(.*\))?", re.DOTALL)
 
 
-def _place(site: str) -> tuple[str, int, str]:
+def _parse_site(site: str) -> tuple[str, int, str]:
     """A call site's file or library, its line or offset, and its function."""
     if not (found := _SITE.fullmatch(site)):
         return site, 0, ""
     return found[1], int(found[2][:18]) if found[2] else int(found[3], 16), found[4] or ""
 
 
+def _grouped(names: Iterable[str], key: Callable[[str], object]) -> dict[object, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return groups
+
+
 def same_sites(before: Mapping[str, float], after: Mapping[str, float]) -> dict[str, str]:
     """The later name of each call site, given the bytes that each holds."""
-    shared = {_place(site)[0] for site in before} & {_place(site)[0] for site in after}
+    shared = {_parse_site(site)[0] for site in before} & {_parse_site(site)[0] for site in after}
 
     def function(site: str) -> tuple[str, str]:
-        file, _, name = _place(site)
+        file, _, name = _parse_site(site)
         return file if file in shared else re.split(r"[/\\]", file)[-1], name
 
     renamed: dict[str, str] = {}
-    later = grouped(sorted(after, key=_place), function)
-    for stem, old in grouped(sorted(before, key=_place), function).items():
+    later = _grouped(sorted(after, key=_parse_site), function)
+    for stem, old in _grouped(sorted(before, key=_parse_site), function).items():
         renamed.update(_aligned(old, later.get(stem, []), before, after))
     return renamed
 
@@ -35,7 +41,7 @@ def _aligned(
     old: list[str], new: list[str], before: Mapping[str, float], after: Mapping[str, float]
 ) -> Iterator[tuple[str, str]]:
     """Pairs the sites of one function. An edit moves their lines, but keeps their order."""
-    lines = [[_place(site)[1] for site in sites] for sites in (old, new)]
+    lines = [[_parse_site(site)[1] for site in sites] for sites in (old, new)]
     sizes = [before[site] for site in old], [after[site] for site in new]
     moved = not ({*lines[0]} <= {*lines[1]} or {*lines[1]} <= {*lines[0]})
     by_line = SequenceMatcher(None, lines[0], lines[1], autojunk=False)

@@ -4,27 +4,27 @@ from dataclasses import replace
 
 import polars as pl
 
-from gpuscope._diff.figures import TOTAL, Figure, Key, Measure, Noise
+from gpuscope._diff.estimates import TOTAL, Estimate, Key, Measure, Noise
 from gpuscope._diff.loops import Loop
 from gpuscope._diff.run import Run
 
 
-def _whole(run: Run, by_sensors: bool) -> dict[str, Figure]:
+def _whole(run: Run, by_sensors: bool) -> dict[str, Estimate]:
     found = {}
     energy = run.energy
     if not run.gpu_time.is_empty():
         for metric, column in (("wall_ns", "span_ns"), ("gpu_ns", "busy_ns"), ("idle_ns",) * 2):
-            found[metric] = Figure(sum(run.gpu_time[column]) / run.gpus)
+            found[metric] = Estimate(sum(run.gpu_time[column]) / run.gpus)
     elif by_sensors and energy.height:
-        found["wall_ns"] = Figure(
+        found["wall_ns"] = Estimate(
             energy.select(pl.col("end_ns") - pl.col("start_ns")).mean().item()
         )
     if energy.height:
-        found["energy_j"] = Figure(sum(energy["total_j"]) / energy.height)
+        found["energy_j"] = Estimate(sum(energy["total_j"]) / energy.height)
     return found
 
 
-def _steady(loop: Loop) -> dict[str, Figure]:
+def _steady(loop: Loop) -> dict[str, Estimate]:
     found = {}
     frame = loop.steady.with_columns(
         wall_ns="duration_ns", idle_ns=pl.col("duration_ns") - pl.col("gpu_ns")
@@ -34,20 +34,20 @@ def _steady(loop: Loop) -> dict[str, Figure]:
             sums = known.group_by("batch").agg(pl.len(), pl.col(metric).cast(pl.Float64).sum())
             batches = sums.sort("batch").drop("batch").rows()
             total = sum(part for _, part in batches)
-            error = Noise.once * total / known.height
-            found[metric] = Figure(total, 0, error, None, batches).times(1 / known.height)
+            error = Noise.single_sample * total / known.height
+            found[metric] = Estimate(total, 0, error, None, batches).times(1 / known.height)
     return found
 
 
 def _with_floors(
-    run: Run, figures: dict[str, Figure], launches: float, waiting: float, idle_j: float
-) -> dict[str, Figure]:
+    run: Run, estimates: dict[str, Estimate], launches: float, waiting: float, idle_j: float
+) -> dict[str, Estimate]:
     """Busy time is as steady as the kernels. Idle time is as unsteady as the host."""
     wall, idle, joules = (
-        figures[metric].value if metric in figures else 0.0
+        estimates[metric].value if metric in estimates else 0.0
         for metric in ("wall_ns", "idle_ns", "energy_j")
     )
-    of_work = run.noise.of_gpu(wall - idle, launches)
+    of_work = run.noise.gpu_floor(wall - idle, launches)
     floors = {
         "wall_ns": of_work + waiting * idle,
         "gpu_ns": of_work,
@@ -55,7 +55,7 @@ def _with_floors(
         "energy_j": (of_work / wall if wall else run.noise.gpu) * joules + run.noise.power * joules,
     }
     floors["energy_j"] += waiting * idle_j
-    return {metric: replace(one, floor=floors[metric]) for metric, one in figures.items()}
+    return {metric: replace(one, floor=floors[metric]) for metric, one in estimates.items()}
 
 
 def totals(run: Run, *, by_sensors: bool) -> dict[Key, Measure]:
@@ -65,7 +65,9 @@ def totals(run: Run, *, by_sensors: bool) -> dict[Key, Measure]:
     idle_j = float(energy["idle_j"].sum()) / energy.height if energy.height else 0.0
     whole = _with_floors(run, _whole(run, by_sensors), launches, run.noise.start_up, idle_j)
     if not (run.loop and run.iterations):
-        return {("run", TOTAL, key): run.spread(one, looped=True) for key, one in whole.items()}
+        return {
+            ("run", TOTAL, key): run.with_iteration(one, looped=True) for key, one in whole.items()
+        }
 
     each = _steady(run.loop)
     idle_j = 0.0

@@ -1,15 +1,13 @@
 """`gpuscope check`."""
 
 import argparse
-import sys
 
 import polars as pl
 
 from gpuscope._findings import RULES, SEVERITIES
-from gpuscope.cli import _input, _output, _roofs
+from gpuscope._findings.needs import missing
+from gpuscope.cli import _gates, _input, _output, _roofs
 from gpuscope.reports import findings
-
-_FAILED = 1
 
 
 def _names(text: str) -> list[str]:
@@ -47,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
         found = findings.ranked(trace, 20, roofs=args.roofs)
     _output.emit([found], args)
     failed = found.frame.filter(_matches(args.fail_on))["rule"].unique(maintain_order=True)
-    if failed.is_empty():
-        return 0
-    sys.stdout.flush()
-    print(f"gpuscope: the check failed on {', '.join(failed)}", file=sys.stderr)
-    return _FAILED
+    lost = _gates.lost_data(trace)
+    return _gates.status(
+        failures=[f"the check failed on {', '.join(failed)}"] if len(failed) else [],
+        obstacles={name: lost or missing(trace, name) for name in args.fail_on},
+    )

@@ -1,18 +1,16 @@
 """`gpuscope diff`."""
 
 import argparse
-import sys
 from dataclasses import dataclass
 
 import polars as pl
 
 import gpuscope
 from gpuscope._diff import BASES, NOISE
-from gpuscope.cli import _input, _output
+from gpuscope.cli import _gates, _input, _output
 from gpuscope.cli._limits import parse_share
-from gpuscope.reports import changes, text
+from gpuscope.reports import changes
 
-_FAILED = 1
 _METRIC = pl.col("metric")
 # The host's time matters where it shows in the wall time, so it counts only on request.
 _USUAL = ~_METRIC.is_in(["host_ns", "idle_ns"])
@@ -32,7 +30,7 @@ class _Gate:
     share: float
 
 
-def _gates(line: str) -> list[_Gate]:
+def _parse_gates(line: str) -> list[_Gate]:
     gates = []
     for words in map(str.strip, line.split(",")):
         what, _, share = words.rpartition("=")
@@ -51,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("after", metavar="AFTER", help="the trace to compare with it, in any format")
     add(
         "--fail-on",
-        type=_gates,
+        type=_parse_gates,
         action="extend",
         default=[],
         metavar="[WHAT=]PART",
@@ -72,27 +70,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _output.add_arguments(parser)
 
 
-def _holds(gate: _Gate, found: pl.DataFrame) -> bool:
-    rows = found.filter(gate.rows, pl.col("verdict") != "unknown")
-    if rows.is_empty():
-        raise gpuscope.MissingDataError(f"cannot check {gate.words}: it is not known in both runs")
+def _failure(gate: _Gate, found: pl.DataFrame) -> str | None:
     # What is new has no part of itself to grow by, so its part of the run counts.
-    growth = pl.coalesce("change_share", "run_share")
-    worse = rows.filter(pl.col("verdict").is_in(["worse", "appeared"]), growth > gate.share)
-    if worse.height:
-        more = f", and {worse.height - 1:,} more" if worse.height > 1 else ""
-        _say(f"the diff failed on {gate.words}: {changes.sentence(worse.row(0, named=True))}{more}")
-        return False
-    doubtful = rows.filter(
-        pl.col("change_share") > gate.share, kind="run", verdict="unchanged"
-    ).head(1)
-    for row in doubtful.iter_rows(named=True):
-        _say(f"warning: {changes.sentence(row)}, but that is within the noise")
-    return True
+    over = pl.coalesce("change_share", "run_share") > gate.share
+    worse = found.filter(gate.rows, over, pl.col("verdict").is_in(["worse", "appeared"]))
+    if worse.is_empty():
+        return None
+    more = f", and {worse.height - 1:,} more" if worse.height > 1 else ""
+    return f"the diff failed on {gate.words}: {changes.sentence(worse.row(0, named=True))}{more}"
 
 
-def _say(words: str) -> None:
-    print(f"gpuscope: {text.printable(words)}", file=sys.stderr)
+def _obstacle(gate: _Gate, found: pl.DataFrame) -> str | None:
+    """Why a gate on which nothing failed has not passed either."""
+    rows = found.filter(gate.rows)
+    unknown = rows.filter(verdict="unknown")
+    # Memory alone does not vouch for a run whose kernels are missing, or were slowed.
+    if unknown.height == rows.height or unknown.filter(kind="run", metric="gpu_ns").height:
+        return "it is not known in both runs"
+    # Among many kernels some small one is always noisy, so it must matter to the run.
+    matters = (pl.col("kind") == "run") | (pl.col("run_share") > gate.share)
+    noisy = rows.filter(pl.col("change_share") > gate.share, matters, verdict="unchanged")
+    for row in noisy.head(1).iter_rows(named=True):
+        return f"{changes.sentence(row)}, but that is within the noise of {changes.within(row)}"
+    return None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -106,10 +106,14 @@ def run(args: argparse.Namespace) -> int:
                 _input.print_warnings(trace, f"{path}: ")
     if args.format in ("table", "markdown"):
         notes = changes.caveats(found, before, after)
-        sections = changes.for_people(found, notes, everything=args.all)
+        sections = changes.for_people(found, notes, everything=args.all, top=args.top)
     else:
         sections = changes.for_scripts(found)
     _output.emit(sections, args)
-    sys.stdout.flush()
-    held = [_holds(gate, found) for gate in args.fail_on]
-    return 0 if all(held) else _FAILED
+    if not args.fail_on:
+        return 0
+    lost = _gates.lost_data(before) or _gates.lost_data(after)
+    return _gates.status(
+        failures=[_failure(gate, found) for gate in args.fail_on],
+        obstacles={gate.words: lost or _obstacle(gate, found) for gate in args.fail_on},
+    )

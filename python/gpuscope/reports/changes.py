@@ -82,8 +82,13 @@ def sentence(row: Row) -> str:
     return f"the {what(row)}{of} went from {course(row)} ({by(row)})"
 
 
-def with_words(found: pl.DataFrame, whole: pl.DataFrame | None = None) -> pl.DataFrame:
-    """Adds the text that people read, since the rows of one column differ in their units."""
+def with_words(
+    found: pl.DataFrame, whole: pl.DataFrame | None = None, top: int = 0
+) -> pl.DataFrame:
+    """Adds the text that people read, since the rows of one column differ in their units.
+
+    Given `top`, only that many rows get it.
+    """
     looped = "iteration" in (found if whole is None else whole)["per"]
 
     def words(row: Row) -> tuple[str, ...]:
@@ -93,7 +98,9 @@ def with_words(found: pl.DataFrame, whole: pl.DataFrame | None = None) -> pl.Dat
         return by(row), *amounts, within(row), what(row) + mark, subject(row)
 
     schema = dict.fromkeys([*_FIGURES, "what", "label"], pl.String)
-    frame = pl.DataFrame(map(words, found.iter_rows(named=True)), schema, orient="row")
+    shown = found.head(top or found.height)
+    frame = pl.DataFrame(map(words, shown.iter_rows(named=True)), schema, orient="row")
+    frame = frame.vstack(frame.clear(found.height - shown.height))
     # Text is aligned to the left, and figures belong to the right.
     figures = pl.col(_FIGURES)
     return found.hstack(
@@ -123,7 +130,8 @@ def _facts(trace: Trace) -> dict[str, str]:
 
 
 def _unknowns(found: pl.DataFrame) -> Iterator[str]:
-    known = set(map(what, found.filter(pl.col("verdict") != "unknown").iter_rows(named=True)))
+    judged = found.filter(pl.col("verdict") != "unknown").unique(["kind", "metric"])
+    known = set(map(what, judged.iter_rows(named=True)))
     unknown = found.filter(verdict="unknown").unique(["kind", "metric"], maintain_order=True)
     lacking = [name for row in unknown.iter_rows(named=True) if (name := what(row)) not in known]
     if lacking:
@@ -178,19 +186,23 @@ def for_scripts(found: pl.DataFrame) -> list[Section]:
     return [Section(key, key.capitalize(), frame) for key, frame in parts.items()]
 
 
-def for_people(found: pl.DataFrame, notes: Sequence[str], *, everything: bool) -> list[Section]:
+def for_people(
+    found: pl.DataFrame, notes: Sequence[str], *, everything: bool, top: int | None
+) -> list[Section]:
     totals = table("totals", "Totals", with_words(_totals(found)), "what was is by within verdict")
     remarks = [basis(found), *notes]
     if not totals.frame.is_empty():
         totals, remarks = replace(totals, notes=tuple(remarks)), []
 
-    rows = with_words(found if everything else found.filter(REAL), found)
+    rows = with_words(
+        found if everything else found.filter(REAL), found, _TOP if top is None else top
+    )
     shown = f"by amount was within {'verdict' * everything} what label"
     ranked = table("changes", "Changes, causes first", rows, shown, _TOP)
     remarks += [NOTHING] * found.filter(REAL).is_empty()
     remarks += [OUTSIDE] * rows["what"].str.ends_with("*").any()
     sections = [totals, replace(ranked, notes=tuple(remarks))]
     for verdict, figure in (("appeared", "is"), ("vanished", "was")):
-        rows = with_words(_one_sided(found, verdict), found)
+        rows = with_words(_one_sided(found, verdict), found, _TOP // 2 if top is None else top)
         sections.append(table(verdict, verdict.title(), rows, f"{figure} what label", _TOP // 2))
     return sections

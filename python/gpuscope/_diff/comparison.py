@@ -3,26 +3,26 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import polars as pl
 
-from gpuscope._analysis.kernels.spellings import same_kernels
 from gpuscope._diff import ranges
-from gpuscope._diff.figures import TOTAL, Figure, Key, Measure, Noise, chance_of_change
+from gpuscope._diff.estimates import TOTAL, Estimate, Key, Measure, Noise, sampling_margin
 from gpuscope._diff.lengths import alike
 from gpuscope._diff.ranking import Change
 from gpuscope._diff.run import Run
 from gpuscope._diff.sites import same_sites
 
-_WHOLES = {"ns": "wall_ns", "bytes": "peak_bytes", "j": "energy_j"}
+_TOTAL_OF_UNIT = {"ns": "wall_ns", "bytes": "peak_bytes", "j": "energy_j"}
 _WORK = ("kernel", "copy")
+_ZERO = Estimate(0)
 
 Pair = tuple[Key | None, Key | None]
 
 
 @dataclass
-class Side:
+class MeasuredRun:
     run: Run
     measures: dict[Key, Measure]
     period: float = 1
@@ -39,7 +39,7 @@ class Side:
         counted = self.measures[key[0], key[1], "host_ns" if key[0] == "range" else "gpu_ns"]
         return counted.run.count or 1
 
-    def figure(self, key: Key | None, per: str) -> Figure | None:
+    def estimate(self, key: Key | None, per: str) -> Estimate | None:
         if key is None or (found := self.measures.get(key)) is None:
             return None
         if per == "run":
@@ -61,11 +61,16 @@ class Side:
         return {(kind, metric) for kind, _, metric in self.measures}
 
 
-class Judge:
-    def __init__(self, before: Side, after: Side, basis: str) -> None:
-        """`basis` is what times and energies are of, where they are not of an iteration."""
+class Comparison:
+    def __init__(
+        self, before: MeasuredRun, after: MeasuredRun, basis: str, kernels: dict[str, str]
+    ) -> None:
+        """`basis` is what times and energies are of, where they are not of an iteration.
+
+        `kernels` has the later name of each kernel that another tool spells otherwise.
+        """
         self._sides, self._basis = (before, after), basis
-        kernels = same_kernels(before.named("kernel"), after.named("kernel"))
+        self._total = cache(self._run_total)
         sites = same_sites(before.named("call_site"), after.named("call_site"))
         self._later = {("kernel", old): new for old, new in kernels.items()}
         self._later |= {("call_site", old): new for old, new in sites.items()}
@@ -79,12 +84,12 @@ class Judge:
 
     def changes(self) -> Iterator[Change]:
         for pair, per in self._pairs.items():
-            if (next(filter(None, pair))[0], per) != ("run", "launch"):
+            if per != "launch" or next(filter(None, pair))[0] != "run":
                 yield self._change(*pair, per)
 
     @cached_property
     def _pairs(self) -> dict[Pair, str]:
-        """The same measure in each run, with what its figures are of."""
+        """The same measure in each run, with what its estimates are of."""
         before, after = self._sides
         pairs: list[Pair] = []
         for old in before.measures:
@@ -118,8 +123,8 @@ class Judge:
                 return "launch"
         return "iteration" if any(looped) else self._basis
 
-    def _figures(self, pair: Pair, per: str) -> list[Figure | None]:
-        return [side.figure(key, per) for side, key in zip(self._sides, pair, strict=True)]
+    def _estimates(self, pair: Pair, per: str) -> list[Estimate | None]:
+        return [self._sides[0].estimate(pair[0], per), self._sides[1].estimate(pair[1], per)]
 
     @cached_property
     def _work(self) -> dict[Pair, str]:
@@ -135,28 +140,33 @@ class Judge:
             for pair, per in self._work.items()
             if self._growth and per != "iteration"
             for sign, side, whole in zip(
-                (-1, 1), self._sides, self._figures(pair, "run"), strict=True
+                (-1, 1), self._sides, self._estimates(pair, "run"), strict=True
             )
             if whole and not side.run.loop
         )
         return abs(sum(shared))
 
-    def _doubt_of_total(self, metric: str, per: str) -> float:
+    @cached_property
+    def _work_margins(self) -> dict[str, float]:
+        """The sampling margin of the sum of all the work, for each basis."""
+        margins: dict[str, float] = {}
+        for pair, per in self._work.items():
+            before, after = self._estimates(pair, per)
+            margin = sampling_margin(before or _ZERO, after or _ZERO)
+            margins[per] = math.hypot(margins.get(per, 0), margin)
+        return margins
+
+    def _total_margin(self, metric: str, per: str) -> float:
         """A run with no loop has no batches of its totals, so its work gives their error."""
         if all(side.run.loop for side in self._sides) or metric.endswith("bytes"):
             return 0
-        chances = (
-            chance_of_change(*(one or Figure(0) for one in self._figures(pair, per)))
-            for pair, basis in self._work.items()
-            if basis == per
-        )
-        idle = self._figures((("run", TOTAL, "idle_ns"),) * 2, per) if self._start_up_ns else []
-        doubts = {"gpu_ns": math.hypot(*chances) + self._start_up_ns}
-        doubts["idle_ns"] = max((one.value for one in idle if one), default=0)
+        idle = self._estimates((("run", TOTAL, "idle_ns"),) * 2, per) if self._start_up_ns else []
+        margins = {"gpu_ns": self._work_margins.get(per, 0) + self._start_up_ns}
+        margins["idle_ns"] = max((one.value for one in idle if one), default=0)
         if metric == "energy_j":
             watts = (self._total(metric, per) or 0) / (self._total("wall_ns", per) or math.inf)
-            return watts * sum(doubts.values())
-        return doubts.get(metric, sum(doubts.values()))
+            return watts * sum(margins.values())
+        return margins.get(metric, sum(margins.values()))
 
     @cached_property
     def _unrecorded_ranges(self) -> list[set[str]]:
@@ -196,10 +206,11 @@ class Judge:
         )
         if row.kind == "run" and with_copies and self._copies_unknown:
             return False
-        return not any(side.run.distorts(row.kind, row.metric) for side in self._sides)
+        first, second = (side.run for side in self._sides)
+        return not (first.distorts(row.kind, row.metric) or second.distorts(row.kind, row.metric))
 
-    def _total(self, metric: str, per: str) -> float | None:
-        found = (side.figure(("run", TOTAL, metric), per) for side in self._sides)
+    def _run_total(self, metric: str, per: str) -> float | None:
+        found = (side.estimate(("run", TOTAL, metric), per) for side in self._sides)
         return next((one.value for one in found if one and one.value), None)
 
     @cached_property
@@ -209,15 +220,16 @@ class Judge:
         return {metric: value for value, metric in sorted(every)}
 
     def _change(self, old: Key | None, new: Key | None, per: str) -> Change:
-        before, after = self._figures((old, new), per)
+        before, after = self._estimates((old, new), per)
         key = new or old
         assert key
-        values = [one.value if one else None for one in (before, after)]
-        counts = [one.count if one else None for one in (before, after)]
-        row = Change(*key, per, "unknown", values[0], values[1])
-        row = replace(row, before_count=counts[0], after_count=counts[1])
+        row = Change(*key, per, "unknown", None, None)
+        if before:
+            row.before, row.before_count = before.value, before.count
+        if after:
+            row.after, row.after_count = after.value, after.count
         if old and old[1] != key[1]:
-            row = replace(row, before_name=old[1])
+            row.before_name = old[1]
         if not self._comparable(row):
             return row
         verdict = None
@@ -227,28 +239,23 @@ class Judge:
                 return row
             if key[:2] not in self._present[side]:
                 verdict = "appeared" if new else "vanished"
-        before, after = before or Figure(0), after or Figure(0)
-        change, whole = after.value - before.value, _WHOLES[row.metric.rpartition("_")[2]]
+        before, after = before or _ZERO, after or _ZERO
+        change, whole = after.value - before.value, _TOTAL_OF_UNIT[row.metric.rpartition("_")[2]]
         # A launch weighs as much as all of its kind do in the run.
-        of, launches = ("run", counts[0] or counts[1] or 1) if per == "launch" else (per, 1)
+        of, launches = ("run", before.count or after.count or 1) if per == "launch" else (per, 1)
         total = self._total(whole, of) or self._largest.get(row.metric)
-        # A long wait at the start makes no kernel a trifle.
+        # A long wait at the start must not make a kernel negligible.
         scale = (self._total("gpu_ns", of) if row.metric == "gpu_ns" else None) or total
-        noise = (before.floor + after.floor) / 2 + chance_of_change(before, after)
-        noise += Noise.trifle * (scale or 0) / launches
+        noise = (before.floor + after.floor) / 2 + sampling_margin(before, after)
+        noise += Noise.negligible * (scale or 0) / launches
         if row.kind == "run":
-            noise += self._doubt_of_total(row.metric, per)
+            noise += self._total_margin(row.metric, per)
         elif row.kind == "range" and per == "iteration" and row.metric.endswith("ns"):
             noise += self._start_up_ns
         if verdict is None:
             verdict = "unchanged" if abs(change) <= noise else "worse" if change > 0 else "better"
-        return replace(
-            row,
-            verdict=verdict,
-            before=before.value,
-            after=after.value,
-            change=change,
-            change_share=change / before.value if before.value else None,
-            noise=noise,
-            run_share=change * launches / total if total else None,
-        )
+        row.verdict, row.before, row.after = verdict, before.value, after.value
+        row.change, row.noise = change, noise
+        row.change_share = change / before.value if before.value else None
+        row.run_share = change * launches / total if total else None
+        return row

@@ -1,0 +1,28 @@
+"""What a trace must hold before the absence of a finding means anything."""
+
+from gpuscope._findings import SEVERITIES, memory, power, ranks, throttling, waste
+from gpuscope._findings import kernels as kernel_rules
+from gpuscope._trace import Trace
+
+# The recorders that would have shown any kernel that ran.
+_TIMELINES = ("gpuscope", "kineto", "nsys", "jax")
+
+
+def missing(trace: Trace, name: str) -> str | None:
+    """Why the rule of this name, or the rules of this severity, cannot judge the trace."""
+    on_memory = name in (*memory.RULES, *waste.RULES)
+    if name in SEVERITIES:
+        sources = trace.metadata.filter(key="source").collect()["value"]
+        others = [] if sources.is_in(_TIMELINES).any() else ["memory_events", "counters", "sensors"]
+        tables = ["kernels", *others]
+    elif on_memory:
+        tables = ["accesses" if name in waste.RULES and name != "memory-leak" else "memory_events"]
+    elif name in (*power.RULES, *throttling.RULES):
+        tables = ["sensors"]
+    else:
+        tables = ["kernels", "counters"] if name in kernel_rules.RULES else ["kernels"]
+    if not any(map(trace._handle.has, tables)):
+        return f"{trace._handle.label} has no {tables[0].replace('_', ' ')}"
+    if name in ranks.RULES and len(trace.ranks) < 2:
+        return f"{trace._handle.label} has only one rank"
+    return None if on_memory or name in SEVERITIES else trace._handle.distortion()
