@@ -8,11 +8,11 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import UsageError, WriteError
-from gpuscope._common.atomic import replacing
-from gpuscope._common.inert import inert_for_csv
+from gpuscope._common.output import Output
+from gpuscope._common.sanitize import escape_formulas
 
 _WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
-    ".csv": lambda frame, path: inert_for_csv(frame.lazy()).collect().write_csv(path),
+    ".csv": lambda frame, path: escape_formulas(frame.lazy()).collect().write_csv(path),
     ".json": pl.DataFrame.write_json,
     ".parquet": pl.DataFrame.write_parquet,
 }
@@ -30,6 +30,6 @@ def save(frame: pl.DataFrame, name: str) -> Path:
         raise UsageError(f"cannot write {name}: end its name with one of {', '.join(_WRITERS)}")
     if os.path.lexists(path):
         raise WriteError(f"cannot write {name}: it exists already")
-    with replacing(path) as scratch:
+    with Output(path).writing() as scratch:
         write(frame, scratch)
     return path

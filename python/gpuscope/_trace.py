@@ -64,13 +64,14 @@ class Trace:
         """
         return Trace(self._handle.select(start_ns, end_ns, rank, device))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write the trace, or the selected part of it, as one file. It appears whole or not at all.
 
         With a span of time, earlier memory events and accesses are kept too: they decide what is
-        live in it, and whether that was used.
+        live in it, and whether that was used. An earlier trace at `path` is replaced, any other
+        file only with `force`, and one of this trace's own files never.
         """
-        export.save(self._handle, path)
+        export.save(self._handle, Path(path), force)
 
     def export(
         self,
@@ -79,6 +80,7 @@ class Trace:
         *,
         weight: str | None = None,
         objects: bool = False,
+        force: bool = False,
     ) -> None:
         """Write the trace, or the selected part of it, for other tools.
 
@@ -89,9 +91,10 @@ class Trace:
           kernel, or "memory", for peak memory by call stack. It is time if there are kernels.
 
         With no `format`, the ending of `path` chooses: `.json`, `.json.gz`, `.folded`, `.csv`,
-        and Parquet for any other.
+        and Parquet for any other. An earlier export of the same format is replaced, any other file
+        only with `force`, and one of this trace's own files never.
         """
-        export.export(self, Path(path), format, weight, objects)
+        export.export(self, Path(path), format, weight, objects, force)
 
     # Tables
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -136,7 +137,10 @@ def test_failing_commands_lose_no_other(cli):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_ends_the_job_and_keeps_the_results(number):
     path = suite('[jobs.a]\ncommand = "true"\n[jobs.b]\ncommand = "echo $$ >p; mv p pid; sleep 60"')
-    with subprocess.Popen([sys.executable, "-m", "gpuscope", "bench", "--suite", path]) as process:
+    command = [sys.executable, "-m", "gpuscope", "bench", "--suite", path]
+    # `nohup`, or a shell's `&`, has this process ignore the signal, which a child would inherit.
+    heed = partial(signal.signal, number, signal.SIG_DFL)
+    with subprocess.Popen(command, preexec_fn=heed) as process:
         standins.wait_for(Path("pid").exists)
         os.kill(process.pid, number)
     assert process.returncode == 128 + number
@@ -151,7 +155,7 @@ def test_a_signal_ends_the_job_and_keeps_the_results(number):
         (["--only", "fmas"], "did you mean fma?"),
         (["--suite=suite.toml", "--seconds", "nan"], "seconds must be above 0"),
         (["--suite=suite.toml", "-o", "suite.toml"], "it exists"),
-        (["--suite=suite.toml", "-fo", "suite.toml"], "it is the suite"),
+        (["--suite=suite.toml", "-fo", "suite.toml"], "it is one of the inputs"),
         (["--suite=suite.toml", "-o", "absent/bench.json"], "cannot write absent/bench.json"),
     ],
 )

@@ -22,7 +22,7 @@ pub mod view;
 pub use control::Control;
 pub use error::{Error, Result};
 pub use frame::{Frame, Values};
-pub use output::write_atomically;
+pub use output::write_file;
 pub use sink::Sink;
 pub use strings::{ByName, Strings};
 pub use trace::{Batches, Ordered, Part, Rows, Scan, Selection, Trace, Window};

@@ -1,5 +1,6 @@
 //! `gpuscope._core`: PyO3 and Arrow conversions, and no logic.
 
+mod abort;
 mod analyses;
 mod arrow_in;
 mod arrow_out;
@@ -12,6 +13,7 @@ use std::num::NonZero;
 use gpuscope_core::{analysis, cache, threads};
 use gpuscope_format::{Kind, schema};
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
 /// Each column's name, kind, and whether a row must have it.
 type Columns = Vec<(&'static str, &'static str, bool)>;
@@ -57,17 +59,24 @@ fn period(py: Python<'_>, readings: Vec<(f64, f64)>) -> Option<f64> {
     py.detach(|| Some(analysis::iterations::rhythm(&readings)?.period))
 }
 
+/// `text` with each password, token and key masked.
+#[pyfunction]
+fn mask_secrets(text: &Bound<'_, PyString>) -> String {
+    gpuscope_format::mask_secrets(&text.to_string_lossy()).into()
+}
+
 #[pymodule]
 mod _core {
     #[pymodule_export]
     const DEBUG_BUILD: bool = cfg!(debug_assertions);
     #[pymodule_export]
     use super::{
+        abort::exit_on_abort,
         arrow_in::Builder,
         arrow_out::{FrameStream, PyFrame},
         available_cpus, enable_cache,
         import::{is_report, load, recall, stage_report},
-        is_communication, period, set_threads, tables,
+        is_communication, mask_secrets, period, set_threads, tables,
         trace::{PyPart, PyTrace},
     };
 }

@@ -13,8 +13,8 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope import __version__
-from gpuscope._common.atomic import replacing
+from gpuscope import __version__, _core
+from gpuscope._common.output import Kind, Output, write_errors
 from gpuscope._io.files import StrPath, of_many_jobs, parts
 from gpuscope._io.load import load
 from gpuscope._trace import Trace
@@ -23,7 +23,7 @@ from gpuscope.errors import (
     DistortedTimingsWarning,
     GpuscopeError,
     MissingDataError,
-    WriteError,
+    ReadError,
 )
 
 _ANALYSES = (
@@ -36,6 +36,7 @@ _ANALYSES = (
     "energy_summary",
     "kernel_energy",
 )
+_TABLES = (*_ANALYSES, "diagnostics", "summary")
 _SUMMARY = pl.Schema(
     {
         "trace": pl.String(),
@@ -62,6 +63,7 @@ def batch(
     *,
     client: Any = None,
     on_trace: Callable[[int, int], None] | None = None,
+    force: bool = False,
     **options: Any,
 ) -> pl.DataFrame:
     """Analyse each trace under `paths`, write the tables to the folder `output`, and summarise.
@@ -70,12 +72,22 @@ def batch(
     read has its cause in `error`, and the rest go on. Running it again skips the traces that are
     done and unchanged. With a Dask `client` the traces are analysed on its workers, which must
     see the same files. `on_trace(done, total)` follows the progress. `options` go to `load`.
+
+    Tables in `output` that no batch wrote are replaced only with `force`. Earlier results stay as
+    they are if a path does not exist, or if no trace can be read.
     """
     folder = Path(output)
     traces = of_many_jobs(paths, folder)
     done = {trace: folder / ".done" / _key(trace, options) for trace in traces}
     errors: dict[Path, str] = {}
-    try:
+    kind = Kind("a table of a batch", _is_table)
+    outputs = {name: Output(folder / f"{name}.parquet", kind, force, traces) for name in _TABLES}
+    with write_errors(folder):
+        for one in outputs.values():
+            one.check()
+        has_results = any(one.path.exists() for one in outputs.values())
+        if has_results and (absent := next((t for t in traces if not os.path.lexists(t)), None)):
+            raise ReadError(f"cannot read {absent}: no such file. {folder} was left as it is")
         (folder / ".done").mkdir(parents=True, exist_ok=True)
         todo = [trace for trace in traces if not done[trace].is_dir()]
         outcomes = _here(todo, options) if client is None else _on_dask(client, todo, options)
@@ -87,14 +99,22 @@ def batch(
                     _store(outcome, done[trace])
                 if on_trace:
                     on_trace(count, len(traces))
-        return _merge(folder, done, errors)
-    except OSError as error:
-        raise WriteError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+        if has_results and len(errors) == len(traces):
+            raise ReadError(
+                f"{errors[traces[0]]}. No trace was read, so {folder} was left as it is"
+            )
+        return _merge(outputs, done, errors)
+
+
+def _is_table(path: Path) -> bool:
+    columns = pl.scan_parquet(path, glob=False).collect_schema().names()
+    return columns[0] == "trace" and path.with_name(".done").is_dir()
 
 
 def _key(trace: Path, options: dict[str, Any]) -> str:
     """Changes when the trace does, or the way that it is read."""
-    facts: list[object] = [__version__, trace.resolve(), sorted(options.items())]
+    build = __version__, os.path.getsize(_core.__file__)
+    facts: list[object] = [build, trace.resolve(), sorted(options.items())]
     for file in (trace, *sorted(trace.glob("*.parquet")), *parts(trace)):
         with suppress(OSError):
             status = file.stat()
@@ -180,20 +200,35 @@ def _store(tables: dict[str, bytes], place: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _merge(folder: Path, done: dict[Path, Path], errors: dict[Path, str]) -> pl.DataFrame:
-    def rows(trace: Path, name: str) -> pl.LazyFrame | None:
-        label = os.fsencode(trace).decode(errors="replace")
-        if trace in errors and name == "summary":
-            return pl.LazyFrame([{"trace": label, "error": errors[trace]}], schema=_SUMMARY)
-        if trace in errors or not (file := done[trace] / f"{name}.parquet").exists():
-            return None
-        return pl.scan_parquet(file, glob=False).select(pl.lit(label).alias("trace"), pl.all())
+def _merge(
+    outputs: dict[str, Output], done: dict[Path, Path], errors: dict[Path, str]
+) -> pl.DataFrame:
+    labels = {trace: os.fsencode(trace).decode(errors="replace") for trace in done}
+    by_key = {place.name: labels[trace] for trace, place in done.items()}
+    stored: dict[str, list[Path]] = {name: [] for name in outputs}
+    for trace, place in done.items():
+        for file in () if trace in errors else place.iterdir():
+            stored.get(file.stem, []).append(file)
 
-    for name in (*_ANALYSES, "diagnostics", "summary"):
-        target = folder / f"{name}.parquet"
-        if frames := [frame for trace in done if (frame := rows(trace, name)) is not None]:
-            with replacing(target) as scratch:
-                pl.concat(frames, how="diagonal_relaxed").sink_parquet(scratch)
+    def rows(files: list[Path]) -> pl.LazyFrame:
+        # One scan of all the files: polars takes quadratic time to plan a scan of each.
+        scan = pl.scan_parquet(
+            files, glob=False, hive_partitioning=False, include_file_paths="trace"
+        )
+        key = pl.col("trace").str.extract(r"([^/]+)/[^/]+$")
+        return scan.select(key.replace_strict(by_key), pl.exclude("trace"))
+
+    failed = [{"trace": labels[trace], "error": cause} for trace, cause in errors.items()]
+    summary = pl.DataFrame(failed, _SUMMARY)
+    if files := stored["summary"]:
+        summary = summary.vstack(rows(files).collect())
+    order = {label: at for at, label in enumerate(labels.values())}
+    summary = summary.sort(pl.col("trace").replace_strict(order))
+    for name, output in outputs.items():
+        if name == "summary" or stored[name]:
+            with output.writing() as scratch:
+                (summary.lazy() if name == "summary" else rows(stored[name])).sink_parquet(scratch)
         else:
-            target.unlink(missing_ok=True)
-    return pl.read_parquet(folder / "summary.parquet", glob=False)
+            output.check()
+            output.path.unlink(missing_ok=True)
+    return summary

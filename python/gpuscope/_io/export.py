@@ -1,16 +1,13 @@
 """Writes a trace in other tools' formats."""
 
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import polars as pl
 
-from gpuscope._common.atomic import replacing
-from gpuscope._common.inert import CONTROLS, inert_for_csv
+from gpuscope._common.output import Kind, Output, write_errors
+from gpuscope._common.sanitize import CONTROLS, escape_formulas
 from gpuscope._engine.handle import Handle
 from gpuscope._engine.schema import SCHEMAS
 from gpuscope.errors import UsageError, WriteError
@@ -21,14 +18,22 @@ if TYPE_CHECKING:
 _FORMATS = ("parquet", "csv", "perfetto", "folded")
 _BY_ENDING = {".json": "perfetto", ".json.gz": "perfetto", ".folded": "folded", ".csv": "csv"}
 
+_TRACE = Kind.starting("a trace", rb"\x89GPUSCP\n")
+_TIMELINE = Kind.starting(
+    "a timeline", rb'\{"displayTimeUnit":"ns","baseTimeNanoseconds":-?\d+,"traceEvents":\[\n'
+)
+# The format has no room for a signature. The last line that is looked at may be cut short.
+_FOLDED = Kind.starting("folded stacks", rb"(?:[^\n]+ \d+\n)+[^\n]*\Z")
 
-def save(handle: Handle, path: str | os.PathLike[str]) -> None:
-    handle.core.save(path)
+
+def save(handle: Handle, path: Path, force: bool) -> None:
+    with Output(path, _TRACE, force, handle.core.paths()).writing() as scratch:
+        handle.core.save(scratch)
     handle.warn_of_damage()
 
 
 def export(
-    trace: "Trace", path: Path, format: str | None, weight: str | None, objects: bool
+    trace: "Trace", path: Path, format: str | None, weight: str | None, objects: bool, force: bool
 ) -> None:
     endings = (kind for end, kind in _BY_ENDING.items() if path.name.lower().endswith(end))
     format = format or next(endings, "parquet")
@@ -38,39 +43,55 @@ def export(
         raise UsageError("weight applies to folded stacks, and is 'time' or 'memory'")
     if objects and format != "perfetto":
         raise UsageError("tracks for objects need the perfetto format, as in out.json.gz")
-    try:
-        if format == "perfetto":
-            trace._handle.core.write_perfetto(path, bool(objects))
-        elif format == "folded":
-            _write_folded(trace, path, weight)
-        else:
-            _write_tables(trace, path, format)
-    except OSError as error:
-        raise WriteError(f"cannot write {path}: {error.strerror or error}") from None
-    except pl.exceptions.PolarsError as error:
-        raise WriteError(f"cannot write {path}: {error}".partition("\n")[0]) from None
+    if format == "perfetto":
+        with Output(path, _TIMELINE, force, trace.paths).writing() as scratch:
+            trace._handle.core.write_perfetto(scratch, bool(objects))
+    elif format == "folded":
+        with Output(path, _FOLDED, force, trace.paths).writing() as scratch:
+            _write_folded(trace, scratch, weight)
+    else:
+        with write_errors(path):
+            _write_tables(trace, path, format, force)
     trace._handle.warn_of_damage()
 
 
-def _write_tables(trace: "Trace", folder: Path, format: str) -> None:
+def _table_kind(name: str, format: str) -> Kind:
+    def recognises(path: Path) -> bool:
+        scan = pl.scan_parquet if format == "parquet" else pl.scan_csv
+        found, known = scan(path, glob=False).collect_schema().names(), SCHEMAS[name].names()
+        # An earlier release wrote fewer columns.
+        return found == [one for one in known if one in found] and 2 * len(found) > len(known)
+
+    return Kind("a table", recognises)
+
+
+def _write_tables(trace: "Trace", folder: Path, format: str, force: bool) -> None:
+    """No file takes its place until all are written. Whatever else the folder holds stays."""
     if folder.exists() and not folder.is_dir():
         raise WriteError(f"cannot write {folder}: it is a file, and {format} needs a folder")
-    with _scratch(folder if folder.is_dir() else folder.parent) as scratch:
-        staged = scratch / "tables"
-        staged.mkdir()
-        # Diagnostics come last, so that they include what reading the other tables showed.
-        for name in sorted(SCHEMAS, key=lambda name: name == "diagnostics"):
-            table = trace.known_diagnostics().lazy() if name == "diagnostics" else trace.table(name)
-            if format == "parquet":
-                table.sink_parquet(staged / f"{name}.parquet")
-            else:
-                inert_for_csv(table).sink_csv(staged / f"{name}.csv")
+    # Diagnostics come last, so that they include what reading the other tables showed.
+    names = sorted(SCHEMAS, key=lambda name: name == "diagnostics")
+    outputs = [
+        Output(folder / f"{name}.{format}", _table_kind(name, format), force, trace.paths)
+        for name in names
+    ]
+
+    def remove_if_empty() -> None:
+        with suppress(OSError):
+            folder.rmdir()
+
+    with ExitStack() as stack:
         if not folder.exists():
-            staged.rename(folder)
-            return
-        # Whatever else the folder holds is the user's, and stays.
-        for file in list(staged.iterdir()):
-            file.replace(folder / file.name)
+            folder.mkdir()
+            stack.callback(remove_if_empty)
+        scratches = [stack.enter_context(output.writing()) for output in outputs]
+        for name, scratch in zip(names, scratches, strict=True):
+            table = trace.known_diagnostics().lazy() if name == "diagnostics" else trace.table(name)
+            with write_errors(folder):
+                if format == "parquet":
+                    table.sink_parquet(scratch)
+                else:
+                    escape_formulas(table).sink_csv(scratch)
 
 
 def _write_folded(trace: "Trace", path: Path, weight: str | None) -> None:
@@ -85,8 +106,7 @@ def _write_folded(trace: "Trace", path: Path, weight: str | None) -> None:
         .filter(pl.col("weight") > 0)
         .sort("stack")
     )
-    with replacing(path) as staged:
-        lines.write_csv(staged, include_header=False, separator=" ", quote_style="never")
+    lines.write_csv(path, include_header=False, separator=" ", quote_style="never")
 
 
 def _memory_stacks(trace: "Trace") -> pl.DataFrame:
@@ -107,10 +127,3 @@ def _memory_stacks(trace: "Trace") -> pl.DataFrame:
     return live.join(frames, on=["rank", "stack"], how="left").select(
         "rank", stack=pl.col("frames").list.join(";").fill_null(fallback), weight="size_bytes"
     )
-
-
-@contextmanager
-def _scratch(beside: Path) -> Iterator[Path]:
-    """A hidden folder from which a finished output can be renamed into place."""
-    with tempfile.TemporaryDirectory(prefix=".gpuscope-", dir=beside.absolute()) as folder:
-        yield Path(folder)

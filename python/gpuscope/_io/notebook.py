@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from gpuscope._common import units
-from gpuscope._common.inert import printable
 from gpuscope._common.progress import watch_progress
+from gpuscope._common.sanitize import printable
 from gpuscope.errors import MissingDataError
 
 if TYPE_CHECKING:

@@ -6,13 +6,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
-from gpuscope._common.atomic import replacing
+from gpuscope._common.output import Kind, Output
+from gpuscope._core import mask_secrets
 from gpuscope.bench._files import Mistake, read_text, shown
 from gpuscope.errors import ReadError
 
 REFERENCE = "reference"
 _FORMAT, _VERSION = "gpuscope-bench", 1
 _BUSY_PCT = 5
+_RESULT = Kind.starting("a result", rb'\{\s*"format": "%s"' % _FORMAT.encode())
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,11 @@ class Measurement:
     bytes_per_s: float | None = None
     flops_per_s: float | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("message", "command"):
+            if text := getattr(self, name):
+                object.__setattr__(self, name, mask_secrets(text))
+
 
 @dataclass(frozen=True)
 class Roofs:
@@ -88,10 +95,10 @@ class Result:
         fma = (best("fma", precision, "flops_per_s") for precision in ("float32", "float64"))
         return Roofs(best("bandwidth", "", "bytes_per_s"), *fma)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON. The file appears whole or not at all."""
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write it as JSON, whole or not at all. Only `force` replaces a file of another kind."""
         content = {"format": _FORMAT, "version": _VERSION, "roofs": asdict(self.roofs)}
-        with replacing(Path(path)) as scratch:
+        with Output(Path(path), _RESULT, force).writing() as scratch:
             scratch.write_text(json.dumps(content | asdict(self), indent=1) + "\n")
 
 

@@ -10,9 +10,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import import_module
+from typing import NoReturn
 
 from gpuscope import GpuscopeError, __version__
+from gpuscope._common.signals import prompt_exit
+from gpuscope.cli import _ulimits
 from gpuscope.reports.text import printable
 
 BAD_INPUT = 2
@@ -36,11 +40,25 @@ COMMANDS = {
     "doctor": "say what this machine can record, and how to mend what it cannot",
     "completion": "print a script for your shell's Tab key",
 }
+# The others analyse. These leave signals, limits and the environment as a job must find them.
+_UNGUARDED = ("record", "tune", "bench", "doctor", "completion")
+
+
+def _shown(message: str) -> str:
+    """An error may quote a job's command line."""
+    from gpuscope._core import mask_secrets
+
+    return mask_secrets(printable(message))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(_shown(message))
 
 
 def parser_for(*chosen: str) -> argparse.ArgumentParser:
     """A parser that lists every command, and knows the arguments of those chosen."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="gpuscope",
         description="A GPU profiler that says where the memory, the time and the energy went.",
         epilog="Start with: gpuscope record -o trace.bin -- python train.py",
@@ -72,21 +90,43 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        first, *rest = arguments
-        args = parser_for(first, *(f"{first} {word}" for word in rest)).parse_args(arguments)
-        status: int = args.run(args)
+        status = _run(arguments)
         sys.stdout.flush()
-    except GpuscopeError as error:
-        print(f"gpuscope: {printable(str(error))}", file=sys.stderr)
-        return BAD_INPUT
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # Python would otherwise complain of the pipe again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        print(f"gpuscope: {printable(f'{where}{error.strerror or error}')}", file=sys.stderr)
+    # A panic in Rust is no `Exception`.
+    except BaseException as error:
+        if not (message := _explain(error)):
+            raise
+        print(f"gpuscope: {_shown(message)}", file=sys.stderr)
         return BAD_INPUT
     return status
+
+
+def _run(arguments: list[str]) -> int:
+    first, *rest = arguments
+    command = words if (words := " ".join(arguments[:2])) in COMMANDS else first
+    with ExitStack() as stack:
+        if command in COMMANDS and command not in _UNGUARDED:
+            import_module("gpuscope.cli._limits").size_polars(arguments)
+            # Textual has its own way with signals, and must restore the terminal.
+            if command != "tui":
+                stack.enter_context(prompt_exit())
+        args = parser_for(first, *(f"{first} {word}" for word in rest)).parse_args(arguments)
+        return int(args.run(args))
+
+
+def _explain(error: BaseException) -> str | None:
+    """What to tell the user, unless the error is a bug."""
+    limit = _ulimits.explain(error)
+    if isinstance(error, GpuscopeError):
+        cause = str(error)
+    elif isinstance(error, OSError):
+        cause = f"{error.filename}: " * bool(error.filename) + str(error.strerror or error)
+    else:
+        return limit
+    return f"{cause}. {limit}" if limit else cause

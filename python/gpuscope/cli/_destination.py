@@ -1,7 +1,6 @@
 """The output of a command that writes files."""
 
 import argparse
-import os
 from pathlib import Path
 
 import gpuscope
@@ -9,7 +8,13 @@ import gpuscope
 
 def add_arguments(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="PATH", help=what)
-    parser.add_argument("-f", "--force", action="store_true", help="replace it if it exists")
+    add_force(parser)
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-f", "--force", action="store_true", help="replace whatever file is at the output's path"
+    )
 
 
 def check_free(args: argparse.Namespace) -> None:
@@ -18,9 +23,3 @@ def check_free(args: argparse.Namespace) -> None:
     taken = any(output.iterdir()) if output.is_dir() else output.exists()
     if taken and not args.force:
         raise gpuscope.WriteError(f"cannot write {output}: it exists. --force replaces it")
-
-
-def check_not_input(args: argparse.Namespace, trace: "gpuscope.Trace") -> None:
-    output: Path = args.output
-    if output.exists() and any(p.exists() and os.path.samefile(p, output) for p in trace.paths):
-        raise gpuscope.WriteError(f"cannot write {output}: it is one of the inputs")

@@ -3,10 +3,12 @@
 import argparse
 import os
 import re
+from contextlib import suppress
 from decimal import Decimal
 
 import gpuscope
 from gpuscope._engine.limits import thread_count
+from gpuscope.cli import _ulimits
 
 _SIZE = re.compile(r"(\d{1,19}\.?\d*)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
 
@@ -43,5 +45,14 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
 
 def apply_limits(args: argparse.Namespace) -> None:
     gpuscope.set_limits(threads=args.threads, memory_bytes=args.memory_limit)
-    # polars reads this when it first needs its own threads.
+    if (most := _ulimits.fit()) and thread_count() > most:
+        gpuscope.set_limits(threads=most, memory_bytes=args.memory_limit)
+
+
+def size_polars(arguments: list[str]) -> None:
+    """polars sizes its pools as it is imported, which a command's own parser needs it to be."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    add_limits(parser)
+    with suppress(argparse.ArgumentError):
+        apply_limits(parser.parse_known_args(arguments)[0])
     os.environ.setdefault("POLARS_MAX_THREADS", str(thread_count()))

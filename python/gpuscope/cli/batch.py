@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import gpuscope
-from gpuscope.cli import BAD_INPUT, _import_options, _output
+from gpuscope.cli import BAD_INPUT, _destination, _import_options, _output
 from gpuscope.cli._limits import add_limits, apply_limits
 from gpuscope.cli._progress import progress_bar
 from gpuscope.reports.section import Section
@@ -34,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="where the Parquet tables go; give the same one again to resume",
     )
+    _destination.add_force(parser)
     parser.add_argument(
         "--scheduler",
         metavar="ADDRESS",
@@ -75,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     quiet = gpuscope.watch_progress(lambda done, total: None)
     with _client(args.scheduler) as client, progress_bar() as update, quiet:
         summary = gpuscope.batch(
-            args.traces, args.output, client=client, on_trace=update, **options
+            args.traces, args.output, client=client, on_trace=update, force=args.force, **options
         )
     errors = summary["error"].drop_nulls()
     note = f"{summary.height - len(errors):,} of {summary.height:,} traces are in {args.output}."

@@ -1,13 +1,13 @@
 """`gpuscope bench`. It prints plain text, so that it works on a GPU node that has no polars."""
 
 import argparse
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from gpuscope import WriteError, bench
+from gpuscope import bench
+from gpuscope._common.output import Output
+from gpuscope._common.signals import unwinding
+from gpuscope._core import mask_secrets
 from gpuscope.bench._jobs import BUILT_IN, Command
 from gpuscope.bench._runner import chosen_jobs
 from gpuscope.cli import _destination
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="default: bench.json",
     )
-    add("-f", "--force", action="store_true", help="replace it if it exists")
+    _destination.add_force(parser)
     add("--only", metavar="JOB", help=f"some of the jobs, such as {','.join(list(BUILT_IN)[:2])}")
     add("--list", action="store_true", help="check the suite and list its jobs, but run nothing")
     add("--device", metavar="N", help="the GPUs as in `nvidia-smi -L`, such as 0 or 0,1")
@@ -64,35 +64,22 @@ def _warn(machine: bench.Machine) -> None:
         print("gpuscope: warning: the GPU is busy with other work", file=sys.stderr)
 
 
-@contextmanager
-def _unwinding() -> Iterator[None]:
-    """Jobs have process groups of their own, so a signal to ours must leave time to end them."""
-    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, lambda caught, _: sys.exit(128 + caught))
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
-
-
-@_unwinding()
+# Jobs have process groups of their own, so a signal to ours must leave time to end them.
+@unwinding()
 def run(args: argparse.Namespace) -> int:
     only = args.only and [name.strip() for name in args.only.split(",")]
     jobs = chosen_jobs(args.suite, only)
     if args.list:
         for job in jobs:
             what = job.line if isinstance(job, Command) else job.summary
-            print(text.printable(f"{job.name:<12} {what}"))
+            print(text.printable(f"{job.name:<12} {mask_secrets(what)}"))
         return 0
     _destination.check_free(args)
-    if args.suite and args.output.exists() and args.output.samefile(args.suite):
-        raise WriteError(f"cannot write {args.output}: it is the suite")
+    Output(args.output, force=args.force, inputs=[Path(args.suite)] if args.suite else []).check()
 
     def keep(result: bench.Result) -> None:
         """Saved after every case, so that a job that is killed leaves what it has measured."""
-        result.save(args.output)
+        result.save(args.output, force=args.force)
         if result.measurements:
             print(_line(result.measurements[-1]), flush=True)
             return

@@ -1,6 +1,7 @@
 """`gpuscope bench compare`."""
 
 import argparse
+from pathlib import Path
 
 from gpuscope import bench
 from gpuscope.bench._compare import read_all
@@ -25,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
     frame = bench.compare(results)
     wide = args.format in ("table", "markdown")
     if args.plot:
-        draw(frame, [result.machine.label for result in results], args.plot)
+        labels = [result.machine.label for result in results]
+        draw(frame, labels, _plot.output(args, [*map(Path, args.results)]))
     _output.emit(machines.sections(results, frame, wide=wide), args)
     return 0

@@ -16,8 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _destination.check_free(args)
     with _input.opened(args) as trace:
-        _destination.check_not_input(args, trace)
-        trace.save(args.output)
+        trace.save(args.output, force=args.force)
     size = text.cell("size_bytes", args.output.stat().st_size, 0)
     print(f"gpuscope: wrote {text.printable(str(args.output))} ({size})", file=sys.stderr)
     return 0

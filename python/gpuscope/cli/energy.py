@@ -49,6 +49,6 @@ def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
         sections = _sections(trace, args.section)
         if args.plot:
-            draw(args.plot, trace, args.top)
+            draw(_plot.output(args, trace.paths), trace, args.top)
     _output.emit(sections, args)
     return 0

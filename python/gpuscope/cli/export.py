@@ -33,8 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _destination.check_free(args)
     with _input.opened(args) as trace:
-        _destination.check_not_input(args, trace)
-        trace.export(args.output, args.format, weight=args.weight, objects=args.objects)
+        trace.export(
+            args.output, args.format, weight=args.weight, objects=args.objects, force=args.force
+        )
     print(f"gpuscope: wrote {text.printable(str(args.output))}", file=sys.stderr)
     if args.output.stat().st_size > _LARGE_TIMELINE_BYTES:
         print("gpuscope: a browser may not open this much; --from and --to cut it", file=sys.stderr)

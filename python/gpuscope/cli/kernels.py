@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
             measured = counters.means(trace, 30)
             section = section if measured.frame.is_empty() else measured
         if args.plot and key == "roofline":
-            roofline.draw(args.plot, section.frame, args.top)
+            roofline.draw(_plot.output(args, trace.paths), section.frame, args.top)
         elif args.plot:
-            draw(args.plot, trace, section, args.top)
+            draw(_plot.output(args, trace.paths), trace, section, args.top)
     _output.emit([section], args)
     return 0

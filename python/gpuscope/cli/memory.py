@@ -129,6 +129,6 @@ def run(args: argparse.Namespace) -> int:
             keys = [*_USUAL, *_OVER_TIME[: None if single else 1], *wasted]
         sections = [builders[key]() for key in keys]
         if args.plot:
-            draw(args.plot, focus(), args.top)
+            draw(_plot.output(args, trace.paths), focus(), args.top)
     _output.emit(sections, args)
     return 0

@@ -4,12 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from gpuscope import UsageError
-from gpuscope._common.atomic import replacing
-from gpuscope.cli import _input, _output
+from gpuscope._common.output import Kind, Output
+from gpuscope.cli import _destination, _input, _output
 from gpuscope.reports import html
 from gpuscope.reports.overview import report
 from gpuscope.reports.text import printable
+
+_PAGE = Kind.starting("a report", r"<!doctype html>.* · gpuscope</title>".encode())
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,16 +22,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write the report, with charts, as one web page that needs no network",
     )
+    _destination.add_force(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
-        if args.html and args.html.exists() and any(map(args.html.samefile, trace.paths)):
-            raise UsageError(f"{args.html} is the trace itself: give --html another path")
+        if output := args.html and Output(args.html, _PAGE, args.force, trace.paths):
+            output.check()
         sections = report(trace)
-        page = args.html and html.render(trace, sections)
+        page = output and html.render(trace, sections)
     if page:
-        with replacing(args.html) as scratch:
+        with output.writing() as scratch:
             scratch.write_text(page, encoding="utf-8")
         print(f"gpuscope: wrote {printable(str(args.html))}", file=sys.stderr)
     if not page or (args.format, args.section, args.top) != ("table", None, None):

@@ -13,7 +13,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from gpuscope._common.inert import inert_for_csv
+from gpuscope._common.sanitize import escape_formulas
 from gpuscope.reports import cells, text
 from gpuscope.reports.section import Section
 
@@ -156,7 +156,7 @@ def write_json(sections: Sequence[Section], top: int | None) -> None:
 
 
 def write_csv(section: Section, top: int | None) -> None:
-    frame = inert_for_csv(section.frame.lazy()).head(top or section.frame.height).collect()
+    frame = escape_formulas(section.frame.lazy()).head(top or section.frame.height).collect()
     if sys.stdout.isatty():
         frame = frame.with_columns(cs.string().map_elements(text.printable, pl.String))
     if frame.width:

@@ -1,6 +1,6 @@
 """Values as people read them. Text from a trace is made harmless here."""
 
-from gpuscope._common.inert import printable as printable
+from gpuscope._common.sanitize import printable as printable
 from gpuscope._common.units import UNKNOWN as UNKNOWN
 from gpuscope._common.units import counted as counted
 from gpuscope._common.units import duration as duration

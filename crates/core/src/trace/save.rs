@@ -8,13 +8,13 @@ use gpuscope_format::{Batch, Cell, Compression, EncodedChunk, Kind, NULL, StrId,
 use rayon::prelude::*;
 
 use super::Trace;
-use crate::{Error, Result, Strings, write_atomically};
+use crate::{Error, Result, Strings, write_file};
 
 impl Trace {
     /// Saves the selection. With a time window, the memory events and accesses before it are kept
     /// too, since they decide what is live in it, and whether that was used.
     pub fn save(&self, path: &Path) -> Result<()> {
-        write_atomically(path, |out| {
+        write_file(path, |out| {
             let mut saver = Saver::new(Writer::new(out, Compression::Small));
             for &table in schema::ALL {
                 for rank in self.ranks() {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rich.cells import cell_len, set_cell_size
 
 from gpuscope import UsageError
-from gpuscope._common.atomic import replacing
+from gpuscope._common.output import Kind, Output
 from gpuscope.reports import text
 
 if TYPE_CHECKING:
@@ -21,8 +21,13 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8a8a8a"
 
+PICTURE = Kind.starting("a plot", rb"\x89PNG.*Software\0gpuscope|<\?xml.*<dc:title>gpuscope<")
+
 _CYCLE = [BLUE, ORANGE, GREEN, RED, "#cc79a7", "#56b4e9", "black", GREY]
-_SUFFIXES = (".png", ".svg")
+_METADATA: dict[str, dict[str, str | None]] = {
+    ".png": {"Software": "gpuscope"},
+    ".svg": {"Creator": "gpuscope", "Date": None},
+}
 _WIDTH_INCHES = 11
 _TRAILING_ZEROS = re.compile(r"\.0+(?!\d)")
 _STYLE: dict[str, Any] = {
@@ -49,8 +54,8 @@ _STYLE: dict[str, Any] = {
 
 def check(path: Path) -> None:
     """Refuse, before any long work, a picture that could not be drawn."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise UsageError(f"cannot draw {path}: end its name with {' or '.join(_SUFFIXES)}")
+    if path.suffix.lower() not in _METADATA:
+        raise UsageError(f"cannot draw {path}: end its name with {' or '.join(_METADATA)}")
     try:
         import_module("matplotlib")
     except (ImportError, ValueError) as error:
@@ -61,9 +66,9 @@ def check(path: Path) -> None:
 
 
 @contextmanager
-def panels(path: Path, heights_inches: Sequence[float]) -> Iterator[list["Axes"]]:
+def panels(output: Output, heights_inches: Sequence[float]) -> Iterator[list["Axes"]]:
     """Panels, one above another. They are saved, whole or not at all, when the block ends."""
-    check(path)
+    check(output.path)
     from matplotlib import style
     from matplotlib.figure import Figure
 
@@ -73,9 +78,9 @@ def panels(path: Path, heights_inches: Sequence[float]) -> Iterator[list["Axes"]
         # Each has margins of its own, so that long names beside one do not narrow the others.
         parts = figure.subfigures(len(heights_inches), squeeze=False, height_ratios=heights_inches)
         yield [part.subplots() for part in parts.flat]
-        kind = path.suffix.lower()[1:]
-        with replacing(path) as scratch:
-            figure.savefig(scratch, format=kind, metadata={"Date": None} if kind == "svg" else None)
+        suffix = output.path.suffix.lower()
+        with output.writing() as scratch:
+            figure.savefig(scratch, format=suffix[1:], metadata=_METADATA[suffix])
 
 
 def label(words: str, width: int = 60) -> str:

@@ -1,11 +1,11 @@
 """The picture of `gpuscope energy`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import polars as pl
 
 from gpuscope import Trace
+from gpuscope._common.output import Output
 from gpuscope.reports import cells, energy, text
 from gpuscope.reports.plots import canvas, panels
 
@@ -17,14 +17,14 @@ _GAP_STEPS = 3
 _MOST_CURVES = 8
 
 
-def draw(path: Path, trace: Trace, top: int | None) -> None:
+def draw(output: Output, trace: Trace, top: int | None) -> None:
     """Power over time, and the kernels that used the most energy, with their intervals."""
     totals = energy.summary(trace).frame
     rows = pl.DataFrame()
     if totals["kernel_j"].is_not_null().any():
         rows = panels.leading(trace.kernel_energy().drop_nulls("energy_j"), top)
     heights = [panels.CURVE_INCHES] + [panels.bar_inches(rows)] * bool(rows.height)
-    with canvas.panels(path, heights) as (above, *below):
+    with canvas.panels(output, heights) as (above, *below):
         # The total leaves out any other job that a long power log holds, so the curve does too.
         start_ns, end_ns = totals.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
         measured = trace.select(start_ns=start_ns, end_ns=end_ns + 1)

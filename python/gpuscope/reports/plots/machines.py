@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from gpuscope import MissingDataError
+from gpuscope._common.output import Output
 from gpuscope.reports import text
 from gpuscope.reports.plots import canvas
 
@@ -60,7 +60,7 @@ def _look(index: int) -> dict[str, Any]:
     return {"facecolor": _COLOURS[colour], "hatch": hatch, "edgecolor": "white", "linewidth": 0}
 
 
-def draw(frame: pl.DataFrame, machines: Sequence[str], path: Path) -> None:
+def draw(frame: pl.DataFrame, machines: Sequence[str], output: Output) -> None:
     """`frame` is from `bench.compare`. The users' commands, which have no cases, share a panel."""
     command = pl.col("case") == ""
     done = frame.drop_nulls("median_ns").with_columns(
@@ -68,13 +68,13 @@ def draw(frame: pl.DataFrame, machines: Sequence[str], path: Path) -> None:
         case=pl.when(command).then("job").otherwise("case"),
     )
     if done.is_empty():
-        raise MissingDataError(f"cannot draw {path}: no job was measured")
+        raise MissingDataError(f"cannot draw {output.path}: no job was measured")
     jobs = done.partition_by("job")
     group_inches = _BAR_INCHES * (len(machines) + 0.5)
     heights = [_MARGIN_INCHES + group_inches * job["case"].n_unique() for job in jobs]
     heights.insert(0, _LEGEND_INCHES * (1 + math.ceil(len(machines) / _LEGEND_COLUMNS)))
     squeeze = min(1, _TALLEST_INCHES / sum(heights))
-    with canvas.panels(path, [height * squeeze for height in heights]) as (top, *panels):
+    with canvas.panels(output, [height * squeeze for height in heights]) as (top, *panels):
         from matplotlib.patches import Patch
 
         patches = [Patch(**_look(index)) for index in range(len(machines))]

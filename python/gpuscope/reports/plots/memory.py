@@ -1,8 +1,8 @@
 """The picture of `gpuscope memory`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpuscope._common.output import Output
 from gpuscope.reports import cells, series, text
 from gpuscope.reports.memory import instant
 from gpuscope.reports.plots import canvas, panels
@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 _COLOURS = dict(zip(series.MEMORY, (canvas.BLUE, canvas.ORANGE, canvas.GREY), strict=True))
 
 
-def draw(path: Path, focus: instant.Focus, top: int | None) -> None:
+def draw(output: Output, focus: instant.Focus, top: int | None) -> None:
     """One device's memory over time, and the call sites that hold it at the instant in focus."""
     sites = instant.call_sites(focus)
     rows = panels.leading(sites.frame, top)
     heights = [panels.CURVE_INCHES] + [panels.bar_inches(rows)] * bool(rows.height)
-    with canvas.panels(path, heights) as (above, *below):
+    with canvas.panels(output, heights) as (above, *below):
         _levels(above, focus)
         for axes in below:
             names = [

@@ -1,20 +1,21 @@
 """Kernels under the roofs of their GPU."""
 
-from pathlib import Path
-
 import polars as pl
 
 from gpuscope import MissingDataError
+from gpuscope._common.output import Output
 from gpuscope.reports import cells, text
 from gpuscope.reports.plots import canvas, panels
 
 _MARKERS = "osD^v"
 
 
-def draw(path: Path, roofline: pl.DataFrame, top: int | None) -> None:
+def draw(output: Output, roofline: pl.DataFrame, top: int | None) -> None:
     placed = roofline.filter(pl.col("flops_per_byte") > 0, pl.col("flops_per_s") > 0)
     if placed.is_empty():
-        raise MissingDataError(f"cannot draw {path}: no kernel has counters of bytes and FLOPs")
+        raise MissingDataError(
+            f"cannot draw {output.path}: no kernel has counters of bytes and FLOPs"
+        )
     rows = panels.leading(placed, top)
     roofs = rows.drop_nulls(["roof_bytes_per_s", "roof_flops_per_s"])
     roofs = roofs.unique(["gpu", "precision"], keep="first", maintain_order=True)
@@ -22,7 +23,7 @@ def draw(path: Path, roofline: pl.DataFrame, top: int | None) -> None:
     across = [*rows["flops_per_byte"], *ridges]
     left, right = min(across) / 4, max(across) * 8
 
-    with canvas.panels(path, [5.5]) as (axes,):
+    with canvas.panels(output, [5.5]) as (axes,):
         for roof, ridge in zip(roofs.iter_rows(named=True), ridges, strict=True):
             slope, peak = roof["roof_bytes_per_s"], roof["roof_flops_per_s"]
             axes.plot([left, ridge, right], [left * slope, peak, peak], color=canvas.GREY)

@@ -1,11 +1,11 @@
 """The picture of `gpuscope kernels`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import polars as pl
 
 from gpuscope import MissingDataError, Trace
+from gpuscope._common.output import Output
 from gpuscope.reports import cells, series, text
 from gpuscope.reports.plots import canvas, panels
 from gpuscope.reports.section import Section
@@ -18,12 +18,14 @@ _TIMES = {"gpu_ns": " by GPU time", "total_ns": " by total time", "idle_ns": ""}
 _LABELS = ("name", "kind", "cause")
 
 
-def draw(path: Path, trace: Trace, section: Section, top: int | None) -> None:
+def draw(output: Output, trace: Trace, section: Section, top: int | None) -> None:
     """How busy each GPU was, over a bar for each of the section's first rows."""
     # A range is worth its time on the GPU, where that is known.
     known = (name for name in _TIMES if name in section.frame.columns and section.frame[name].sum())
     if (column := next(known, None)) is None or not trace.span_ns:
-        raise MissingDataError(f"cannot draw {path}: the table {section.key} has no times to draw")
+        raise MissingDataError(
+            f"cannot draw {output.path}: the table {section.key} has no times to draw"
+        )
     rows = panels.leading(section.frame, top)
     times, key = rows[column], next(name for name in _LABELS if name in rows.columns)
     counts, noun = (rows["gap_count"], "gap") if key == "cause" else (rows["count"], "run")
@@ -39,7 +41,7 @@ def draw(path: Path, trace: Trace, section: Section, top: int | None) -> None:
     gpus, rest = panels.by_gpu(busy, _MOST_GPUS)
 
     heights = [max(2.0, 1 + 0.17 * len(gpus))] * bool(gpus) + [panels.bar_inches(rows)]
-    with canvas.panels(path, heights) as (*above, below):
+    with canvas.panels(output, heights) as (*above, below):
         for axes in above:
             edges = panels.seconds(trace, pl.Series([*sorted(set(busy["time_ns"])), end_ns + 1]))
             _busy(axes, trace, edges, {gpu: r["mean_share"].to_list() for gpu, r in gpus.items()})

@@ -19,7 +19,7 @@ use gpuscope_format::{StrId, word};
 use self::json::{Args, Events, Micros, Quoted};
 use self::lanes::Lanes;
 use crate::analysis::memory;
-use crate::{Error, Result, Rows, Trace, Window, write_atomically};
+use crate::{Error, Result, Rows, Trace, Window, write_file};
 
 /// Below this, about 13 days, a float holds every nanosecond, and times are written as they are.
 const EXACT_TIMES_NS: i64 = 1 << 50;
@@ -34,7 +34,7 @@ pub fn write_perfetto(trace: &Trace, path: &Path, objects: bool) -> Result<()> {
         ));
     };
     let base_ns = if (0..EXACT_TIMES_NS).contains(&first_ns) { 0 } else { first_ns };
-    write_atomically(path, |out| {
+    write_file(path, |out| {
         if path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("gz")) {
             return write(trace, path, out, base_ns, objects);
         }

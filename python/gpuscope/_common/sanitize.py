@@ -18,7 +18,7 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def inert_for_csv(frame: "pl.LazyFrame") -> "pl.LazyFrame":
+def escape_formulas(frame: "pl.LazyFrame") -> "pl.LazyFrame":
     """Put a quote before any text that a spreadsheet would run as a formula."""
     import polars.selectors as cs
 
