@@ -19,7 +19,7 @@ EXPECTED_SKIPS = [
     "needs x86-64",
     "this machine has a driver",
     "the job took longer to start than the delay",
-    ]
+]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,14 +19,14 @@ def codes(trace):
     return set(trace.diagnostics.collect()["code"])
 
 
-def job(devices=(0,), visible=1, name="NVIDIA H100", uuid=None, sensors=None):
+def job(devices=(0,), visible=1, name="NVIDIA H100", uuid=None, **tables):
     """Each device is busy from 2 s to 7 s."""
     starts = np.arange(2, 7, 0.02)
     times = {"start_ns": nanoseconds(starts), "end_ns": nanoseconds(starts + 0.0199)}
     kernels = [pl.DataFrame({**times, "name": "gemm", "device": device}) for device in devices]
     described = pl.DataFrame({"device": range(visible), "name": name, "sm_count": 132})
     described = described.with_columns(uuid=pl.lit(uuid, pl.String))
-    return gpuscope.from_frames(kernels=pl.concat(kernels), devices=described, sensors=sensors)
+    return gpuscope.from_frames(kernels=pl.concat(kernels), devices=described, **tables)
 
 
 @pytest.fixture
@@ -98,15 +98,17 @@ def test_a_grace_modules_counter_is_not_the_gpus(sensor):
 
 
 @pytest.mark.parametrize(
-    ("name", "uuid", "known"),
+    ("name", "uuid", "fact", "known"),
     [
-        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "GPU-1", False),
-        ("NVIDIA H100", "MIG-1", False),
-        ("NVIDIA A100-SXM4-40GB MIG 7g.40gb", "GPU-1", True),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "GPU-1", "other", False),
+        ("NVIDIA H100", "MIG-1", "other", False),
+        ("NVIDIA H100", "GPU-1", "mig", False),
+        ("NVIDIA A100-SXM4-40GB MIG 7g.40gb", "GPU-1", "mig", True),
     ],
 )
-def test_a_mig_instance_is_not_charged_the_board(name, uuid, known, cli, tmp_path):
-    trace = job(name=name, uuid=uuid, sensors=counter(WATTS))
+def test_a_mig_instance_is_not_charged_the_board(name, uuid, fact, known, cli, tmp_path):
+    metadata = pl.DataFrame({"key": [fact], "value": "1", "device": 0})
+    trace = job(name=name, uuid=uuid, sensors=counter(WATTS), metadata=metadata)
     assert (trace.energy_summary()["total_j"][0] is not None) == known
     assert (trace.kernel_energy()["energy_j"][0] is not None) == known
     assert ("mig-instance" in codes(trace)) != known

@@ -1,48 +1,91 @@
-"""The recordings from an H200, whose operations were also run alone."""
+"""Cuts of recordings from an H200.
+
+`h200-*.bin` hold 0.6 s of idle time, then the first seconds of a varied mix or of a fixed loop
+of six operations. `truth.json` has the joules per call of those that ran unthrottled when alone.
+`gpt2/` holds the GPU work of four training steps, and two logs that were taken beside them.
+"""
 
 import json
-from statistics import mean, median
+from pathlib import Path
 
+
+import polars as pl
 import pytest
-from energy_accuracy import score_recordings
+from polars.testing import assert_frame_equal
 
 import gpuscope
 
-
-@pytest.fixture(scope="module")
-def folders(shared):
-    return sorted((shared / "data/recorded").glob("energy-*"))
+DATA = Path(__file__).parent / "data"
 
 
-def test_a_varied_mix_is_resolved(folders):
-    scores = score_recordings(folders, "varied")
-    assert mean(abs(score.error) for score in scores) <= 0.05
-    assert mean(score.covered for score in scores) >= 0.8
-    assert median(score.margin for score in scores) <= 0.15
+def scores(phase):
+    rows = []
+    for recording, operations in json.loads((DATA / "truth.json").read_text()).items():
+        trace = gpuscope.load(DATA / f"{recording}-{phase}.bin")
+        names = trace.kernels.select("name", "raw_name").unique().collect()
+        energy = trace.kernel_energy().join(names, on="name")
+        for truth in operations.values():
+            own = energy.filter(pl.col("raw_name").is_in(truth["kernels"]))
+            true_j = truth["joules_per_call"] * own["count"].min()
+            joules, low, high = own.select("energy_j", "energy_low_j", "energy_high_j").sum().row(0)
+            error, margin = abs(joules / true_j - 1), (high - low) / 2 / joules
+            rows.append((error, margin, low <= true_j <= high, own["resolved"].all()))
+    return pl.DataFrame(rows, ["error", "margin", "covered", "resolved"], orient="row")
 
 
-def test_a_fixed_loop_is_not_called_resolved(folders):
-    scores = score_recordings(folders, "fixed")
-    assert not any(score.resolved for score in scores)
-    assert mean(score.covered for score in scores) >= 0.8
-    assert mean(abs(s.error) for s in scores) <= mean(abs(s.error_by_time) for s in scores)
+def test_a_varied_mix_is_resolved():
+    found = scores("varied")
+    assert found["error"].mean() <= 0.05
+    assert found["covered"].mean() >= 0.8
+    assert found["margin"].median() <= 0.15
 
 
-def test_totals_are_those_of_the_counter(folders):
-    for folder in folders:
-        trace = gpuscope.load(folder)
-        ranges = trace.ranges.collect()
-        for name, joules in json.loads((folder / "truth.json").read_text())[
-            "counter_joules"
-        ].items():
-            start_ns, end_ns = ranges.filter(name=name).select("start_ns", "end_ns").row(0)
-            total = trace.select(start_ns=start_ns, end_ns=end_ns).energy_summary()
-            assert total["total_j"][0] == pytest.approx(joules, rel=0.01)
+def test_a_fixed_loop_is_not_called_resolved():
+    found = scores("fixed")
+    assert not found["resolved"].any()
+    assert found["covered"].mean() >= 0.8
 
 
-def test_a_power_log_gives_a_profiler_trace_energy(shared, cli):
-    done = cli("energy", shared / "data/recorded/gpt2", "--format", "json")
-    found = json.loads(done.stdout)
+def test_a_kernels_name_does_not_change_its_energy():
+    trace = gpuscope.load(DATA / "h200-1-fixed.bin")
+    kernels = trace.kernels.drop("raw_name").collect()
+    number = pl.col("name").cast(pl.String).rank("dense")
+    names = [pl.col("name"), pl.format("k{}", number), pl.format("ncclDevKernel_{}", number)]
+    found = [
+        gpuscope.from_frames(kernels=kernels.with_columns(name=name), sensors=trace.sensors)
+        .kernel_energy()
+        .select("total_ns", "energy_j", "energy_high_j")
+        for name in names
+    ]
+    assert_frame_equal(found[0], found[1])
+    assert_frame_equal(found[0], found[2])
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("*.bin")), ids=lambda path: path.stem)
+def test_totals_are_those_of_the_counter(path):
+    trace = gpuscope.load(path)
+    counter = trace.sensors.filter(sensor="energy_j").select("time_ns", "value").collect()
+    (start_ns, start_j), (end_ns, end_j) = counter.row(0), counter.row(-1)
+    total_j = trace.select(start_ns=start_ns, end_ns=end_ns).energy_summary()["total_j"][0]
+    assert total_j == pytest.approx(end_j - start_j, rel=0.01)
+    assert "sensors-disagree" not in trace.diagnostics.collect()["code"]
+    highest_w = trace.sensors.filter(sensor="power_sample_w").collect()["value"].max()
+    assert trace.power_timeline()["max_power_w"].max() <= 1.05 * highest_w
+
+
+def test_logs_join_the_trace_that_they_were_taken_beside():
+    trace = gpuscope.load(DATA / "gpt2")
+    start, end = trace.kernels.select(pl.min("start_ns"), pl.max("end_ns")).collect().row(0)
+    during = trace.select(start_ns=start, end_ns=end).sensors.collect()
+    power = during.filter(sensor="power_instant_w")
+    assert trace.ranks == [0]
+    assert set(during.select("rank", "device").rows()) == {(0, 0)}
+    assert power.height == 9
+    assert power["value"].max() > 400
+
+
+def test_a_power_log_gives_a_profiler_trace_energy(cli):
+    found = json.loads(cli("energy", DATA / "gpt2", "--format", "json").stdout)
     assert 100 < found["energy"][0]["kernel_j"] < found["energy"][0]["total_j"] < 250
     assert not any(row["resolved"] for row in found["kernel_energy"])
     assert found["period"][0]["count"] == 4

@@ -75,10 +75,12 @@ impl BoardGroup {
                 }
             }
         }
+        let mig = trace.metadata("mig")?;
         for (&place, &row) in &facts {
             if let Some(board) = boards.get_mut(&identity(place)) {
                 board.facts = Some(row);
-                board.drop_foreign_sensors(trace, row);
+                let in_mig_mode = mig.iter().any(|(rank, fact)| (*rank, fact.device) == place);
+                board.drop_foreign_sensors(trace, row, in_mig_mode);
                 if !board.users.contains(&place) {
                     board.users.push(place);
                 }
@@ -106,12 +108,12 @@ impl BoardGroup {
 
 impl Board {
     /// Drops the power sensors that measure more than this device.
-    fn drop_foreign_sensors(&mut self, trace: &Trace, device: devices::Row) {
+    fn drop_foreign_sensors(&mut self, trace: &Trace, device: devices::Row, in_mig_mode: bool) {
         let [name, uuid] =
             [device.name, device.uuid].map(|id| id.map_or("", |id| trace.strings().get(id)));
         // CUDA names an instance "NVIDIA A100-SXM4-40GB MIG 1g.5gb". One of 7g is the whole GPU.
-        let is_slice = (name.contains("MIG") || uuid.starts_with("MIG-")) && !name.contains(" 7g.");
-        let (sensors, fault) = if is_slice {
+        let is_instance = in_mig_mode || name.contains("MIG") || uuid.starts_with("MIG-");
+        let (sensors, fault) = if is_instance && !name.contains(" 7g.") {
             let message = "it is a MIG instance, and the sensors measure the whole board with \
                            its other instances, so its energy is unknown";
             (&POWER[..], (word::WARNING, "mig-instance", message.into()))
