@@ -23,6 +23,7 @@ async def measure(path: str, started: float) -> dict[str, float]:
     from textual import events
 
     import gpuscope
+    from gpuscope.tui import jobs
     from gpuscope.tui.app import Explorer
     from gpuscope.tui.opening import Opener
     from gpuscope.tui.time_page import TimePage
@@ -33,8 +34,8 @@ async def measure(path: str, started: float) -> dict[str, float]:
         began = time.monotonic()
         await app.on_event(events.Key(key, None))
         await asyncio.sleep(0)
-        if wait:
-            await app.jobs.until_idle()
+        while wait and app.workers:
+            await asyncio.sleep(0.001)
         app.screen._compositor.render_strips()
         return time.monotonic() - began
 
@@ -42,7 +43,7 @@ async def measure(path: str, started: float) -> dict[str, float]:
     async with app.run_test(size=SIZE):
         figures["first screen"] = time.time() - started
         answers = []
-        while not answers or not app.jobs.idle:
+        while not answers or app.workers:
             # A sleep that overruns is time for which a key would have waited.
             began = time.monotonic()
             await asyncio.sleep(0.05)
@@ -61,7 +62,7 @@ async def measure(path: str, started: float) -> dict[str, float]:
         sorts = [await press("s") for _ in range(15)]
         for name, times in {"zoom": zooms, "pan": pans, "sort": sorts}.items():
             figures |= {f"{name}, median": statistics.median(times), f"{name}, slowest": max(times)}
-    assert not app.jobs.faults
+    assert not jobs.faults
     return figures
 
 

@@ -83,7 +83,7 @@ def test_a_report_shows_what_there_is_and_says_how_to_get_the_rest(cli, path):
         (["--from", "soon"], "'soon' is not a time"),
         (["--from", "2", "--to", "1"], "before it starts"),
         (["--rank", "9"], "has no rank 9"),
-        (["--section", "x"], "choose from kernels, copies, api_calls, ranges"),
+        (["--section", "x"], "choose from kernels, functions, copies, api_calls, ranges"),
         (["--threads", "0"], "threads"),
         (["--memory-limit", "5"], "128 MiB or more"),
     ],

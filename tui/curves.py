@@ -1,7 +1,7 @@
 """Memory, power and activity over time, ready to be drawn at any zoom."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -18,7 +18,7 @@ _FINE_BUCKETS = 1 << 15
 # A closer look reads half a view more on each side. This many buckets serve four more zooms.
 _CLOSER_BUCKETS_PER_COLUMN = 2 * 32
 _BUSY_BUCKETS = 400
-_SHADES = ("", "_behind", "_far")
+_SHADES = ("", "_faint", "_faintest")
 # No power sensor is faster.
 _FINEST_POWER_NS = 5_000_000
 
@@ -31,7 +31,7 @@ def _resolves(step_ns: int, span: Span, columns: int) -> bool:
 class Curve:
     label: str
     color: str
-    """A field of `Ink`."""
+    """Its role in the palette."""
     starts_ns: list[int]
     step_ns: int
     values: list[float]
@@ -67,14 +67,14 @@ class Curves:
     layers: list[Curve]
     unit: Callable[[float], str]
     least_top: float = 0
-    """The scale is the same at every zoom, so that an idle stretch looks idle."""
+    """The scale is the same at every zoom, so that an idle period looks idle."""
 
     span: Span = Span(0, 0)  # noqa: RUF009
     """What was read."""
     finest: bool = False
     """Whether a closer reading would show no more."""
 
-    def serve(self, span: Span, columns: int) -> bool:
+    def suffice(self, span: Span, columns: int) -> bool:
         """Whether a view can be drawn from these, with no further reading."""
         inside = self.span.start_ns <= span.start_ns and span.end_ns <= self.span.end_ns
         step_ns = max((curve.step_ns for curve in self.layers), default=1)
@@ -85,22 +85,20 @@ class Curves:
         return cls(layers, unit, max((max(curve.values) for curve in layers), default=0), span)
 
 
-def _curves(
-    frame: pl.DataFrame, labels: Mapping[str, str], color: str, step_ns: int
-) -> list[Curve]:
+def _curves(frame: pl.DataFrame, kind: series.Series, step_ns: int) -> list[Curve]:
     """The known columns of a series' first GPU, each fainter than the one before."""
     if "rank" in frame.columns and frame.height:
         frame = gpus_in(frame)[0].rows(frame)
     curves = []
-    for name, shade in zip(series.distinct(frame, labels), _SHADES, strict=False):
+    for (name, label), shade in zip(kind.distinct(frame).items(), _SHADES, strict=False):
         times, values = map(pl.Series.to_list, frame["time_ns", name].drop_nulls().iter_columns())
         reduce = fmean if name.startswith("mean") else max
-        curves.append(Curve(labels[name], color + shade, times, step_ns, values, reduce))
+        curves.append(Curve(label, kind.topic + shade, times, step_ns, values, reduce))
     return curves
 
 
 def _levels(frame: pl.DataFrame, step_ns: int, span: Span) -> Curves:
-    layers = _curves(frame, series.MEMORY, "memory", step_ns)
+    layers = _curves(frame, series.MEMORY, step_ns)
     return Curves.to_scale(layers, lambda size: text.size(round(size)), span)
 
 
@@ -109,9 +107,7 @@ def _memory(trace: Trace, span: Span, buckets: int) -> Curves:
 
 
 def _power(trace: Trace, span: Span, buckets: int) -> Curves:
-    layers = _curves(
-        trace.power_timeline(buckets), series.POWER, "energy", levels.step_ns(span, buckets)
-    )
+    layers = _curves(trace.power_timeline(buckets), series.POWER, levels.step_ns(span, buckets))
     return Curves.to_scale(layers, text.power, span)
 
 
@@ -133,7 +129,7 @@ def _at_zoom(
     columns: int,
 ) -> Curves:
     """What is `known`, if it is fine enough, or else a closer reading on the same scale."""
-    if not known.serve(span, columns) and (around := _around(scope, span)) != scope.bounds:
+    if not known.suffice(span, columns) and (around := _around(scope, span)) != scope.bounds:
         narrow = scope.trace.select(start_ns=around.start_ns, end_ns=around.end_ns)
         # A span before the first reading has none, though the run has.
         with suppress(MissingDataError):
@@ -146,7 +142,7 @@ def memory(scope: Scope, span: Span, columns: int) -> Curves:
     index, whole = scope.ask(_index, scope.bounds)
     known, around = whole, _around(scope, span)
     buckets = columns * _CLOSER_BUCKETS_PER_COLUMN
-    if not whole.serve(span, columns):
+    if not whole.suffice(span, columns):
         too_coarse = not _resolves(index.step_ns, span, columns)
         rows = (too_coarse and index.summed(around, buckets)) or index.merged(around, buckets)
         closer = _levels(*rows, around)
@@ -163,6 +159,6 @@ def power(scope: Scope, span: Span, columns: int) -> Curves:
 
 def busy(scope: Scope, span: Span) -> Curves:
     # The whole run's index serves every span of it.
-    frame = series.busy(scope.narrowed(None, scope.gpu).trace, _BUSY_BUCKETS, *span)
-    layers = _curves(frame, series.BUSY, "time", levels.step_ns(span, _BUSY_BUCKETS))
+    frame = series.busy(scope.narrowed(None, scope.gpu).trace, _BUSY_BUCKETS, span)
+    layers = _curves(frame, series.BUSY, levels.step_ns(span, _BUSY_BUCKETS))
     return Curves(layers, text.percent, least_top=1)

@@ -8,14 +8,12 @@ from rich.cells import cell_len
 from rich.segment import Segment
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import BindingType
 from textual.containers import Horizontal
 from textual.screen import ModalScreen
 from textual.widgets import Input, Label
 
 from gpuscope.reports.formats import fit
 from gpuscope.reports.text import cell, printable
-from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
 from gpuscope.tui.widgets.drawing import Line, cut, wrap
 from gpuscope.tui.widgets.listing import Listing
@@ -36,7 +34,7 @@ def fields(row: Mapping[str, object], origin_ns: int | None) -> list[tuple[str, 
 class Prompt(ModalScreen[str | None]):
     """Asks for a line of text at the foot of the screen. Escape gives `None`."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS: ClassVar = [
         key("escape", "dismiss(None)", "Cancel"),
         key("enter", "accept", "Accept"),
     ]
@@ -66,7 +64,7 @@ class Prompt(ModalScreen[str | None]):
             self.dismiss(self._input.value)
 
 
-class _Terms(Listing):
+class _Glossary(Listing):
     def __init__(self, chapters: Chapters) -> None:
         super().__init__()
         self._chapters = chapters
@@ -82,11 +80,11 @@ class _Terms(Listing):
         left = min(max(map(cell_len, terms), default=0), _WIDEST_TERM)
         lines: list[Line] = []
         for title, entries in self._chapters.items():
-            lines.append([Segment(cut(title, width), pen(attributes="bold"))])
+            lines.append([self.styled(cut(title, width), None, "bold")])
             for term, meaning in entries:
                 for index, line in enumerate(wrap(meaning, width - left - 3, _MOST_LINES)):
                     shown = fit("" if index else printable(term), left)
-                    lines.append([Segment(f" {shown}  ", pen(self.ink.accent)), Segment(line)])
+                    lines.append([self.styled(f" {shown}  ", "accent"), Segment(line)])
             lines.append([])
         self._last_top = max(0, len(lines) - 1 - height)
         return lines[min(self.cursor, self._last_top) :]
@@ -95,17 +93,15 @@ class _Terms(Listing):
 class Sheet(ModalScreen[None]):
     """Terms and their meanings, under titles."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("escape,q,question_mark,i,enter", "dismiss", "Close")
-    ]
+    BINDINGS: ClassVar = [key("escape,q,question_mark,i,enter", "dismiss", "Close")]
 
     def __init__(self, chapters: Chapters) -> None:
         super().__init__()
-        self._terms = _Terms(chapters)
+        self._glossary = _Glossary(chapters)
 
     def compose(self) -> ComposeResult:
-        self._terms.border_subtitle = "j k scroll · esc closes"
-        yield self._terms
+        self._glossary.border_subtitle = "j k scroll · esc closes"
+        yield self._glossary
 
     def on_click(self, event: events.Click) -> None:
         # A key may have closed it while the click was on its way.

@@ -29,7 +29,7 @@ def _buckets_for(trace: Trace) -> int:
 
 
 class Levels:
-    """Its methods give `time_ns` and the columns of `series.MEMORY`, and the length of a row."""
+    """Its methods give `time_ns` and the columns of `series.LEVELS`, and the length of a row."""
 
     def __init__(self, trace: Trace, bounds: Span) -> None:
         buckets = _buckets_for(trace)
@@ -41,7 +41,7 @@ class Levels:
         )
         if others:
             self._events = self._events.filter(gpu.owns)
-        self._rows = frame.select("time_ns", *series.MEMORY)
+        self._rows = frame.select("time_ns", *series.LEVELS)
         self._edges = frame["time_ns"].append(pl.Series([bounds.end_ns])).rechunk()
         self.step_ns = step_ns(bounds, buckets)
 
@@ -54,7 +54,7 @@ class Levels:
         rows = self._rows[self._touching(span, 0)]
         each = max(1, -(-rows.height // buckets))
         groups = rows.group_by(bucket=pl.int_range(pl.len()) // each, maintain_order=True)
-        return groups.agg(pl.min("time_ns"), pl.max(*series.MEMORY)), self.step_ns * each
+        return groups.agg(pl.min("time_ns"), pl.max(*series.LEVELS)), self.step_ns * each
 
     def summed(self, span: Span, buckets: int) -> tuple[pl.DataFrame, int] | None:
         """Rows from the sizes of allocations and frees, if those repeat every known peak nearby.
@@ -63,7 +63,7 @@ class Levels:
         """
         place = self._touching(span, _MARGIN)
         known, edges = self._rows[place], self._edges[place.start : place.stop + 1]
-        steady = [name for name in series.MEMORY if name != "allocated_bytes"]
+        steady = [name for name in series.LEVELS if name != "allocated_bytes"]
         if known["allocated_bytes"].has_nulls() or known.n_unique(steady) != 1:
             return None
         time, action, size = pl.col("time_ns"), pl.col("action"), pl.col("size_bytes")

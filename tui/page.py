@@ -1,8 +1,8 @@
 """The base of every screen."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
@@ -10,10 +10,10 @@ from textual.message import Message
 from textual.notifications import SeverityLevel
 from textual.widget import Widget
 
-from gpuscope import GpuscopeError
-from gpuscope.reports.section import Section
+from gpuscope import GpuscopeError, Trace
+from gpuscope.reports.section import Row, Section
 from gpuscope.reports.text import printable
-from gpuscope.tui.jobs import Jobs
+from gpuscope.tui import jobs
 from gpuscope.tui.scope import Gpu, Scope, Span
 from gpuscope.tui.widgets.drawing import READING, Drawing, Paragraphs
 from gpuscope.tui.widgets.table import Table
@@ -25,8 +25,8 @@ class Page(Vertical):
     """A subclass gives its widgets in `body`, and starts to `fill` them in `load`."""
 
     TITLE: ClassVar[str]
-    HINTS: ClassVar[Mapping[str, str]] = {}
-    """The keys for the status line, the most useful first."""
+    HINTS: ClassVar[str]
+    """Keys and their meanings for the status line, the most useful first."""
 
     @dataclass
     class Narrow(Message):
@@ -37,24 +37,17 @@ class Page(Vertical):
 
     @dataclass
     class Jump(Message):
-        """Asks for the page of this title, and for it to `reveal` the subject."""
+        """Asks for the page of this title, and for a subject or a finding's evidence on it."""
 
         title: str
         subject: str | None = None
-
-    @dataclass
-    class Explain(Message):
-        """Asks for the page of this title, and for it to `show_evidence` of a finding."""
-
-        title: str
-        finding: Mapping[str, Any]
+        finding: Row | None = None
 
     scope: Scope
 
-    def __init__(self, jobs: Jobs) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.jobs = jobs
-        self._lack = Paragraphs(id="lack")
+        self._missing = Paragraphs(id="missing")
         self.loaded = self.display = False
 
     def body(self) -> Iterable[Widget]:
@@ -67,7 +60,7 @@ class Page(Vertical):
     def reveal(self, subject: str) -> None:
         """Bring a kernel, a call site or the like into view, now or once it is loaded."""
 
-    def show_evidence(self, finding: Mapping[str, Any]) -> None:
+    def show_evidence(self, finding: Row) -> None:
         """Bring into view what a row of `Trace.findings` rests on."""
         self.reveal(finding["subject"])
 
@@ -78,7 +71,7 @@ class Page(Vertical):
         return None if table is None else replace(table.section, frame=table.frame)
 
     def compose(self) -> ComposeResult:
-        yield self._lack
+        yield self._missing
         yield Vertical(*self.body(), id="body")
 
     def on_mount(self) -> None:
@@ -93,6 +86,7 @@ class Page(Vertical):
         """What is on screen stays there during the next load only if the trace merely grew."""
         if not hasattr(self, "scope") or scope.whole is self.scope.whole:
             self._blank()
+        self.stop_loading()
         self.scope, self.loaded = scope, False
 
     def enter(self) -> None:
@@ -100,13 +94,10 @@ class Page(Vertical):
             self.loaded = True
             self.load()
 
-    def owns(self, job_key: object) -> bool:
-        return isinstance(job_key, Widget) and self in job_key.ancestors_with_self
-
-    def give_way(self) -> None:
-        """Drop the work in progress, and take it up again when the page is next in view."""
-        for job_key in filter(self.owns, self.jobs.keys()):
-            self.jobs.cancel(job_key)
+    def stop_loading(self) -> None:
+        """Cancel the work in progress. It starts again when the page is next in view."""
+        for job in jobs.running(self):
+            job.cancel()
             self.loaded = False
 
     def take_focus(self) -> None:
@@ -117,9 +108,10 @@ class Page(Vertical):
 
     def fill(self, widget: Drawing, work: Callable[[], T], done: Callable[[T], object]) -> None:
         """Run `work` as a job, and pass its result to `done`. The widget shows any error."""
-        self.jobs.start(
-            widget, work, done, lambda error: widget.say(self.scope.briefly(str(error)))
-        )
+        jobs.start(widget, work, done, lambda error: widget.say(self.scope.briefly(str(error))))
+
+    def fill_table(self, table: Table, build: Callable[[Trace], Section], scope: Scope) -> None:
+        self.fill(table, lambda: scope.ask(build), table.show)
 
     def tell(self, words: str, severity: SeverityLevel = "information") -> None:
         self.notify(printable(words), severity=severity, markup=False)
@@ -128,12 +120,12 @@ class Page(Vertical):
         """Like `fill`, for what the whole page depends on. An error takes the page's place."""
 
         def finish(result: T) -> None:
-            self.remove_class("lacking")
+            self.remove_class("no-data")
             done(result)
             self.take_focus()
 
         def fail(error: GpuscopeError) -> None:
-            self._lack.show([(self.scope.briefly(str(error)), "text")])
-            self.add_class("lacking")
+            self._missing.show([(self.scope.briefly(str(error)), "foreground")])
+            self.add_class("no-data")
 
-        self.jobs.start(self, work, finish, fail)
+        jobs.start(self, work, finish, fail)

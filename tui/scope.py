@@ -3,14 +3,16 @@
 import math
 import re
 import threading
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import polars as pl
 
 from gpuscope import MissingDataError, Trace
+from gpuscope.reports import energy, headlines
 
 T = TypeVar("T")
 
@@ -69,10 +71,6 @@ def gpus_in(frame: pl.DataFrame) -> list[Gpu]:
     return [Gpu(*row) for row in frame.select("rank", "device").unique(maintain_order=True).rows()]
 
 
-def _counts_events(trace: Trace) -> bool:
-    return set(trace.metadata.filter(key="clock").collect()["value"]) == {"index"}
-
-
 class Scope:
     """A trace, narrowed to a span of time and to a GPU, or to neither."""
 
@@ -87,29 +85,22 @@ class Scope:
         self.whole: Scope = of or self
         first, last = trace.span_ns or (0, 0)
         self.bounds: Span = span or (of.bounds if of else Span(first, last + 1))
-        self.clock: Clock = of.clock if of else Clock(trace.origin_ns or 0, _counts_events(trace))
-        self._lock = threading.Lock()
+        self.clock: Clock = (
+            of.clock if of else Clock(trace.origin_ns or 0, headlines.counts_events(trace))
+        )
         self._results: dict[Hashable, Any] = {}
-        self._working: dict[Hashable, threading.Lock] = {}
-        self._narrowed: OrderedDict[tuple[Span | None, Gpu | None], Scope] = OrderedDict()
+        self._locks: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
+        self._narrowed = lru_cache(_REMEMBERED_SCOPES)(self._select)
+
+    def _select(self, span: Span | None, gpu: Gpu | None) -> "Scope":
+        (start_ns, end_ns), (rank, device) = span or (None, None), gpu or (None, None)
+        trace = self.trace.select(start_ns=start_ns, end_ns=end_ns, rank=rank, device=device)
+        return Scope(trace, span, gpu, self)
 
     def narrowed(self, span: Span | None, gpu: Gpu | None) -> "Scope":
         """Another scope on the whole trace. The last few keep their results."""
-        whole = self.whole
-        if span is None and gpu is None:
-            return whole
-        with whole._lock:
-            if (scope := whole._narrowed.pop((span, gpu), None)) is None:
-                start_ns, end_ns = span or (None, None)
-                rank, device = gpu or (None, None)
-                trace = whole.trace.select(
-                    start_ns=start_ns, end_ns=end_ns, rank=rank, device=device
-                )
-                scope = Scope(trace, span, gpu, whole)
-            whole._narrowed[span, gpu] = scope
-            while len(whole._narrowed) > _REMEMBERED_SCOPES:
-                whole._narrowed.popitem(last=False)
-            return scope
+        with self.whole._locks["narrowing"]:
+            return self.whole._narrowed(span, gpu) if span or gpu else self.whole
 
     def on_first(self, gpus: list[Gpu]) -> "Scope":
         """This scope on the first of its GPUs, for a view that has room for only one."""
@@ -123,19 +114,33 @@ class Scope:
     def on_one_rank(self) -> "Scope":
         return self.on_first([Gpu(rank, None) for rank in self.trace.ranks])
 
+    def on_fullest_gpu(self) -> "Scope":
+        return self.on_first(gpus_in(self.ask(headlines.fullest_first)))
+
+    def on_metered_gpu(self) -> "Scope":
+        return self.on_first(gpus_in(self.ask(energy.summary).frame.drop_nulls("total_j")))
+
+    def gpus(self) -> list[Gpu]:
+        """Every GPU that did any work, held any memory or drew any power."""
+        frames = map(
+            self.ask_if_recorded, (Trace.gpu_time, Trace.memory_summary, Trace.energy_summary)
+        )
+        gpus = (gpu for frame in frames if frame is not None for gpu in gpus_in(frame))
+        found = {gpu for gpu in gpus if gpu.device is not None}
+        others = set(self.trace.ranks) - {gpu.rank for gpu in found}
+        return sorted([*found, *(Gpu(rank, None) for rank in others)])
+
     def ask(self, analysis: Callable[..., T], *arguments: Hashable) -> T:
         """`analysis(trace, *arguments)`, computed only once. Call it from a job."""
         key = analysis, arguments
-        with self._lock:
-            working = self._working.setdefault(key, threading.Lock())
-        with working:
+        with self._locks[key]:
             if key not in self._results:
                 self._results[key] = analysis(self.trace, *arguments)
         result: T = self._results[key]
         return result
 
-    def ask_if_recorded(self, analysis: Callable[..., T], *arguments: Hashable) -> T | None:
+    def ask_if_recorded(self, analysis: Callable[[Trace], T]) -> T | None:
         try:
-            return self.ask(analysis, *arguments)
+            return self.ask(analysis)
         except MissingDataError:
             return None

@@ -1,4 +1,4 @@
-"""Reads the source files that a trace names. A trace may name anything, so this is wary."""
+"""Reads the source files that a trace names. A trace may name anything, so each is checked."""
 
 import os
 import stat

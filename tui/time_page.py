@@ -1,12 +1,10 @@
 """The base of the screens that have a time axis: they all move, zoom and select alike."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
-from textual.binding import BindingType
-
+from gpuscope.reports.section import Row
 from gpuscope.tui.curves import Curves
-from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.keys import key
 from gpuscope.tui.page import Page
 from gpuscope.tui.scope import Scope, Span
@@ -20,7 +18,7 @@ _FEW_LAUNCHES_NS = 100_000
 
 
 class TimePage(Page):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS: ClassVar = [
         key("h,left", "step(-1)", "Earlier"),
         key("l,right", "step(1)", "Later"),
         key("H,shift+left", "pan(-1)", "Earlier by a quarter of the view"),
@@ -33,8 +31,8 @@ class TimePage(Page):
         key("escape", "unmark", "Stop selecting"),
     ]
 
-    def __init__(self, jobs: Jobs) -> None:
-        super().__init__(jobs)
+    def __init__(self) -> None:
+        super().__init__()
         self.view = Viewport()
         self.axis = Axis(self.view)
         self._read_for: tuple[Span, int] | None = None
@@ -64,7 +62,7 @@ class TimePage(Page):
         self.view.set_bounds(scope.bounds)
         self.axis.redraw()
 
-    def show_evidence(self, finding: Mapping[str, Any]) -> None:
+    def show_evidence(self, finding: Row) -> None:
         if finding["start_ns"] is not None:
             span = Span(finding["start_ns"], finding["end_ns"])
             if finding.get("rule") == "launch-bound":
@@ -83,8 +81,8 @@ class TimePage(Page):
             chart.show(curves)
             self.chart_shown(curves)
 
-        if self._sources.get(chart) is scope and chart.curves.serve(span, columns):
-            self.jobs.cancel(chart)
+        if self._sources.get(chart) is scope and chart.curves.suffice(span, columns):
+            self.workers.cancel_node(chart)
             chart.say(None)
         else:
             self.fill(chart, lambda: read(scope, span, columns), show)

@@ -7,6 +7,7 @@ import pytest
 from textual import events
 
 import gpuscope
+from gpuscope.tui import jobs
 from gpuscope.tui.app import Explorer
 from gpuscope.tui.opening import Opener
 
@@ -34,6 +35,11 @@ def pytest_pyfunc_call(pyfuncitem):
     return None
 
 
+async def until_idle(app):
+    while app.workers:
+        await asyncio.sleep(0.002)
+
+
 class User:
     """Presses keys, waits for whatever they start, and reads the screen."""
 
@@ -43,12 +49,12 @@ class User:
     async def settle(self):
         """Until no job runs and no message is on its way, twice in a row."""
         quiet = 0
-        while quiet < 2:
-            await asyncio.wait_for(self.app.jobs.until_idle(), 60)
+        while quiet < 2 and not self.app._exception:
+            await asyncio.wait_for(until_idle(self.app), 60)
             self.app._show_progress()  # Its timer may not have come round since the jobs ended.
             await self.pilot.pause(0)
             nodes = [self.app, *self.app.screen.walk_children(with_self=True)]
-            busy = not self.app.jobs.idle or any(node.message_queue_size for node in nodes)
+            busy = self.app.workers or any(node.message_queue_size for node in nodes)
             quiet = 0 if busy else quiet + 1
 
     async def press(self, *keys):
@@ -81,18 +87,16 @@ class User:
 @pytest.fixture
 def explore(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr(jobs, "faults", [])
 
     @asynccontextmanager
     async def start(trace, size=(80, 24), paths=("trace.bin",), **options):
         app = Explorer(Opener(trace if callable(trace) else lambda: trace, paths), **options)
-        try:
-            async with app.run_test(size=size, notifications=True) as pilot:
-                user = User(pilot)
-                await user.settle()
-                yield user
-        finally:
-            app.jobs.close()
-        assert not app.jobs.faults
+        async with app.run_test(size=size, notifications=True) as pilot:
+            user = User(pilot)
+            await user.settle()
+            yield user
+        assert not jobs.faults
 
     return start
 

@@ -3,8 +3,6 @@
 import polars as pl
 from diagnose.made_up import MIB, MS, Job
 
-from gpuscope.reports import findings
-
 HOSTILE = "[bold]<b>\x1b[31m漢字"
 
 
@@ -70,7 +68,7 @@ async def test_a_failure_leads_to_memory(explore):
     events = [(0, "alloc", 1 << 30, 900 * MIB), (MS, "oom", None, 200 * MIB)]
     memory = pl.DataFrame(events, ["time_ns", "action", "address", "size_bytes"], orient="row")
     async with explore(Job().trace(memory_events=memory.with_columns(device=0))) as user:
-        assert "✕ out-of-memory" in user.screen
+        assert "out-of-memory" in user.line_with("error")
         await user.press("j", "enter")
         assert "At the failure" in user.screen
 
@@ -81,12 +79,3 @@ async def test_counters_alone_open_on_the_roofline(explore):
     async with explore(job.trace()) as user:
         await user.press("3")
         assert "2.00 TFLOP/s" in user.line_with("●")
-
-
-async def test_a_large_trace_runs_every_rule_only_when_asked(explore, monkeypatch):
-    monkeypatch.setattr(findings, "_MOST_EVENTS", 1)
-    async with explore(stalled().trace()) as user:
-        assert "f runs all" in user.screen
-        assert "waiting-on-host" not in user.screen
-        await user.press("f")
-        assert "waiting-on-host" in user.screen

@@ -54,7 +54,7 @@ async def test_views_sorting_and_export(explore, trace, earlier, tmp_path, monke
         await user.press("enter")
         assert "only in the earlier trace" in user.screen
         await user.press("t", "e", "enter")
-        assert r"[b]old\x1b[31m" in user.line_with("vanished  ")
+        assert r"[b]old\x1b[31m" in user.lines[user.row_of("amount") + 1]
         assert "\x1b" not in user.screen
         saved = pl.read_csv("changes.csv")
         assert (saved.columns, saved.height) == (gpuscope.diff(earlier, trace).columns, 4)

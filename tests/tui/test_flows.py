@@ -17,7 +17,7 @@ async def test_the_overview_leads_from_a_call_site_to_its_source(explore, trace)
         assert "800 MiB at the peak" in user.screen
         assert "656 ms of 986 ms" in user.screen
         assert "No loss or damage" in user.screen
-        await user.pilot.double_click(offset=user.place_of("100 MiB  train.py:6"))
+        await user.pilot.double_click(offset=user.place_of("train.py:6"))
         await user.settle()
         assert "At the peak, 0.610 s" in user.screen
         assert "weights = load_weights()" in user.line_with("▶")
@@ -98,8 +98,8 @@ async def test_the_shares_of_the_peak_count_what_is_older_than_the_trace(explore
     event = {"ph": "i", "name": "[memory]", "pid": 1, "tid": 1, "ts": 5, "args": levels}
     (tmp_path / "t.json").write_text(json.dumps({"traceEvents": [event]}))
     async with explore(gpuscope.load(tmp_path / "t.json")) as user:
-        assert "75.0%" in user.line_with("3.00 MiB  (from before the trace)")
-        assert "25.0%" in user.line_with("1.00 MiB  (no stack)")
+        assert "75.0%" in user.line_with("(from before the trace)")
+        assert "25.0%" in user.line_with("(no stack)")
 
 
 async def test_every_screen_follows_a_selected_span(explore, trace):
@@ -227,7 +227,7 @@ async def test_keys_do_not_wait_for_a_scan(explore, tables, monkeypatch):
         try:
             await user.pilot.press("t", "j", "question_mark")
             assert "Sort by the next column" in user.screen
-            assert not user.app.jobs.idle
+            assert user.app.workers
         finally:
             release.set()
 
@@ -283,7 +283,7 @@ async def test_charts_open_on_the_job_and_not_on_a_long_power_log(explore, table
     early = tables["sensors"].with_columns(pl.col("time_ns") - 60 * 10**9)
     sensors = pl.concat([early, tables["sensors"]])
     async with explore(gpuscope.from_frames(**{**tables, "sensors": sensors})) as user:
-        assert user.lines[user.row_of("Findings") - 1].count(" ") < 20
+        assert user.lines[user.row_of("Fix first") - 1].count(" ") < 20
         for page in "24":
             await user.press(page)
             assert user.app.page.view.span.length_ns < 1.5e9

@@ -8,7 +8,7 @@ import pytest
 
 import gpuscope
 from gpuscope.reports import html
-from gpuscope.reports.overview import report
+from gpuscope.reports.catalog import report
 
 MARKUP = """</script><img src=x onerror="alert(1)"><!-- '&amp; \x1b"""
 SHOWN = MARKUP.replace("\x1b", r"\x1b")

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import polars as pl
-from rich.segment import Segment
-from textual.binding import BindingType
 from textual.containers import Horizontal
 from textual.widget import Widget
 
@@ -14,16 +12,13 @@ import gpuscope
 from gpuscope import MissingDataError, Trace
 from gpuscope.reports import changes, text
 from gpuscope.reports.headlines import Headline
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Row, Section
 from gpuscope.tui.dialogs import Prompt, Sheet
-from gpuscope.tui.ink import pen
-from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.keys import key
 from gpuscope.tui.opening import Opener
 from gpuscope.tui.page import Page
 from gpuscope.tui.scope import Scope
-from gpuscope.tui.widgets.columns import Column
-from gpuscope.tui.widgets.drawing import Line, Paragraphs
+from gpuscope.tui.widgets.drawing import Paragraphs
 from gpuscope.tui.widgets.histogram import Histogram
 from gpuscope.tui.widgets.listing import Listing
 from gpuscope.tui.widgets.table import Table
@@ -34,8 +29,8 @@ _HOW = (
     "Press o to name an earlier trace to compare with, or start with "
     "`gpuscope tui after.bin --against before.bin`."
 )
-_TILES = {"wall_ns": "Time", "peak_bytes": "Memory", "energy_j": "Energy"}
-_COLORS = {"worse": "alarm", "appeared": "caution", "better": "good", "vanished": "good"}
+_TILES = {"wall_ns": "time", "peak_bytes": "memory", "energy_j": "energy"}
+_COLORS = {"worse": "error", "appeared": "warning", "better": "success", "vanished": "success"}
 _VIEWS = {
     "Changes": (changes.REAL, f"{changes.NOTHING} Press t for all the rows."),
     "All": (pl.lit(True), ""),
@@ -73,13 +68,9 @@ class _Changes(Table):
         """A name has a row for each metric, so the cursor keeps its place instead."""
         return False
 
-    def _cell(self, column: Column, row: dict[str, Any]) -> Line:
-        line = super()._cell(column, row)
-        if (color := _COLORS.get(row["verdict"])) is None:
-            return [Segment(words, self.ink.dim) for words, *_ in line]
-        if column.name in ("by", "amount", "verdict"):
-            return [Segment(words, pen(getattr(self.ink, color))) for words, *_ in line]
-        return line
+    def color_of(self, column: str, row: Row) -> str | None:
+        color = _COLORS.get(row["verdict"], "quiet")
+        return color if color == "quiet" or column in ("by", "amount", "verdict") else None
 
     async def action_inspect(self) -> None:
         if row := self.row:
@@ -90,17 +81,17 @@ class _Changes(Table):
             await self.app.push_screen(Sheet({changes.what(row): known + notes}))
 
 
-def _headline(row: dict[str, Any]) -> Headline:
-    course = " → ".join(changes.quantity(row, side) for side in ("before", "after"))
+def _headline(row: Row) -> Headline:
+    from_to = " → ".join(changes.quantity(row, side) for side in ("before", "after"))
     if row["verdict"] == "unknown":
-        return Headline("?", "unknown", [course])
+        return Headline("?", "unknown", [from_to])
     per = "at the peak" if row["metric"] == "peak_bytes" else f"per {row['per']}"
-    details = [course, ", ".join(filter(None, [per, changes.within(row)]))]
+    details = [from_to, ", ".join(filter(None, [per, changes.within(row)]))]
     return Headline(changes.by(row), row["verdict"], details, row["verdict"] == "worse")
 
 
-def _account(row: dict[str, Any]) -> str:
-    words = f"From {changes.course(row)}: {row['verdict']}"
+def _explanation(row: Row) -> str:
+    words = f"From {changes.from_to(row)}: {row['verdict']}"
     if row["verdict"] == "unknown":
         return f"{words}, as one run did not record it, or distorted it."
     if row["verdict"] not in ("appeared", "vanished"):
@@ -119,24 +110,16 @@ def _account(row: dict[str, Any]) -> str:
 
 class DiffPage(Page):
     TITLE = "Diff"
-    HINTS: ClassVar = {
-        "o": "other trace",
-        "t": "view",
-        "⏎": "to evidence",
-        "p": "per run",
-        "/": "filter",
-        "s": "sort",
-        "e": "export",
-    }
-    BINDINGS: ClassVar[list[BindingType]] = [
+    HINTS = "o other trace, t view, ⏎ to evidence, p per run, / filter, s sort, e export"
+    BINDINGS: ClassVar = [
         key("o", "choose", "Name the earlier trace to compare with"),
         key("p", "toggle_per", "Compare whole runs, or iterations again"),
     ]
     can_focus = True
 
-    def __init__(self, jobs: Jobs) -> None:
-        super().__init__(jobs)
-        self._tiles = {metric: Tile(title, title.lower()) for metric, title in _TILES.items()}
+    def __init__(self) -> None:
+        super().__init__()
+        self._tiles = {metric: Tile(topic) for metric, topic in _TILES.items()}
         self._tables = {name: _Changes() for name in _VIEWS}
         self._views = Views(self._tables)
         self._about = Paragraphs("", id="change")
@@ -196,14 +179,10 @@ class DiffPage(Page):
                 tile.show(_headline(totals[metric]))
             else:
                 tile.say("Not recorded.")
-        self._views.tabs.caption = f"since {self._opener and self._opener.label}"
-        self._views.tabs.redraw()
+        self._views.tabs.set_caption(f"since {self._opener and self._opener.label}")
         self.on_resize()
-        self.fill(
-            self._histograms[0],
-            lambda: [each.ask(Trace.duration_histogram) for each in (shown.before, scope)],
-            self._note_durations,
-        )
+        both = (each.ask(Trace.duration_histogram) for each in (shown.before, scope))
+        self.fill(self._histograms[0], lambda: list(both), self._note_durations)
 
     def on_resize(self) -> None:
         if (shown := self._shown) is None:
@@ -222,7 +201,7 @@ class DiffPage(Page):
         self._describe()
 
     @property
-    def _row(self) -> dict[str, Any] | None:
+    def _row(self) -> Row | None:
         return self._tables[self._views.current].row
 
     def _describe(self) -> None:
@@ -233,7 +212,7 @@ class DiffPage(Page):
             return
         self._about.heading = f"{row['label']}: {row['what']}"
         in_full = row["name"] != row["label"] and self.app.size.width >= _WIDE
-        self._about.show([(_account(row), "text"), *[(row["name"], "quiet")] * in_full])
+        self._about.show([(_explanation(row), "foreground"), *[(row["name"], "quiet")] * in_full])
         if self._durations and self._pair.display:
             names = row["before_name"] or row["name"], row["name"]
             bins = [

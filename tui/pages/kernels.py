@@ -1,18 +1,15 @@
 """Kernels, copies, calls and ranges by their time, and how well each kernel uses the GPU."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, ClassVar
 
 import polars as pl
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
 from gpuscope import Trace
-from gpuscope.reports import performance, text, time
-from gpuscope.reports.cells import shown
-from gpuscope.reports.section import Section
-from gpuscope.tui.jobs import Jobs
+from gpuscope.reports import catalog, performance, text, time
+from gpuscope.reports.section import Row, Section
 from gpuscope.tui.page import Page
 from gpuscope.tui.scope import Scope
 from gpuscope.tui.widgets.drawing import Paragraphs
@@ -20,97 +17,36 @@ from gpuscope.tui.widgets.histogram import Histogram
 from gpuscope.tui.widgets.listing import Listing
 from gpuscope.tui.widgets.roofline import Roofline
 from gpuscope.tui.widgets.table import Table
-from gpuscope.tui.widgets.views import Views
+from gpuscope.tui.widgets.views import SectionViews
 
-_TOTALS = {"share": "share", "total_ns": "total", "energy_j": "≈energy", "count": "count"}
-_SPREAD = {"median_ns": "median", "max_ns": "max", "mean_power_w": "≈power", "min_ns": "min"}
-_OF_SHAPES = ("too-few-blocks", "low-occupancy")
-
-
-def _with_energy(scope: Scope, kernels: pl.DataFrame) -> pl.DataFrame:
-    energy = scope.ask(Trace.kernel_energy).drop("count", "total_ns")
-    return kernels.join(energy, on="name", how="left", maintain_order="left")
-
-
-def _kernels(scope: Scope) -> Section:
-    return replace(scope.ask(time.kernels, 0), columns={**_TOTALS, **_SPREAD, "name": "kernel"})
-
-
-def _functions(scope: Scope) -> Section:
-    """Kernels grouped across their template arguments."""
-    kernels = scope.ask(time.kernels, 0)
-    frame = _with_energy(scope, kernels.frame)
-    functions = pl.Series(
-        [shown("name", name).partition("<")[0] or name for name in frame["name"]], dtype=pl.String
-    )
-    frame = (
-        frame.with_columns(function=functions)
-        .group_by("function", maintain_order=True)
-        .agg(
-            pl.sum("count", "total_ns", "share"),
-            pl.when(pl.col("energy_j").null_count() == 0).then(pl.sum("energy_j")),
-            pl.max("max_ns"),
-            kernels=pl.len(),
-        )
-        .sort("total_ns", descending=True, maintain_order=True)
-    )
-    columns = {**_TOTALS, "kernels": "kernels", "max_ns": "max", "function": "function"}
-    return Section("functions", "Functions", frame, columns, notes=kernels.notes)
-
-
-def _occupancy(scope: Scope) -> Section:
-    """With sizes as numbers, which give way in a narrow window."""
-    columns = {"total_ns": "total", "occupancy_pct": "occ.", "waves": "waves", "limiter": "limiter"}
-    columns |= {"achieved_occupancy_pct": "achieved", "blocks": "blocks", "threads": "threads"}
-    columns |= {"registers": "regs", "shared_memory_bytes": "shared", "name": "kernel"}
-    return replace(scope.ask(performance.occupancy, 0), columns=columns)
-
-
-def _roofline(scope: Scope) -> Section:
-    section = scope.ask(performance.roofline, 0)
-    return section if section.frame.is_empty() else replace(section, notes=())
-
-
-def _spread(scope: Scope) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
-    return scope.ask(Trace.duration_histogram), _occupancy(scope).frame, _roofline(scope).frame
-
-
-_SECTIONS: dict[str, Callable[[Scope], Section]] = {
-    "Kernels": _kernels,
-    "Functions": _functions,
-    "Copies": lambda scope: scope.ask(time.copies, 0),
-    "API calls": lambda scope: scope.ask(time.api_calls, 0),
-    "Ranges": lambda scope: scope.ask(time.ranges, 0),
-    "Occupancy": _occupancy,
-    "Roofline": _roofline,
-    "Idle": lambda scope: scope.ask(performance.idle, 0),
+_SHAPE_RULES = ("too-few-blocks", "low-occupancy")
+_SHAPES = {"grid": "grid", "block": "block", "occupancy_pct": "occ.", "waves": "waves"}
+_SHAPES |= {
+    "count": "count",
+    "mean_ns": "mean",
+    "registers": "regs",
+    "shared_memory_bytes": "shared",
 }
 
 
-def _shapes(occupancy: pl.DataFrame) -> Section:
-    shapes = occupancy.with_columns(mean_ns=pl.col("total_ns") / pl.col("count"))
-    columns = {"grid": "grid", "block": "block", "occupancy_pct": "occ.", "waves": "waves"}
-    columns |= {"count": "count", "mean_ns": "mean"}
-    columns |= {"registers": "regs", "shared_memory_bytes": "shared"}
-    return Section("launch_shapes", "Launch shapes", shapes, columns)
+def _details(scope: Scope) -> list[pl.DataFrame]:
+    """The durations, the launch shapes and the roofline of every kernel."""
+    shapes = scope.ask(performance.occupancy).frame.with_columns(
+        mean_ns=pl.col("total_ns") / pl.col("count")
+    )
+    return [scope.ask(Trace.duration_histogram), shapes, scope.ask(performance.roofline).frame]
 
 
 def _roofs(roofline: pl.DataFrame) -> list[tuple[str, str]]:
-    shares = {"bandwidth_share": "DRAM", "compute_share": "FLOP"}
-    return [
-        (f"It reaches {' and '.join(reached)}.", "time")
-        for row in roofline.head(1).iter_rows(named=True)
-        if (
-            reached := [
-                f"{text.percent(row[share])} of the {roof} roof"
-                for share, roof in shares.items()
-                if row[share] is not None
-            ]
-        )
+    row = roofline.row(0, named=True) if roofline.height else {}
+    shares = {"DRAM": row.get("bandwidth_share"), "FLOP": row.get("compute_share")}
+    reached = [
+        f"{text.percent(s)} of the {roof} roof" for roof, s in shares.items() if s is not None
     ]
+    return [(f"It reaches {' and '.join(reached)}.", "time")] * bool(reached)
 
 
-def _energy(row: dict[str, Any]) -> list[tuple[str, str]]:
+def _energy(row: Row) -> list[tuple[str, str]]:
     if row.get("energy_j") is None:
         return []
     estimate, low, high = (text.energy(row[f"energy{end}_j"]) for end in ("", "_low", "_high"))
@@ -120,53 +56,57 @@ def _energy(row: dict[str, Any]) -> list[tuple[str, str]]:
     return [(f"{words}, not resolved by the readings.", "quiet")]
 
 
-def show_with_energy(page: Page, table: Table, kernels: Section) -> None:
+def show_kernels(
+    page: Page, table: Table, done: Callable[[], None], columns: dict[str, str] | None = None
+) -> None:
     """Times come long before energies, so show them first, unless that would take energies away."""
     scope = page.scope
-    if table.notice or "energy_j" not in table.frame.columns:
-        table.show(kernels)
-    page.fill(table, lambda: replace(kernels, frame=_with_energy(scope, kernels.frame)), table.show)
+
+    def show(section: Section) -> None:
+        table.show(replace(section, columns=columns or section.columns))
+
+    def show_times(section: Section) -> None:
+        if table.notice or "energy_j" not in table.frame.columns:
+            show(section)
+        done()
+        page.fill(table, lambda: scope.ask(time.kernels_with_energy), show)
+
+    page.fill(table, lambda: scope.ask(time.kernels), show_times)
 
 
 class KernelsPage(Page):
     TITLE = "Kernels"
-    HINTS: ClassVar = {
-        "s": "sort",
-        "/": "filter",
-        "t": "view",
-        "⏎": "to timeline",
-        "i": "details",
-        "e": "export",
-    }
+    HINTS = "s sort, / filter, t view, ⏎ to timeline, i details, e export"
 
-    def __init__(self, jobs: Jobs) -> None:
-        super().__init__(jobs)
-        self._tables = {name: Table() for name in _SECTIONS}
-        self._kernels = self._tables["Kernels"]
-        self._views = Views(self._tables)
+    def __init__(self) -> None:
+        super().__init__()
+        self._views = SectionViews(catalog.TIME)
+        self._kernels = self._views.tables["Kernels"]
         self._about = Paragraphs("", id="about")
         self._histogram = Histogram()
         self._shapes = Table("Launch shapes")
         self._detail = Vertical(self._about, Horizontal(self._histogram, self._shapes), id="detail")
         self._turned = False
-        self._chart = Roofline(id="roofline")
+        self._chart = Roofline()
         self._chart.display = False
         self._wanted: str | None = None
-        self._spread: tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame] | None = None
-        """The durations, the launch shapes and the roofline of every kernel."""
+        self._details: list[pl.DataFrame] = []
 
     def body(self) -> Iterable[Widget]:
         return self._views, self._detail, self._chart
 
     def load(self) -> None:
-        self._spread = None
+        self._details = []
         self.on_views_turned()
 
     def on_views_turned(self) -> None:
         if not self.loaded:
             return
-        scope, name = self.scope, self._views.current
-        table = self._tables[name]
+        scope, table, build = (
+            self.scope,
+            self._views.table,
+            self._views.builders[self._views.current],
+        )
         self._turned |= table is not self._kernels
         self._detail.display = table is self._kernels
         self._chart.display = False
@@ -175,37 +115,37 @@ class KernelsPage(Page):
             table.show(section)
             self._point()
 
-        done = self._show_kernels if table is self._kernels else show
-        self.fill(table, lambda: _SECTIONS[name](scope), done)
+        if table is self._kernels:
+            show_kernels(self, table, self._kernels_shown)
+        else:
+            self.fill(table, lambda: scope.ask(build), show)
 
-    def _show_kernels(self, section: Section) -> None:
+    def _kernels_shown(self) -> None:
         scope, table = self.scope, self._kernels
-        show_with_energy(self, table, section)
-        self._detail.display = table.display and not section.frame.is_empty()
+        self._detail.display = table.display and not table.section.frame.is_empty()
         self._point()
-        self.fill(self._histogram, lambda: _spread(scope), self._note_spread)
+        self.fill(self._histogram, lambda: _details(scope), self._show_details)
 
-    def _note_spread(self, spread: tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]) -> None:
+    def _show_details(self, details: list[pl.DataFrame]) -> None:
         # A file from Nsight Compute has kernels, but no timeline.
-        if self._kernels.section.frame.is_empty() and spread[2].height and not self._turned:
+        if self._kernels.section.frame.is_empty() and details[2].height and not self._turned:
             self._views.turn_to("Roofline")
-        self._spread = spread
+        self._details = details
         self._describe()
 
-    def reveal(self, subject: str) -> None:
+    def reveal(self, subject: str, view: str = "Kernels") -> None:
         self._wanted = subject
-        self._views.turn_to("Kernels")
-        self._kernels.filter("")
+        self._views.turn_to(view)
+        self._views.table.filter("")
         self._point()
 
-    def show_evidence(self, finding: Mapping[str, Any]) -> None:
-        self._wanted = finding["subject"]
-        self._views.turn_to("Occupancy" if finding["rule"] in _OF_SHAPES else "Roofline")
-        self._tables[self._views.current].filter("")
-        self._point()
+    def show_evidence(self, finding: Row) -> None:
+        self.reveal(
+            finding["subject"], "Occupancy" if finding["rule"] in _SHAPE_RULES else "Roofline"
+        )
 
     def _point(self) -> None:
-        table = self._tables[self._views.current]
+        table = self._views.table
         if self._wanted is not None and not table.notice:
             table.point_at("name", self._wanted)
             self._wanted = None
@@ -213,7 +153,7 @@ class KernelsPage(Page):
     def on_listing_moved(self, event: Listing.Moved) -> None:
         if event.listing is self._kernels:
             self._describe()
-        elif event.listing is (table := self._tables["Roofline"]):
+        elif event.listing is (table := self._views.tables["Roofline"]):
             self._chart.display = table.display and table.row is not None
             if table.row:
                 self._chart.show(table.section.frame, table.row)
@@ -225,19 +165,18 @@ class KernelsPage(Page):
                 drawing.say("")
             return
         name = row["name"]
-        self._about.heading = shown("name", name)
+        self._about.heading = self._kernels.section.cell("name", name)
         self._about.show([(name, "quiet"), *_energy(row)])
-        if self._spread:
-            durations, shapes, roofline = (frame.filter(name=name) for frame in self._spread)
-            # The full name gives way in a low window.
+        if self._details:
+            durations, shapes, roofline = (frame.filter(name=name) for frame in self._details)
+            # The full name is left out in a short window.
             about = [(name, "quiet"), *_energy(row), *_roofs(roofline)]
             self._about.show(about[-max(self._about.size.height - 1, 2) :])
             self._histogram.show(durations)
-            self._shapes.show(_shapes(shapes))
+            self._shapes.show(Section("launch_shapes", "Launch shapes", shapes, _SHAPES))
 
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
-        table = self._tables[self._views.current]
-        if (row := table.row) is None:
+        if (row := self._views.table.row) is None:
             return
         if "function" in row:
             self._views.turn_to("Kernels")
@@ -245,6 +184,6 @@ class KernelsPage(Page):
         elif "cause" in row:
             start_ns = row["max_start_ns"]
             gap = {"start_ns": start_ns, "end_ns": start_ns + row["max_ns"]}
-            self.post_message(self.Explain("Timeline", row | gap))
+            self.post_message(self.Jump("Timeline", finding=row | gap))
         else:
-            self.post_message(self.Jump("Timeline", row["name" if "name" in row else "kind"]))
+            self.post_message(self.Jump("Timeline", row.get("name", row.get("kind"))))

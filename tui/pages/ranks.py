@@ -1,46 +1,35 @@
 """The ranks side by side: who waited for whom, and each one's totals."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import ClassVar
 
-from textual.binding import BindingType
 from textual.widget import Widget
 
 from gpuscope import Trace
-from gpuscope.reports import ranks
+from gpuscope.reports import catalog, ranks
 from gpuscope.reports.section import Section
-from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.keys import key
 from gpuscope.tui.page import Page
 from gpuscope.tui.scope import Gpu, Scope, Span
 from gpuscope.tui.widgets.drawing import Paragraphs
 from gpuscope.tui.widgets.heatmap import HeatMap, Waits
 from gpuscope.tui.widgets.listing import Listing
-from gpuscope.tui.widgets.table import Table
+from gpuscope.tui.widgets.views import SectionViews
 
 
 class RanksPage(Page):
     TITLE = "Ranks"
-    HINTS: ClassVar = {
-        "hjkl": "move",
-        "⏎": "to this rank",
-        "x": "select step",
-        "tab": "table",
-        "s": "sort",
-    }
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("x", "select_step", "Select the span of the step under the cursor")
-    ]
+    HINTS = "hjkl move, ⏎ to this rank, x select step, tab table, s sort"
+    BINDINGS: ClassVar = [key("x", "select_step", "Select the span of the step under the cursor")]
 
-    def __init__(self, jobs: Jobs) -> None:
-        super().__init__(jobs)
+    def __init__(self) -> None:
+        super().__init__()
         self._verdict = Paragraphs(id="verdict")
         self._waits = HeatMap()
-        self._table = Table("Ranks")
+        self._views = SectionViews(catalog.RANKS)
 
     def body(self) -> Iterable[Widget]:
-        return self._verdict, self._waits, self._table
+        return self._verdict, self._waits, self._views
 
     @property
     def _all_ranks(self) -> Scope:
@@ -48,19 +37,23 @@ class RanksPage(Page):
 
     def load(self) -> None:
         scope = self._all_ranks
-        self.require(lambda: scope.ask(ranks.overview), self._show)
+        self.require(lambda: scope.ask(ranks.summary), self._show)
 
-    def _show(self, sections: list[Section]) -> None:
-        totals, *steps = sections
-        self._table.show(replace(totals, notes=()))
-        self._verdict.show([(self.scope.briefly(note), "text") for note in totals.notes[:1]])
-        self._waits.display = bool(steps)
+    def _show(self, totals: Section) -> None:
+        self._verdict.show([(self.scope.briefly(note), "foreground") for note in totals.notes[:1]])
+        self._waits.display = totals.frame["wait_ns"].count() > 0
+        self.on_views_turned()
         self.on_resize()
 
+    def on_views_turned(self) -> None:
+        self.fill_table(
+            self._views.table, self._views.builders[self._views.current], self._all_ranks
+        )
+
     def on_resize(self) -> None:
-        if self.loaded and self._waits.display and not self._table.notice:
+        if self.loaded and self._waits.display and not self._verdict.notice:
             scope, (width, height) = self._all_ranks, self.app.size
-            self._waits.styles.height = min(self._table.section.frame.height + 2, height * 3 // 5)
+            self._waits.most_rows = height * 3 // 5
             self.fill(
                 self._waits, lambda: Waits.of(scope.ask(Trace.rank_steps), width), self._waits.show
             )
@@ -70,6 +63,7 @@ class RanksPage(Page):
             self.post_message(self.Narrow(Span(cell["start_ns"], cell["end_ns"]), self.scope.gpu))
 
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
-        if row := self._table.row if event.listing is self._table else self._waits.cell:
-            self.post_message(self.Narrow(self.scope.span, Gpu(row["rank"], None)))
+        if row := self._waits.cell if event.listing is self._waits else event.listing.row:
+            rank = row["rank" if "rank" in row else "late_rank"]
+            self.post_message(self.Narrow(self.scope.span, Gpu(rank, None)))
             self.post_message(self.Jump("Timeline"))

@@ -1,34 +1,31 @@
 """Every stream, copy, range and call over time, with memory and power beneath."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import ClassVar, NamedTuple
 
 import polars as pl
-from textual.binding import BindingType
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError, MissingDataError, Trace
-from gpuscope.reports import cells, text
+from gpuscope.reports import text
 from gpuscope.reports.section import Section
 from gpuscope.reports.time import HOW_TO_RECORD
-from gpuscope.tui import answers, curves
-from gpuscope.tui.curves import Curves
+from gpuscope.tui import curves, jobs
 from gpuscope.tui.dialogs import Prompt, Sheet
-from gpuscope.tui.jobs import Jobs
 from gpuscope.tui.keys import key
 from gpuscope.tui.scope import Scope, Span, gpus_in
 from gpuscope.tui.time_page import TimePage
 from gpuscope.tui.widgets.drawing import Paragraphs, cut
-from gpuscope.tui.widgets.lanes import Bucket, Buckets, Lane, Lanes, Sought
+from gpuscope.tui.widgets.lanes import Bucket, Buckets, Lane, Lanes, Search
 from gpuscope.tui.widgets.plot import Chart
 
-_SURVEY_BUCKETS = 256
+_EXTENT_BUCKETS = 256
 _FRAME_ROWS = 6
 _CHART_ROWS = 4
 
 
-class _Survey(NamedTuple):
+class _Extent(NamedTuple):
     lanes: list[Lane]
     active: Span
     """From the first event to the last. Sensors often run for much longer."""
@@ -38,9 +35,9 @@ class _Survey(NamedTuple):
     """The lane that has an event at that time."""
 
 
-def _survey(scope: Scope, table: str | None) -> _Survey | None:
+def _extent(scope: Scope, table: str | None) -> _Extent | None:
     """The lanes of the whole run. Finding them also indexes it."""
-    timeline = scope.trace.timeline(_SURVEY_BUCKETS, table=table)
+    timeline = scope.trace.timeline(_EXTENT_BUCKETS, table=table)
     if timeline.is_empty():
         if table is None:
             raise MissingDataError(f"There are no kernels, copies or ranges. {HOW_TO_RECORD}")
@@ -50,49 +47,32 @@ def _survey(scope: Scope, table: str | None) -> _Survey | None:
     active = timeline.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
     middle_ns = sum(later["event_start_ns", "event_end_ns"].row(0)) // 2
     lane = Lane(*later.select(Lane._fields).row(0))
-    return _Survey(Buckets(timeline).lanes(), Span(*active), middle_ns, lane)
+    return _Extent(Buckets(timeline).lanes(), Span(*active), middle_ns, lane)
 
 
 def _with_power(scope: Scope) -> Scope:
     return scope.on_first(gpus_in(scope.ask(Trace.power_timeline, 1)))
 
 
-class _Measure(NamedTuple):
-    title: str
-    choose: Callable[[Scope], Scope]
-    """Narrows a rank to the one GPU that the chart has room for."""
-    read: Callable[[Scope, Span, int], Curves]
-
-
-_MEASURES = (
-    _Measure("Memory", answers.fullest, curves.memory),
-    _Measure("Power", _with_power, curves.power),
-)
+# For each chart, how to narrow a rank to one GPU, and how to read its curves.
+_CHARTS = {"Memory": (Scope.on_fullest_gpu, curves.memory), "Power": (_with_power, curves.power)}
 
 
 def _about(bucket: Bucket | None) -> list[tuple[str, str]]:
     if bucket is None:
         return [("Nothing in this lane here.", "quiet")]
-    name = cells.shown("name", bucket.name)
+    name = text.shown("name", bucket.name)
     more = bucket.name if name != bucket.name else ""
     if bucket.events > 1:
         width = text.duration(bucket.end_ns - bucket.start_ns)
         more = f"The longest of {bucket.events:,} here, which fill {bucket.share:.0%} of {width}."
-    return [(f"{text.duration(bucket.event.length_ns)}  {name}", "text"), (more, "quiet")]
+    return [(f"{text.duration(bucket.event.length_ns)}  {name}", "foreground"), (more, "quiet")]
 
 
 class TimelinePage(TimePage):
     TITLE = "Timeline"
-    HINTS: ClassVar = {
-        "hjkl": "move",
-        "+-0": "zoom",
-        "⏎": "to event",
-        "v": "select",
-        "/": "search",
-        "w b": "next event",
-        "i": "details",
-    }
-    BINDINGS: ClassVar[list[BindingType]] = [
+    HINTS = "hjkl move, +-0 zoom, ⏎ to event, v select, / search, wb next event, i details"
+    BINDINGS: ClassVar = [
         key("enter", "frame", "Zoom to the lane's nearest event"),
         key("w", "hop(1)", "Next event in the lane"),
         key("b", "hop(-1)", "Previous event in the lane"),
@@ -109,10 +89,10 @@ class TimelinePage(TimePage):
     _shown: Scope
     """The whole run of one rank. A selected span is marked on it."""
 
-    def __init__(self, jobs: Jobs) -> None:
-        super().__init__(jobs)
+    def __init__(self) -> None:
+        super().__init__()
         self._lanes = Lanes(self.view)
-        self._charts = {Chart(self.view, measure.title): measure for measure in _MEASURES}
+        self._charts = {Chart(self.view, title): title for title in _CHARTS}
         self._detail = Paragraphs("", id="event")
         self._indexed: str | None = ""
         """The table that can be drawn without a pass: none, one, or with `None` all."""
@@ -139,8 +119,8 @@ class TimelinePage(TimePage):
         """Kernels come first, so that they can be explored while the other tables are read."""
         shown = self._shown
 
-        def show(found: _Survey | None) -> None:
-            if found and not self._lanes.lanes and not self._lanes.sought:
+        def show(found: _Extent | None) -> None:
+            if found and not self._lanes.lanes and not self._lanes.search:
                 self._open_on(found)
             if found and (table is None or self._lanes.notice):
                 self._lanes.set_lanes(found.lanes)
@@ -154,9 +134,9 @@ class TimelinePage(TimePage):
             self._lanes.say(str(error))
             self._detail.say("")
 
-        self.jobs.start(self, lambda: _survey(shown, table), show, fail)
+        jobs.start(self, lambda: _extent(shown, table), show, fail)
 
-    def _open_on(self, found: _Survey) -> None:
+    def _open_on(self, found: _Extent) -> None:
         if self.view.span == self.view.bounds:
             # With no kernels, as in a memory snapshot, the charts matter more than the lanes.
             if found.middle_lane.table == "kernels":
@@ -168,9 +148,10 @@ class TimelinePage(TimePage):
 
     def _first_fill(self, chart: Chart, shown: Scope) -> None:
         """Panning must not cancel the one long pass that each chart needs."""
-        title, choose, read = self._charts[chart]
+        title = self._charts[chart]
+        choose, read = _CHARTS[title]
 
-        def survey() -> Scope | None:
+        def first_pass() -> Scope | None:
             scope = choose(shown)
             return scope if read(scope, scope.bounds, 1).layers else None
 
@@ -182,7 +163,7 @@ class TimelinePage(TimePage):
                 self._charted[chart] = scope
                 self.fill_chart(chart, read, scope)
 
-        self.jobs.start(chart, survey, show, lambda _: show(None))
+        jobs.start(chart, first_pass, show, lambda _: show(None))
 
     def _share_height(self) -> None:
         """Lanes take what the charts can spare, and grow thicker where there are few."""
@@ -198,7 +179,7 @@ class TimelinePage(TimePage):
     def read_view(self) -> None:
         self._read_lanes()
         for chart, scope in self._charted.items():
-            self.fill_chart(chart, self._charts[chart].read, scope)
+            self.fill_chart(chart, _CHARTS[self._charts[chart]][1], scope)
 
     def _read_lanes(self) -> None:
         if (table := self._indexed) == "":
@@ -269,13 +250,13 @@ class TimelinePage(TimePage):
     async def action_search(self) -> None:
         def search(words: str | None) -> None:
             if words:
-                self._lanes.sought = Sought(words)
+                self._lanes.search = Search(words)
                 self._find(self.view.cursor_ns, backward=False)
 
         await self.app.push_screen(Prompt("Search:"), search)
 
     def reveal(self, subject: str) -> None:
-        self._lanes.sought = Sought(subject, exact=True)
+        self._lanes.search = Search(subject, exact=True)
         self._find(self.scope.bounds.start_ns, backward=False)
 
     def action_find(self, backward: bool) -> None:
@@ -284,11 +265,11 @@ class TimelinePage(TimePage):
 
     def _find(self, from_ns: int, *, backward: bool) -> None:
         """Go to the next match, from the other end of the run if need be."""
-        if not (sought := self._lanes.sought):
+        if not (search := self._lanes.search):
             return
         shown = self._shown
         nearest = partial(
-            shown.trace.find_event, sought.text, backward=backward, exact=sought.exact
+            shown.trace.find_event, search.text, backward=backward, exact=search.exact
         )
 
         def find() -> pl.DataFrame:
@@ -300,9 +281,9 @@ class TimelinePage(TimePage):
                 return
             where = f" on {shown.gpu}" if shown.gpu else ""
             others = " Choose another GPU with ], then press n." if shown.gpu else ""
-            self.tell(f"No event{where} matches “{cut(sought.text, 60)}”.{others}", "warning")
+            self.tell(f"No event{where} matches “{cut(search.text, 60)}”.{others}", "warning")
             if not shown.gpu:
-                self._lanes.sought = None
+                self._lanes.search = None
                 self._lanes.redraw()
 
         self.fill(self._detail, find, show)
@@ -318,9 +299,9 @@ class TimelinePage(TimePage):
 
     def action_unmark(self) -> None:
         if self.view.anchor_ns is None:
-            self._lanes.sought = None
+            self._lanes.search = None
         super().action_unmark()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        searching = action == "unmark" and bool(self._lanes.sought)
+        searching = action == "unmark" and bool(self._lanes.search)
         return searching or super().check_action(action, parameters)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import polars as pl
 from rich.cells import cell_len
 
-from gpuscope.reports import cells
 from gpuscope.reports.section import Section
 
 GAP = 2
@@ -24,7 +23,7 @@ class Column:
     flag: bool
     """Whether it holds yes or no."""
     bar: int = 0
-    """The width of the bar that follows a share."""
+    """The width of the bar that follows the value."""
 
     @property
     def room(self) -> int:
@@ -34,13 +33,13 @@ class Column:
 def measure(section: Section) -> list[Column]:
     """The columns that have any value, each as wide as it would like to be."""
     columns = []
-    for name, heading in cells.headings(section).items():
+    for name, heading in section.headings.items():
         values = section.frame[name].drop_nulls()
         numeric = values.dtype.is_numeric()
         sample = [*values.head(_SAMPLE_ROWS), *values.tail(_SAMPLE_ROWS)]
         if numeric:
             sample += [values.min(), values.max()]
-        widest = max(cell_len(cells.shown(name, value, section.origin_ns)) for value in sample)
+        widest = max(cell_len(section.cell(name, value)) for value in sample)
         if numeric and len(values) > 2 * _SAMPLE_ROWS and name.endswith(("_ns", "_bytes", "_j")):
             widest = max(widest, len("1,000 MiB" if name.endswith("_bytes") else "1.00 ms"))
         width = max(widest, cell_len(heading) + 1)
@@ -48,8 +47,8 @@ def measure(section: Section) -> list[Column]:
     return columns
 
 
-def lay_out(wanted: list[Column], width: int, keep: str | None) -> list[Column]:
-    """Text gives way first, then the last columns of figures. A number is never cut."""
+def lay_out(wanted: list[Column], width: int, keep: str | None, barred: str | None) -> list[Column]:
+    """Text is cut first, and then the last columns of figures go. A number is never cut."""
     columns = [Column(**vars(column)) for column in wanted]
     texts = [column for column in columns if not (column.numeric or column.flag)]
 
@@ -63,7 +62,7 @@ def lay_out(wanted: list[Column], width: int, keep: str | None) -> list[Column]:
         # One end of an interval says nothing without the other.
         gone = figures[-1].name, figures[-1].name.replace("_high_", "_low_")
         columns = [column for column in columns if column.name not in gone or column.name == keep]
-    share = next((column for column in columns if column.name.endswith("share")), None)
+    share = next((column for column in columns if column.name == barred), None)
     if share and spare(_ROOMY_TEXT) > _BAR:
         share.bar = _BAR
     text_width = next((w for w in range(width, 3, -1) if spare(w) >= 0), 3)

@@ -1,6 +1,6 @@
 """The base of every widget: lines of styled text. Nothing here is ever read as markup."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
@@ -13,7 +13,7 @@ from textual.widget import Widget
 
 from gpuscope.reports.formats import fit
 from gpuscope.reports.text import printable
-from gpuscope.tui.ink import INKS, Ink, pen
+from gpuscope.tui.palette import Palette
 
 Line = list[Segment]
 Cell = tuple[str, Style | None]
@@ -86,16 +86,25 @@ class Drawing(Widget):
     SHOWS_DATA = True
     """Whether what it draws goes out of date with the scope."""
 
-    def __init__(self, heading: str | None = None, *, id: str | None = None) -> None:
+    def __init__(
+        self, heading: str | None = None, *, id: str | None = None, most_rows: int = 0
+    ) -> None:
         super().__init__(id=id)
         self.heading = heading
+        self.most_rows = most_rows
+        """If it is set, the height follows what is drawn, up to this many rows."""
         self.notice: str | None = None
         self._strips: list[Strip] | None = None
         self._drawn_for: object = None
 
     @property
-    def ink(self) -> Ink:
-        return INKS[self.app.theme]
+    def palette(self) -> Palette:
+        return Palette(self.app.theme)
+
+    def styled(
+        self, words: str, color: str | None, attributes: str = "none", on: str | None = None
+    ) -> Segment:
+        return Segment(words, self.palette.style(color, attributes, on))
 
     @property
     def top(self) -> int:
@@ -118,13 +127,15 @@ class Drawing(Widget):
         self.redraw()
 
     def render_line(self, y: int) -> Strip:
-        state = self.size, self.app.theme, self.has_focus
+        state = self.size, self.app.theme, self.has_focus, self.most_rows
         if self._strips is None or state != self._drawn_for:
-            width, height = self.size
+            width, height = self.size.width, self.most_rows or self.size.height
             lines = [self._heading(width)] if self.top else []
             if width > 2 and height > self.top:
                 draw = self.draw if self.notice is None else self._notice
                 lines += draw(width, height - self.top)
+            if self.most_rows:
+                self.styles.height = max(len(lines), 1)
             style = self.rich_style
             self._strips = [Strip(padded(line, width, style), width) for line in lines]
             self._drawn_for = state
@@ -134,28 +145,25 @@ class Drawing(Widget):
 
     def _notice(self, width: int, height: int) -> list[Line]:
         lines = wrap(self.notice or "", min(width - 2, 100), height)
-        return [[Segment(f" {line}", self.ink.dim)] for line in lines]
+        return [[self.styled(f" {line}", "quiet")] for line in lines]
 
     def _heading(self, width: int) -> Line:
-        ink = self.ink
-        title = f" {cut(self.heading or '', width - 2)} "
-        focus = "bold" if ink.colored or not self.has_focus else "bold reverse"
-        rule = pen(ink.accent if self.has_focus else ink.rule)
-        room = width - cell_len(title)
-        remark = self.remark() if self.notice is None else []
-        if remark and (spare := room - width_of(remark) - 2) >= 0:
-            rest = [Segment("─" * spare + " ", rule), *remark]
-        else:
-            rest = [Segment("─" * (room - 1), rule)]
-        return [Segment(title, pen(ink.accent if self.has_focus else None, None, focus)), *rest]
+        title, remark = (
+            f" {cut(self.heading or '', width - 2)} ",
+            [] if self.notice else self.remark(),
+        )
+        accent = "accent" if self.has_focus else None
+        bold = "bold reverse" if self.has_focus and not self.palette.colored else "bold"
+        room = width - cell_len(title) - 1
+        remark = [Segment(" "), *remark] if 0 < width_of(remark) < room else []
+        rule = self.styled("─" * (room - width_of(remark)), accent or "rule")
+        return [self.styled(title, accent, bold), rule, *remark]
 
 
 class Paragraphs(Drawing):
-    """Wrapped text. Each paragraph names the field of `Ink` that colours it."""
+    """Wrapped text. Each paragraph comes with its colour's role."""
 
-    def __init__(self, heading: str | None = None, *, id: str | None = None) -> None:
-        super().__init__(heading, id=id)
-        self._paragraphs: list[tuple[str, str]] = []
+    _paragraphs: Sequence[tuple[str, str]] = ()
 
     def show(self, paragraphs: Iterable[tuple[str, str]]) -> None:
         self._paragraphs = list(paragraphs)
@@ -166,6 +174,5 @@ class Paragraphs(Drawing):
         for index, (words, color) in enumerate(self._paragraphs):
             # Leave a line for each paragraph to come.
             room = max(1, height - len(lines) - (len(self._paragraphs) - index - 1))
-            style = pen(getattr(self.ink, color))
-            lines += [[Segment(f" {line}", style)] for line in wrap(words, width - 2, room)]
+            lines += [[self.styled(f" {line}", color)] for line in wrap(words, width - 2, room)]
         return lines

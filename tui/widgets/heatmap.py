@@ -1,15 +1,14 @@
 """Ranks down and steps across: how long each waited, and who they waited for."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import polars as pl
 from rich.segment import Segment
 from textual import events
-from textual.binding import BindingType
 
 from gpuscope.reports import text
-from gpuscope.tui.ink import pen
+from gpuscope.reports.section import Row
 from gpuscope.tui.keys import key
 from gpuscope.tui.widgets.drawing import Cell, Line, cut, joined
 from gpuscope.tui.widgets.listing import Listing
@@ -49,12 +48,12 @@ class Waits:
         top_ns = cells.select(pl.max("wait_ns")).item() or 0
         return cls(cells, cells["rank"].unique(maintain_order=True).to_list(), bins, top_ns)
 
-    def row(self, index: int) -> dict[int, dict[str, Any]]:
+    def row(self, index: int) -> dict[int, Row]:
         return {row["bin"]: row for row in self.cells.filter(rank=self.ranks[index]).to_dicts()}
 
 
 class HeatMap(Listing):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS: ClassVar = [
         key("h,left", "step(-1)", "Previous step"),
         key("l,right", "step(1)", "Next step"),
     ]
@@ -69,7 +68,7 @@ class HeatMap(Listing):
         return len(self._waits.ranks)
 
     @property
-    def cell(self) -> dict[str, Any] | None:
+    def cell(self) -> Row | None:
         return None if self.notice else self._waits.row(self.cursor).get(self._bin)
 
     def show(self, waits: Waits) -> None:
@@ -92,32 +91,31 @@ class HeatMap(Listing):
             self.action_step((event.x - GUTTER) // self._bin_width() - self._bin)
 
     def remark(self) -> Line:
-        ink = self.ink
         return [
-            Segment(_SHADES, pen(ink.time)),
-            Segment(f" up to {text.duration(self._waits.top_ns)}  ", ink.dim),
-            Segment("●", pen(ink.alarm)),
-            Segment(" came late", ink.dim),
+            self.styled(_SHADES, "time"),
+            self.styled(f" up to {text.duration(self._waits.top_ns)}  ", "quiet"),
+            self.styled("●", "error"),
+            self.styled(" came late", "quiet"),
         ]
 
-    def _glyph(self, cell: dict[str, Any] | None) -> Cell:
+    def _glyph(self, cell: Row | None) -> Cell:
         top_ns = self._waits.top_ns or 1
         if cell is None or cell["wait_ns"] is None:
             return " ", None
         if (cell["late_ns"] or 0) >= _NOTABLY_LATE * top_ns:
-            return "●", pen(self.ink.alarm)
+            return "●", self.palette.style("error")
         shade = round(cell["wait_ns"] / top_ns * (len(_SHADES) - 1))
-        return _SHADES[shade], pen(self.ink.time if shade else self.ink.rule)
+        return _SHADES[shade], self.palette.style("time" if shade else "rule")
 
     def draw(self, width: int, height: int) -> list[Line]:
-        ink, lines, bin_width = self.ink, [], self._bin_width()
+        palette, lines, bin_width = self.palette, [], self._bin_width()
         for index in self.in_view(height - 1):
             row, here = self._waits.row(index), index == self.cursor
             cells = [self._glyph(row.get(column)) for column in range(self._waits.bins)]
             if here:
-                cells[self._bin] = cells[self._bin][0], pen(ink.text, None, "reverse")
+                cells[self._bin] = cells[self._bin][0], palette.style("foreground", "reverse")
             label = f"rank {self._waits.ranks[index]}".rjust(GUTTER - 1)
-            style = pen(ink.accent, None, "reverse") if here else ink.dim
+            style = palette.style("accent", "reverse") if here else palette.style("quiet")
             wide = ((glyph * bin_width, own) for glyph, own in cells)
             lines.append([Segment(label, style), Segment(" "), *joined(wide)])
         return [*lines, [Segment(f" {cut(self._caption(), width - 2)}")]]

@@ -6,7 +6,6 @@ import polars as pl
 from rich.segment import Segment
 
 from gpuscope.reports import text
-from gpuscope.tui.ink import pen
 from gpuscope.tui.widgets.drawing import Drawing, Line, eighths, upright
 
 _LABEL_COLUMNS = 14
@@ -39,10 +38,10 @@ class Histogram(Drawing):
             for column in range(int(start), min(math.ceil(end), columns)):
                 inside = min(end, column + 1) - max(start, column)
                 counts[column] += count * inside / (end - start)
-        top, color = max(counts) or 1, pen(self.ink.time)
+        top, color = max(counts) or 1, self.palette.style("time")
         bars = (upright(eighths(count / top, rows), rows) for count in counts)
         lines = [[Segment(" " + "".join(row), color)] for row in zip(*bars, strict=True)]
         ticks = range(0, columns - _LABEL_COLUMNS // 2, _LABEL_COLUMNS)
         labels = (f"▏{text.duration(math.exp(first + step * tick))}" for tick in ticks)
         axis = "".join(label.ljust(_LABEL_COLUMNS) for label in labels)
-        return [*lines, [Segment(f" {axis}", self.ink.dim)]]
+        return [*lines, [self.styled(f" {axis}", "quiet")]]

@@ -11,13 +11,11 @@ from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
 from textual import events
-from textual.binding import BindingType
 
 from gpuscope.reports import text
-from gpuscope.reports.cells import shown
 from gpuscope.reports.formats import fit
-from gpuscope.tui.ink import Ink, pen
 from gpuscope.tui.keys import key
+from gpuscope.tui.palette import Palette, hue
 from gpuscope.tui.scope import Span
 from gpuscope.tui.viewport import Viewport
 from gpuscope.tui.widgets.drawing import Cell, Line, upright
@@ -29,7 +27,7 @@ _SHARED = re.compile(r"^(\w+::)+(evaluate_function: )?")
 _KINDS = {None: "ranges", "annotation": "ranges", "operator": "ops"}
 
 
-class Sought(NamedTuple):
+class Search(NamedTuple):
     """A part of a name as the user typed it, or the whole of one that another screen gave."""
 
     text: str
@@ -116,7 +114,7 @@ class Buckets:
 @lru_cache(maxsize=4096)
 def _label(name: str) -> str:
     """A block is narrow, so its name begins after what all operators share."""
-    return _SHARED.sub("", shown("name", name)) or "::"
+    return _SHARED.sub("", text.shown("name", name)) or "::"
 
 
 def _written(words: str, width: int, style: Style) -> list[Cell]:
@@ -127,7 +125,7 @@ def _written(words: str, width: int, style: Style) -> list[Cell]:
 
 
 def _paint(
-    placed: list[Bucket | None], rows: int, sought: Sought | None, ink: Ink
+    placed: list[Bucket | None], rows: int, search: Search | None, palette: Palette
 ) -> Iterator[Sequence[Cell]]:
     """The cells of each column of a lane, from the top down."""
     # A lane at its full height would run into the one above.
@@ -137,26 +135,26 @@ def _paint(
         if (first := run[0]) is None:
             yield from [[(" ", None)] * rows] * len(run)
             continue
-        wanted = not sought or sought.matches(first.name)
-        color = ink.hue(first.name) if wanted else ink.rule
+        wanted = not search or search.matches(first.name)
+        color = hue(first.name) if wanted else "rule"
         if len(run) < _NAMED_COLUMNS:
             for bucket in filter(None, run):
                 height = max(1, round(bucket.share * tallest))
-                yield [(glyph, pen(color)) for glyph in upright(height, rows)]
+                yield [(glyph, palette.style(color)) for glyph in upright(height, rows)]
             continue
-        style = pen(color, None, "reverse bold" if wanted and sought else "reverse")
-        if not wanted and ink.colored:
-            style = pen(ink.text, color)
+        style = palette.style(color, "reverse bold" if wanted and search else "reverse")
+        if not wanted and palette.colored:
+            style = palette.style("foreground", on=color)
         length = text.duration(first.event.length_ns)
         texts = [_label(first.name), length if len(length) < len(run) else ""][: max(1, rows - 1)]
-        block = [[("▄", pen(color))] * len(run)] if rows > 1 else []
+        block = [[("▄", palette.style(color))] * len(run)] if rows > 1 else []
         yield from zip(*block, *(_written(t, len(run), style) for t in texts), strict=True)
 
 
 class Lanes(Plot, can_focus=True):
     """An event that is wide enough is a named block. Elsewhere, height is the share of time."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS: ClassVar = [
         key("j,down", "move(1)", "Next lane"),
         key("k,up", "move(-1)", "Previous lane"),
         key("d,ctrl+d,pagedown", "move(8)", "Eight lanes down"),
@@ -168,7 +166,7 @@ class Lanes(Plot, can_focus=True):
         self.lanes: list[Lane] = []
         self.buckets = Buckets()
         self.current = 0
-        self.sought: Sought | None = None
+        self.search: Search | None = None
         self._first = 0
         self._painted: dict[Lane, list[tuple[Cell, ...]]] = {}
         self._painted_for: object = None
@@ -184,15 +182,15 @@ class Lanes(Plot, can_focus=True):
 
     def show(self, buckets: Buckets) -> None:
         self.buckets = buckets
-        self._settle()
+        self._find_lane()
         self.say(None)
 
     def look_for(self, lane: Lane, event: Span) -> None:
         """Move to the lane of an event, at whatever depth, as soon as it is among the buckets."""
         self._looked_for = lane, event
-        self._settle()
+        self._find_lane()
 
-    def _settle(self) -> None:
+    def _find_lane(self) -> None:
         if self._looked_for is None:
             return
         for index, lane in enumerate(self.lanes):
@@ -206,10 +204,7 @@ class Lanes(Plot, can_focus=True):
         count = self.columns
         placed: list[Bucket | None] = [None] * count
         for bucket in self.buckets.of(lane) if lane else ():
-            first, end = (
-                self.view.edge(bucket.start_ns, count),
-                self.view.edge(bucket.end_ns, count),
-            )
+            first, end = (self.view.edge(time_ns, count) for time_ns in bucket[:2])
             placed[first:end] = [bucket] * (end - first)
         return placed
 
@@ -238,17 +233,17 @@ class Lanes(Plot, can_focus=True):
         first = max(min(self._first, self.current), self.current - count + 1)
         self._first = first = max(0, min(first, len(self.lanes) - count))
         # A move of the cursor leaves the lanes as they are.
-        state = self.buckets, self.view.span, width, rows, self.sought, self.ink
+        state = self.buckets, self.view.span, width, rows, self.search, self.palette
         if state != self._painted_for:
             self._painted_for, self._painted = state, {}
         lines: list[tuple[Segment, Sequence[Cell]]] = []
         for index, lane in enumerate(self.lanes[first : first + count], first):
             if lane not in self._painted:
-                cells = _paint(self.by_column(lane), rows, self.sought, self.ink)
+                cells = _paint(self.by_column(lane), rows, self.search, self.palette)
                 self._painted[lane] = list(zip(*cells, strict=True))
             above, below = index == first > 0, index == first + count - 1 < len(self.lanes) - 1
             label = fit(lane.label(self.lanes), GUTTER - 2, right=True)
-            style = pen(self.ink.accent, None, "reverse") if index == self.current else None
+            style = self.palette.style("accent", "reverse") if index == self.current else None
             labels = [Segment("")] * (rows - 1)
             labels.append(Segment(("↑" if above else "↓" if below else " ") + label, style))
             lines += zip(labels, self._painted[lane], strict=True)

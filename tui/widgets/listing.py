@@ -3,18 +3,19 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import polars as pl
 from textual import events
-from textual.binding import BindingType
 from textual.message import Message
 
+from gpuscope.reports.section import Row
 from gpuscope.tui.keys import key
-from gpuscope.tui.widgets.drawing import Drawing
+from gpuscope.tui.widgets.drawing import Drawing, Line, cut
 
 _WHEEL_ROWS = 3
 
 
 class Listing(Drawing, can_focus=True):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS: ClassVar = [
         key("j,down", "move(1)", "Next row"),
         key("k,up", "move(-1)", "Previous row"),
         key("space,ctrl+f,pagedown", "page(1)", "Page down"),
@@ -37,12 +38,17 @@ class Listing(Drawing, can_focus=True):
 
     def __init__(self, heading: str | None = None, *, id: str | None = None) -> None:
         super().__init__(heading, id=id)
-        self.cursor = 0
-        self._first = 0
+        self.frame = pl.DataFrame()
+        self.cursor = self._first = 0
 
     @property
     def row_count(self) -> int:
-        raise NotImplementedError
+        return self.frame.height
+
+    @property
+    def row(self) -> Row | None:
+        known = self.notice is None and self.cursor < self.frame.height
+        return self.frame.row(self.cursor, named=True) if known else None
 
     def in_view(self, height: int) -> range:
         """The rows to draw, scrolled as little as it takes to include the cursor."""
@@ -82,3 +88,26 @@ class Listing(Drawing, can_focus=True):
 
     def on_mouse_scroll_up(self) -> None:
         self.action_move(-_WHEEL_ROWS)
+
+
+class CaptionedRows(Listing):
+    """A line for each row of a frame, over a caption for the row under the cursor."""
+
+    def draw_row(self, row: Row, here: bool, width: int) -> Line:
+        raise NotImplementedError
+
+    def caption(self, row: Row) -> str:
+        raise NotImplementedError
+
+    def show_rows(self, frame: pl.DataFrame, if_empty: str) -> None:
+        self.frame, self.notice = frame, if_empty if frame.is_empty() else None
+        self.move_to(self.cursor)
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        rows = ((n, self.frame.row(n, named=True)) for n in self.in_view(max(height - 1, 1)))
+        lines = [self.draw_row(row, index == self.cursor, width) for index, row in rows]
+        lines += [[]] * (height - 1 - len(lines))
+        words = (
+            f"{self.cursor + 1:,}/{self.row_count:,} · {self.caption(self.row)}" if self.row else ""
+        )
+        return [*lines, [self.styled(f" {cut(words, width - 2)}", "quiet")]]

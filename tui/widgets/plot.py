@@ -13,9 +13,11 @@ from textual.message import Message
 
 from gpuscope.reports.formats import fit
 from gpuscope.tui.curves import Curves
-from gpuscope.tui.ink import Ink, pen
+from gpuscope.tui.palette import Palette
 from gpuscope.tui.viewport import Viewport
 from gpuscope.tui.widgets.drawing import Cell, Drawing, Line, eighths, joined, upright
+
+Gesture = Literal["press", "drag", "release", "in", "out"]
 
 GUTTER = 12
 _SHADES = "█▒░"
@@ -25,16 +27,18 @@ def columns_in(width: int) -> int:
     return max(1, width - GUTTER - 1)
 
 
-def _under_cursor(cell: Cell, ink: Ink) -> Cell:
+def _under_cursor(cell: Cell, palette: Palette) -> Cell:
     glyph, own = cell[0], cell[1] or Style()
     if glyph == " " and not own.reverse:
-        return "│", own + pen(ink.text)
-    if not ink.colored and not own.reverse:
+        return "│", own + palette.style("foreground")
+    if not palette.colored and not own.reverse:
         return "┃", None
     if glyph == "█" and own.color:
         bright = sum(own.color.get_truecolor()) > 3 * 128
-        return "┃", pen("#000000" if bright else "#ffffff") + Style(bgcolor=own.color)
-    return glyph, own + (pen(ink.text) if ink.colored else pen(attributes="not reverse"))
+        return "┃", Style(color="#000000" if bright else "#ffffff", bgcolor=own.color)
+    return glyph, own + (
+        palette.style("foreground") if palette.colored else palette.style(None, "not reverse")
+    )
 
 
 class Plot(Drawing):
@@ -42,13 +46,11 @@ class Plot(Drawing):
     class Pointed(Message):
         """The mouse acted at a time."""
 
-        how: Literal["press", "drag", "release", "in", "out"]
+        how: Gesture
         time_ns: int
 
-    def __init__(
-        self, view: Viewport, heading: str | None = None, *, id: str | None = None
-    ) -> None:
-        super().__init__(heading, id=id)
+    def __init__(self, view: Viewport, heading: str | None = None) -> None:
+        super().__init__(heading)
         self.view = view
 
     @property
@@ -69,20 +71,24 @@ class Plot(Drawing):
 
     def overlaid(self, rows: Iterable[tuple[Segment, Sequence[Cell]]]) -> list[Line]:
         """Rows of cells after their labels, with the selection behind and the cursor over them."""
-        ink, marked, cursor = self.ink, self.marked_columns, self.cursor_column
-        chosen, lines = pen(on=ink.chosen), []
+        palette, marked, cursor = self.palette, self.marked_columns, self.cursor_column
+        chosen, lines = palette.style(on="selection"), []
         for label, row in rows:
             cells = list(row)
             for column in marked:
                 cells[column] = cells[column][0], chosen + cells[column][1]
-            cells[cursor] = _under_cursor(cells[cursor], ink)
+            cells[cursor] = _under_cursor(cells[cursor], palette)
             words = fit(label.text, GUTTER - 1, right=True)
-            lines.append([Segment(words, label.style or ink.dim), Segment(" "), *joined(cells)])
+            lines.append(
+                [
+                    Segment(words, label.style or palette.style("quiet")),
+                    Segment(" "),
+                    *joined(cells),
+                ]
+            )
         return lines
 
-    def _report(
-        self, how: Literal["press", "drag", "release", "in", "out"], event: events.MouseEvent
-    ) -> None:
+    def _report(self, how: Gesture, event: events.MouseEvent) -> None:
         column = max(0, min(event.x - GUTTER, self.columns - 1))
         self.post_message(self.Pointed(how, self.view.middle_of(column, self.columns)))
 
@@ -113,59 +119,60 @@ class Axis(Plot):
     """Ticks at round times, with the cursor, the selection and any marks."""
 
     SHOWS_DATA = False
-
-    def __init__(self, view: Viewport) -> None:
-        super().__init__(view)
-        self.marks: list[tuple[int, str, str]] = []
-        """A time, a glyph, and the field of `Ink` that colours it."""
+    marks: Sequence[tuple[int, str, str]] = ()
+    """A time, a glyph, and its colour's role."""
 
     def draw(self, width: int, height: int) -> list[Line]:
-        view, ink, columns = self.view, self.ink, self.columns
+        view, palette, columns = self.view, self.palette, self.columns
         column_ns = view.span.length_ns / columns
         least_ns = max(
             1, column_ns * (len(view.clock.instant(view.span.end_ns, 8 * column_ns)) + 4)
         )
         decade = 10 ** math.floor(math.log10(least_ns))
         step_ns = next(decade * n for n in (1, 2, 5, 10) if decade * n >= least_ns)
-        cells: list[Cell] = [(" ", ink.dim)] * columns
+        cells: list[Cell] = [(" ", palette.style("quiet"))] * columns
         marks = {view.column(at, columns): (glyph, color) for at, glyph, color in self.marks}
         first_ns = view.span.start_ns + (view.clock.origin_ns - view.span.start_ns) % step_ns
         for time_ns in range(first_ns, view.span.end_ns, step_ns):
             column, label = (
                 view.column(time_ns, columns),
-                "▏" + view.clock.instant(time_ns, step_ns),
+                f"▏{view.clock.instant(time_ns, step_ns)}",
             )
             end = column + len(label)
             label = "▏" if end > columns or any(column < at < end for at in marks) else label
-            cells[column : column + len(label)] = [(glyph, ink.dim) for glyph in label]
+            cells[column : column + len(label)] = [
+                (glyph, palette.style("quiet")) for glyph in label
+            ]
         for column in self.marked_columns:
-            cells[column] = cells[column][0], pen(ink.caution, None, "reverse")
+            cells[column] = cells[column][0], palette.style("warning", "reverse")
         for column, (glyph, color) in marks.items():
             if 0 <= column < columns:
-                cells[column] = glyph, pen(getattr(ink, color), None, "bold")
+                cells[column] = glyph, palette.style(color, "bold")
         zoom = view.bounds.length_ns / view.span.length_ns
         label = "" if zoom == 1 else f"×{zoom:,.0f}" if zoom < 1e7 else f"×{zoom:.0e}"
-        return [[Segment(f"{label:>{GUTTER - 1}} ", ink.dim), *joined(cells)]]
+        return [[self.styled(f"{label:>{GUTTER - 1}} ", "quiet"), *joined(cells)]]
 
 
 @lru_cache(maxsize=4096)
-def _stacked(heights: tuple[int, ...], colors: tuple[str | None, ...], rows: int) -> list[Cell]:
+def _stacked(
+    heights: tuple[int, ...], colors: tuple[str, ...], rows: int, palette: Palette
+) -> list[Cell]:
     """A column of bars, each in front of the next, from the top down."""
     cells: list[Cell] = []
     for glyphs in zip(*(upright(height, rows) for height in heights), strict=True):
         front = next((layer for layer, glyph in enumerate(glyphs) if glyph != " "), None)
         if front is None:
             cells.append((" ", None))
-        elif colors[front] is None:
+        elif not palette.colored:
             cells.append((_SHADES[front] if front else glyphs[0], None))
         else:
             behind = (colors[n] for n in range(front + 1, len(glyphs)) if glyphs[n] in "▇█")
-            cells.append((glyphs[front], pen(colors[front], next(behind, None))))
+            cells.append((glyphs[front], palette.style(colors[front], on=next(behind, None))))
     return cells
 
 
 def area(
-    curves: Curves, view: Viewport, columns: int, rows: int, ink: Ink
+    curves: Curves, view: Viewport, columns: int, rows: int, palette: Palette
 ) -> tuple[float, list[tuple[Cell, ...]]]:
     """The value at the top, and the cells of each row from the top down."""
     spans = [view.span_of(column, columns) for column in range(columns)]
@@ -174,16 +181,16 @@ def area(
     heights = (
         [eighths(value / top, rows) for value in layer] for layer in layers or [[0] * columns]
     )
-    colors = tuple(getattr(ink, curve.color) for curve in curves.layers)
-    stacks = (_stacked(column, colors, rows) for column in zip(*heights, strict=True))
+    colors = tuple(curve.color for curve in curves.layers)
+    stacks = (_stacked(column, colors, rows, palette) for column in zip(*heights, strict=True))
     return top, list(zip(*stacks, strict=True))
 
 
 class Chart(Plot):
     """Curves as filled areas. The heading gives their values at the cursor."""
 
-    def __init__(self, view: Viewport, heading: str, *, id: str | None = None) -> None:
-        super().__init__(view, heading, id=id)
+    def __init__(self, view: Viewport, heading: str) -> None:
+        super().__init__(view, heading)
         self.curves = Curves([], str)
         self._area: tuple[object, tuple[float, list[tuple[Cell, ...]]]] = None, (0, [])
 
@@ -197,17 +204,17 @@ class Chart(Plot):
         for curve, shade in zip(self.curves.layers, _SHADES, strict=False):
             value = curve.over(span)
             line += [
-                Segment("■" if self.ink.colored else shade, pen(getattr(self.ink, curve.color))),
-                Segment(f" {curve.label} ", self.ink.dim),
+                self.styled("■" if self.palette.colored else shade, curve.color),
+                self.styled(f" {curve.label} ", "quiet"),
                 Segment("-  " if value is None else f"{self.curves.unit(value)}  "),
             ]
         return line
 
     def draw(self, width: int, height: int) -> list[Line]:
         # A move of the cursor leaves the areas as they are.
-        state = self.view.span, width, height, self.ink
+        state = self.view.span, width, height, self.palette
         if self._area[0] != state:
-            self._area = state, area(self.curves, self.view, self.columns, height, self.ink)
+            self._area = state, area(self.curves, self.view, self.columns, height, self.palette)
         top, rows = self._area[1]
         marked = (0, height // 2) if height >= 8 else (0,)
         labels = {y: self.curves.unit(top * (height - y) / height) for y in marked}

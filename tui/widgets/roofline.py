@@ -1,13 +1,11 @@
 """Kernels under the roofs of the chosen one, on logarithmic axes."""
 
 import math
-from typing import Any
 
 import polars as pl
-from rich.segment import Segment
 
-from gpuscope.reports import cells, text
-from gpuscope.tui.ink import pen
+from gpuscope.reports import text
+from gpuscope.reports.section import Row
 from gpuscope.tui.widgets.drawing import Cell, Drawing, Line, joined
 
 _GUTTER = 14
@@ -18,14 +16,14 @@ _NEEDED = ("flops_per_byte", "flops_per_s", "roof_bytes_per_s", "roof_flops_per_
 
 
 class Roofline(Drawing):
-    def __init__(self, *, id: str | None = None) -> None:
-        super().__init__("", id=id)
-        self._chosen: dict[str, Any] = {}
+    def __init__(self) -> None:
+        super().__init__("")
+        self._chosen: Row = {}
         self._others: list[tuple[float, float]] = []
 
-    def show(self, kernels: pl.DataFrame, chosen: dict[str, Any]) -> None:
+    def show(self, kernels: pl.DataFrame, chosen: Row) -> None:
         """Show rows of `Trace.roofline`. Only those of one precision share their roofs."""
-        self.heading, self._chosen = cells.shown("name", chosen["name"]), chosen
+        self.heading, self._chosen = text.shown("name", chosen["name"]), chosen
         if not all(chosen[name] for name in _NEEDED):
             self.say("It has no place on the chart: that needs counts of both bytes and FLOPs.")
             return
@@ -40,10 +38,10 @@ class Roofline(Drawing):
     def remark(self) -> Line:
         row = self._chosen
         roofs = f"{text.rate(row['roof_bytes_per_s'])}, {text.flop_rate(row['roof_flops_per_s'])}"
-        return [Segment(f"roofs: {roofs} in {row['precision']}", self.ink.dim)]
+        return [self.styled(f"roofs: {roofs} in {row['precision']}", "quiet")]
 
     def draw(self, width: int, height: int) -> list[Line]:
-        columns, rows, ink = max(width - _GUTTER - 1, 1), max(height - 1, 1), self.ink
+        columns, rows, palette = max(width - _GUTTER - 1, 1), max(height - 1, 1), self.palette
         x, y, slope, peak = (math.log10(self._chosen[name]) for name in _NEEDED)
         points = [(math.log10(across), math.log10(up)) for across, up in self._others]
         ridge = peak - slope
@@ -64,17 +62,17 @@ class Roofline(Drawing):
             row, part = divmod(place(across, min(across + slope, peak))[1], 4)
             dots[dot // 2, row] = dots.get((dot // 2, row), 0) | _DOTS[dot % 2][part]
         grid: dict[tuple[int, int], Cell] = {
-            cell: (chr(_BRAILLE + bits), ink.dim) for cell, bits in dots.items()
+            cell: (chr(_BRAILLE + bits), palette.style("quiet")) for cell, bits in dots.items()
         }
-        marks = [(point, "○", pen(ink.time)) for point in points]
-        for point, mark, style in [*marks, ((x, y), "●", pen(ink.caution, None, "bold"))]:
+        marks = [(point, "○", palette.style("time")) for point in points]
+        for point, mark, style in [*marks, ((x, y), "●", palette.style("warning", "bold"))]:
             across, down = place(*point)
             grid[across // 2, down // 4] = mark, style
         labels = {0: text.flop_rate(10**top), rows - 1: text.flop_rate(10**bottom)}
         labels[place(x, y)[1] // 4] = text.flop_rate(10**y)
         lines = [
             [
-                Segment(f"{labels.get(row, ''):>{_GUTTER - 1}}▕", ink.dim),
+                self.styled(f"{labels.get(row, ''):>{_GUTTER - 1}}▕", "quiet"),
                 *joined(grid.get((column, row), (" ", None)) for column in range(columns)),
             ]
             for row in range(rows)
@@ -83,4 +81,4 @@ class Roofline(Drawing):
         for power in range(left, right):
             if (column := place(power, top)[0] // 2) >= len(axis):
                 axis = f"{axis:<{column}}▏{10.0**power:g} "
-        return [*lines, [Segment(f"{'FLOP/byte':>{_GUTTER - 1}} {axis}", ink.dim)]]
+        return [*lines, [self.styled(f"{'FLOP/byte':>{_GUTTER - 1}} {axis}", "quiet")]]

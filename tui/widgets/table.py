@@ -1,18 +1,16 @@
 """A section as a table that can be sorted, filtered and saved."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import polars as pl
 from rich.cells import cell_len
 from rich.segment import Segment
 from textual import events
-from textual.binding import BindingType
 
-from gpuscope.reports import cells, text
+from gpuscope.reports import text
 from gpuscope.reports.formats import fit
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Row, Section
 from gpuscope.tui.dialogs import Prompt, Sheet, fields
-from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
 from gpuscope.tui.widgets import columns
 from gpuscope.tui.widgets.columns import GAP, Column
@@ -20,11 +18,12 @@ from gpuscope.tui.widgets.drawing import Line, bar, padded, wrap
 from gpuscope.tui.widgets.listing import Listing
 
 _NOTE_ROWS = 3
-_NAMES = ("name", "function", "label")
+_WIDEST_PROSE = 140
+_NAMES = ("name", "function", "label", "site")
 
 
 class Table(Listing):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS: ClassVar = [
         key("s", "sort(1)", "Sort by the next column"),
         key("S", "sort(-1)", "Sort by the previous column"),
         key("r", "reverse", "Reverse the order"),
@@ -40,23 +39,12 @@ class Table(Listing):
     ) -> None:
         super().__init__(heading, id=id)
         self.section = Section("table", "")
-        self.frame = pl.DataFrame()
-        """The section's rows as they are filtered and sorted."""
         self._color = color
         self._wanted: list[Column] = []
         self._columns: list[Column] = []
         self._sorted_by: str | None = None
         self._descending = True
         self._words = ""
-
-    @property
-    def row_count(self) -> int:
-        return self.frame.height
-
-    @property
-    def row(self) -> dict[str, Any] | None:
-        known = self.notice is None and self.cursor < self.frame.height
-        return self.frame.row(self.cursor, named=True) if known else None
 
     def show(self, section: Section) -> None:
         """Show a section. A newer version of it keeps the order, the filter and the cursor."""
@@ -149,31 +137,61 @@ class Table(Listing):
                 return
 
     def draw(self, width: int, height: int) -> list[Line]:
-        self._columns = columns.lay_out(self._wanted, width, self._sorted_by)
-        # Notes take the room that rows leave, and a line or two of a tall table.
-        room = max(height - 1 - max(self.row_count, 1), min(height // 12, _NOTE_ROWS))
-        notes = wrap(" ".join(self.section.notes), width - 2, room) if self.section.notes else []
+        self._columns = columns.lay_out(
+            self._wanted, width, self._sorted_by, self.section.bar_column[0]
+        )
+        notes = self._prose(width, height) if self.section.prose else self._notes(width, height)
         rows = self.in_view(max(1, height - 1 - len(notes)))
         lines = [self._header(width)]
         for index, row in zip(rows, self.frame[rows.start : rows.stop].to_dicts(), strict=True):
             line = [segment for column in self._columns for segment in self._cell(column, row)]
-            style = self.ink.cursor(self.has_focus) if index == self.cursor else None
+            style = self.palette.cursor(self.has_focus) if index == self.cursor else None
             lines.append(padded(line, width, style))
         if not rows:
-            lines.append([Segment(" No row matches. Esc clears the filter.", self.ink.dim)])
-        return lines + [[Segment(f" {note}", self.ink.dim)] for note in notes]
+            lines.append([self.styled(" No row matches. Esc clears the filter.", "quiet")])
+        return lines + notes
 
-    def _cell(self, column: Column, row: dict[str, Any]) -> Line:
+    def _notes(self, width: int, height: int) -> list[Line]:
+        """Notes take the room that rows leave, and a line or two of a tall table."""
+        room = max(height - 1 - max(self.row_count, 1), min(height // 12, _NOTE_ROWS))
+        lines = wrap(" ".join(self.section.notes), width - 2, room)
+        return [[self.styled(f" {line}", "quiet")] for line in lines if line]
+
+    def _prose(self, width: int, height: int) -> list[Line]:
+        """The sentences of the row under the cursor, padded so that nothing moves with it."""
+        room, width = (
+            max(height - 1 - self.row_count, height * 3 // 5),
+            min(width, _WIDEST_PROSE) - 4,
+        )
+
+        def of(row: Row) -> list[Line]:
+            evidence, fix = (row[name] for name in self.section.prose)
+            last = [
+                [self.styled(f"   {line}", "success")]
+                for line in wrap(f"Fix: {fix}", width, room // 2)
+            ]
+            return [
+                [Segment(f"   {line}")] for line in wrap(evidence, width, room - len(last))
+            ] + last
+
+        tallest = max((len(of(row)) for row in self.frame.head(height).to_dicts()), default=0)
+        lines = of(self.row) if self.row else []
+        return lines + [[]] * (tallest - len(lines))
+
+    def _cell(self, column: Column, row: Row) -> Line:
         value = row[column.name]
-        shown = cells.shown(column.name, value, self.section.origin_ns)
+        shown = self.section.cell(column.name, value)
         if column.name in _NAMES:
             shown = text.abridged(shown, column.width)
         shown = fit(shown, column.width, right=column.numeric)
-        line = [Segment(f" {shown} ", self.ink.dim if value is None else None)]
+        line = [self.styled(f" {shown} ", self.color_of(column.name, row))]
         if column.bar:
-            color = pen(getattr(self.ink, self._color))
-            line.append(Segment(bar(value or 0, column.bar) + " ", color))
+            share = (value or 0) / self.section.bar_column[1]
+            line.append(self.styled(bar(share, column.bar) + " ", self._color))
         return line
+
+    def color_of(self, column: str, row: Row) -> str | None:
+        return "quiet" if row[column] is None else row[column] if column == "severity" else None
 
     def _header(self, width: int) -> Line:
         line = []
@@ -186,6 +204,6 @@ class Table(Listing):
                 if (room := column.width - cell_len(heading)) > cell_len(place):
                     heading += fit(place, room, right=True)
             heading = fit(heading, column.width, right=column.numeric)
-            style = pen(self.ink.accent if chosen else self.ink.quiet, None, "bold")
-            line.append(Segment(f" {heading}{' ' * (column.room - column.width - GAP + 1)}", style))
+            heading = f" {heading}{' ' * (column.room - column.width - GAP + 1)}"
+            line.append(self.styled(heading, "accent" if chosen else "quiet", "bold"))
         return padded(line, width)

@@ -13,6 +13,7 @@ import gpuscope
 from gpuscope.cli import _import_options
 from gpuscope.cli._limits import add_limits, apply_limits
 from gpuscope.cli._progress import progress_bar
+from gpuscope.reports import info
 from gpuscope.reports.text import printable
 
 _TIME = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)?")
@@ -117,14 +118,7 @@ def opened(args: argparse.Namespace, *, warn: bool = True) -> Iterator[gpuscope.
 
 
 def print_warnings(trace: gpuscope.Trace, prefix: str = "") -> None:
-    found = trace.known_diagnostics().select("severity", "count", "message").iter_rows()
-    counts: dict[str, int] = {}
-    for severity, count, message in found:
-        if severity != "info":
-            counts[message] = counts.get(message, 0) + count
-    lines = [
-        message if count == 1 else f"{message} ({count:,})" for message, count in counts.items()
-    ]
+    lines = [line for kind, line in info.messages(trace.known_diagnostics()) if kind != "info"]
     if len(lines) > _MOST_WARNINGS:
         lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more: see `gpuscope info`"]
     for line in lines:

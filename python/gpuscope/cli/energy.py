@@ -1,14 +1,16 @@
 """`gpuscope energy`."""
 
 import argparse
+from dataclasses import replace
+
+import polars as pl
 
 from gpuscope import Trace
 from gpuscope.cli import _input, _output, _plot
-from gpuscope.reports import energy
-from gpuscope.reports.plots.energy import draw
+from gpuscope.reports import energy, series, text
+from gpuscope.reports.catalog import ENERGY
+from gpuscope.reports.plots import picture
 from gpuscope.reports.section import Section
-
-_TOP = 30
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,36 +21,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _sections(trace: Trace, wanted: str | None) -> list[Section]:
-    if wanted in ("period", "iterations"):
-        return energy.iterations(trace, _TOP)
-    if wanted == "sensors":
-        return [energy.sensors(trace, _TOP)]
+    if wanted in ("period", "iterations", "sensors"):
+        return [ENERGY[wanted].build(trace)]
     totals = energy.summary(trace)
-    if wanted == "range_energy":
-        return [energy.ranges(trace, _TOP)]
-    if wanted == "energy":
-        return [totals]
-    if wanted == "kernel_energy":
-        return [energy.kernels(trace, _TOP)]
-    period, every = energy.iterations(trace, _TOP)
+    if wanted:
+        _output.check_section(wanted, ENERGY)
+        return [ENERGY[wanted].build(trace)]
     if totals.frame["kernel_j"].is_null().all():
-        usual = [energy.sensors(trace, _TOP), totals, period]
-    else:
-        ranges = energy.ranges(trace, 10)
-        usual = [
-            energy.kernels(trace, _TOP),
-            totals,
-            period,
-            *([ranges] if ranges.frame.height else []),
-        ]
-    # An unknown section is reported with the names of the real ones.
-    return [*usual, every] if wanted else usual
+        return [energy.sensors(trace), totals, energy.period(trace)]
+    ranges = replace(energy.ranges(trace), top=10)
+    return [energy.kernels(trace), totals, energy.period(trace), *[ranges][: ranges.frame.height]]
+
+
+def _draw(trace: Trace, args: argparse.Namespace) -> None:
+    totals = energy.summary(trace).frame
+    title = f"Power: {text.energy(float(totals['total_j'].sum()))} in all, measured"
+    power = series.POWER._replace(title=title)
+    # The total leaves out any other job that a long power log holds, so the curve does too.
+    start_ns, end_ns = totals.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+    picture.draw(
+        _plot.output(args, trace.paths),
+        trace.select(start_ns=start_ns, end_ns=end_ns + 1),
+        power,
+        energy.kernels(trace),
+        args.top,
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
         sections = _sections(trace, args.section)
         if args.plot:
-            draw(_plot.output(args, trace.paths), trace, args.top)
+            _draw(trace, args)
     _output.emit(sections, args)
     return 0

@@ -7,21 +7,22 @@ from functools import cache, partial
 from gpuscope import Trace
 from gpuscope.cli import _input, _output, _plot
 from gpuscope.cli._limits import parse_size
+from gpuscope.reports import series, text
 from gpuscope.reports.memory import instant, replay, waste
 from gpuscope.reports.memory import run as whole_run
-from gpuscope.reports.plots.memory import draw
+from gpuscope.reports.plots import picture
 from gpuscope.reports.section import Section
 
 _USUAL = ("memory", "failures", "ledger", "call_sites", "kinds", "ranges", "pools", "culprits")
 _OVER_TIME = ("growth", "timeline", "fragmentation")
 
 
-def _threshold(text: str) -> tuple[str, float]:
-    rule, _, value = text.partition("=")
+def _threshold(words: str) -> tuple[str, float]:
+    rule, _, value = words.partition("=")
     try:
         return rule, float(value)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like temporary-idleness=5") from None
+        raise argparse.ArgumentTypeError(f"{words!r} is not like temporary-idleness=5") from None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -110,6 +111,17 @@ def _builders(
     }
 
 
+def _draw(trace: Trace, focus: instant.Focus, args: argparse.Namespace) -> None:
+    title = f"Memory: {text.size(int(focus.live['size_bytes'].sum()))} allocated {focus.label}"
+    levels = series.MEMORY._replace(
+        title=title, read=partial(Trace.memory_timeline, layer=args.layer)
+    )
+    sites = instant.call_sites(focus)
+    picture.draw(
+        _plot.output(args, trace.paths), focus.trace, levels, sites, args.top, focus.shown_ns
+    )
+
+
 def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
         focus = cache(lambda: instant.Focus.on(trace, args.layer, args.at and args.at.on(trace)))
@@ -129,6 +141,6 @@ def run(args: argparse.Namespace) -> int:
             keys = [*_USUAL, *_OVER_TIME[: None if single else 1], *wasted]
         sections = [builders[key]() for key in keys]
         if args.plot:
-            draw(_plot.output(args, trace.paths), focus(), args.top)
+            _draw(trace, focus(), args)
     _output.emit(sections, args)
     return 0

@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuscope._common.output import Kind, Output
 from gpuscope.cli import _destination, _input, _output
 from gpuscope.reports import html
-from gpuscope.reports.overview import report
+from gpuscope.reports.catalog import report
 from gpuscope.reports.text import printable
 
 _PAGE = Kind.starting("a report", r"<!doctype html>.* · gpuscope</title>".encode())
@@ -35,6 +35,9 @@ def run(args: argparse.Namespace) -> int:
         with output.writing() as scratch:
             scratch.write_text(page, encoding="utf-8")
         print(f"gpuscope: wrote {printable(str(args.html))}", file=sys.stderr)
+    if args.format == "csv":
+        # CSV holds the first table, which for scripts is the run's.
+        sections.sort(key=lambda section: section.key != "run")
     if not page or (args.format, args.section, args.top) != ("table", None, None):
         _output.emit(sections, args)
     return 0

@@ -7,6 +7,7 @@ import warnings
 
 import gpuscope
 from gpuscope.cli import _input
+from gpuscope.tui import jobs
 from gpuscope.tui.app import Explorer
 from gpuscope.tui.opening import Opener
 
@@ -47,12 +48,9 @@ def run(args: argparse.Namespace) -> int:
         against = Opener(lambda: load(args.against), [args.against]) if args.against else None
         opener = Opener(load, args.traces)
         app = Explorer(opener, follow=args.follow, theme=theme, against=against)
-        try:
-            error = app.run()
-        finally:
-            app.jobs.close()
-    if app.jobs.faults:
-        raise app.jobs.faults[0]
+        error = app.run()
+    if jobs.faults:
+        raise jobs.faults[0]
     if error:
         raise error
     return app.return_code or 0

@@ -1,14 +1,13 @@
 """Sections on what changed between two runs, from the rows of `gpuscope.diff`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import polars as pl
 
 from gpuscope import Trace
-from gpuscope.reports import cells, text
-from gpuscope.reports.section import Section
+from gpuscope.reports import text
+from gpuscope.reports.section import Row, Section
 
 KINDS = ("run", "kernel", "copy", "range", "call_site")
 REAL = ~pl.col("verdict").is_in(["unchanged", "unknown"])
@@ -33,8 +32,6 @@ _SHORT = {"kernel": "time", "copy": "time", "call_site": "memory"}
 _HEADING = len("change")
 _FIGURES = ("by", "amount", "was", "is", "within")
 _HEADINGS = {"by": "change", "was": "before", "is": "after", "within": "noise", "label": "name"}
-
-Row = Mapping[str, Any]
 
 
 def quantity(row: Row, column: str) -> str:
@@ -69,17 +66,17 @@ def what(row: Row) -> str:
 
 def subject(row: Row) -> str:
     column = {"kernel": "name", "call_site": "call_site"}.get(row["kind"], "")
-    return cells.shown(column, row["name"])
+    return text.shown(column, row["name"])
 
 
-def course(row: Row) -> str:
+def from_to(row: Row) -> str:
     per = "" if row["metric"].endswith("bytes") else f" per {row['per']}"
     return f"{quantity(row, 'before')} to {quantity(row, 'after')}{per}"
 
 
 def sentence(row: Row) -> str:
     of = "" if row["kind"] == "run" else f" of {subject(row)}"
-    return f"the {what(row)}{of} went from {course(row)} ({by(row)})"
+    return f"the {what(row)}{of} went from {from_to(row)} ({by(row)})"
 
 
 def with_words(

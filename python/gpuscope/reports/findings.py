@@ -1,40 +1,36 @@
 """A section on what to fix."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
 
 import polars as pl
 
-from gpuscope import MissingDataError, Trace
+from gpuscope import Trace
 from gpuscope.reports import text
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Row, Section
 from gpuscope.reports.time import is_distorted
 
 NOTHING = "No rule found anything worth fixing."
 
-_MOST_EVENTS = 1_000_000
 _LEFT_OUT = "the rules leave out start-up and lone pauses"
 
 
-def saving(row: dict[str, Any], *, interval: bool = True) -> str:
-    """A finding's estimated saving, in whichever unit it has."""
-    for unit in ("bytes", "ns", "j"):
-        if row[f"saving_{unit}"] is not None:
-            likely, low, high = (
-                text.cell(f"saving_{unit}", row[f"saving_{end}{unit}"])
-                for end in ("", "low_", "high_")
-            )
-            return f"{likely} ({low} to {high})" if interval and low != high else likely
-    return text.UNKNOWN
-
-
-def is_large(trace: Trace) -> bool:
-    """Whether the rules' own passes would make a report noticeably slower."""
-    events = int(trace.kernel_summary()["count"].sum())
-    with suppress(MissingDataError):
-        events += int(trace.memory_summary()["allocations"].sum())
-    return events > _MOST_EVENTS
+def _saving(row: Row) -> tuple[str, str, str]:
+    """A finding's estimated saving: for scripts, for people, and the interval of the latter."""
+    if not (
+        unit := next((u for u in ("bytes", "ns", "j") if row[f"saving_{u}"] is not None), None)
+    ):
+        return text.UNKNOWN, text.UNKNOWN, ""
+    likely, low, high = values = [row[f"saving_{end}{unit}"] for end in ("", "low_", "high_")]
+    effect, least, most = (text.cell(f"saving_{unit}", value) for value in values)
+    interval = text.pair(least, "to", most) * (least != most)
+    in_full = effect + f" ({least} to {most})" * (least != most)
+    if (fixed_ns := row.get("fixed_step_ns")) is not None and likely:
+        step_ns = row["step_ns"]
+        ends = (step_ns - (step_ns - fixed_ns) * end / likely for end in (high, low))
+        best, worst = (text.duration(max(end_ns, 0)) for end_ns in ends)
+        effect = "step " + text.pair(text.duration(step_ns), "->", text.duration(fixed_ns))
+        interval = text.pair(best, "to", worst) * (best != worst)
+    return in_full, effect, interval
 
 
 def _unchecked(trace: Trace, found: pl.DataFrame) -> Iterator[str]:
@@ -68,15 +64,18 @@ def _unchecked(trace: Trace, found: pl.DataFrame) -> Iterator[str]:
         yield f"The GPU was mostly idle, but {why}. `gpuscope kernels --section idle` has more."
 
 
-def ranked(trace: Trace, top: int, *, roofs: str | None = None, quick: bool = False) -> Section:
-    frame = trace.findings(roofs=roofs, quick=quick)
-    savings = pl.Series("saving", map(saving, frame.iter_rows(named=True)), pl.String)
-    columns = {"severity": "severity", "rule": "rule", "saving": "estimated saving"}
+def ranked(trace: Trace, top: int = 20, *, roofs: str | None = None) -> Section:
+    frame = trace.findings(roofs=roofs)
+    schema = dict.fromkeys(["saving", "estimate", "interval"], pl.String)
+    savings = pl.DataFrame(map(_saving, frame.iter_rows(named=True)), schema, orient="row")
+    columns = {
+        "severity": "severity",
+        "rule": "rule",
+        "estimate": "est. saving",
+        "interval": "interval",
+    }
     columns |= {"saving_share": "share", "subject": "subject"}
-    if quick:
-        notes = ["This trace is large, so only the quick rules ran. `gpuscope check` runs all."]
-    else:
-        notes = [NOTHING] * frame.is_empty() + [*_unchecked(trace, frame)]
+    notes = [NOTHING] * frame.is_empty() + [*_unchecked(trace, frame)]
     prose = {"message": "evidence", "fix": "fix"}
-    frame = frame.with_columns(savings)
-    return Section("findings", "Findings", frame, columns, top, tuple(notes), prose=prose)
+    frame = frame.hstack(savings)
+    return Section("findings", "Fix first", frame, columns, top, tuple(notes), prose=prose)

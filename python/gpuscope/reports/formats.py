@@ -14,12 +14,13 @@ from rich.console import Console
 from rich.text import Text
 
 from gpuscope._common.sanitize import escape_formulas
-from gpuscope.reports import cells, text
+from gpuscope.reports import text
 from gpuscope.reports.section import Section
 
 _GAP = "  "
 _PIPED_WIDTH = 160
 _NARROWEST_TEXT = 24
+_TITLE_WIDTH = 10
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$]")
 
 
@@ -38,16 +39,16 @@ class _Grid:
 def _grid(section: Section, top: int | None) -> _Grid:
     frame, notes = section.frame, [text.printable(note) for note in section.notes]
     limit = section.top if top is None else top
-    if limit and frame.height > limit:
+    if limit and frame.height > limit and not section.summary:
         more = frame.height - limit
         notes.insert(0, f"{more:,} more row{'s' * (more > 1)}: --top 0 shows all.")
         frame = frame.head(limit)
-    headings = cells.headings(section)
+    headings = section.headings
     rows = frame.select(list(headings)).iter_rows(named=True) if headings else ()
     numbers = range(frame.height if headings else 0)
     return _Grid(
         headings=list(map(text.printable, headings.values())),
-        rows=[[cells.shown(*cell, section.origin_ns) for cell in row.items()] for row in rows],
+        rows=[[section.cell(*cell) for cell in row.items()] for row in rows],
         numeric=[frame.schema[name].is_numeric() for name in headings],
         notes=notes,
         prose=[[text.printable(frame[name][row]) for name in section.prose] for row in numbers],
@@ -56,12 +57,12 @@ def _grid(section: Section, top: int | None) -> _Grid:
 
 def _shown(sections: Sequence[Section]) -> list[Section]:
     """Scripts get every section. People get those that have something to say."""
-    telling = [section for section in sections if section.notes or not section.frame.is_empty()]
-    return telling or [replace(section, notes=("None.",)) for section in sections]
+    filled = [section for section in sections if not section.is_blank]
+    return filled or [replace(section, notes=("None.",)) for section in sections]
 
 
 def _widths(grid: _Grid, room: int) -> list[int]:
-    """Numbers are never cut. The widest text gives way until the table fits."""
+    """Numbers are never cut. The widest text is cut until the table fits."""
     widths = [max(map(cell_len, column)) for column in zip(grid.headings, *grid.rows, strict=True)]
     texts = [index for index, numeric in enumerate(grid.numeric) if not numeric]
     widths = [min(w, room) if index in texts else w for index, w in enumerate(widths)]
@@ -96,9 +97,13 @@ def as_text(section: Section, width: int, top: int | None = None) -> Text:
     console = Console(width=width)
 
     def wrapped(words: str, style: str, indent: str = "") -> list[Text]:
-        found = Text(words).wrap(console, max(width - len(indent), 1))
+        found = Text(text.printable(words)).wrap(console, max(width - len(indent), 1))
         return [Text(indent + line.plain.rstrip(), style) for line in found]
 
+    if section.summary:
+        indent = " " * _TITLE_WIDTH
+        body = [line for words in section.summary for line in wrapped(words, "", indent)]
+        lines = [lines[0] + body[0][min(len(section.title), _TITLE_WIDTH - 1) :], *body[1:]]
     if grid.rows:
         leads = list(section.prose.values())
         if leads and cell_len(_GAP.join(map(_widest, grid.headings, *grid.rows))) > width:
@@ -144,7 +149,7 @@ def write_markdown(sections: Sequence[Section], top: int | None) -> None:
             body = (row + more for row, more in zip(grid.rows, grid.prose, strict=True))
             rows = [map(escape, headings), rule, *(map(escape, row) for row in body)]
             blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
-        blocks += map(escape, grid.notes)
+        blocks += map(escape, [*map(text.printable, section.summary), *grid.notes])
     print("\n\n".join(blocks))
 
 

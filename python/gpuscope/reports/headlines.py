@@ -3,15 +3,14 @@
 Each raises `MissingDataError` if the trace cannot give it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 
 from gpuscope import MissingDataError, Trace
 from gpuscope.reports import text
 from gpuscope.reports.energy import summary as energy_summary
+from gpuscope.reports.section import Row
 from gpuscope.reports.time import HOW_TO_RECORD, is_distorted
 
 
@@ -40,21 +39,26 @@ def time(trace: Trace) -> Headline:
     return _timed(trace, text.percent(busy_ns / span_ns if span_ns else None), "busy", details)
 
 
-def by_pressure(trace: Trace) -> pl.DataFrame:
+def fullest_first(trace: Trace) -> pl.DataFrame:
     """The memory summary, with a GPU that ran out first, and then the fullest."""
     order = pl.col("failures") > 0, "peak_allocated_bytes"
     return trace.memory_summary().sort(order, descending=True, nulls_last=True, maintain_order=True)
 
 
-def failures(trace: Trace) -> list[dict[str, Any]]:
+def failures(trace: Trace) -> list[Row]:
     """The failed allocations: any that was fatal, and then the latest first."""
     if not trace.memory_summary()["failures"].sum():
         return []
     return trace.explain_oom().sort("fatal", "time_ns").reverse().to_dicts()
 
 
-def memory(trace: Trace, instant: Callable[[int], str]) -> Headline:
-    summary = by_pressure(trace)
+def counts_events(trace: Trace) -> bool:
+    """Whether its source has an order but no clock."""
+    return set(trace.metadata.filter(key="clock").collect()["value"]) == {"index"}
+
+
+def memory(trace: Trace) -> Headline:
+    summary = fullest_first(trace)
     first = summary.row(0, named=True)
     peak = text.size(first["peak_allocated_bytes"])
     failure = next(iter(failures(trace)), None)
@@ -65,9 +69,9 @@ def memory(trace: Trace, instant: Callable[[int], str]) -> Headline:
         survived = "(survived)" if failure["fatal"] is False else ""
         return Headline("Out of memory", survived, details, alarming=True)
     reserved = f"{text.size(first['peak_reserved_bytes'])} reserved"
-    return Headline(
-        peak, "at the peak", [reserved, where or f"at {instant(first['peak_time_ns'])}"]
-    )
+    time_ns = first["peak_time_ns"]
+    when = f"event {time_ns:,}" if counts_events(trace) else text.instant(time_ns, trace.origin_ns)
+    return Headline(peak, "at the peak", [reserved, where or f"at {when}"])
 
 
 def energy(trace: Trace) -> Headline:
@@ -78,3 +82,6 @@ def energy(trace: Trace) -> Headline:
     if total_j and not summary["idle_j"].has_nulls():
         details.append(f"about {float(summary['idle_j'].sum()) / total_j:.0%} while idle")
     return _timed(trace, text.energy(total_j), "in all", details)
+
+
+BY_TOPIC = {"time": time, "memory": memory, "energy": energy}

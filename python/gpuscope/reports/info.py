@@ -65,12 +65,22 @@ def devices(trace: Trace) -> Section:
     )
 
 
+def messages(diagnostics: pl.DataFrame) -> list[tuple[str, str]]:
+    """Each severity and message, the gravest first. One that repeats for each GPU is said once."""
+    gpu = r"\b(?:[Rr]ank \d+,? )?(?:GPU|[Dd]evice) \d+|\b[Rr]ank \d+"
+    words = pl.col("message")
+    groups = diagnostics.group_by("severity", form=words.str.replace(gpu, ""), maintain_order=True)
+    merged = groups.agg(words.first(), pl.sum("count"), others=words.n_unique() - 1)
+    merged = merged.sort(pl.col("severity") == "info", "severity", maintain_order=True)
+    lines = []
+    for severity, _, message, count, others in merged.rows():
+        more = f" (and so for {others:,} more)" if others else f" ({count:,})" * (count > 1)
+        lines.append((severity, message + more))
+    return lines
+
+
 def diagnostics(frame: pl.DataFrame) -> Section:
     """Messages are sentences, so people get them as notes, which wrap."""
-    merged = frame.group_by("severity", "message", maintain_order=True).agg(pl.col("count").sum())
-    notes = tuple(
-        f"{severity}: {message}" + (f" ({count:,})" if count > 1 else "")
-        for severity, message, count in merged.iter_rows()
-    )
+    notes = tuple(map(": ".join, messages(frame)))
     whole = ("Nothing was lost, skipped, repaired or assumed.",)
     return Section("diagnostics", "Diagnostics", frame, columns={}, notes=notes or whole)

@@ -1,14 +1,17 @@
 """Short names for C++ kernels."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 
 _TOKEN = re.compile(r"[<>()]|[^<>()]+")
 _NAMESPACES = re.compile(r"(?:\w+::)+")
 _WORD = re.compile(r"[A-Za-z_]\w{3,}")
 # What a generic kernel was instantiated with usually says what it does.
-_TELLING = re.compile(r"[Ff]unctor|[Kk]ernel|Ops?$|Epilogue|_cuda$|^cutlass_|_impl$")
+_DESCRIPTIVE = re.compile(r"[Ff]unctor|[Kk]ernel|Ops?$|Epilogue|_cuda$|^cutlass_|_impl$")
+_MOST_DIFFERENCES = 4
 _WRAPPER = re.compile(r"Kernel2?|device_kernel")
-_PLUMBING = re.compile(
+_GENERIC = re.compile(
     r"gpu_kernel_impl\w*|gpu_\w*kernel\w*|[AB]?(?:Unary|Binary)Functor|ReduceOp|Kernel2?|cudnnKernel\w+"
     r"|(?:Pointwise|Binary|Unary)Op\w*Functor|Kernel_traits|\w+_kernel_traits"
 )
@@ -23,22 +26,41 @@ def short_name(name: str) -> str:
     # cuDNN cuts its longest names short, before their brackets close.
     if not plain.endswith((")", ">")) and not (plain.startswith("void ") and "<" in plain):
         return name
-    outside, arguments, depth = "", "", 0
+    outside, arguments, angles, parentheses = "", "", 0, 0
     for token in _TOKEN.findall(plain):
-        if token == "(" and depth == 0:
+        if token == "(" and not angles:
             break
-        depth += token in "<("
-        if depth == 0:
-            outside += token
-        else:
+        # Between parentheses, < and > are comparisons.
+        parentheses += (token == "(") - (token == ")")
+        angles += token == "<" and not parentheses
+        if angles:
             arguments += token
-        depth -= token in ">)"
+        else:
+            outside += token
+            # What came before the last word is the return type.
+            arguments = "" if len(token.split()) > 1 or token.startswith(" ") else arguments
+        angles -= token == ">" and not parentheses and angles > 0
     words = outside.split()
-    if not words or outside.endswith(" ") or (len(words) > 1 and not arguments):
+    if not words or outside.endswith(" ") or (len(words) > 1 and "<" not in plain):
         return name
     function = _NAMESPACES.sub("", words[-1])
     hints = _WORD.findall(_NAMESPACES.sub("", arguments))
-    telling = (h for h in hints if _TELLING.search(h) and not _PLUMBING.fullmatch(h))
-    if hint := next(telling, None):
+    descriptive = (h for h in hints if _DESCRIPTIVE.search(h) and not _GENERIC.fullmatch(h))
+    if hint := next(descriptive, None):
         return hint if _WRAPPER.fullmatch(function) else f"{function}<{hint}>"
     return function + _NAMESPACES.sub("", arguments)
+
+
+def distinct_names(names: Iterable[str]) -> dict[str, str]:
+    """The short name of each. Those that would be the same get the words where they differ."""
+    labels = {name: short_name(name) for name in names}
+    for _ in range(_MOST_DIFFERENCES):
+        groups = defaultdict(list)
+        for name, label in labels.items():
+            groups[label].append(name)
+        for group in (group for group in groups.values() if len(group) > 1):
+            columns = zip(*(re.findall(r"\w+|$", name) for name in group), strict=False)
+            differing = next((words for words in columns if len(set(words)) > 1), ())
+            for name, word in zip(group, differing, strict=False):
+                labels[name] += f" [{word}]" if word else ""
+    return labels

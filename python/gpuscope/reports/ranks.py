@@ -6,41 +6,31 @@ from gpuscope import MissingDataError, Trace
 from gpuscope.reports import text
 from gpuscope.reports.section import Section
 
-# A rank that is last no more often than this many times its turn is not to blame.
+# A rank is a straggler only if it is last this many times as often as chance would have it.
 _UNFAIR = 1.5
 _NAMED = 3
 
 
-def overview(trace: Trace) -> list[Section]:
-    """The ranks, those that stand out first, and the steps that waited longest."""
-    frame = trace.rank_summary()
+def summary(trace: Trace) -> Section:
+    """The ranks, outliers first."""
+    order = [pl.col("outlier").is_not_null(), "late_ns"]
+    frame = trace.rank_summary().sort(order, descending=True, nulls_last=True, maintain_order=True)
     columns = {"rank": "rank", "compute_ns": "compute", "comm_ns": "comm", "wait_ns": "waiting"}
     columns |= {"transfer_ns": "transfer", "late_ns": "late by", "clock_offset_ns": "clock (est.)"}
-    columns |= {
-        "peak_allocated_bytes": "peak memory",
-        "energy_j": "energy",
-        "outlier": "outlier in",
-    }
-    order = [pl.col("outlier").is_not_null(), "late_ns"]
-    frame = frame.sort(order, descending=True, nulls_last=True, maintain_order=True)
+    columns |= {"peak_allocated_bytes": "peak memory", "energy_j": "energy"}
     try:
-        steps = trace.stragglers()
+        notes = _verdict(trace.stragglers(), frame)
     except MissingDataError as error:
-        return [Section("ranks", "Ranks", frame, columns, 8, (str(error),))]
+        notes = (str(error),)
+    return Section("ranks", "Ranks", frame, columns | {"outlier": "outlier in"}, notes=notes)
 
-    step_columns = {
-        "step": "step",
-        "start_ns": "at",
-        "late_rank": "late rank",
-        "late_ns": "late by",
-    }
-    step_columns |= {"mean_wait_ns": "mean wait", "name": "latest at"}
-    worst = steps.sort("late_ns", descending=True, maintain_order=True)
-    origin = trace.origin_ns
-    return [
-        Section("ranks", "Ranks", frame, columns, 8, _verdict(steps, frame)),
-        Section("stragglers", "Steps that waited longest", worst, step_columns, 5, (), origin),
-    ]
+
+def stragglers(trace: Trace) -> Section:
+    frame = trace.stragglers().sort("late_ns", descending=True, maintain_order=True)
+    columns = {"step": "step", "start_ns": "at", "late_rank": "late rank", "late_ns": "late by"}
+    columns |= {"mean_wait_ns": "mean wait", "name": "latest at"}
+    title = "Steps that waited longest"
+    return Section("stragglers", title, frame, columns, origin_ns=trace.origin_ns)
 
 
 def _verdict(steps: pl.DataFrame, ranks: pl.DataFrame) -> tuple[str, ...]:

@@ -1,11 +1,42 @@
-"""A titled table: what every report is made of."""
+"""A titled table with its chart: what the terminal, JSON, HTML, `--plot` and the TUI all show."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import polars as pl
 
-from gpuscope import MissingDataError
+from gpuscope.reports import text
+from gpuscope.reports.names import distinct_names
+
+Row = dict[str, Any]
+
+_MOST_NAMES = 2000
+
+
+class Bars(NamedTuple):
+    """A chart with a bar for each row."""
+
+    value: str
+    """The column of lengths. Columns such as `energy_low_j` give `energy_j` an interval."""
+    labels: tuple[str, ...]
+    remark: Callable[[Row], str]
+    """What follows the value beside a bar."""
+
+    @classmethod
+    def counting(cls, value: str, labels: tuple[str, ...], count: str, noun: str) -> "Bars":
+        return cls(value, labels, lambda row: f"in {text.counted(row[count], noun)}")
+
+
+class StackedBar(NamedTuple):
+    """A chart of one whole and its parts."""
+
+    title: str
+    unit: str
+    """A column's name that implies the unit, such as `time_ns`."""
+    parts: list[tuple[str, float, str]]
+    """Each part's label, size and colour: `hue0` to `hue7`, or `quiet`."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +57,48 @@ class Section:
     """Instants are shown as the time since this."""
     prose: Mapping[str, str] = field(default_factory=dict)
     """Columns of sentences, with their headings. They are wrapped, and never cut."""
+    summary: tuple[str, ...] = ()
+    """Sentences that people get in place of the table."""
+    bars: Bars | None = None
+    stacks: tuple[StackedBar, ...] = ()
+
+    @property
+    def is_blank(self) -> bool:
+        return self.frame.is_empty() and not (self.notes or self.summary)
+
+    @cached_property
+    def headings(self) -> dict[str, str]:
+        """The heading of each column to show. A column with no value is left out."""
+        plain = {name: name.replace("_", " ") for name in self.frame.columns}
+        chosen = {} if self.summary else plain if self.columns is None else self.columns
+        return {name: chosen[name] for name in chosen if name in plain and self.frame[name].count()}
+
+    @cached_property
+    def bar_column(self) -> tuple[str | None, float]:
+        """The column that has bars in a table, and the value of a full bar."""
+        share = next((name for name in self.headings if name.endswith("share")), None)
+        if share or not self.bars or self.bars.value not in self.headings:
+            return share, 1
+        return self.bars.value, self.frame.select(pl.max(self.bars.value)).item() or 1
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        names = self.frame["name"].drop_nulls().unique(maintain_order=True).head(_MOST_NAMES)
+        return distinct_names(name[: text.LONGEST] for name in names)
+
+    def cell(self, column: str, value: object) -> str:
+        """A value as people read it. Kernels that would share a short name are told apart."""
+        if column == "name" and isinstance(value, str) and value in self._names:
+            return text.printable(self._names[value])
+        return text.shown(column, value, self.origin_ns)
 
 
-def or_missing(key: str, title: str, build: Callable[[], Iterable[Section]]) -> list[Section]:
-    """The sections from `build`, or one that says what the trace lacks for them."""
-    try:
-        return list(build())
-    except MissingDataError as error:
-        return [Section(key, title, notes=(str(error),))]
+def gpu_columns(frame: pl.DataFrame) -> dict[str, str]:
+    """Headings for the rank, the device and the layer, where rows differ in them."""
+    names = (name for name in ("rank", "device", "layer") if name in frame.columns)
+    return {name: name for name in names if frame[name].n_unique() > 1}
+
+
+def with_share(frame: pl.DataFrame, column: str) -> pl.DataFrame:
+    part = pl.col(column).cast(pl.Float64)
+    return frame.with_columns(share=(part / part.sum()).fill_nan(None))

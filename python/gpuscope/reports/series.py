@@ -1,14 +1,12 @@
 """What charts show over time. Each gives `rank`, `device`, `time_ns` and its values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import polars as pl
 
 from gpuscope import Trace
-
-MEMORY = {"allocated_bytes": "allocated", "reserved_bytes": "reserved", "driver_bytes": "driver"}
-POWER = {"mean_power_w": "mean", "max_power_w": "highest"}
-BUSY = {"mean_share": "busy"}
+from gpuscope.reports import text
 
 # A job that is shorter than this share of its trace is charted by itself.
 _LEAST_SHARE = 0.5
@@ -45,8 +43,10 @@ def on_job(trace: Trace) -> Trace:
     return trace if whole else trace.select(start_ns=first_ns, end_ns=last_ns + 1)
 
 
-def busy(trace: Trace, buckets: int, start_ns: int, end_ns: int) -> pl.DataFrame:
+def busy(trace: Trace, buckets: int, span: tuple[int, int] | None = None) -> pl.DataFrame:
     """The share of each bucket that kernels and copies took. Streams add up, to 100% at most."""
+    first_ns, last_ns = trace.span_ns or (0, 0)
+    start_ns, end_ns = span or (first_ns, last_ns + 1)
     length_ns = end_ns - start_ns
     buckets = min(buckets, length_ns)
     share = pl.col("busy_ns") / (pl.col("end_ns") - pl.col("start_ns"))
@@ -70,11 +70,35 @@ def busy(trace: Trace, buckets: int, start_ns: int, end_ns: int) -> pl.DataFrame
     )
 
 
-def distinct(frame: pl.DataFrame, columns: Mapping[str, str]) -> list[str]:
-    """The columns worth drawing: those that have values, and not the same as one before."""
-    kept: list[str] = []
-    for name in columns:
-        values = frame[name]
-        if values.is_not_null().any() and not any(values.equals(frame[other]) for other in kept):
-            kept.append(name)
-    return kept
+def by_gpu(frame: pl.DataFrame) -> dict[str, pl.DataFrame]:
+    parts = frame.sort("rank", "device", "time_ns").partition_by("rank", "device", as_dict=True)
+    return {f"rank {r}, GPU {text.cell('device', gpu)}": rows for (r, gpu), rows in parts.items()}
+
+
+class Series(NamedTuple):
+    topic: str
+    title: str
+    labels: Mapping[str, str]
+    """The label of each column of values, the main one first."""
+    read: Callable[[Trace, int], pl.DataFrame]
+    """It takes a number of buckets."""
+
+    @property
+    def unit(self) -> str:
+        return next(iter(self.labels))
+
+    def distinct(self, frame: pl.DataFrame) -> dict[str, str]:
+        """The labels of the columns that have values, and differ from those before them."""
+        kept: dict[str, str] = {}
+        for name, label in self.labels.items():
+            if frame[name].count() and not any(frame[name].equals(frame[other]) for other in kept):
+                kept[name] = label
+        return kept
+
+
+LEVELS = {"allocated_bytes": "allocated", "reserved_bytes": "reserved", "driver_bytes": "driver"}
+_WATTS = {"mean_power_w": "mean", "max_power_w": "highest"}
+
+BUSY = Series("time", "GPU activity", {"mean_share": "busy"}, busy)
+MEMORY = Series("memory", "Memory", LEVELS, Trace.memory_timeline)
+POWER = Series("energy", "Power", _WATTS, Trace.power_timeline)

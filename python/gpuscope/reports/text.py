@@ -1,6 +1,7 @@
 """Values as people read them. Text from a trace is made harmless here."""
 
 from gpuscope._common.sanitize import printable as printable
+from gpuscope._common.sites import short_site as short_site
 from gpuscope._common.units import UNKNOWN as UNKNOWN
 from gpuscope._common.units import counted as counted
 from gpuscope._common.units import duration as duration
@@ -11,22 +12,42 @@ from gpuscope._common.units import percent as percent
 from gpuscope._common.units import power as power
 from gpuscope._common.units import rate as rate
 from gpuscope._common.units import size as size
+from gpuscope.reports.names import short_name
+
+LONGEST = 4096
+"""Longer text is cut to this many characters before it is shortened."""
 
 _INSTANTS = ("start_ns", "end_ns", "time_ns")
 _IDENTIFIERS = ("rank", "device", "stream", "thread", "pool", "stack", "correlation", "line")
+_UNITS = {"_ns": duration, "_bytes": size, "_j": energy, "_w": power, "bytes_per_s": rate}
+_UNITS |= {"flops_per_s": flop_rate, "share": percent, "fragmentation": percent}
 
 
 def abridged(words: str, width: int) -> str:
-    """Kernels' names often differ only at their ends, so the middle gives way."""
+    """Kernels' names often differ only at their ends, so the middle is cut."""
     if len(words) <= width or not words.isascii():
         return words
     tail = width // 2
     return f"{words[: width - tail - 1]}…{words[-tail:]}"
 
 
+def pair(first: str, joint: str, second: str) -> str:
+    """Two quantities, with their unit said once if they share it: `127 -> 95.0 ms`."""
+    return f"{first.removesuffix(' ' + second.partition(' ')[2])} {joint} {second}"
+
+
 def instant(time_ns: int, origin_ns: int) -> str:
     """A time as `--from` and `--to` take it: seconds since the trace began."""
     return f"{(time_ns - origin_ns) / 1e9:.3f} s"
+
+
+def shown(column: str, value: object, origin_ns: int | None = None) -> str:
+    """Like `cell`, with kernels and call sites by their short names."""
+    if isinstance(value, str):
+        value = value[:LONGEST]
+        value = short_name(value) if column in ("name", "subject") else value
+        value = short_site(value) if column in ("call_site", "subject") else value
+    return cell(column, value, origin_ns)
 
 
 def cell(column: str, value: object, origin_ns: int | None = None) -> str:
@@ -39,28 +60,12 @@ def cell(column: str, value: object, origin_ns: int | None = None) -> str:
         return printable(str(value))
     if column.endswith("address") and isinstance(value, int):
         return f"{value % 2**64:#x}"
-    if column in _IDENTIFIERS or (column in _INSTANTS and origin_ns is None):
-        return str(value)
     if column in _INSTANTS and origin_ns is not None:
         return instant(int(value), origin_ns)
-    if column.endswith("bytes_per_s"):
-        return rate(value)
-    if column.endswith("flops_per_s"):
-        return flop_rate(value)
-    if column.endswith(("share", "fragmentation")):
-        return percent(value)
+    if column in _IDENTIFIERS + _INSTANTS:
+        return str(value)
+    for ending, write in _UNITS.items():
+        if f"_{column}".endswith(ending):
+            return write(value)
     plain = f"{value:,}" if isinstance(value, int) else number(value)
-    match column.rpartition("_")[2]:
-        case "ns":
-            return duration(value)
-        case "bytes":
-            return size(value)
-        case "j":
-            return energy(value)
-        case "w":
-            return power(value)
-        case "pct":
-            return f"{plain}%"
-        case "mhz":
-            return f"{plain} MHz"
-    return plain
+    return plain + {"pct": "%", "mhz": " MHz"}.get(column.rpartition("_")[2], "")

@@ -5,11 +5,8 @@ from typing import ClassVar
 import polars as pl
 from rich.segment import Segment
 from rich.style import Style
-from textual.binding import BindingType
 
 from gpuscope.reports import text
-from gpuscope.reports.cells import short_site
-from gpuscope.tui.ink import pen
 from gpuscope.tui.keys import key
 from gpuscope.tui.pages.memory.tree import Node
 from gpuscope.tui.source import Excerpt
@@ -20,9 +17,7 @@ _DEEPEST_INDENT = 8
 
 
 class Sites(Listing):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("enter", "choose", "Show or hide what the row called")
-    ]
+    BINDINGS: ClassVar = [key("enter", "choose", "Show or hide what the row called")]
 
     def __init__(self) -> None:
         super().__init__(id="sites")
@@ -63,7 +58,7 @@ class Sites(Listing):
             self.redraw()
 
     def draw(self, width: int, height: int) -> list[Line]:
-        ink, lines = self.ink, []
+        lines = []
         bar_width = 10 if width >= 60 else 4
         for index in self.in_view(height):
             node = self._rows[index]
@@ -72,13 +67,13 @@ class Sites(Listing):
             handle = " " if not node.children else "▾" if node.path in self._opened else "▸"
             line = [
                 Segment(f"{text.size(node.size_bytes):>9} "),
-                Segment(bar(share, bar_width), pen(ink.memory)),
-                Segment(f"{f'{node.blocks:,}×':>7}" if width >= 60 else "", ink.dim),
-                Segment(f" {indent}{handle} ", ink.dim),
+                self.styled(bar(share, bar_width), "memory"),
+                self.styled(f"{f'{node.blocks:,}×':>7}" if width >= 60 else "", "quiet"),
+                self.styled(f" {indent}{handle} ", "quiet"),
             ]
             room = width - sum(segment.cell_length for segment in line)
-            line.append(Segment(cut(short_site(node.path[-1]), room - 1)))
-            cursor = ink.cursor(self.has_focus) if index == self.cursor else None
+            line.append(Segment(cut(text.short_site(node.path[-1]), room - 1)))
+            cursor = self.palette.cursor(self.has_focus) if index == self.cursor else None
             lines.append(padded(line, width, cursor))
         return lines
 
@@ -101,7 +96,7 @@ class Source(Drawing):
     def draw(self, width: int, height: int) -> list[Line]:
         if (excerpt := self._excerpt) is None:
             return []
-        ink, height = self.ink, height - 1
+        palette, height = self.palette, height - 1
         first = excerpt.line - excerpt.first_line - height // 2
         first = max(0, min(first, len(excerpt.lines) - height))
         shown = excerpt.lines[first : first + height]
@@ -110,19 +105,20 @@ class Source(Drawing):
         digits = len(str(excerpt.first_line + first + height))
         path = text.printable(str(excerpt.path))
         path = path if len(path) < width - 4 else f"…{path[5 - width :]}"
-        lines = [[Segment(f" {path} ", ink.dim), Segment("─" * width, pen(ink.rule))]]
+        lines = [[self.styled(f" {path} ", "quiet"), self.styled("─" * width, "rule")]]
         for number, code in enumerate(shown, excerpt.first_line + first):
             here = number == excerpt.line
             line = [
-                Segment(
-                    f"{'▶' if here else ' '}{number:>{digits}} ",
-                    pen(ink.accent) if here else ink.dim,
+                self.styled(
+                    f"{'▶' if here else ' '}{number:>{digits}} ", "accent" if here else "quiet"
                 )
             ]
             for words, style, _ in code[indent:].render(self.app.console):
-                color = (
-                    style.color if style and style.color and not style.color.is_default else None
+                color = style.color if style else None
+                line.append(
+                    Segment(words, Style(color=None if color and color.is_default else color))
                 )
-                line.append(Segment(words, Style(color=color)))
-            lines.append(padded(line, width, pen(None, ink.band, "bold") if here else None))
+            lines.append(
+                padded(line, width, palette.style(None, "bold", on="panel") if here else None)
+            )
         return lines

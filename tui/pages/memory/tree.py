@@ -13,17 +13,17 @@ from typing import NamedTuple
 import polars as pl
 
 from gpuscope import Trace
-from gpuscope.reports.cells import LONGEST
-from gpuscope.reports.memory.paths import NO_STACK
+from gpuscope.reports.memory.paths import stackless_name
+from gpuscope.reports.text import LONGEST
 
-_PLACE = re.compile(r"(?P<file>.+?):(?P<line>\d{1,9})(?: \(.*\))?", re.DOTALL)
+_FILE_AND_LINE = re.compile(r"(?P<file>.+?):(?P<line>\d{1,9})(?: \(.*\))?", re.DOTALL)
 # Frames that only pass a call on.
-_PLUMBING = r"^((_wrapped)?_call_impl|decorate_\w+|wrapper|inner|_run_(code|module_as_main))$"
+_WRAPPERS = r"^((_wrapped)?_call_impl|decorate_\w+|wrapper|inner|_run_(code|module_as_main))$"
 
 GROUPINGS = ("call site", "stack", "kind", "range")
 
 
-class Holding(NamedTuple):
+class StackTotal(NamedTuple):
     """The blocks that one stack made."""
 
     frames: tuple[str, ...]
@@ -35,23 +35,23 @@ class Holding(NamedTuple):
 @dataclass
 class Node:
     path: tuple[str, ...]
-    holdings: list[Holding] = field(repr=False)
+    totals: list[StackTotal] = field(repr=False)
 
     @cached_property
     def size_bytes(self) -> int:
-        return sum(holding.size_bytes for holding in self.holdings)
+        return sum(total.size_bytes for total in self.totals)
 
     @cached_property
     def blocks(self) -> int:
-        return sum(holding.blocks for holding in self.holdings)
+        return sum(total.blocks for total in self.totals)
 
     @cached_property
     def children(self) -> list["Node"]:
         depth, groups = len(self.path), defaultdict(list)
-        for holding in self.holdings:
-            if len(holding.frames) > depth:
-                groups[holding.frames[depth]].append(holding)
-        nodes = (Node((*self.path, frame), holdings) for frame, holdings in groups.items())
+        for total in self.totals:
+            if len(total.frames) > depth:
+                groups[total.frames[depth]].append(total)
+        nodes = (Node((*self.path, frame), totals) for frame, totals in groups.items())
         return sorted(nodes, key=lambda node: (-node.size_bytes, node.path))
 
     def unfolded(self, opened: set[tuple[str, ...]]) -> Iterator["Node"]:
@@ -62,16 +62,16 @@ class Node:
                 waiting += node.children[::-1]
 
 
-def place(frame: str) -> tuple[str, int] | None:
+def file_and_line(frame: str) -> tuple[str, int] | None:
     """The file and the line of a frame or call site, if it has them."""
-    found = _PLACE.fullmatch(frame[:LONGEST])
+    found = _FILE_AND_LINE.fullmatch(frame[:LONGEST])
     return (found["file"], int(found["line"])) if found else None
 
 
 def _stacks(trace: Trace, live: pl.DataFrame) -> dict[int, list[str]]:
     """The frames that have source in each of the blocks' stacks, outermost first."""
     frame = pl.format("{}:{}{}", "file", "line", pl.format(" ({})", "function").fill_null(""))
-    telling = ~pl.col("function").str.contains(_PLUMBING).fill_null(False)
+    useful = ~pl.col("function").str.contains(_WRAPPERS).fill_null(False)
     frames = (
         trace.stacks.filter(
             pl.col("rank").is_in(live["rank"].unique().implode()),
@@ -80,7 +80,7 @@ def _stacks(trace: Trace, live: pl.DataFrame) -> dict[int, list[str]]:
             pl.col("line") > 0,
         )
         .collect()
-        .filter(telling | frame.is_in(live["call_site"].unique().implode()))
+        .filter(useful | frame.is_in(live["call_site"].unique().implode()))
         .sort("depth", descending=True)
         .group_by("stack")
         .agg(frame)
@@ -90,20 +90,20 @@ def _stacks(trace: Trace, live: pl.DataFrame) -> dict[int, list[str]]:
 
 def build(trace: Trace, live: pl.DataFrame, grouping: str) -> Node:
     """The tree of some rows of `memory_at`, whose first level is one of `GROUPINGS`."""
-    stacks = _stacks(trace, live)
-    totals = live.group_by("kind", "range", pl.col("call_site").fill_null(NO_STACK), "stack").agg(
+    stacks, stackless = _stacks(trace, live), stackless_name(live)
+    groups = live.group_by("kind", "range", pl.col("call_site").fill_null(stackless), "stack").agg(
         pl.sum("size_bytes"), blocks=pl.len()
     )
-    holdings = []
-    for row in totals.iter_rows(named=True):
+    totals = []
+    for row in groups.iter_rows(named=True):
         call_site, stack = row["call_site"], stacks.get(row["stack"], [])
         if call_site not in stack:
             stack = [*stack, call_site]
         if grouping != "stack":
             stack = stack[len(stack) - 1 - stack[::-1].index(call_site) :]
-        if call_site == NO_STACK and grouping == "call site":
+        if call_site == stackless and grouping == "call site":
             stack += filter(None, [row["range"] or row["kind"]])
         if grouping in ("kind", "range"):
             stack = [row[grouping] or f"(no {grouping})", *stack]
-        holdings.append(Holding(tuple(stack), row["size_bytes"], row["blocks"]))
-    return Node((), holdings)
+        totals.append(StackTotal(tuple(stack), row["size_bytes"], row["blocks"]))
+    return Node((), totals)

@@ -1,16 +1,13 @@
 """Wasted memory by call site, and the accesses of the object under the cursor."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from textual.containers import Vertical
 
 from gpuscope.reports import text
-from gpuscope.reports.cells import short_site
 from gpuscope.reports.memory import waste
 from gpuscope.reports.memory.paths import NO_STACK
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Row, Section
 from gpuscope.tui.page import Page
 from gpuscope.tui.pages.memory.heat import AccessMap
 from gpuscope.tui.scope import Scope
@@ -23,9 +20,8 @@ _CELLS = 256
 
 def _findings(scope: Scope) -> Section:
     section = scope.ask(waste.findings)
-    columns = {"saving_bytes": "off the peak", "rule": "rule", "count": "objects"}
-    columns |= {"affected_bytes": "largest", "distance": "distance", "call_site": "call site"}
-    return replace(section, columns=columns, notes=section.notes * section.frame.is_empty())
+    prose = {"evidence": "evidence", "advice": "fix"}
+    return replace(section, prose=prose, notes=section.notes * section.frame.is_empty())
 
 
 def _peaks(scope: Scope) -> str:
@@ -38,30 +34,27 @@ def _peaks(scope: Scope) -> str:
         text.size(row[f"{name}_bytes"])
         for name in ("peak", "trimmed_peak", "mended_peak", "kernel")
     )
-    until = (
-        ""
-        if row["stopped_time_ns"] is None
-        else f"Up to {scope.clock.instant(row['stopped_time_ns'])}: "
-    )
+    stopped_ns = row["stopped_time_ns"]
+    until = "" if stopped_ns is None else f"Up to {scope.clock.instant(stopped_ns)}: "
     lower = f"first to last use {about}{trimmed} · all fixed {about}{mended} · bound {bound}"
     return f"{until}Peak {peak} · {lower}"
 
 
 class Waste(Vertical):
     def __init__(self, page: Page) -> None:
-        self._peaks, self._advice = Paragraphs(id="peaks"), Paragraphs(id="advice")
+        self._peaks = Paragraphs(id="peaks")
         self._table, self.map = Table(color="memory"), AccessMap()
-        super().__init__(self._peaks, self._table, self._advice, self.map, id="waste")
+        super().__init__(self._peaks, self._table, self.map, id="waste")
         self._page = page
         self._scope: Scope | None = None
-        self._wanted: Mapping[str, Any] | None = None
-        self._block: Mapping[str, Any] | None = None
+        self._wanted: Row | None = None
+        self._block: Row | None = None
         """An object that was chosen elsewhere. It stays until the table's cursor moves on."""
-        self._row: dict[str, Any] | None = None
+        self._row: Row | None = None
 
     def load(self, scope: Scope) -> None:
         if scope is self._scope and self._table.notice is None:
-            self._arrive()
+            self._point_at_wanted()
             return
         self._scope = scope
         self._page.fill(self._table, lambda: _findings(scope), self._show)
@@ -69,18 +62,18 @@ class Waste(Vertical):
     def _show(self, section: Section) -> None:
         self._table.show(section)
         if scope := self._scope:
-            self._page.fill(self._peaks, lambda: [(_peaks(scope), "text")], self._peaks.show)
-        self._arrive()
+            self._page.fill(self._peaks, lambda: [(_peaks(scope), "foreground")], self._peaks.show)
+        self._point_at_wanted()
 
-    def want(self, finding: Mapping[str, Any]) -> None:
+    def want(self, finding: Row) -> None:
         """Put the cursor on a row of `Trace.findings`, at the next `load`."""
         self._wanted, self._block = finding, None
 
-    def want_block(self, block: Mapping[str, Any]) -> None:
+    def want_block(self, block: Row) -> None:
         """Draw the accesses of a row of `Trace.memory_at`, at the next `load`."""
         self._wanted, self._block = None, block
 
-    def _arrive(self) -> None:
+    def _point_at_wanted(self) -> None:
         if wanted := self._wanted:
             self._table.filter("")
             rows = self._table.frame.select("rule", "call_site").rows()
@@ -96,13 +89,12 @@ class Waste(Vertical):
 
     def _describe(self) -> None:
         row = None if self._block else self._row
-        self._advice.show([(row["evidence"], "text"), (row["advice"], "good")] if row else [])
         if not (scope := self._scope) or not (shown := self._block or row):
-            self._page.jobs.cancel(self.map)
+            self.workers.cancel_node(self.map)
             self.map.heading = "Accesses"
             self.map.say("In Lifetimes, a shows those of any block.")
             return
-        site = short_site(shown["call_site"] or NO_STACK).partition(" (")[0] or NO_STACK
+        site = text.short_site(shown["call_site"] or NO_STACK).partition(" (")[0] or NO_STACK
         self.map.heading = f"{text.size(shown['size_bytes'])} from {site}"
         place, layer = (shown["address"], shown["start_ns"]), shown["layer"]
         self._page.fill(

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files
@@ -11,8 +11,7 @@ from importlib.resources import files
 import polars as pl
 
 from gpuscope import MissingDataError, Trace, __version__
-from gpuscope.reports import headlines, info, text
-from gpuscope.reports.headlines import Headline
+from gpuscope.reports import headlines, info
 from gpuscope.reports.html import charts, tables
 from gpuscope.reports.html.tables import escaped
 from gpuscope.reports.section import Section
@@ -26,16 +25,16 @@ def render(trace: Trace, sections: Sequence[Section]) -> str:
     # Should any text ever escape, the browser still runs and fetches nothing but our own.
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
     title = escaped(", ".join(path.name for path in trace.paths[:1]) or "trace")
-    shown = [section for section in sections if section.notes or not section.frame.is_empty()]
+    shown = [section for section in sections if not section.is_blank]
+    # The steps and what to fix come before the warnings and the charts.
+    place = next((n + 1 for n, section in enumerate(shown) if section.key == "findings"), 0)
     # Whoever is sent the page does not see the warnings that its author saw.
     if (warnings := trace.known_diagnostics().filter(pl.col("severity") != "info")).height:
-        shown.insert(0, replace(info.diagnostics(warnings), title="Warnings"))
-    # What to fix comes before the charts.
-    shown.sort(key=lambda section: section.key != "findings")
+        shown.insert(place, replace(info.diagnostics(warnings), title="Warnings"))
+        place += 1
     parts = [tables.render(section, f"s{n}") for n, section in enumerate(shown)]
     links = [f'<a href="#s{n}">{escaped(section.title)}</a>' for n, section in enumerate(shown)]
     if (curves := charts.data(trace))["gpus"]:
-        place = sum(section.key == "findings" for section in shown)
         parts.insert(place, '<section id="charts"></section>')
         links.insert(place, '<a href="#charts">Over time</a>')
     data = json.dumps(curves, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
@@ -69,17 +68,9 @@ def _digest(source: str) -> str:
 
 
 def _tiles(trace: Trace) -> Iterable[str]:
-    def instant(time_ns: int) -> str:
-        return text.instant(time_ns, trace.origin_ns or 0)
-
-    kinds: dict[str, Callable[[], Headline]] = {
-        "time": lambda: headlines.time(trace),
-        "memory": lambda: headlines.memory(trace, instant),
-        "energy": lambda: headlines.energy(trace),
-    }
-    for kind, build in kinds.items():
+    for kind, build in headlines.BY_TOPIC.items():
         with suppress(MissingDataError):
-            found = build()
+            found = build(trace)
             yield (
                 f'<div class="tile {"alarm" if found.alarming else kind}"><h2>{kind}</h2>'
                 f"<p><strong>{escaped(found.figure)}</strong> {escaped(found.meaning)}</p>"

@@ -16,16 +16,15 @@ function set(element, attributes) {
   return element;
 }
 
-function enliven(table) {
-  const body = table.tBodies[0];
-  const rows = [...body.rows];
+function addSortAndFilter(table) {
+  const rows = [...table.tBodies];
   const headings = [...table.tHead.rows[0].cells];
   let [words, all, more] = [[], false, null];
 
   function show() {
     let count = 0;
     for (const row of rows) {
-      const text = [...row.cells].map((cell) => `${cell.textContent} ${cell.title}`).join(" ").toLowerCase();
+      const text = [...row.querySelectorAll("td")].map((cell) => `${cell.textContent} ${cell.title}`).join(" ").toLowerCase();
       row.hidden = !words.every((word) => text.includes(word)) || (++count > FIRST_ROWS && !all);
     }
     if (more) {
@@ -43,8 +42,9 @@ function enliven(table) {
       heading.setAttribute("aria-sort", sign < 0 ? "descending" : "ascending");
       const unknown = (cell) => cell.classList.contains("note");
       const order = (a, b) => (numeric ? a.dataset.value - b.dataset.value : a.textContent.localeCompare(b.textContent));
-      rows.sort(({ cells: { [column]: a } }, { cells: { [column]: b } }) => unknown(a) - unknown(b) || sign * order(a, b) || 0);
-      body.append(...rows);
+      const cellOf = (row) => row.rows[0].cells[column];
+      rows.sort((a, b) => unknown(cellOf(a)) - unknown(cellOf(b)) || sign * order(cellOf(a), cellOf(b)) || 0);
+      table.append(...rows);
       show();
     };
   });
@@ -179,6 +179,6 @@ function showCharts(section, data) {
   draw();
 }
 
-document.querySelectorAll("table").forEach(enliven);
+document.querySelectorAll("table").forEach(addSortAndFilter);
 const data = JSON.parse(document.getElementById("data").textContent);
 if (data.gpus.length) showCharts(document.getElementById("charts"), data);

@@ -4,11 +4,11 @@ import html
 import math
 import re
 
-from gpuscope.reports import cells, text
-from gpuscope.reports.section import Section
+from gpuscope.reports import text
+from gpuscope.reports.section import Row, Section, StackedBar
 
 _MOST_ROWS = 2000
-_CODE = re.compile(r"`([^`]+)`")
+_CODE = re.compile(r"`([^`]+)`|(\b[A-Z_]{4,}=\S*\w)")
 
 
 def escaped(words: str) -> str:
@@ -16,45 +16,60 @@ def escaped(words: str) -> str:
 
 
 def _sentences(words: str) -> str:
-    return _CODE.sub(r"<code>\1</code>", escaped(words))
+    return _CODE.sub(r"<code>\1\2</code>", escaped(words))
 
 
 def _cell(section: Section, column: str, value: object) -> str:
-    shown = cells.shown(column, value, section.origin_ns)
-    if column in section.prose:
-        return f'<td class="prose">{_sentences(shown)}</td>'
+    shown = section.cell(column, value)
     if value is None:
         kind = "number" if section.frame.schema[column].is_numeric() else "words"
         return f'<td class="note {kind}">{shown}</td>'
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
-        meter = f'<meter value="{value:.3f}"></meter>' if column.endswith("share") else ""
+        barred, full_bar = section.bar_column
+        meter = f'<meter value="{value / full_bar:.3f}"></meter>' if column == barred else ""
         return f'<td data-value="{value}">{escaped(shown)}{meter}</td>'
-    full = text.printable(value[: cells.LONGEST]) if isinstance(value, str) else shown
+    full = text.printable(value[: text.LONGEST]) if isinstance(value, str) else shown
     title = f' title="{escaped(full)}"' if full != shown else ""
     return f"<td{title}>{escaped(shown)}</td>"
 
 
+def _row(section: Section, row: Row) -> str:
+    """A row's sentences go under it, at the full width. The script moves a body as one."""
+    cells = "".join(_cell(section, name, row[name]) for name in section.headings)
+    prose = "".join(
+        f"<p><b>{escaped(heading.capitalize())}:</b> {_sentences(row[name] or '')}</p>"
+        for name, heading in section.prose.items()
+    )
+    below = prose and f'<tr><td class="prose" colspan="{len(section.headings)}">{prose}</td></tr>'
+    return f"<tbody><tr>{cells}</tr>{below}</tbody>\n"
+
+
+def _stacked(stack: StackedBar) -> str:
+    whole, start, shapes, keys = sum(part[1] for part in stack.parts) or 1, 0.0, "", ""
+    for label, size, color in stack.parts:
+        shapes += f'<rect class="{color}" x="{start / whole:.2%}" width="{size / whole:.2%}"/>'
+        keys += f'<span><span class="key {color}">■</span> {escaped(label)} '
+        keys += f"{text.cell(stack.unit, size)}</span>"
+        start += size
+    caption = f"<header><b>{escaped(stack.title)}</b>{keys}</header>"
+    return f'<figure class="stack">{caption}<svg role="img">{shapes}</svg></figure>'
+
+
 def render(section: Section, anchor: str) -> str:
     notes = list(section.notes)
-    frame = section.frame.head(_MOST_ROWS)
-    if left_out := section.frame.height - frame.height:
-        notes.append(f"{left_out:,} more rows are left out: --format csv gives them all.")
-    table = ""
-    if columns := cells.headings(section):
-        columns |= section.prose
-        kinds = ("number" if frame.schema[name].is_numeric() else "words" for name in columns)
-        headings = (
-            f'<th class="{kind}"><button>{escaped(heading)}</button></th>'
-            for kind, heading in zip(kinds, columns.values(), strict=True)
+    body = "".join(map(_stacked, section.stacks))
+    body = body or "".join(f"<p>{_sentences(words)}</p>" for words in section.summary)
+    if section.headings:
+        frame = section.frame.head(_MOST_ROWS)
+        if left_out := section.frame.height - frame.height:
+            notes.append(f"{left_out:,} more rows are left out: --format csv gives them all.")
+        headings = "".join(
+            f'<th class="{"number" if frame[name].dtype.is_numeric() else "words"}">'
+            f"<button>{escaped(heading)}</button></th>"
+            for name, heading in section.headings.items()
         )
-        rows = (
-            f"<tr>{''.join(_cell(section, name, row[name]) for name in columns)}</tr>\n"
-            for row in frame.iter_rows(named=True)
-        )
-        table = (
-            f'<div class="scroll"><table><thead><tr>{"".join(headings)}</tr></thead>\n'
-            f"<tbody>{''.join(rows)}</tbody></table></div>"
-        )
-    remarks = "".join(f'<p class="note">{_sentences(note)}</p>' for note in notes)
+        rows = "".join(_row(section, row) for row in frame.iter_rows(named=True))
+        body += f'<div class="scroll"><table><thead><tr>{headings}</tr></thead>{rows}</table></div>'
+    body += "".join(f'<p class="note">{_sentences(note)}</p>' for note in notes)
     heading = f"<header><h2>{escaped(section.title)}</h2></header>"
-    return f'<section id="{anchor}">{heading}{table}{remarks}</section>\n'
+    return f'<section id="{anchor}">{heading}{body}</section>\n'

@@ -7,16 +7,18 @@ import polars as pl
 
 from gpuscope import Trace
 from gpuscope.reports import text
-from gpuscope.reports.memory.paths import NO_STACK, with_short_sites
-from gpuscope.reports.section import Section
+from gpuscope.reports.memory.paths import with_short_sites
+from gpuscope.reports.section import Bars, Section, StackedBar, with_share
 
 _SMALL_BYTES = 2**20
+# Each part's meaning, its short label and its colour.
 _LEDGER = {
-    "requested_bytes": "requested by live blocks",
-    "rounding_bytes": "lost to rounding them up",
-    "free_bytes": "cached, but free",
-    "other_bytes": "other libraries' allocations",
-    "remainder_bytes": "the rest: context, code and other processes",
+    "allocated_bytes": ("live blocks", "allocated", "hue1"),
+    "requested_bytes": ("requested by live blocks", "requested", "hue1"),
+    "rounding_bytes": ("lost to rounding them up", "rounding", "hue5"),
+    "free_bytes": ("cached, but free", "cached", "hue4"),
+    "other_bytes": ("other libraries' allocations", "other libraries", "hue0"),
+    "remainder_bytes": ("the rest: context, code and other processes", "context etc.", "quiet"),
 }
 
 
@@ -68,9 +70,13 @@ def ledger(focus: Focus) -> Section:
         return Section("ledger", title, notes=("No memory event comes before this time.",))
     row = found.row(0, named=True)
     parts = dict(_LEDGER)
-    if row["requested_bytes"] is None:
-        parts = {"allocated_bytes": "live blocks", **parts}
-    rows = [(row[key], key.removesuffix("_bytes"), what) for key, what in parts.items()]
+    if row["requested_bytes"] is not None:
+        del parts["allocated_bytes"]
+    sizes = [(label, row[key], color) for key, (_, label, color) in parts.items() if row[key]]
+    used, total = row["device_used_bytes"], row["device_total_bytes"]
+    device = [used and f"{text.size(used)} used", total and f"{text.size(total)} on the GPU"]
+    stack = StackedBar(" of ".join(filter(None, device)), "size_bytes", sizes)
+    rows = [(row[key], key.removesuffix("_bytes"), part[0]) for key, part in parts.items()]
     rows.append((row["device_used_bytes"], "device_used", "in all, as nvidia-smi shows it"))
     schema = {"size_bytes": pl.Int64, "part": pl.String, "meaning": pl.String}
     frame = pl.DataFrame(rows, schema, orient="row").drop_nulls("size_bytes")
@@ -80,9 +86,8 @@ def ledger(focus: Focus) -> Section:
         notes.append(f"PyTorch counts {allocated} as allocated and {reserved} as reserved.")
     if row["device_used_bytes"] is None and row["layer"] != "host":
         notes.append("`gpuscope record` adds what the device reports beyond this.")
-    return Section(
-        "ledger", title, frame, {"size_bytes": "size", "meaning": ""}, None, tuple(notes)
-    )
+    columns = {"size_bytes": "size", "meaning": ""}
+    return Section("ledger", title, frame, columns, notes=tuple(notes), stacks=(stack,))
 
 
 def _held_by(focus: Focus, key: str) -> pl.DataFrame:
@@ -91,26 +96,23 @@ def _held_by(focus: Focus, key: str) -> pl.DataFrame:
 
 
 def _ranked(frame: pl.DataFrame) -> pl.DataFrame:
-    size = pl.col("size_bytes")
-    frame = frame.with_columns(share=(size / size.sum()).fill_nan(None))
+    frame = with_share(frame, "size_bytes")
     # With nothing to tell the blocks apart, the one row would only repeat the total.
     known = frame.to_series().null_count() < frame.height
-    return frame.sort(size, descending=True, maintain_order=True).head(frame.height * known)
+    return frame.sort("size_bytes", descending=True, maintain_order=True).head(frame.height * known)
 
 
 _HELD = {"size_bytes": "size", "share": "share", "blocks": "blocks"}
 
 
-def call_sites(focus: Focus, top: int = 10) -> Section:
+def call_sites(focus: Focus) -> Section:
     held = focus.trace.memory_by_call_site(focus.time_ns, layer=focus.layer)
-    frame = with_short_sites(_ranked(held.drop("layer", "device", "rank")))
-    if frame["call_site"].has_nulls():
-        stackless = focus.live.filter(pl.col("call_site").is_null())["kind"]
-        if stackless.is_in(["gradients", "temporaries"]).fill_null(False).all():
-            # Autograd's threads run no Python, so a snapshot has no stacks for them.
-            frame = frame.with_columns(pl.col("site").replace(NO_STACK, "(the backward pass)"))
+    frame = _ranked(held.drop("layer", "device", "rank"))
+    live = focus.live if frame["call_site"].has_nulls() else None
+    frame = with_short_sites(frame, live)
     columns = {**_HELD, "site": "call site", "inside": "inside"}
-    return Section("call_sites", f"Call sites {focus.label}", frame, columns, top)
+    bars = Bars.counting("size_bytes", ("site", "inside"), "blocks", "block")
+    return Section("call_sites", f"Call sites {focus.label}", frame, columns, 10, bars=bars)
 
 
 def kinds(focus: Focus) -> Section:
@@ -127,7 +129,7 @@ def ranges(focus: Focus) -> Section:
 def blocks(focus: Focus) -> Section:
     columns = {"size_bytes": "size", "address": "address", "start_ns": "from", "end_ns": "to"}
     columns |= {"kind": "kind", "range": "range", "site": "call site"}
-    frame, title = with_short_sites(focus.live), f"Blocks {focus.label}"
+    frame, title = with_short_sites(focus.live, focus.live), f"Blocks {focus.label}"
     return Section("blocks", title, frame, columns, 30, origin_ns=focus.trace.origin_ns)
 
 

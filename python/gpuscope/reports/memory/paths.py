@@ -2,7 +2,15 @@
 
 import polars as pl
 
-NO_STACK = "(no stack)"
+NO_STACK, BACKWARD = "(no stack)", "(the backward pass)"
+
+
+def stackless_name(blocks: pl.DataFrame) -> str:
+    """What to call blocks with no call site. Autograd's threads run no Python, so give no stack."""
+    kinds = blocks.filter(pl.col("call_site").is_null())["kind"]
+    return (
+        BACKWARD if kinds.is_in(["gradients", "temporaries"]).fill_null(False).all() else NO_STACK
+    )
 
 
 def shortened(column: str) -> pl.Expr:
@@ -14,9 +22,9 @@ def shortened(column: str) -> pl.Expr:
     )
 
 
-def with_short_sites(frame: pl.DataFrame) -> pl.DataFrame:
+def with_short_sites(frame: pl.DataFrame, live: pl.DataFrame | None = None) -> pl.DataFrame:
     """Adds `site` and `inside` for people. Scripts still get `call_site` and `origin` in full."""
-    site = shortened("call_site").fill_null(NO_STACK)
+    site = shortened("call_site").fill_null(NO_STACK if live is None else stackless_name(live))
     if "origin" not in frame.columns:
         return frame.with_columns(site=site)
     inside = pl.when(pl.col("origin") != pl.col("call_site")).then(shortened("origin"))

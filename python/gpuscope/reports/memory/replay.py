@@ -6,30 +6,27 @@ import polars as pl
 
 from gpuscope import Trace
 from gpuscope.reports import text
-from gpuscope.reports.memory.run import whose
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Section, gpu_columns
 
 _DEFAULTS = "(PyTorch's defaults)"
 
 
-def failures(
-    trace: Trace, capacity_bytes: int | None = None, layer: str | None = None, top: int = 10
-) -> Section:
+def failures(trace: Trace, capacity_bytes: int | None = None, layer: str | None = None) -> Section:
     """Fatal failures first. The first of all is explained under the table."""
     title = "Out of memory"
     if not trace.memory_summary(layer=layer)["failures"].sum():
         return Section("failures", title)
     frame = trace.explain_oom(capacity_bytes, layer=layer)
     frame = frame.sort("fatal", descending=True, maintain_order=True)
-    columns = {**whose(frame), "time_ns": "at", "request_bytes": "request", "cause": "cause"}
+    columns = {**gpu_columns(frame), "time_ns": "at", "request_bytes": "request", "cause": "cause"}
     columns |= {"fatal": "fatal", "allocated_bytes": "allocated", "free_bytes": "cached, free"}
     columns |= {"largest_free_bytes": "longest run"}
     first = frame.row(0, named=True)
-    notes = (_circumstances(first), first["advice"])
-    return Section("failures", title, frame, columns, top, notes, trace.origin_ns)
+    notes = (_limit_reached(first), first["advice"])
+    return Section("failures", title, frame, columns, 10, notes, trace.origin_ns)
 
 
-def _circumstances(row: dict[str, Any]) -> str:
+def _limit_reached(row: dict[str, Any]) -> str:
     capacity, free = text.size(row["capacity_bytes"]), row["device_free_bytes"]
     if row["limit"] == "device":
         limit = "The device was full" + ("" if free is None else f" but for {text.size(free)}")
@@ -45,7 +42,7 @@ def replayed(trace: Trace, settings: str, capacity_bytes: int | None, layer: str
     return _table("replay", "Replay", trace.replay(settings, capacity_bytes, layer=layer))
 
 
-def advice(trace: Trace, capacity_bytes: int | None, layer: str | None) -> Section:
+def advice(trace: Trace, capacity_bytes: int | None = None, layer: str | None = None) -> Section:
     frame = trace.memory_advice(capacity_bytes, layer=layer)
     return _table("advice", "Allocator settings, best first", frame)
 
@@ -58,7 +55,7 @@ def _table(key: str, title: str, frame: pl.DataFrame) -> Section:
         change_bytes=pl.when("fits").then(peak - pl.col("recorded_reserved_bytes")),
         label=settings.replace("", _DEFAULTS) + mark.fill_null(""),
     )
-    columns = {**whose(frame), "peak_reserved_bytes": "peak reserved"}
+    columns = {**gpu_columns(frame), "peak_reserved_bytes": "peak reserved"}
     if frame["estimate"].any():
         columns |= {"peak_reserved_low_bytes": "low", "peak_reserved_high_bytes": "high"}
     columns |= {"change_bytes": "change at worst" if frame["estimate"].any() else "change"}

@@ -1,15 +1,8 @@
 """Memory over the whole run."""
 
-import polars as pl
-
 from gpuscope import Trace
 from gpuscope.reports.memory.paths import with_short_sites
-from gpuscope.reports.section import Section
-
-
-def whose(frame: pl.DataFrame) -> dict[str, str]:
-    """Headings for the rank and the device, where rows differ in them."""
-    return {name: name for name in ("rank", "device") if frame[name].n_unique() > 1}
+from gpuscope.reports.section import Section, gpu_columns
 
 
 def summary(trace: Trace, layer: str | None = None) -> Section:
@@ -29,14 +22,14 @@ def summary(trace: Trace, layer: str | None = None) -> Section:
 
 def timeline(trace: Trace, buckets: int, layer: str | None = None) -> Section:
     frame = trace.memory_timeline(buckets, layer=layer)
-    columns = {**whose(frame), "time_ns": "from", "requested_bytes": "requested"}
+    columns = {**gpu_columns(frame), "time_ns": "from", "requested_bytes": "requested"}
     columns |= {"allocated_bytes": "allocated", "reserved_bytes": "reserved"}
     return Section("timeline", "Peaks over time", frame, columns, origin_ns=trace.origin_ns)
 
 
 def fragmentation(trace: Trace, buckets: int, layer: str | None = None) -> Section:
     frame = trace.fragmentation(buckets, layer=layer)
-    columns = {**whose(frame), "time_ns": "at", "free_bytes": "cached, free"}
+    columns = {**gpu_columns(frame), "time_ns": "at", "free_bytes": "cached, free"}
     columns |= {"largest_free_bytes": "longest run", "fragmentation": "fragmentation"}
     columns |= {"rounding_bytes": "rounding"}
     title = "Fragmentation over time"
@@ -45,7 +38,7 @@ def fragmentation(trace: Trace, buckets: int, layer: str | None = None) -> Secti
 
 def by_range(trace: Trace, layer: str | None = None) -> Section:
     frame = trace.memory_by_range(layer=layer).collect()
-    columns = {**whose(frame), "end_ns": "after", "allocated_bytes": "live"}
+    columns = {**gpu_columns(frame), "end_ns": "after", "allocated_bytes": "live"}
     columns |= {"requested_bytes": "requested", "free_bytes": "free", "reserved_bytes": "cached"}
     columns |= {"change_bytes": "change", "peak_allocated_bytes": "peak"}
     columns |= {"device_used_bytes": "device used", "device_total_bytes": "of", "name": "range"}
@@ -55,6 +48,6 @@ def by_range(trace: Trace, layer: str | None = None) -> Section:
 
 def growth(trace: Trace, layer: str | None = None) -> Section:
     frame = with_short_sites(trace.memory_growth(layer=layer))
-    columns = {**whose(frame), "growth_bytes": "growth", "last_bytes": "to"}
+    columns = {**gpu_columns(frame), "growth_bytes": "growth", "last_bytes": "to"}
     columns |= {"bytes_per_s": "rate", "site": "call site"}
     return Section("growth", "Call sites that keep growing", frame, columns, 10)

@@ -8,10 +8,8 @@ import polars as pl
 
 from gpuscope import Trace, UsageError
 from gpuscope.reports import text
-from gpuscope.reports.cells import shown
 from gpuscope.reports.memory.paths import with_short_sites
-from gpuscope.reports.memory.run import whose
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Section, gpu_columns
 
 Thresholds = dict[str, float] | None
 
@@ -31,15 +29,11 @@ def is_recorded(trace: Trace) -> bool:
     return any(not table.select("time_ns").head(1).collect().is_empty() for table in tables)
 
 
-def _whose(frame: pl.DataFrame) -> dict[str, str]:
-    return whose(frame) | ({"layer": "layer"} if frame["layer"].n_unique() > 1 else {})
-
-
 def needed(trace: Trace, thresholds: Thresholds = None, layer: str | None = None) -> Section:
     frame = trace.memory_needed(thresholds, layer=layer)
-    columns = {**whose(frame), "layer": "layer", "peak_bytes": "peak"}
+    columns = {**gpu_columns(frame), "layer": "layer", "peak_bytes": "peak"}
     columns |= {"trimmed_peak_bytes": "first to last use", "mended_peak_bytes": "all fixed"}
-    columns |= {"kernel_bytes": "hungriest kernel", "name": "which is"}
+    columns |= {"kernel_bytes": "largest working set", "name": "kernel"}
     notes = []
     if frame["likely"].any():
         notes.append("These are estimates, and may be low: the trace may lack some uses.")
@@ -56,7 +50,12 @@ def needed(trace: Trace, thresholds: Thresholds = None, layer: str | None = None
 def findings(trace: Trace, thresholds: Thresholds = None, layer: str | None = None) -> Section:
     """Every row of `memory_waste`."""
     frame = with_short_sites(trace.memory_waste(thresholds, layer=layer))
-    columns = {**_whose(frame), "saving_bytes": "off the peak", "rule": "rule", "count": "objects"}
+    columns = {
+        **gpu_columns(frame),
+        "saving_bytes": "off the peak",
+        "rule": "rule",
+        "count": "objects",
+    }
     columns |= {"affected_bytes": "largest", "distance": "distance"}
     columns |= {"likely": "likely"} if frame["likely"].any() else {}
     columns |= {"sampled_share": "sampled", "site": "call site"}
@@ -70,7 +69,7 @@ def advice(trace: Trace, thresholds: Thresholds = None, layer: str | None = None
     """The few rows that matter most, in words."""
     every = findings(trace, thresholds, layer)
     frame = every.frame.filter("notable")
-    columns = {**_whose(every.frame), "saving_bytes": "off the peak", "rule": "rule"}
+    columns = {**gpu_columns(every.frame), "saving_bytes": "off the peak", "rule": "rule"}
     columns |= {"site": "call site"}
     notes = [note for note in every.notes if note != _LIKELY or frame["likely"].any()]
     if rest := every.frame.height - frame.height:
@@ -112,7 +111,7 @@ def _pick(trace: Trace, subject: str, time_ns: int | None, layer: str | None) ->
     return with_short_sites(found).row(0, named=True)
 
 
-def hottest(heat: pl.DataFrame) -> float:
+def most_touches(heat: pl.DataFrame) -> float:
     return float(heat.select(pl.max("touches")).item() or 0)
 
 
@@ -141,7 +140,7 @@ def steps(heat: pl.DataFrame) -> pl.DataFrame:
 
 
 def step_name(step: dict[str, Any]) -> str:
-    name = "operations" if step["name"] is None else shown("name", step["name"])
+    name = "operations" if step["name"] is None else text.shown("name", step["name"])
     return name if step["operations"] == 1 else f"{step['operations']:,}× {name}"
 
 
@@ -157,7 +156,7 @@ def heatmap(
     if heat.is_empty() or not drawn:
         notes = ("No operation is known to touch it.",) * heat.is_empty()
         return Section("heatmap", title, heat, notes=notes)
-    rows, top = steps(heat), hottest(heat)
+    rows, top = steps(heat), most_touches(heat)
     rows = rows.with_columns(
         heat=pl.Series("".join(glyph(cell, top) for cell in row) for row in rows["touches"]),
         operation=pl.Series(map(step_name, rows.iter_rows(named=True))),

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import polars as pl
 from rich.cells import cell_len, set_cell_size
 
 from gpuscope import UsageError
@@ -29,6 +30,7 @@ _METADATA: dict[str, dict[str, str | None]] = {
     ".svg": {"Creator": "gpuscope", "Date": None},
 }
 _WIDTH_INCHES = 11
+_USUAL_BARS, _MOST_BARS = 15, 100
 _TRAILING_ZEROS = re.compile(r"\.0+(?!\d)")
 _STYLE: dict[str, Any] = {
     # Otherwise a name with two dollar signs is read as a formula.
@@ -81,6 +83,11 @@ def panels(output: Output, heights_inches: Sequence[float]) -> Iterator[list["Ax
         suffix = output.path.suffix.lower()
         with output.writing() as scratch:
             figure.savefig(scratch, format=suffix[1:], metadata=_METADATA[suffix])
+
+
+def leading(frame: pl.DataFrame, top: int | None) -> pl.DataFrame:
+    """The rows to draw for a `--top`."""
+    return frame.head(_USUAL_BARS if top is None else min(top or _MOST_BARS, _MOST_BARS))
 
 
 def label(words: str, width: int = 60) -> str:

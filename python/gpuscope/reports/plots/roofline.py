@@ -4,8 +4,8 @@ import polars as pl
 
 from gpuscope import MissingDataError
 from gpuscope._common.output import Output
-from gpuscope.reports import cells, text
-from gpuscope.reports.plots import canvas, panels
+from gpuscope.reports import text
+from gpuscope.reports.plots import canvas
 
 _MARKERS = "osD^v"
 
@@ -16,7 +16,7 @@ def draw(output: Output, roofline: pl.DataFrame, top: int | None) -> None:
         raise MissingDataError(
             f"cannot draw {output.path}: no kernel has counters of bytes and FLOPs"
         )
-    rows = panels.leading(placed, top)
+    rows = canvas.leading(placed, top)
     roofs = rows.drop_nulls(["roof_bytes_per_s", "roof_flops_per_s"])
     roofs = roofs.unique(["gpu", "precision"], keep="first", maintain_order=True)
     ridges = roofs["roof_flops_per_s"] / roofs["roof_bytes_per_s"]
@@ -30,7 +30,7 @@ def draw(output: Output, roofline: pl.DataFrame, top: int | None) -> None:
             words = f"{roof['precision']}: {text.flop_rate(peak)}, {text.rate(slope)}"
             axes.annotate(words, (right, peak), (-4, 4), textcoords="offset points", ha="right")
         for index, row in enumerate(rows.iter_rows(named=True)):
-            name = canvas.label(cells.shown("name", row["name"]), 44)
+            name = canvas.label(text.shown("name", row["name"]), 44)
             point = row["flops_per_byte"], row["flops_per_s"]
             axes.plot(*point, _MARKERS[index % len(_MARKERS)], label=f"{row['precision']}: {name}")
         axes.set(xscale="log", yscale="log", xlim=(left, right), xlabel="FLOP a byte of DRAM")

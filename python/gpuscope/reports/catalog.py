@@ -1,0 +1,85 @@
+"""The list of sections. To add one, write a function from a trace to a `Section`, and list it.
+
+It then has a `--section` name, a tab in the TUI, and a place in `report` and on the HTML page.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpuscope import MissingDataError, Trace
+from gpuscope._common.concurrent import side_by_side
+from gpuscope.reports import energy, findings, info, performance, ranks, time
+from gpuscope.reports.memory import instant, replay, run
+from gpuscope.reports.section import Section
+
+
+class Entry(NamedTuple):
+    build: Callable[[Trace], Section]
+    tab: str | None
+    """Its name in the TUI, if it is there."""
+    report_rows: int = 0
+    """How many rows `report` shows. With 0, it leaves the section out."""
+
+
+TIME = {
+    "kernels": Entry(time.kernels, "Kernels", 8),
+    "functions": Entry(time.functions, "Functions"),
+    "copies": Entry(time.copies, "Copies", 8),
+    "api_calls": Entry(time.api_calls, "API calls", 5),
+    "ranges": Entry(time.ranges, "Ranges", 8),
+    "occupancy": Entry(performance.occupancy, "Occupancy"),
+    "roofline": Entry(performance.roofline, "Roofline", 8),
+    "idle": Entry(performance.idle, "Idle", 8),
+    "counters": Entry(performance.counters, None, 16),
+    "launch_delays": Entry(performance.launch_delays, None),
+}
+"""For `gpuscope kernels`, and the Kernels screen."""
+
+ENERGY = {
+    "kernel_energy": Entry(energy.kernels, "Kernels", 8),
+    "range_energy": Entry(energy.ranges, "Ranges"),
+    "iterations": Entry(energy.iterations, "Iterations"),
+    "period": Entry(energy.period, None),
+    "energy": Entry(energy.summary, "GPUs"),
+    "sensors": Entry(energy.sensors, "Sensors"),
+}
+"""For `gpuscope energy`, and the Energy screen."""
+
+RANKS = {
+    "ranks": Entry(ranks.summary, "Ranks", 8),
+    "stragglers": Entry(ranks.stragglers, "Slow steps", 5),
+}
+"""For a job of several ranks, and the Ranks screen."""
+
+
+def _listed(trace: Trace, entries: Mapping[str, Entry]) -> Iterator[Section]:
+    for entry in entries.values():
+        with suppress(MissingDataError):
+            if entry.report_rows and (section := entry.build(trace)).frame.height:
+                yield replace(section, top=entry.report_rows)
+
+
+def _energy(trace: Trace) -> list[Section]:
+    try:
+        totals = energy.summary(trace)
+    except MissingDataError as error:
+        return [Section("energy", "Energy", notes=(str(error),))]
+    return [totals, *_listed(trace, ENERGY if totals.frame["kernel_j"].count() else {})]
+
+
+def _memory(trace: Trace) -> list[Section]:
+    try:
+        sites = replace(instant.call_sites(instant.Focus.on(trace)), top=5)
+    except MissingDataError as error:
+        return [Section("memory", "Memory", notes=(str(error),))]
+    return [run.summary(trace), replace(replay.failures(trace), top=3), sites]
+
+
+def report(trace: Trace) -> list[Section]:
+    """Every section that the trace has data for, and a note on each kind that it lacks."""
+    energies, times = side_by_side(lambda: _energy(trace), lambda: [*_listed(trace, TIME)])
+    memories, across = _memory(trace), _listed(trace, RANKS if len(trace.ranks) > 1 else {})
+    first = findings.ranked(trace, 3), info.run(trace), time.gpu_time(trace)
+    return [*first, *times, *memories, *energies, *across]
