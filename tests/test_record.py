@@ -1,5 +1,6 @@
 """What `gpuscope record` puts in a trace, with the real collector over stand-in libraries."""
 
+import inspect
 import json
 import sys
 
@@ -155,7 +156,80 @@ def test_a_sensor_that_the_card_lacks_is_absent(tmp_path):
     record("gpu.start(); gpu.launch()", tmp_path / "trace.bin", STANDIN_COARSE_SENSORS=1)
     sensors = set(gpuscope.load(tmp_path / "trace.bin").sensors.collect()["sensor"])
     assert {name for name in sensors if name.endswith(("_w", "_j"))} == {"power_average_w"}
-    assert "memory_used_bytes" in sensors
+    assert {"memory_used_bytes", "temperature_c"} <= sensors
+
+
+def test_a_superchip_has_no_counter_and_a_mig_board_is_marked(tmp_path, everything):
+    record("gpu.start(); gpu.launch()", tmp_path / "trace.bin", STANDIN_C2C=1, STANDIN_MIG=1)
+    trace = gpuscope.load(tmp_path / "trace.bin")
+    assert {"energy_j", "power_instant_w"} & set(trace.sensors.collect()["sensor"]) == {
+        "power_instant_w"
+    }
+    assert rows(trace.metadata.filter(key="mig"), "device", "value") == [(0, "1")]
+    assert "mig" not in facts(everything[0])
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"STANDIN_CUPTI_VERSION": 130600},
+        {"STANDIN_CUPTI_VERSION": 140000, "STANDIN_RECORD_GROWTH": 8},
+    ],
+)
+def test_a_later_cupti_is_read(tmp_path, env):
+    record("gpu.start(); gpu.launch()", tmp_path / "trace.bin", **env)
+    assert counts(gpuscope.load(tmp_path / "trace.bin").kernels) == {"kernel": 1}
+
+
+def test_the_cupti_that_can_crash_in_a_flush_is_not_flushed_while_the_job_runs(tmp_path):
+    job = """
+    import ctypes
+    gpu.start(), gpu.launch(), time.sleep(0.3)
+    print(ctypes.c_int.in_dll(ctypes.CDLL("libcupti.so.13"), "standin_flushes").value)
+    """
+    done = record(job, tmp_path / "trace.bin", "--counters", STANDIN_CUPTI_VERSION=130000)
+    assert done.stdout == "0\n"
+    assert "no-counters" in codes(gpuscope.load(tmp_path / "trace.bin"))
+
+
+@pytest.mark.parametrize(("version", "doubted"), [(130100, True), (130101, False)])
+def test_graphs_that_cupti_gets_wrong_have_a_diagnostic(tmp_path, version, doubted):
+    job = f"""
+    gpu.start()
+    for flags in (1, 4):
+        with gpuscope.record(f"{tmp_path}/{{flags}}.bin"):
+            gpu.instantiate_graph(flags), gpu.launch(graph=9)
+    """
+    standins.run(standins.python(job), STANDIN_CUPTI_VERSION=version)
+    first, second = (set(codes(gpuscope.load(tmp_path / f"{flags}.bin"))) for flags in (1, 4))
+    assert not first & {"device-graphs", "graph-correlation"}
+    assert ("device-graphs" in second, "graph-correlation" in second) == (True, doubted)
+
+
+@pytest.mark.parametrize(
+    ("order", "name"), [("FASTEST_FIRST", "Stand-in 0"), ("PCI_BUS_ID", "Stand-in 1")]
+)
+def test_cudas_number_for_a_gpu_is_not_taken_for_nvmls(tmp_path, order, name):
+    env = {"CUDA_VISIBLE_DEVICES": 0, "CUDA_DEVICE_ORDER": order}
+    record(["true"], tmp_path / "trace.bin", "--sensors-only", **env)
+    assert rows(gpuscope.load(tmp_path / "trace.bin").devices, "name") == [(name,)]
+    # This is how `tune` and `bench` choose.
+    job = """
+    from gpuscope._common.nvml import Gpu, Nvml
+    nvml = Nvml()
+    print([(Gpu(nvml, it).name(), Gpu(nvml, it).joules()) for it in nvml.choose(None)])
+    """
+    assert (
+        standins.run(standins.python(job), STANDIN_C2C=1, **env).stdout == f"[('{name}', None)]\n"
+    )
+
+
+def test_the_keywords_of_a_block_are_in_the_table_of_options():
+    from gpuscope.recording._options import Options
+
+    keywords = inspect.unwrap(gpuscope.record).__kwdefaults__.copy()
+    del keywords["force"]
+    assert Options(**keywords) == Options()
 
 
 def test_cupti_12_0_gives_the_same_calls_and_no_library(tmp_path):

@@ -256,7 +256,9 @@ def test_a_disk_that_never_answers_does_not_keep_the_job_from_exiting(tmp_path):
     ("env", "code", "cause", "kept"),
     [
         ({"STANDIN_NVML_ERROR": 9}, "no-sensors", "NVML does not start", {"kernel": 1}),
-        ({"STANDIN_CUPTI_VERSION": 130600}, "no-cupti", "CUPTI 13.6 is newer than", {}),
+        ({"STANDIN_CUPTI_VERSION": 140000}, "no-cupti", "14.0 has other records", {}),
+        ({"STANDIN_CUPTI_VERSION": 130600, "STANDIN_RECORD_GROWTH": -8}, "no-cupti", "13.6", {}),
+        ({"STANDIN_CUPTI_VERSION": 130000}, "cupti-unstable", "13.0.85", {"kernel": 1}),
         ({"STANDIN_CUPTI_VERSION": 17}, "no-cupti", "older than 12.0", {}),
         ({"STANDIN_CUPTI_ERROR": 15}, "no-cupti", "does not start (error 15", {}),
         ({"GPUSCOPE_CUPTI": "/absent.so"}, "no-cupti", "/absent.so", {}),
@@ -267,7 +269,9 @@ def test_a_missing_or_unknown_library_is_one_warning(path, env, code, cause, kep
     [warning] = warnings(done)
     assert (done.returncode, done.stdout, cause in warning) == (0, "finished\n", True)
     assert kernels(path) == kept
-    assert codes(gpuscope.load(path))[code] == 1
+    trace = gpuscope.load(path)
+    assert codes(trace)[code] == 1
+    assert set(rows(trace.sensors, "device")) == (set() if code == "no-sensors" else {(0,)})
 
 
 def test_a_job_that_never_uses_cuda_is_told_so(path):

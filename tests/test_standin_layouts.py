@@ -115,6 +115,7 @@ def test_cupti_records_and_constants(release):
     ours = constants("sources/activity/mod.rs")
     for file in ("records", "calls", "cupti", "callbacks"):
         ours |= constants(f"nvidia/{file}.rs")
+    device_launch = ours["GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH"]
     domains = constants("nvidia/calls.rs")
     directions = ["HTOD", "DTOH", "HTOA", "ATOH", "ATOA", "ATOD", "DTOA", "DTOD", "HTOH", "PTOP"]
     facts += [f"CUPTI_ACTIVITY_MEMCPY_KIND_{name} == {n}" for n, name in enumerate(directions, 1)]
@@ -126,6 +127,8 @@ def test_cupti_records_and_constants(release):
         f"CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM == {ours['SYSTEM_THREAD_IDS']}",
         f"CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED == {ours['MULTIPLE_SUBSCRIBERS']}",
         f"CUPTI_ERROR_NOT_COMPATIBLE == {ours['NOT_COMPATIBLE']}",
+        f"CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH == {device_launch}",
+        "offsetof(CUDA_GRAPH_INSTANTIATE_PARAMS, flags) == 0",
         f"CUPTI_API_ENTER == {ours['ENTER']}",
         f"CUPTI_CB_DOMAIN_DRIVER_API == {domains['DRIVER']}",
         f"CUPTI_CB_DOMAIN_RUNTIME_API == {domains['RUNTIME']}",
@@ -200,6 +203,8 @@ def test_nvml_layouts_and_constants():
         "sizeof(nvmlMemory_t) == 24 && offsetof(nvmlMemory_t, used) == 16",
         "nvmlMemory_v2 == (40 | 2 << 24) && offsetof(nvmlMemory_v2_t, used) == 32",
         "offsetof(nvmlMemory_v2_t, total) == 8 && offsetof(nvmlMemory_v2_t, reserved) == 16",
+        "nvmlTemperature_v1 == (12 | 1 << 24) && offsetof(nvmlTemperature_t, temperature) == 8",
+        "sizeof(nvmlC2cModeInfo_v1_t) == 4",
         "sizeof(nvmlUtilization_t) == 8 && offsetof(nvmlUtilization_t, memory) == 4",
     ]
     check(newest_with("nvml.h"), "nvml.h", facts)

@@ -197,8 +197,8 @@ def test_a_block_of_a_program_records_arguments(record):
         ("--accesses objects --every-block 2", "need --accesses addresses"),
         ("--accesses addresses --every-launch 0", "from 1 to"),
         ("--accesses objects --kernel=", "a part of a kernel's name"),
-        ("--accesses args --sensors-only", "--accesses goes with none of"),
-        ("--accesses args --counters", "--accesses goes with none of"),
+        ("--accesses args --sensors-only", "--sensors-only cannot be used with --accesses"),
+        ("--accesses args --counters", "--accesses cannot be used with --counters"),
     ],
 )
 def test_flags_that_do_not_fit(cli, flags, message):

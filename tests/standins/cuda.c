@@ -7,7 +7,7 @@
 #include "standin.h"
 
 static const Tool *tool;
-static _Atomic int started;
+static _Atomic int started, has_context;
 static _Atomic uint32_t correlations;
 static uint64_t busy_until_ns;
 static int capturing, grid_x = 1;
@@ -27,10 +27,12 @@ int cuInit(unsigned flags) {
 }
 
 int cuDriverGetVersion(int *version) { return *version = setting("STANDIN_CUDA_VERSION", 13000), 0; }
-int cuDeviceGetCount(int *count) { return started ? (*count = 2, 0) : 3; }
+/* CUDA_VISIBLE_DEVICES may hold one number. */
+static int only_device(void) { return setting("CUDA_VISIBLE_DEVICES", -1); }
+int cuDeviceGetCount(int *count) { return started ? (*count = only_device() < 0 ? 2 : 1, 0) : 3; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Stand-in %d", device), 0; }
-int cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, 0xa0 + device, 16), 0; }
+int cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, 0xa0 + (only_device() < 0 ? device : only_device()), 16), 0; }
 int cuDeviceTotalMem_v2(size_t *bytes, int device) { return *bytes = 80ull << 30, 0; }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
@@ -40,6 +42,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 
 int cuCtxGetDevice(int *device) { return *device = 0; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *active = has_context && !device, 0; }
 int cuCtxSetCurrent(void *context) { return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &capturing, 0; }
 
@@ -56,6 +59,7 @@ static void announce(uint32_t id) {
 }
 
 void gpu_capture(int64_t on) { announce((capturing = on) ? CU_BEGIN_CAPTURE : CU_END_CAPTURE); }
+void gpu_instantiate(int64_t flags) { if (tool) tool->notify(CU_GRAPH_INSTANTIATE, 0, ++correlations, (int64_t[]){0, 0, flags}, NULL); }
 void gpu_stream(void) { announce(CU_STREAM_CREATE); }
 
 int cuFuncGetAttribute(int *value, int attribute, void *function) {
@@ -79,7 +83,7 @@ static Record work(uint32_t kind, uint64_t duration_ns) {
 }
 
 void gpu_grid(int64_t width) { grid_x = width; }
-void gpu_start(void) { cuInit(0), emit(record_of(CONTEXT), 0); }
+void gpu_start(void) { cuInit(0), has_context = 1, emit(record_of(CONTEXT), 0); }
 
 /* `name` must outlive the process. Through the runtime, a launch nests a driver call. */
 void gpu_launch(const char *name, int64_t count, int64_t duration_ns, int64_t device, int64_t through_runtime, int64_t graph) {

@@ -16,6 +16,7 @@ static Buffer *oldest, *newest;
 static Callback callback;
 static uint8_t kinds[64], calls[3][1024], callbacks[1024];
 static size_t dropped;
+int standin_flushes;
 static uint32_t thread_id_type;
 
 static size_t size_of(const uint8_t *record) {
@@ -101,6 +102,13 @@ int cuDeviceGetCount(int *count);
 static int can_enable(void) { return cuDeviceGetCount(&(int){0}) != 0; }
 int cuptiActivityEnableDriverApi(uint32_t id, uint8_t on) { return calls[1][id] = on && can_enable(), 0; }
 int cuptiActivityEnableRuntimeApi(uint32_t id, uint8_t on) { return calls[2][id] = on && can_enable(), 0; }
+int cuptiActivityEnable_v2(void *subscriber, uint32_t kind, void *config) { return 0; }
+
+/* STANDIN_RECORD_GROWTH is how many bytes each record has gained since any earlier release. */
+int cuptiActivityGetStructSize(uint32_t kind, uint32_t version, size_t *size) {
+  *size = size_of((uint8_t *)&kind) + (version ? 0 : setting("STANDIN_RECORD_GROWTH", 0));
+  return getenv("STANDIN_RECORD_GROWTH") ? 0 : 27;
+}
 #endif
 
 int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
@@ -110,7 +118,7 @@ int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
   if (real) return real(domain, id, name);
   static const char *names[3][1024] = {
       [1] = {[CU_MEM_ALLOC] = "cuMemAlloc_v2", [CU_LAUNCH_KERNEL] = "cuLaunchKernel",
-             [CU_STREAM_CREATE] = "cuStreamCreate",
+             [CU_STREAM_CREATE] = "cuStreamCreate", [CU_GRAPH_INSTANTIATE] = "cuGraphInstantiateWithFlags",
              [CU_BEGIN_CAPTURE] = "cuStreamBeginCapture_v2", [CU_END_CAPTURE] = "cuStreamEndCapture"},
       [2] = {[CUDA_GET_DEVICE] = "cudaGetDevice_v3020", [CUDA_MALLOC] = "cudaMalloc_v3020",
              [CUDA_SYNCHRONIZE] = "cudaDeviceSynchronize_v3020", [CUDA_LAUNCH_KERNEL] = "cudaLaunchKernel_v7000"}};
@@ -126,6 +134,7 @@ int cuptiActivityRegisterCallbacks(Requested on_request, Completed on_completion
 
 int cuptiActivityFlushAll(uint32_t forced) {
   if (!completed) return 7;
+  ++standin_flushes;
   pthread_mutex_lock(&lock);
   deliver(1, forced);
   return pthread_mutex_unlock(&lock);

@@ -39,6 +39,10 @@ def capture(on):
     _call("gpu_capture", on)
 
 
+def instantiate_graph(flags):
+    _call("gpu_instantiate", flags)
+
+
 def call(domain, number):
     _call("gpu_call", domain, number)
 

@@ -18,7 +18,10 @@ int nvmlDeviceGetName(size_t gpu, char *text, unsigned size) { return snprintf(t
 int nvmlDeviceGetEnforcedPowerLimit(size_t gpu, unsigned *limit) { return *limit = 700000, 0; }
 int nvmlDeviceGetPowerUsage(size_t gpu, unsigned *power) { return *power = milliwatts(gpu), 0; }
 int nvmlDeviceGetClockInfo(size_t gpu, int clock, unsigned *mhz) { return *mhz = clock == 1 ? 1980 : 2619, 0; }
-int nvmlDeviceGetTemperature(size_t gpu, int sensor, unsigned *celsius) { return *celsius = 45, 0; }
+int nvmlDeviceGetTemperature(size_t gpu, int sensor, unsigned *celsius) { return *celsius = 45, fine_sensors() ? 0 : 13; }
+int nvmlDeviceGetTemperatureV(size_t gpu, unsigned *reading) { return reading[2] = 45, reading[0] == (12 | 1 << 24) ? fine_sensors() : 25; }
+int nvmlDeviceGetMigMode(size_t gpu, unsigned *current, unsigned *pending) { return *current = *pending = setting("STANDIN_MIG", 0), 0; }
+int nvmlDeviceGetC2cModeInfoV(size_t gpu, unsigned *enabled) { return *enabled = setting("STANDIN_C2C", 0), 0; }
 int nvmlDeviceGetUtilizationRates(size_t gpu, unsigned *rates) { return rates[0] = 90, rates[1] = 30, 0; }
 int nvmlDeviceGetMemoryInfo(size_t gpu, uint64_t *bytes) { return bytes[0] = 4096, bytes[1] = 3072, bytes[2] = 1024, 0; }
 int nvmlDeviceGetCurrentClocksThrottleReasons(size_t gpu, uint64_t *mask) { return *mask = 4, 0; }
@@ -34,6 +37,8 @@ int nvmlDeviceGetUUID(size_t gpu, char *text, unsigned size) {
   for (; *text; text++) if (*text == 'N') *text = '0' + gpu - 1;
   return 0;
 }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, size_t *gpu) { return *gpu = uuid[5] - '0' + 1, *gpu > 2; }
 
 int nvmlDeviceGetTotalEnergyConsumption(size_t gpu, uint64_t *millijoules) {
   return *millijoules = (now_ns() - began_ns) / 1e9 * milliwatts(gpu), fine_sensors();

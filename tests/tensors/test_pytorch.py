@@ -70,6 +70,23 @@ def test_peaks_equal_the_allocators_own(job, settings, midway):
     assert run.stderr_warnings == []
 
 
+def test_settings_follow_pytorchs_rules_for_strings_and_dictionaries(job):
+    source = """
+        import torch
+        torch.Tensor(100)
+        torch._C._accelerator_setAllocatorSettings("max_split_size_mb:64")
+        torch._C._accelerator_setAllocatorSettingsDict({"roundup_power2_divisions": {">": 1, 4: 2}})
+        torch._C._accelerator_setAllocatorSettingsDict({"max_split_size_mb": None})
+    """
+    run = job(source, env={"PYTORCH_ALLOC_CONF": "max_non_split_rounding_mb:40"})
+    assert run.metadata("allocator_settings") == [
+        "max_non_split_rounding_mb:40",
+        "max_split_size_mb:64",
+        "max_split_size_mb:64,roundup_power2_divisions:[4:2,>:1]",
+        "roundup_power2_divisions:[4:2,>:1]",
+    ]
+
+
 def test_each_event_has_its_sizes_stream_and_pool(job):
     run = job("""
         import torch

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
 
@@ -14,6 +16,16 @@ _NOT_SUPPORTED, _NO_PERMISSION = 3, 4
 _SM_CLOCK, _MEMORY_CLOCK = 1, 2
 _MOST_VALUES = 1024
 _LONGEST_TEXT = 96
+_PATIENCE_S = 60
+# It makes no context. The first version of the call names the board even for a MIG instance.
+_LIST_CUDA_DEVICES = """
+import ctypes, uuid
+cuda, count, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert cuda.cuInit(0) == cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
+for device in range(count.value):
+    assert cuda.cuDeviceGetUuid(raw, device) == 0
+    print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+"""
 
 
 class NvmlError(GpuscopeError):
@@ -50,17 +62,50 @@ class Nvml:
         failed = self.status(name, *arguments, answer, _LONGEST_TEXT)
         return None if failed else answer.value.decode(errors="replace")
 
-    def choose(self, devices: Sequence[int | str] | None) -> list[int | str]:
-        """These numbers or UUIDs of GPUs. By default, the only ones that the job can use."""
+    def visible(self) -> list[str]:
+        """The GPUs that a job started from here can use, in CUDA's order, as NVML names them.
+
+        NVML numbers GPUs by their place on the bus. CUDA puts the fastest first.
+        """
         count = c_uint()
         self.call("nvmlDeviceGetCount_v2", byref(count))
-        if not devices and (visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()):
-            devices = [name.strip() for name in visible.split(",")]
-            # A scheduler may hide the other GPUs from NVML, and keep the machine's numbers here.
-            devices = range(count.value) if len(devices) == count.value else devices
-        if not devices and count.value != 1:
-            raise UsageError(f"there are {count.value} GPUs: say which the job uses with --device")
-        return list(dict.fromkeys(devices or [0]))
+        every = [str(number) for number in range(count.value)]
+        given = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
+        names = [name.strip() for name in given.split(",")] if given else every
+        if len(every) == 1:
+            return every
+        if all(name.startswith("GPU-") for name in names):
+            return names
+        by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        if "MIG-" in given or not (by_bus or len({Gpu(self, n).name() for n in every}) == 1):
+            return _cuda_devices()
+        # A scheduler may hide the other GPUs from NVML, and keep the machine's numbers here.
+        return every if len(names) == len(every) and set(names) != set(every) else names
+
+    def choose(self, devices: Sequence[int | str] | None) -> list[int | str]:
+        """These numbers or UUIDs of GPUs. By default, the only ones that the job can use."""
+        if not devices:
+            is_limited = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
+            devices = self.visible()
+            if not devices or (len(devices) > 1 and not is_limited):
+                raise UsageError(
+                    f"there are {len(devices)} GPUs: say which the job uses with --device"
+                )
+        return list(dict.fromkeys(devices))
+
+
+def _cuda_devices() -> list[str]:
+    """Asks in another process, since a process that has started CUDA cannot fork."""
+    env = {name: value for name, value in os.environ.items() if "_INJECTION64_" not in name}
+    command = [sys.executable, "-I", "-S", "-c", _LIST_CUDA_DEVICES]
+    try:
+        done = subprocess.run(
+            command, env=env, capture_output=True, timeout=_PATIENCE_S, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        message = "CUDA does not list its GPUs: say which the job uses with --device"
+        raise UsageError(message) from None
+    return done.stdout.decode().split()
 
 
 class Gpu:
@@ -118,6 +163,9 @@ class Gpu:
         return None if milliwatts is None else milliwatts / 1e3
 
     def joules(self) -> float | None:
+        # On a superchip such as GH200, the counter includes the CPU.
+        if self._read("nvmlDeviceGetC2cModeInfoV"):
+            return None
         millijoules = self._read("nvmlDeviceGetTotalEnergyConsumption")
         return None if millijoules is None else millijoules / 1e3
 

@@ -24,20 +24,20 @@ _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _undo: list[Callable[[], object]] = []
 
 
-def environment(
-    env: Mapping[str, str],
-    collector: str | os.PathLike[str],
-    *,
-    tensors: bool = True,
-    operators: bool = False,
-) -> dict[str, str]:
-    """A copy of `env` under which every Python that is started installs the hooks."""
-    result = {name: value for name, value in env.items() if not name.startswith("GPUSCOPE_HOOKS")}
+def wanted(env: Mapping[str, str]) -> dict[str, bool]:
+    """The keywords of `install`, from the options in an environment."""
+    return {
+        "tensors": env.get("GPUSCOPE_TENSORS") != "False",
+        "operators": env.get("GPUSCOPE_OPERATORS") == "True",
+    }
+
+
+def environment(env: Mapping[str, str], collector: str | os.PathLike[str]) -> dict[str, str]:
+    """A copy of `env` under which every Python that is started installs the hooks it asks for."""
+    result = {name: value for name, value in env.items() if name != "GPUSCOPE_HOOKS"}
     result[_collector.VARIABLE] = os.path.abspath(collector)
-    if tensors or operators:
+    if any(wanted(env).values()):
         result["GPUSCOPE_HOOKS"] = os.path.join(_STARTUP, "_gpuscope_start.py")
-        result["GPUSCOPE_HOOKS_TENSORS"] = str(int(tensors))
-        result["GPUSCOPE_HOOKS_OPERATORS"] = str(int(operators))
         # An empty entry would put the current folder on the job's path.
         result["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, env.get("PYTHONPATH")]))
     return result

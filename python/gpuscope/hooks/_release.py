@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # The headers of every release from the first of these to the second agree with the collector.
 OLDEST, NEWEST = (2, 2), (2, 16)
 _FIRST_WITH_POOL_IDS = (2, 8)
+_FIRST_TO_RESET_ROUNDING = (2, 11)
 
 # How a later release's own headers must read, with no comments and no spaces, to be trusted.
 _ALLOCATOR_HEADER = "c10/core/CachingDeviceAllocator.h"
@@ -65,6 +66,12 @@ def allocator_is_known() -> bool:
 
 def operators_are_known() -> bool:
     return _is_known(_OPERATORS_HEADER, _OPERATORS)
+
+
+def settings_that_reset() -> list[str]:
+    """New settings in a string put these back to their defaults, and leave the others."""
+    names = ["max_split_size_mb", "garbage_collection_threshold", "roundup_power2_divisions"]
+    return names + ["max_non_split_rounding_mb"] * (_version() >= _FIRST_TO_RESET_ROUNDING)
 
 
 def has_pool_ids() -> bool:

@@ -25,8 +25,6 @@ _SETTERS = (
     "_accelerator_setAllocatorSettings",
     "_cuda_cudaCachingAllocator_set_allocator_settings",
 )
-# New settings put these back to their defaults, and leave the others as they were.
-_RESET = ("max_split_size_mb", "garbage_collection_threshold", "roundup_power2_divisions")
 
 
 class Tensors:
@@ -73,6 +71,7 @@ class Tensors:
         self._watch("_cuda_setMemoryFraction", self._note_cap)
         for setter in _SETTERS:
             self._watch(setter, self._note_settings)
+        self._watch("_accelerator_setAllocatorSettingsDict", self._update_settings)
 
     def _list_what_exists(self, library: PyDLL) -> None:
         devices = range(self._c._cuda_getDeviceCount())
@@ -99,9 +98,19 @@ class Tensors:
                     self._note_cap(fraction, device, round)
 
     def _note_settings(self, text: str) -> None:
-        kept = {key: value for key, value in self._settings.items() if key not in _RESET}
         pairs = re.findall(r"(\w+):(\[[^\]]*\]|[^,]*)", re.sub(r"\s", "", text))
-        self._settings = {**kept, **dict(pairs)}
+        self._update_settings({**dict.fromkeys(_release.settings_that_reset()), **dict(pairs)})
+
+    def _update_settings(self, changes: dict[str, Any]) -> None:
+        for key, value in changes.items():
+            if isinstance(value, dict):
+                bounds = sorted(value, key=lambda bound: (bound == ">", bound))
+                value = "[" + ",".join(f"{bound}:{value[bound]}" for bound in bounds) + "]"
+            # In a dictionary, these stand for the default. A string has no way to say so.
+            if value is None or (value == 0 and key in _release.settings_that_reset()):
+                self._settings.pop(key, None)
+            else:
+                self._settings[key] = str(value)
         whole = ",".join(f"{key}:{value}" for key, value in self._settings.items())
         _collector.metadata("allocator_settings", whole, layer=LAYER)
 

@@ -9,8 +9,8 @@ from typing import Literal
 from gpuscope import hooks
 from gpuscope.errors import UsageError
 from gpuscope.recording import _library, _ranges
-from gpuscope.recording._accesses import Accesses
-from gpuscope.recording._paths import Target
+from gpuscope.recording._options import Options
+from gpuscope.recording._paths import Run, Target
 
 # The process that is inside a block. A forked child inherits the variable but not the block.
 _recording_pid: int | None = None
@@ -45,8 +45,7 @@ def record(
             f'accesses must be "args" or None, not {accesses!r}: for objects or addresses, run '
             "the job under `gpuscope record --accesses`"
         )
-    if accesses and counters:
-        raise UsageError("accesses and counters cannot be recorded together")
+    options = Options(tensors=tensors, operators=operators, counters=counters, accesses=accesses)
     if _recording_pid == os.getpid():
         raise UsageError("gpuscope.record() is running already, and cannot be nested")
     target = Target(path)
@@ -56,7 +55,7 @@ def record(
                 f"this job runs under `gpuscope record`, so {target.given} is not written"
             )
             stack.enter_context(_ranges.range(target.given))
-        elif trouble := _start(target, force, counters, Accesses(accesses)):
+        elif trouble := _start(stack, target, options, force):
             _library.warn(f"{target.given} is not written: {trouble}")
         else:
             stack.callback(_stop)
@@ -65,21 +64,21 @@ def record(
         yield
 
 
-def _start(target: Target, force: bool, counters: bool, accesses: Accesses) -> str | None:
+def _start(stack: ExitStack, target: Target, options: Options, force: bool) -> str | None:
     global _recording_pid
     if tool := _library.other_tool() or _running_profiler():
         return f"another profiler is running ({tool}), and CUPTI serves only one"
     collector = _library.path()
+    run = Run.here()
     try:
-        target.prepare(force=force, how_to_force="pass force=True")
+        _, settings = target.claim(stack, run, force=force, how_to_force="pass force=True")
     except OSError as error:
         return error.strerror
     # Each library reads this once, at its first range, so it stays set for later blocks.
     os.environ.setdefault("NVTX_INJECTION64_PATH", str(collector))
-    settings = {"GPUSCOPE_OUTPUT": target.pattern, "GPUSCOPE_PACKAGES": _library.packages()}
-    if counters:
-        settings["GPUSCOPE_COUNTERS"] = "1"
-    trouble = _library.start(settings | accesses.settings())
+    # Without a launcher, nothing tells which other processes are part of the same job.
+    settings |= {"packages": _library.packages(), "run_id": run.id if run.is_shared else None}
+    trouble = _library.start(options.settings() | settings)
     if trouble is None:
         _recording_pid = os.getpid()
     return trouble

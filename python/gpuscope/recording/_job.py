@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 
 from gpuscope.errors import UsageError
@@ -47,11 +47,14 @@ class Supervisor:
             pass
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def run(self, command: Sequence[str], env: Mapping[str, str]) -> int:
+    def run(
+        self, command: Sequence[str], env: Mapping[str, str], on_start: Callable[[], object] = tuple
+    ) -> int:
         """The job's exit status, or minus the signal that ended it."""
         self._replace_sentinel()
         try:
             job = self._start(command, env)
+            on_start()
             while job.poll() is None:
                 info = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
                 if info.si_signo != signal.SIGCHLD and not self._job_has_it(job.pid, info):

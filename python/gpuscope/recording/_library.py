@@ -5,10 +5,10 @@ import functools
 import os
 import shutil
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 from gpuscope.errors import GpuscopeError
+from gpuscope.recording._options import variables
 
 _REPLY_BYTES = 1 << 16
 
@@ -81,15 +81,15 @@ def packages(program: str | None = None) -> str:
     return os.pathsep.join(dict.fromkeys(usable))
 
 
-def _array(settings: Mapping[str, str]) -> "ctypes.Array[ctypes.c_char_p]":
-    entries = [os.fsencode(f"{name}={value}") for name, value in settings.items()]
+def _array(settings: dict[str, object]) -> "ctypes.Array[ctypes.c_char_p]":
+    entries = [os.fsencode(f"{name}={value}") for name, value in variables(settings).items()]
     return (ctypes.c_char_p * (len(entries) + 1))(*entries)
 
 
-def start(settings: Mapping[str, str], *, sensors_only: bool = False) -> str | None:
+def start(settings: dict[str, object]) -> str | None:
     """Start recording in this process, or return the reason why not."""
     reply = ctypes.create_string_buffer(_REPLY_BYTES)
-    started = load().gpuscope_start(_array(settings), sensors_only, reply, len(reply))
+    started = load().gpuscope_start(_array(settings), "sensors_only" in settings, reply, len(reply))
     return None if started else os.fsdecode(reply.value)
 
 
@@ -101,5 +101,5 @@ def stop() -> None:
 def probe() -> str:
     """What this machine can record. It starts CUDA, so it needs a process of its own."""
     reply = ctypes.create_string_buffer(_REPLY_BYTES)
-    load().gpuscope_probe(_array({"GPUSCOPE_PACKAGES": packages()}), reply, len(reply))
+    load().gpuscope_probe(_array({"packages": packages()}), reply, len(reply))
     return reply.value.decode(errors="replace")

@@ -32,6 +32,7 @@ functions! {
         cuptiActivityEnableRuntimeApi(id: u32, enable: u8);
         cuptiActivityEnableDriverApi(id: u32, enable: u8);
         cuptiActivityEnableAllocationSource(enable: u8);
+        cuptiActivityGetStructSize(kind: u32, version: u32, size: *mut usize);
         cuptiActivityFlushAll(forced: u32);
         cuptiActivityGetNextRecord(buffer: *mut u8, size: usize, record: *mut *const u8);
         cuptiActivityGetNumDroppedRecords(context: *mut c_void, stream: u32, count: *mut usize);
@@ -71,6 +72,8 @@ pub struct Cupti {
     pub library: Library,
     pub api: Functions,
     pub version: Version,
+    /// What `cuptiGetVersion` gives, which tells a release's updates apart.
+    number: u32,
     pub calls: Calls,
 }
 
@@ -90,12 +93,12 @@ impl Cupti {
         let api = Functions::new(library);
         // SAFETY: the pointer is writable.
         let number = fetch(|number| unsafe { api.cuptiGetVersion(number) });
-        let version =
-            Version::from_number(number.ok_or("the library taken for libcupti tells no version")?);
-        let (oldest, newest) = (Version::OLDEST, Version::NEWEST);
-        if version > newest {
+        let number = number.ok_or("the library taken for libcupti tells no version")?;
+        let (version, oldest, newest) =
+            (Version::from_number(number), Version::OLDEST, Version::NEWEST);
+        if version > newest && !records_only_grew(&api).unwrap_or(version.0 == newest.0) {
             return Err(format!(
-                "CUPTI {version} is newer than this gpuscope can read ({oldest} to {newest}). Upgrade gpuscope."
+                "CUPTI {version} has other records than {newest}, the newest that this gpuscope knows. Upgrade gpuscope."
             ));
         }
         if version < oldest {
@@ -104,7 +107,17 @@ impl Cupti {
             ));
         }
         let calls = Calls::new(&api);
-        Ok(CUPTI.get_or_init(|| Cupti { library, api, version, calls }))
+        Ok(CUPTI.get_or_init(|| Cupti { library, api, version, number, calls }))
+    }
+
+    /// 13.0 before Update 1 can crash in a flush, and deadlock as kernel tracing is disabled.
+    pub fn is_unstable(&self) -> bool {
+        self.number == 130_000
+    }
+
+    /// Before 13.1 Update 1, graph launches have wrong correlation ids once tracing has restarted.
+    pub fn confuses_graph_launches(&self) -> bool {
+        self.number < 130_101
     }
 
     /// The id that CUPTI's records give a stream. The handles 1 and 2 are the default streams.
@@ -137,6 +150,19 @@ impl Cupti {
         };
         format!("error {status} {name}").trim_end().into()
     }
+}
+
+/// Each release so far has only added fields at the end of its records. A later one is taken to
+/// have done the same, unless one of them has shrunk. `None` if it does not tell their sizes.
+fn records_only_grew(api: &Functions) -> Option<bool> {
+    use kind::*;
+    let newest = Version::NEWEST.0 * 10_000 + Version::NEWEST.1 * 100;
+    // SAFETY: the pointer is writable. Version 0 is the library's own.
+    let size =
+        |kind, version| fetch(|it| unsafe { api.cuptiActivityGetStructSize(kind, version, it) });
+    [CONCURRENT_KERNEL, MEMCPY, MEMCPY_PEER, MEMSET, RUNTIME, DRIVER, MEMORY, MEMORY_POOL]
+        .into_iter()
+        .try_fold(true, |grew, kind| Some(grew && size(kind, 0)? >= size(kind, newest)?))
 }
 
 #[cfg(test)]

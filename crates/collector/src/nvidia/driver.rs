@@ -22,6 +22,7 @@ functions! {
         cuDeviceGetCount(count: *mut c_int);
         cuDeviceGetName(name: *mut u8, size: c_int, device: c_int);
         cuDeviceGetUuid(uuid: *mut [u8; 16], device: c_int);
+        cuDevicePrimaryCtxGetState(device: c_int, flags: *mut u32, active: *mut c_int);
         cuDevicePrimaryCtxRetain(context: *mut usize, device: c_int);
         cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int);
         cuDriverGetVersion(version: *mut u32);
@@ -114,6 +115,14 @@ impl Driver {
         // SAFETY: the pointer is writable.
         let count = fetch(|count| unsafe { self.cuDeviceGetCount(count) })?;
         (0..count).map(|ordinal| self.describe(ordinal)).collect()
+    }
+
+    /// Whether the job has a primary context on a device.
+    pub fn is_active(&self, device: i64) -> bool {
+        // SAFETY: the pointers are writable.
+        let get =
+            |active| unsafe { self.cuDevicePrimaryCtxGetState(device as c_int, &mut 0, active) };
+        fetch(get) == Some(1)
     }
 
     fn describe(&self, ordinal: c_int) -> Option<Device> {

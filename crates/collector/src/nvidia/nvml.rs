@@ -11,6 +11,8 @@ const TOTAL_POWER_SAMPLES: u32 = 0;
 const FIELD_POWER_INSTANT: u32 = 186;
 /// The size of `Memory`, and its version in the top byte.
 const MEMORY_V2: u32 = 40 | (2 << 24);
+const TEMPERATURE_V1: u32 = 12 | (1 << 24);
+const DEVICE_MIG_ENABLE: u32 = 1;
 const TEMPERATURE_GPU: u32 = 0;
 pub const CLOCK_SM: u32 = 1;
 pub const CLOCK_MEMORY: u32 = 2;
@@ -61,6 +63,9 @@ functions! {
         nvmlDeviceGetFieldValues(gpu: usize, count: c_int, fields: *mut Field);
         nvmlDeviceGetClockInfo(gpu: usize, clock: u32, mhz: *mut u32);
         nvmlDeviceGetTemperature(gpu: usize, sensor: u32, celsius: *mut u32);
+        nvmlDeviceGetTemperatureV(gpu: usize, version_sensor_celsius: *mut [u32; 3]);
+        nvmlDeviceGetMigMode(gpu: usize, current: *mut u32, pending: *mut u32);
+        nvmlDeviceGetC2cModeInfoV(gpu: usize, enabled: *mut u32);
         nvmlDeviceGetUtilizationRates(gpu: usize, percents: *mut [u32; 2]);
         nvmlDeviceGetMemoryInfo(gpu: usize, bytes: *mut [u64; 3]);
         nvmlDeviceGetMemoryInfo_v2(gpu: usize, memory: *mut Memory);
@@ -116,7 +121,8 @@ impl Nvml {
         let gpu = |index| unsafe {
             let handle = fetch(|handle| api.nvmlDeviceGetHandleByIndex_v2(index, handle))?;
             let uuid = read_text(|text, size| api.nvmlDeviceGetUUID(handle, text, size))?;
-            Some(Gpu { api, handle, index, uuid })
+            let is_superchip = fetch(|on| api.nvmlDeviceGetC2cModeInfoV(handle, on)) == Some(1);
+            Some(Gpu { api, handle, is_superchip, index, uuid })
         };
         // SAFETY: the pointer is writable.
         let count = fetch(|count| unsafe { api.nvmlDeviceGetCount_v2(count) });
@@ -127,6 +133,8 @@ impl Nvml {
 pub struct Gpu {
     api: &'static Functions,
     handle: usize,
+    /// Whether it shares a module with its CPU, as on GH200.
+    is_superchip: bool,
     pub index: u32,
     pub uuid: String,
 }
@@ -154,7 +162,11 @@ impl Gpu {
         read!(self.nvmlDeviceGetPowerUsage()).map(|mw| f64::from(mw) / 1e3)
     }
 
+    /// A superchip's counter includes the CPU, so only its power readings are the GPU's own.
     pub fn energy_j(&self) -> Option<f64> {
+        if self.is_superchip {
+            return None;
+        }
         read!(self.nvmlDeviceGetTotalEnergyConsumption()).map(|mj| mj as f64 / 1e3)
     }
 
@@ -163,7 +175,19 @@ impl Gpu {
     }
 
     pub fn temperature_c(&self) -> Option<f64> {
-        read!(self.nvmlDeviceGetTemperature(TEMPERATURE_GPU)).map(f64::from)
+        let mut reading = [TEMPERATURE_V1, TEMPERATURE_GPU, 0];
+        // SAFETY: `reading` is writable, and states its version.
+        match unsafe { self.api.nvmlDeviceGetTemperatureV(self.handle, &mut reading) } {
+            0 => Some((reading[2] as i32).into()),
+            _ => read!(self.nvmlDeviceGetTemperature(TEMPERATURE_GPU)).map(f64::from),
+        }
+    }
+
+    pub fn is_mig(&self) -> bool {
+        // SAFETY: both pointers are writable.
+        let mode =
+            fetch(|mode| unsafe { self.api.nvmlDeviceGetMigMode(self.handle, mode, &mut 0) });
+        mode == Some(DEVICE_MIG_ENABLE)
     }
 
     /// Of the SMs, and of memory.

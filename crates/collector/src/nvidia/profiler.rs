@@ -129,6 +129,11 @@ impl Profiler {
                 "CUPTI {version} has no range profiler. Set GPUSCOPE_CUPTI to a libcupti of 12.6 Update 2 or later."
             ));
         }
+        if cupti.is_unstable() {
+            return Err("CUPTI 13.0 before Update 1 can deadlock as tracing pauses for them. \
+                        Install nvidia-cuda-cupti 13.0.85 or later."
+                .into());
+        }
         // Such a pair can trace, but 13.4 over a driver for 13.0 crashes as the profiler starts.
         let (major, minor) = driver::cuda_version().unwrap_or_default();
         if version > Version(major, minor) {

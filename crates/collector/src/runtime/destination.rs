@@ -1,12 +1,13 @@
 //! The file of this process, made when there is first something to put in it.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, ErrorKind, Write};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use super::options::Options;
 use super::os;
 
 /// Bytes held back before they are written without a `flush`.
@@ -14,15 +15,24 @@ const PENDING_BYTES: usize = 1 << 20;
 
 pub struct Destination {
     path: PathBuf,
+    /// The launcher's list of the earlier trace's files, where it was told to replace them.
+    replace: Option<PathBuf>,
+    permissions: u32,
     /// With its device and inode.
     file: Option<(File, (u64, u64))>,
     pending: Vec<u8>,
 }
 
 impl Destination {
-    pub fn new(pattern: &OsStr, rank: Option<i64>) -> Self {
-        let path = expand(pattern, &os::host_name(), std::process::id(), rank.unwrap_or(0));
-        Destination { path, file: None, pending: Vec::new() }
+    pub fn new(options: &Options, rank: Option<i64>) -> Self {
+        let pattern = options.raw("output").unwrap_or_default();
+        Destination {
+            path: expand(pattern, &os::host_name(), std::process::id(), rank.unwrap_or(0)),
+            replace: options.raw("replace").map(PathBuf::from),
+            permissions: options.get("permissions").unwrap_or(0o666),
+            file: None,
+            pending: Vec::new(),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -43,8 +53,9 @@ impl Write for Destination {
         let (file, opened) = match &mut self.file {
             Some(open) => open,
             None => {
+                self.replace.as_deref().map_or(Ok(()), remove_listed)?;
                 // The copy's number is at least 3, so a job with no stdout cannot print into it.
-                let file = claim(&self.path)?.try_clone()?;
+                let file = claim(&self.path, self.permissions)?.try_clone()?;
                 let opened = identity(&file)?;
                 self.file.insert((file, opened))
             }
@@ -62,11 +73,37 @@ fn identity(file: &File) -> io::Result<(u64, u64)> {
     file.metadata().map(|found| (found.dev(), found.ino()))
 }
 
-/// The first process takes `path`, and the others write into `path.parts/`. No trace is ever
-/// replaced here: that is for the launcher, which knows whether it was told to.
-fn claim(path: &Path) -> io::Result<File> {
+/// Removes the files in a list, each ended by a zero. The first process of the run to get here
+/// empties the list, so that no later one removes the new trace.
+fn remove_listed(list: &Path) -> io::Result<()> {
+    let unless_absent = |error: io::Error| match error.kind() {
+        ErrorKind::NotFound => Ok(()),
+        _ => Err(error),
+    };
+    let mut file = match File::options().read(true).write(true).open(list) {
+        Ok(file) => file,
+        Err(error) => return unless_absent(error),
+    };
+    // Some cluster file systems have no locks.
+    file.lock().ok();
+    let mut names = Vec::new();
+    file.read_to_end(&mut names)?;
+    for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+        let path = Path::new(OsStr::from_bytes(name));
+        fs::remove_file(path).or_else(unless_absent)?;
+        let parts = path.parent().filter(|folder| folder.extension() == Some("parts".as_ref()));
+        parts.map(fs::remove_dir);
+    }
+    file.set_len(0)?;
+    // A child that the job forked meanwhile would keep the lock past the close.
+    file.unlock().ok();
+    fs::remove_file(list).or_else(unless_absent)
+}
+
+/// The first process takes `path`, and the others write into `path.parts/`.
+fn claim(path: &Path, permissions: u32) -> io::Result<File> {
     if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-        return OpenOptions::new().write(true).open(path);
+        return File::options().write(true).open(path);
     }
     let mut parts = path.as_os_str().to_owned();
     parts.push(".parts");
@@ -80,7 +117,7 @@ fn claim(path: &Path) -> io::Result<File> {
     let mut candidate = path.to_owned();
     loop {
         fs::create_dir_all(candidate.parent().unwrap_or(Path::new("")))?;
-        match File::create_new(&candidate) {
+        match File::options().write(true).create_new(true).mode(permissions).open(&candidate) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 candidate = candidates.next().ok_or(error)?;
             }

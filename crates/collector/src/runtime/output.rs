@@ -2,9 +2,10 @@
 
 use std::io::{self, Write};
 
-use gpuscope_format::schema::{memory_events, metadata, ranges};
+use gpuscope_format::schema::{coverage, memory_events, metadata, ranges};
 use gpuscope_format::{Compression, Record, StrId, Writer};
 
+use super::options::Options;
 use super::os::{self, SECOND_NS};
 use super::window::{LiveBlocks, Window};
 
@@ -17,13 +18,25 @@ pub struct Output {
     /// `None` once the blocks from before the window have been written.
     carried: Option<LiveBlocks>,
     wanted: bool,
+    /// Whether an earlier trace is in the way, and there is no row yet that is worth its loss.
+    spares_earlier: bool,
+    /// The part of the traced time that has no row in `coverage` yet.
+    covered: Option<coverage::Row>,
 }
 
 impl Output {
-    pub fn new(file: Box<dyn Write + Send>, rank: Option<i64>, window: Window) -> Self {
+    pub fn new(file: Box<dyn Write + Send>, rank: Option<i64>, options: &Options) -> Self {
+        let (window, spares_earlier) = (options.window, options.raw("replace").is_some());
         let mut writer = Writer::new(file, Compression::Small).sorted();
         writer.set_rank(rank);
-        Output { writer, window, carried: Some(LiveBlocks::default()), wanted: false }
+        Output {
+            writer,
+            window,
+            carried: Some(LiveBlocks::default()),
+            wanted: false,
+            spares_earlier,
+            covered: None,
+        }
     }
 
     /// The id of a string, good until this recording ends.
@@ -35,15 +48,37 @@ impl Output {
         self.window
     }
 
-    /// Says that this process deserves a file. One that only starts CUDA, such as a launcher
-    /// that counts the GPUs, does not.
+    /// Says that this process is to have a file. One that only starts CUDA, such as a launcher
+    /// that counts the GPUs, has none.
     pub fn want_file(&mut self) {
         self.wanted = true;
     }
 
     /// Adds a row whatever its time.
     pub fn push(&mut self, row: impl Record) {
+        self.spares_earlier = false;
         self.writer.push(row);
+    }
+
+    /// The GPU's work is traced from this time on.
+    pub fn cover_from(&mut self, time_ns: i64) {
+        let start_ns = time_ns.max(self.window.start_ns);
+        self.covered = Some(coverage::Row { start_ns, end_ns: start_ns });
+    }
+
+    /// The GPU's work up to this time has been added.
+    pub fn cover_to(&mut self, time_ns: i64) {
+        if let Some(row) = &mut self.covered {
+            row.end_ns = row.end_ns.max(time_ns.min(self.window.end_ns));
+        }
+    }
+
+    /// Each seal adds a row that starts where the last one ended, so a kill loses only the newest.
+    fn write_coverage(&mut self) {
+        if let Some(row) = self.covered.filter(|row| self.wanted && row.end_ns > row.start_ns) {
+            self.push(row);
+            self.cover_from(row.end_ns);
+        }
     }
 
     /// Adds a memory event. What is still held from before the window appears at its start.
@@ -78,7 +113,7 @@ impl Output {
     }
 
     pub fn has_file(&self) -> bool {
-        self.wanted && os::now_ns() >= self.window.start_ns
+        self.wanted && !self.spares_earlier && os::now_ns() >= self.window.start_ns
     }
 
     /// Puts all rows so far where a kill cannot lose them.
@@ -86,11 +121,13 @@ impl Output {
         if os::now_ns() - LATENESS_NS > self.window.start_ns {
             self.write_carried();
         }
+        self.write_coverage();
         if self.has_file() { self.writer.flush() } else { Ok(()) }
     }
 
     pub fn finish(mut self) -> io::Result<()> {
         self.write_carried();
+        self.write_coverage();
         if self.has_file() { self.writer.finish().map(drop) } else { Ok(()) }
     }
 

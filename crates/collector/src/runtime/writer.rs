@@ -44,13 +44,13 @@ pub struct WriterThread {
 impl WriterThread {
     pub fn start(options: &Options, drains: Vec<Drain>) -> io::Result<WriterThread> {
         let rank = options::rank().map(|(rank, _)| rank);
-        let destination = Destination::new(options.raw("output").unwrap_or_default(), rank);
+        let destination = Destination::new(options, rank);
         let path = destination.path().to_owned();
-        let mut out = Output::new(Box::new(destination), rank, options.window);
-        if options.mode != Mode::Injected {
+        let mut out = Output::new(Box::new(destination), rank, options);
+        if options.mode == Mode::InProcess {
             out.want_file();
         }
-        describe_process(&mut out, options.get("command"));
+        describe_process(&mut out, options);
         let requests = Arc::new(Requests::default());
         let shared = Arc::clone(&requests);
         let thread = os::spawn("gpuscope-writer", move || {
@@ -114,19 +114,25 @@ fn run(mut out: Output, mut drains: Vec<Drain>, requests: &Requests) -> io::Resu
     }
 }
 
-fn describe_process(out: &mut Output, command: Option<String>) {
+fn describe_process(out: &mut Output, options: &Options) {
     let arguments = std::fs::read("/proc/self/cmdline").unwrap_or_default();
     let own = || String::from_utf8_lossy(&arguments).trim_end_matches('\0').replace('\0', " ");
+    let command = options.raw("command").map_or_else(own, |text| text.to_string_lossy().into());
+    let world_size = options::rank().and_then(|(_, size)| size).map(|size| size.to_string());
+    let of_launcher = [("run_id", options.get("run_id")), ("world_size", world_size)];
     for (key, value) in [
         ("source", "gpuscope".into()),
         ("version", env!("CARGO_PKG_VERSION").into()),
         ("host", os::host_name()),
         ("pid", std::process::id().to_string()),
-        ("command", command.unwrap_or_else(own)),
+        ("command", command),
         ("clock", "unix".into()),
         ("unix_ns", os::now_ns().to_string()),
         ("monotonic_ns", os::monotonic_ns().to_string()),
-    ] {
+    ]
+    .into_iter()
+    .chain(of_launcher.into_iter().filter_map(|(key, value)| Some((key, value?))))
+    {
         out.metadata(key, &value, None, None);
     }
 }

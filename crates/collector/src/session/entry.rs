@@ -141,7 +141,7 @@ pub unsafe extern "C" fn gpuscope_span(name: *const c_char, start_ns: i64, end_n
     ranges::report(Event::Span { start_ns, end_ns }, unsafe { bytes(name) });
 }
 
-/// Adds a fact about the process to `metadata`.
+/// Adds a row to `metadata`. With only sensors, the first one says that the job has started.
 ///
 /// # Safety
 /// Both are null or C strings.
@@ -149,5 +149,8 @@ pub unsafe extern "C" fn gpuscope_span(name: *const c_char, start_ns: i64, end_n
 pub unsafe extern "C" fn gpuscope_fact(key: *const c_char, value: *const c_char) {
     // SAFETY: the caller's promise.
     let (key, value) = unsafe { (text(key), text(value)) };
-    queue::submit(key.len() + value.len(), move |out| out.metadata(&key, &value, None, None));
+    queue::submit(key.len() + value.len(), move |out| {
+        out.want_file();
+        out.metadata(&key, &value, None, None);
+    });
 }

@@ -69,7 +69,8 @@ impl Session {
     fn add_sources(&mut self, options: &Options) -> std::io::Result<()> {
         self.add(Some(Ranges));
         self.add(Some(Pools::start()));
-        if options.mode != Mode::SensorsOnly {
+        let mut traced = options.mode != Mode::SensorsOnly;
+        if traced {
             intercept::exits();
             self.add(options.get("separate_energy").map(Pacing::start));
             let accesses = Accesses::start(options);
@@ -78,10 +79,13 @@ impl Session {
             if needs_cupti && let Err((code, why)) = self.add_cupti_sources(options) {
                 self.end(Lifetime::Activity);
                 log::warn(code, format!("kernels are not recorded: {why}"));
-                return Ok(());
+                if code != "no-cupti" {
+                    return Ok(());
+                }
+                traced = false;
             }
         }
-        self.add(Some(Sensors::start(options)?));
+        self.add(Some(Sensors::start(options, traced)?));
         Ok(())
     }
 

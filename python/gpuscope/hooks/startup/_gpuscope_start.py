@@ -18,11 +18,7 @@ def start() -> None:
     hooks.__spec__ = ModuleSpec(NAME, loader, origin=loader.path, is_package=True)
     hooks.__file__, hooks.__path__, hooks.__package__ = loader.path, [folder], NAME
     loader.exec_module(hooks)
-    hooks.install(
-        os.environ["GPUSCOPE_COLLECTOR"],
-        tensors=os.environ.get("GPUSCOPE_HOOKS_TENSORS") == "1",
-        operators=os.environ.get("GPUSCOPE_HOOKS_OPERATORS") == "1",
-    )
+    hooks.install(os.environ["GPUSCOPE_COLLECTOR"], **hooks.wanted(os.environ))
 
 
 if NAME not in sys.modules:

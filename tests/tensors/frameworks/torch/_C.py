@@ -174,6 +174,10 @@ def _cuda_setMemoryFraction(fraction, device):
     allocators[device].fraction = fraction
 
 
+def _accelerator_setAllocatorSettingsDict(changes):
+    pass
+
+
 def _accelerator_setAllocatorSettings(env):
     global settings
     settings = env

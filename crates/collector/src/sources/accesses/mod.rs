@@ -92,7 +92,13 @@ impl Accesses {
         let (settings, patched) = (Arc::new(settings), patching::is_on());
         let mut state = state();
         (state.settings, state.window) = (Arc::clone(&settings), Some(options.window));
-        queue::submit(0, move |out| settings.describe(out));
+        let now_ns = os::now_ns();
+        queue::submit(0, move |out| {
+            settings.describe(out);
+            if patched {
+                out.cover_from(now_ns);
+            }
+        });
         ENABLED.store(true, Relaxed);
         Some(Accesses { patched })
     }
@@ -119,7 +125,11 @@ impl Source for Accesses {
     }
 
     fn settle(&self, timeout: Duration) {
+        let now_ns = os::now_ns();
         untracked(|| patching::settle(timeout));
+        if self.patched {
+            queue::submit(0, move |out| out.cover_to(now_ns));
+        }
     }
 
     /// Any object may be used from here on.

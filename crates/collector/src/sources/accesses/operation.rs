@@ -73,6 +73,7 @@ impl Operation {
         }
         let Some((work, (start_ns, end_ns))) = self.work.zip(self.ran_ns) else { return };
         device.into_iter().for_each(|device| driver::mark_used(device as u32));
+        out.cover_to(end_ns);
         match work {
             Work::Kernel { grid, block } => {
                 let [grid_x, grid_y, grid_z] = grid.map(|size| Some(size.into()));

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::c_char;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use foldhash::HashMap;
 use gpuscope_format::schema::{api_calls, copies, kernels, memory_events};
@@ -21,6 +22,9 @@ use crate::stacks;
 
 /// How long after a driver call the runtime call around it may still be delivered.
 const NESTING_NS: i64 = os::SECOND_NS / 2;
+
+/// Whether the next kernel of a graph gets a warning about its correlation id.
+pub static DOUBTFUL_GRAPHS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     // Each recording has a writer thread of its own, so this starts afresh with each file.
@@ -125,6 +129,12 @@ impl Decoder {
         let (start_ns, end_ns) = (record.start()?, record.end()?);
         if self.admits(start_ns, end_ns, out) {
             driver::mark_used(record.device()?);
+            out.cover_to(end_ns);
+            if record.graph()? != 0 && DOUBTFUL_GRAPHS.swap(false, Relaxed) {
+                let message = "before 13.1 Update 1, CUPTI can link a graph's kernels to the wrong \
+                               launch in any recording but the first of a process";
+                out.diagnostic(word::WARNING, "graph-correlation", 1, message);
+            }
             // SAFETY: `name` is a string field.
             let name =
                 unsafe { text(record.name()?) }.map_or(word::UNKNOWN, |name| out.intern(&name));
@@ -184,6 +194,7 @@ impl Decoder {
         let pageable = ends.contains(&memory_kind::PAGEABLE);
         let known = kind != word::SET && (pageable || !ends.contains(&memory_kind::UNKNOWN));
         driver::mark_used(record.device()?);
+        out.cover_to(end_ns);
         out.push(copies::Row {
             start_ns,
             end_ns,

@@ -4,13 +4,14 @@ mod buffers;
 mod decode;
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
 use gpuscope_format::word;
 
 use super::{Lifetime, Source, accesses};
-use crate::nvidia::callbacks::Listener;
+use crate::nvidia::callbacks::{CallbackData, Listener};
 use crate::nvidia::calls::{self, DRIVER, RUNTIME};
 use crate::nvidia::cupti::Cupti;
 use crate::nvidia::records::kind;
@@ -33,6 +34,8 @@ const ALLOCATING_CALLS: [&str; 6] = [
     "cuMemHostAlloc",
     "cuMipmappedArrayCreate",
 ];
+
+const GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH: usize = 4;
 
 /// Dropping it leaves CUPTI as it was found.
 pub struct Activity {
@@ -87,6 +90,15 @@ impl Activity {
         // SAFETY: it takes no pointer.
         unsafe { api.cuptiActivityEnableAllocationSource(1) };
         activity.enable_work(options.mode == Mode::Injected);
+        static TRACED_BEFORE: AtomicBool = AtomicBool::new(false);
+        let restarted = TRACED_BEFORE.swap(true, Relaxed);
+        decode::DOUBTFUL_GRAPHS.store(restarted && cupti.confuses_graph_launches(), Relaxed);
+        if cupti.is_unstable() {
+            let message = "CUPTI 13.0 before Update 1 can crash or hang a job, so it is flushed only \
+                           at the end, and a kill loses more. Install nvidia-cuda-cupti 13.0.85 or later.";
+            os::warn(message);
+            log::note(word::WARNING, "cupti-unstable", 1, message.into());
+        }
         queue::submit(0, |out| {
             out.metadata("cupti_version", &cupti.version.to_string(), None, None)
         });
@@ -117,7 +129,11 @@ impl Activity {
         for kind in [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET] {
             self.enable(kind);
         }
+        let now_ns = os::now_ns();
+        // Queued first, so that it precedes every buffer with kernels.
+        queue::submit(0, move |out| out.cover_from(now_ns));
         if let status @ 1.. = self.enable(kind::CONCURRENT_KERNEL) {
+            queue::submit(0, |out| out.cover_from(i64::MAX));
             let error = self.cupti.explain(status);
             log::warn("no-cupti", format!("kernels are not recorded: CUPTI refuses ({error})"));
         }
@@ -161,14 +177,13 @@ impl Source for Activity {
         }))
     }
 
-    /// With `--accesses`, allocations and their stacks come from that source.
     fn listener(&self) -> Option<Listener> {
-        (!accesses::is_on()).then_some(Listener {
-            wants: |_, name| ALLOCATING_CALLS.iter().any(|start| name.starts_with(start)),
-            called: |_, _, data| {
-                if data.is_entering() && queue::is_open() {
-                    stacks::remember_call(data.correlation);
-                }
+        Some(Listener {
+            wants: |_, name| allocates(name) || name.starts_with("cuGraphInstantiateWith"),
+            called: |_, name, data| match data.is_entering() && queue::is_open() {
+                true if allocates(name) => stacks::remember_call(data.correlation),
+                true => note_device_graph(name, data),
+                false => {}
             },
         })
     }
@@ -176,7 +191,9 @@ impl Source for Activity {
     fn poll(&mut self) {
         self.enable_work(false);
         if self.flushed.elapsed() >= FLUSH_EVERY.min(self.started.elapsed() / 10) {
-            self.settle(Duration::ZERO);
+            if !self.cupti.is_unstable() {
+                self.settle(Duration::ZERO);
+            }
             buffers::adapt();
             self.flushed = Instant::now();
         }
@@ -185,11 +202,15 @@ impl Source for Activity {
     /// Synchronising the device would wait too, but it breaks a graph capture, and never returns
     /// from a kernel that waits for another rank.
     fn settle(&self, timeout: Duration) {
-        let (settled, started) = (buffers::all_returned(), Instant::now());
+        let (now_ns, started) = (os::now_ns(), Instant::now());
+        let settled = buffers::all_returned();
         self.collect(0);
         while !settled() && started.elapsed() < timeout {
             thread::sleep(Duration::from_millis(5));
             self.collect(0);
+        }
+        if settled() {
+            queue::submit(0, move |out| out.cover_to(now_ns));
         }
     }
 }
@@ -208,6 +229,28 @@ impl Drop for Activity {
             api.cuptiActivityEnableAllocationSource(0);
             self.thread_ids.map(|kind| api.cuptiSetThreadIdType(kind));
         }
+    }
+}
+
+/// With `--accesses`, allocations and their stacks come from that source.
+fn allocates(call: &str) -> bool {
+    !accesses::is_on() && ALLOCATING_CALLS.iter().any(|start| call.starts_with(start))
+}
+
+/// CUPTI has records for the kernels of such a graph only in its hardware event mode.
+fn note_device_graph(call: &str, data: &CallbackData) {
+    // SAFETY: the third argument is the flags, or null, or points to a struct that starts with them.
+    let flags = unsafe {
+        match (call, *(data.params as *const usize).add(2)) {
+            ("cuGraphInstantiateWithFlags", flags) => Some(flags),
+            ("cuGraphInstantiateWithParams", params) => (params as *const usize).as_ref().copied(),
+            _ => None,
+        }
+    };
+    if flags.is_some_and(|flags| flags & GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH != 0) {
+        let message = "graphs can be launched by the GPU itself. The kernels of such launches are \
+                       not recorded, so the GPU may have been busy where the trace shows none.";
+        log::note(word::WARNING, "device-graphs", 1, message.into());
     }
 }
 

@@ -2,16 +2,16 @@
 
 mod board;
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{env, io};
 
 use gpuscope_format::schema::devices;
 
 use super::{Lifetime, Source};
-use crate::nvidia::driver::{Device, Driver, USED, is_used};
+use crate::nvidia::driver::{Device, Driver, USED, is_used, mark_used};
 use crate::nvidia::nvml::Nvml;
 use crate::runtime::options::{Mode, Options};
 use crate::runtime::os::{self, SECOND_NS};
@@ -33,9 +33,10 @@ pub struct Sensors {
 }
 
 impl Sensors {
-    /// Returns after the first readings, so that they precede the job's first kernel.
-    pub fn start(options: &Options) -> io::Result<Sensors> {
-        let mut sampler = Sampler::new(options);
+    /// Returns after the first readings, so that they precede the job's first kernel. Unless
+    /// kernels are `traced`, a GPU counts as used once the job has a context on it.
+    pub fn start(options: &Options, traced: bool) -> io::Result<Sensors> {
+        let mut sampler = Sampler::new(options, traced);
         sampler.read(0);
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = Arc::clone(&stop);
@@ -63,6 +64,8 @@ impl Drop for Sensors {
 
 struct Sampler {
     window: Window,
+    /// The driver to ask which GPUs are used, where no other source tells.
+    driver: Option<&'static Driver>,
     /// The devices that the job can see, once that is known, and whether each is in the trace yet.
     devices: Option<Vec<(Device, bool)>>,
     boards: Vec<Board>,
@@ -71,7 +74,7 @@ struct Sampler {
 }
 
 impl Sampler {
-    fn new(options: &Options) -> Sampler {
+    fn new(options: &Options, traced: bool) -> Sampler {
         let sensors_only = options.mode == Mode::SensorsOnly;
         USED.store(if sensors_only { u64::MAX } else { 0 }, Relaxed);
         // With no kernels to show when the GPU rests, the second before the job has to.
@@ -83,12 +86,13 @@ impl Sampler {
         }
         let gpus = nvml.as_ref().map(|nvml| nvml.gpus()).unwrap_or_default();
         let boards: Vec<_> = gpus.into_iter().map(|gpu| Board::new(gpu, since_ns)).collect();
-        let devices = sensors_only.then(|| visible(&boards));
+        let devices = sensors_only.then(|| visible(&boards, options.get("devices")));
         let mut warning = nvml.err().or(Some("NVML does not show the job's GPU".into()));
         if let Some(why) = warning.take_if(|_| devices.as_ref().is_some_and(Vec::is_empty)) {
-            complain(&why);
+            warn(&why);
         }
-        Sampler { window: options.window, devices, boards, warning }
+        let driver = (!traced && !sensors_only).then(Driver::get).flatten();
+        Sampler { window: options.window, driver, devices, boards, warning }
     }
 
     fn run(mut self, stop: &AtomicBool) {
@@ -102,6 +106,11 @@ impl Sampler {
                 let devices = Driver::get().and_then(Driver::devices);
                 self.devices =
                     devices.map(|all| all.into_iter().map(|device| (device, false)).collect());
+            }
+            for (Device { row, .. }, _) in self.devices.iter().flatten() {
+                if self.driver.is_some_and(|driver| driver.is_active(row.device)) {
+                    mark_used(row.device as u32);
+                }
             }
             if stop.load(Relaxed) || os::now_ns() > self.window.end_ns {
                 break;
@@ -168,12 +177,16 @@ impl Sampler {
                 let mut device = device.clone();
                 device.row.power_limit_w =
                     board.as_ref().and_then(|board| board.gpu.power_limit_w());
+                let is_mig = board.as_ref().is_some_and(|board| board.gpu.is_mig());
                 queue::submit(0, move |out| {
+                    if is_mig {
+                        out.metadata("mig", "1", Some(device.row.device), None);
+                    }
                     let [name, uuid] = [device.name, device.uuid].map(|it| Some(out.intern(&it?)));
                     out.push(devices::Row { name, uuid, ..device.row });
                 });
                 if let Some(why) = self.warning.take_if(|_| board.is_none()) {
-                    complain(&why);
+                    warn(&why);
                 }
             }
             if let Some(board) = board {
@@ -183,12 +196,12 @@ impl Sampler {
     }
 }
 
-fn complain(why: &str) {
+fn warn(why: &str) {
     log::warn("no-sensors", format!("power and energy are not recorded: {why}"));
 }
 
-/// The GPUs that `CUDA_VISIBLE_DEVICES` selects, without starting CUDA to ask it.
-fn visible(boards: &[Board]) -> Vec<(Device, bool)> {
+/// The GPUs that the launcher lists by NVML's numbers or by UUID, or else all of them.
+fn visible(boards: &[Board], list: Option<String>) -> Vec<(Device, bool)> {
     let named = |name: &str| {
         let is_it = |board: &&Board| {
             name.parse() == Ok(board.gpu.index)
@@ -196,12 +209,10 @@ fn visible(boards: &[Board]) -> Vec<(Device, bool)> {
         };
         boards.iter().find(is_it)
     };
-    let chosen: Vec<_> = match env::var("CUDA_VISIBLE_DEVICES") {
-        // As in CUDA, a name that is not known ends the list. A MIG instance hides its board.
-        Ok(list) if !list.contains("MIG-") => {
-            list.split(',').map(str::trim).map_while(named).collect()
-        }
-        _ => boards.iter().collect(),
+    let chosen: Vec<_> = match list {
+        // As in CUDA, a name that is not known ends the list.
+        Some(list) => list.split(',').map(str::trim).map_while(named).collect(),
+        None => boards.iter().collect(),
     };
     let describe = |(board, device): (&Board, i64)| {
         let memory_bytes = board.gpu.memory_bytes().map(|[total, ..]| total as i64);

@@ -1,0 +1,164 @@
+"""The table of options for `gpuscope record`, `gpuscope.record()` and the collector.
+
+A field is a flag of the command. Unless it has its default, the collector and the hooks get it as
+`GPUSCOPE_<NAME>`. `gpuscope.record()` takes some of the fields as keywords.
+"""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from gpuscope.errors import UsageError
+
+_T = TypeVar("_T")
+_UNIT_S = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_MOST = 10**9
+_WHEN, _WHAT = "when to record", "what to record"
+_MEMORY = "which memory is used (distorts times and energy)"
+# What the launcher works out for the collector.
+_DERIVED = "output replace permissions run_id packages start_ns end_ns command devices"
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d*)?|\.\d+)\s*(ms|s|m|h)?", text.strip())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2.5, 300ms or 10m")
+    return float(found[1]) * _UNIT_S[found[2] or "s"]
+
+
+def _option(default: _T, group: str, flag: str, help: str, excludes: str = "", **more: Any) -> _T:
+    """`excludes` names the options that it cannot go with, and `more` is for `add_argument`."""
+    if isinstance(default, bool):
+        more["action"] = "store_false" if default else "store_true"
+    about = {"group": group, "flag": flag, "excludes": excludes, "more": {"help": help, **more}}
+    return field(default=default, metadata=about)
+
+
+@dataclass(frozen=True)
+class Options:
+    delay: float = _option(
+        0.0, _WHEN, "--delay", "start this long into the job", type=_seconds, metavar="SECONDS"
+    )
+    duration: float | None = _option(
+        None,
+        _WHEN,
+        "--duration",
+        "stop after this; the job runs on",
+        type=_seconds,
+        metavar="SECONDS",
+    )
+    tensors: bool = _option(True, _WHAT, "--no-tensors", "leave out PyTorch's and CuPy's pools")
+    operators: bool = _option(
+        False,
+        _WHAT,
+        "--operators",
+        "attribute kernels to PyTorch's operators and modules, at some cost in speed",
+    )
+    counters: bool = _option(
+        False,
+        _WHAT,
+        "--counters",
+        "read occupancy, memory traffic and FLOPs at a few launches of each kernel",
+    )
+    separate_energy: float | None = _option(
+        None,
+        _WHAT,
+        "--separate-energy",
+        "slow a steady loop for a while, unevenly, to tell its kernels' energy apart "
+        "(default: %(const)g s)",
+        type=_seconds,
+        nargs="?",
+        const=10.0,
+        metavar="SECONDS",
+    )
+    sensors_only: bool = _option(
+        False,
+        _WHAT,
+        "--sensors-only",
+        'only power, energy and clocks, around any command; `echo LABEL > "$GPUSCOPE_MARKS"` '
+        "adds a mark",
+        excludes="operators counters separate_energy accesses",
+    )
+    accesses: str | None = _option(
+        None,
+        _MEMORY,
+        "--accesses",
+        "args: the objects that each kernel is given; objects: those that it reads and writes; "
+        "addresses: which parts, and how often",
+        excludes="counters separate_energy",
+        choices=("args", "objects", "addresses"),
+        metavar="LEVEL",
+    )
+    accesses_kernels: Sequence[str] | None = _option(
+        None,
+        _MEMORY,
+        "--kernel",
+        "patch only kernels whose names hold this; repeat it for several",
+        action="append",
+        metavar="TEXT",
+    )
+    every_launch: int = _option(
+        1,
+        _MEMORY,
+        "--every-launch",
+        "count addresses in one in N launches of each kernel",
+        type=int,
+        metavar="N",
+    )
+    every_block: int = _option(
+        1, _MEMORY, "--every-block", "count addresses in one in N blocks", type=int, metavar="N"
+    )
+
+    def __post_init__(self) -> None:
+        given = {
+            it.name: it.metadata for it in fields(self) if getattr(self, it.name) != it.default
+        }
+        for about in given.values():
+            for other in filter(None, map(given.get, about["excludes"].split())):
+                raise UsageError(f"{about['flag']} cannot be used with {other['flag']}")
+        if self.duration == 0:
+            raise UsageError("--duration must be more than zero")
+        if self.accesses_kernels and self.accesses not in ("objects", "addresses"):
+            raise UsageError("--kernel needs --accesses objects or addresses")
+        if not all(name and name.isprintable() for name in self.accesses_kernels or ()):
+            raise UsageError("--kernel takes a part of a kernel's name")
+        if (self.every_launch, self.every_block) != (1, 1) and self.accesses != "addresses":
+            raise UsageError("--every-launch and --every-block need --accesses addresses")
+        if not all(1 <= every <= _MOST for every in (self.every_launch, self.every_block)):
+            raise UsageError(f"--every-launch and --every-block take a number from 1 to {_MOST:,}")
+
+    def settings(self) -> dict[str, object]:
+        """The options that differ from their defaults."""
+        values = ((it, getattr(self, it.name)) for it in fields(self))
+        return {it.name: value for it, value in values if value != it.default}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    groups = {title: parser.add_argument_group(title) for title in (_WHEN, _WHAT, _MEMORY)}
+    for it in fields(Options):
+        add = groups[it.metadata["group"]].add_argument
+        add(it.metadata["flag"], dest=it.name, default=it.default, **it.metadata["more"])
+
+
+def from_flags(args: argparse.Namespace) -> Options:
+    return Options(**{it.name: getattr(args, it.name) for it in fields(Options)})
+
+
+def variables(settings: dict[str, object]) -> dict[str, str]:
+    """Settings as the collector and the hooks read them. `None` leaves one out."""
+    return {
+        f"GPUSCOPE_{name.upper()}": "\n".join(value) if isinstance(value, list) else str(value)
+        for name, value in settings.items()
+        if value is not None
+    }
+
+
+def environment(settings: dict[str, object]) -> dict[str, str]:
+    """This process's environment, with these settings in place of an outer recording's."""
+    stale = variables(dict.fromkeys([*_DERIVED.split(), *(it.name for it in fields(Options))], ""))
+    return {key: value for key, value in os.environ.items() if key not in stale} | variables(
+        settings
+    )
