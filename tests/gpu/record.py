@@ -18,6 +18,8 @@ from pathlib import Path
 JOBS = Path(__file__).absolute().parent / "jobs"
 WORKLOADS = JOBS.parents[2] / "benches/workloads"
 PATIENCE_S = int(os.environ.get("GPUSCOPE_TEST_PATIENCE_S", "600"))
+# Launches in each round of the endurance jobs.
+ROUND = os.environ.get("GPUSCOPE_TEST_ROUND", "1000000") + "\n"
 FRAMEWORKS = [sys.executable, JOBS / "frameworks.py"]
 COUNTED = [sys.executable, JOBS / "count_kernels.py"]
 TRAIN = [sys.executable, WORKLOADS / "train.py"]
@@ -54,8 +56,8 @@ def plan(folder):
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
         together |= recorded(number.name, [known, str(number.value)])
     endurance = (
-        recorded("long_storm", [storm], stdin="1000000\n" * 20)
-        | plain("plain_storm", [storm], stdin="1000000\n")
+        recorded("long_storm", [storm], stdin=ROUND * 20)
+        | plain("plain_storm", [storm], stdin=ROUND)
         | recorded("long_torch", [*TRAIN, "launch_bound"], stdin="100\n" * 10)
     )
     return [
@@ -72,7 +74,12 @@ def run(folder, name, command, stdin):
     started = time.monotonic()
     command = ["timeout", "--kill-after=2", str(PATIENCE_S), *command]
     done = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True)
-    result = {"status": done.returncode, "stdout": done.stdout, "stderr": done.stderr}
+    result = {
+        "status": done.returncode,
+        "stdin": stdin,
+        "stdout": done.stdout,
+        "stderr": done.stderr,
+    }
     (folder / f"{name}.json").write_text(json.dumps(result))
     print(f"{name}: status {done.returncode} after {time.monotonic() - started:.0f} s", flush=True)
 

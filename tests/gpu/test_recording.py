@@ -166,15 +166,25 @@ def test_delay_and_duration(job):
     assert_each_kernel_has_one_launch(trace)
 
 
+@pytest.mark.filterwarnings("ignore::gpuscope.DamagedTraceWarning")
+@pytest.mark.parametrize(("name", "status"), [("known", 0), ("profiler", 0), ("SIGKILL", -9)])
+def test_coverage_holds_every_kernel(job, name, status):
+    trace = job(name, status).trace
+    covered, kernels = trace.coverage.collect(), trace.kernels.collect()
+    assert covered["start_ns"].min() <= kernels["start_ns"].min()
+    assert covered["end_ns"].max() >= kernels["end_ns"].max()
+
+
 def test_sensors_only_and_doctor(job):
     assert len(counts(job("sensors").trace.sensors, "sensor")) == 12
     assert "can record kernels, memory and energy" in job("doctor").stdout
 
 
-def test_twenty_million_launches_lose_nothing_in_flat_memory(job):
+def test_millions_of_launches_lose_nothing_in_flat_memory(job):
     done = job("long_storm")
     found = done.trace.row_counts()
-    assert (found["kernels"], found["api_calls"]) == (20_000_000, 20_000_020)
+    launches = sum(map(int, done.stdin.split()))
+    assert (found["kernels"], found["api_calls"]) == (launches, launches + 20)
     assert warnings(done.trace) == set()
     resident = resident_mb(done)
     assert max(resident) - max(resident_mb(job("plain_storm"))) < 150

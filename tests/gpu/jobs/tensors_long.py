@@ -1,4 +1,4 @@
-"""Makes twenty million allocator events, and prints its resident memory as it goes."""
+"""Makes millions of allocator events, and prints its resident memory as it goes."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import torch
 
 resident = []
 for _ in range(10):
-    for _ in range(1_000_000):
+    for _ in range(int(os.environ.get("GPUSCOPE_TEST_ROUND", "1000000"))):
         torch.empty(100, device="cuda")
     resident.append(
         int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
