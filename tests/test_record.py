@@ -224,6 +224,26 @@ def test_cudas_number_for_a_gpu_is_not_taken_for_nvmls(tmp_path, order, name):
     )
 
 
+def test_a_mig_instance_is_not_taken_for_its_board():
+    job = "from gpuscope._common.nvml import Nvml; Nvml().choose(None)"
+    done = standins.run(standins.python(job), CUDA_VISIBLE_DEVICES="MIG-a0a0")
+    assert "UsageError: a MIG instance shares" in done.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--sensors-only"]])
+def test_secrets_in_the_command_are_masked(tmp_path, flags):
+    secrets = [
+        "--password",
+        "hush1 hush2",
+        "WANDB_API_KEY=hush3",
+        "postgres://u:hush4@db",
+        "--lr=3",
+    ]
+    record([*standins.python("gpu.start()"), *secrets], tmp_path / "trace.bin", *flags)
+    command = facts(gpuscope.load(tmp_path / "trace.bin"))["command"]
+    assert ("hush" in command, command.endswith("@db --lr=3")) == (False, True), command
+
+
 def test_the_keywords_of_a_block_are_in_the_table_of_options():
     from gpuscope.recording._options import Options
 

@@ -85,9 +85,11 @@ class Nvml:
     def choose(self, devices: Sequence[int | str] | None) -> list[int | str]:
         """These numbers or UUIDs of GPUs. By default, the only ones that the job can use."""
         if not devices:
-            is_limited = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
+            given = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
+            if "MIG-" in given:
+                raise UsageError("a MIG instance shares its board's clocks and power with others")
             devices = self.visible()
-            if not devices or (len(devices) > 1 and not is_limited):
+            if not devices or (len(devices) > 1 and not given):
                 raise UsageError(
                     f"there are {len(devices)} GPUs: say which the job uses with --device"
                 )

@@ -77,7 +77,7 @@ pub struct Cupti {
     pub calls: Calls,
 }
 
-/// Resolved once, because a later look-up would find the stand-ins of `intercept`.
+/// Resolved once, because a later look-up would find the wrappers of `intercept`.
 static CUPTI: OnceLock<Cupti> = OnceLock::new();
 
 impl Cupti {

@@ -116,7 +116,14 @@ fn run(mut out: Output, mut drains: Vec<Drain>, requests: &Requests) -> io::Resu
 
 fn describe_process(out: &mut Output, options: &Options) {
     let arguments = std::fs::read("/proc/self/cmdline").unwrap_or_default();
-    let own = || String::from_utf8_lossy(&arguments).trim_end_matches('\0').replace('\0', " ");
+    let arguments = String::from_utf8_lossy(&arguments);
+    // The quotes show where a value ends, so that a secret with spaces in it is masked whole.
+    let quoted = |word: &str| match word.contains(char::is_whitespace) {
+        true => format!("'{}'", word.replace('\'', r#"'"'"'"#)),
+        false => word.into(),
+    };
+    let own =
+        || arguments.trim_end_matches('\0').split('\0').map(quoted).collect::<Vec<_>>().join(" ");
     let command = options.raw("command").map_or_else(own, |text| text.to_string_lossy().into());
     let world_size = options::rank().and_then(|(_, size)| size).map(|size| size.to_string());
     let of_launcher = [("run_id", options.get("run_id")), ("world_size", world_size)];

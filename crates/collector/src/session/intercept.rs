@@ -1,4 +1,4 @@
-//! The calls of the job that we must hear of before they happen.
+//! Wrappers that run before some of the job's calls: its exits, and another profiler's start.
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
@@ -12,13 +12,13 @@ use crate::runtime::redirect::{self, Redirect};
 /// Every function here takes at most four integers or pointers, so one signature passes all on.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> usize;
 
-/// Makes a stand-in for each function, which runs `$before` and then the function itself.
+/// Makes a wrapper for each function, which runs `$before` and then the function itself.
 /// The first two arguments may be given names for `$before`.
 macro_rules! watched {
     ($find:expr; $($name:literal $(($a:pat, $b:pat))? => $before:expr,)*) => {
         [$({
             static REAL: AtomicUsize = AtomicUsize::new(0);
-            unsafe extern "C" fn stand_in(a: usize, b: usize, c: usize, d: usize) -> usize {
+            unsafe extern "C" fn wrapper(a: usize, b: usize, c: usize, d: usize) -> usize {
                 $(let ($a, $b) = (a, b);)?
                 $before;
                 // SAFETY: `REAL` is set before anything points here, and the arguments are the caller's.
@@ -26,7 +26,7 @@ macro_rules! watched {
             }
             $find($name).map(|real| {
                 REAL.store(real, SeqCst);
-                Redirect { name: $name, real, replacement: stand_in as Function as usize }
+                Redirect { name: $name, real, replacement: wrapper as Function as usize }
             })
         }),*].into_iter().flatten().collect::<Vec<_>>()
     };

@@ -64,7 +64,7 @@ pub unsafe extern "C" fn gpuscope_module_leave(module: usize, name: *const c_cha
     os::guard((), || close(module, name, word::MODULE));
 }
 
-/// `at::RecordFunctionCallback`. The Python hook vouches for the layout.
+/// `at::RecordFunctionCallback`. The Python hook checks the layout.
 #[repr(C)]
 struct Callback {
     start: unsafe extern "C" fn(*mut usize, *const c_void) -> *mut usize,

@@ -27,7 +27,7 @@ const ARGUMENTS: [&str; 2] = [
     "ESt8functionIFvRKNS_22CachingDeviceAllocator10TraceEntryEEE",
 ];
 
-/// How `TraceEntry` starts. The Python hook vouches for this before it attaches.
+/// How `TraceEntry` starts. The Python hook checks this before it attaches.
 #[repr(C)]
 struct Entry {
     action: c_int,
