@@ -36,7 +36,7 @@ def load() -> ctypes.CDLL:
         ("start", ctypes.c_bool, [ctypes.POINTER(text), ctypes.c_bool, text, size]),
         ("stop", ctypes.c_bool, []),
         ("probe", None, [ctypes.POINTER(text), text, size]),
-        ("range_push", None, [text, ctypes.c_int]),
+        ("range_push", None, [text]),
         ("range_pop", None, []),
         ("span", None, [text, time, time]),
         ("fact", None, [text, text]),

@@ -18,7 +18,7 @@ def range(name: str) -> Iterator[None]:
     label = str(name).encode(errors="replace")
     if _library.is_loaded() or _library.is_launched():
         collector = _library.load()
-        collector.gpuscope_range_push(label, 0)
+        collector.gpuscope_range_push(label)
         try:
             yield
         finally:

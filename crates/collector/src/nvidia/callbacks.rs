@@ -1,6 +1,6 @@
 //! CUPTI's one callback subscription, shared by the sources that listen to driver calls.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 
 use super::calls::DRIVER;
@@ -10,21 +10,27 @@ use crate::runtime::os;
 const ENTER: u32 = 0;
 pub const MULTIPLE_SUBSCRIBERS: c_int = 39;
 
+/// How the data of a callback on a driver call starts, in CUPTI and in the Sanitizer API.
+#[repr(C)]
+pub struct CallData {
+    site: u32,
+    pub function: *const c_char,
+    pub params: *const usize,
+    pub result: *const c_int,
+    pub symbol: *const c_char,
+}
+
 /// `CUpti_CallbackData`.
 #[repr(C)]
 pub struct CallbackData {
-    site: u32,
-    pub function: usize,
-    pub params: usize,
-    pub result: usize,
-    pub symbol: usize,
+    pub call: CallData,
     pub context: usize,
     context_id: u32,
     scratch: usize,
     pub correlation: u32,
 }
 
-impl CallbackData {
+impl CallData {
     pub fn is_entering(&self) -> bool {
         self.site == ENTER
     }

@@ -1,62 +1,71 @@
 //! The shared objects of this process, and the symbols in their files.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::{CString, OsStr, c_int, c_void};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::slice;
+use std::{env, ptr, slice};
 
+use libc::Elf64_Phdr;
 use memmap2::Mmap;
 
+use super::dynamic::bytes;
+
 /// The program or a library, as loaded.
-#[derive(Clone)]
-pub struct Loaded {
-    pub path: PathBuf,
+pub struct Object {
+    /// Empty for the program.
+    pub name: CString,
     /// What is added to an address in the file.
-    pub bias: usize,
-    start: usize,
-    end: usize,
+    pub base: usize,
+    pub headers: Vec<Elf64_Phdr>,
 }
 
-impl Loaded {
-    pub fn holds(&self, address: usize) -> bool {
-        (self.start..self.end).contains(&address)
+impl Object {
+    pub fn path(&self) -> PathBuf {
+        match self.name.to_bytes() {
+            [] => env::current_exe().unwrap_or_default(),
+            name => OsStr::from_bytes(name).into(),
+        }
     }
 
-    pub fn is_named(&self, name: &str) -> bool {
-        self.path.file_name().is_some_and(|own| own == name)
+    pub fn span(&self, header: &Elf64_Phdr) -> std::ops::Range<usize> {
+        let start = self.base.wrapping_add(header.p_vaddr as usize);
+        start..start + header.p_memsz as usize
+    }
+
+    pub fn segment(&self, address: usize) -> Option<&Elf64_Phdr> {
+        self.headers.iter().find(|h| h.p_type == libc::PT_LOAD && self.span(h).contains(&address))
     }
 }
 
-/// Unlike `dladdr`, this does not wait for a library that another thread is loading.
-pub fn loaded() -> Vec<Loaded> {
-    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
-        // SAFETY: the loader describes a live object, and `all` is the vector below.
-        let (all, info, name, headers) = unsafe {
+/// Visits every object while the dynamic linker keeps it from being unloaded. Unlike `dladdr`,
+/// this does not wait for a library that another thread is loading.
+pub fn each_object(mut visit: impl FnMut(Object)) {
+    unsafe extern "C" fn step(info: *mut libc::dl_phdr_info, _: usize, then: *mut c_void) -> c_int {
+        // SAFETY: `info` is the linker's, and `then` is the reference passed below.
+        unsafe {
             let info = &*info;
-            let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-            let name = if info.dlpi_name.is_null() { c"" } else { CStr::from_ptr(info.dlpi_name) };
-            (&mut *all.cast::<Vec<Loaded>>(), info, name, headers)
-        };
-        let bias = info.dlpi_addr as usize;
-        let parts = headers.iter().filter(|header| header.p_type == libc::PT_LOAD);
-        let start = parts.clone().map(|part| part.p_vaddr).min().unwrap_or(0);
-        let end = parts.map(|part| part.p_vaddr + part.p_memsz).max().unwrap_or(0);
-        all.push(Loaded {
-            path: OsStr::from_bytes(name.to_bytes()).into(),
-            bias,
-            start: bias.wrapping_add(start as usize),
-            end: bias.wrapping_add(end as usize),
-        });
+            (*then.cast::<&mut dyn FnMut(Object)>())(Object {
+                name: CString::new(bytes(info.dlpi_name)).unwrap_or_default(),
+                base: info.dlpi_addr as usize,
+                headers: slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()).to_vec(),
+            });
+        }
         0
     }
-    let mut all: Vec<Loaded> = Vec::new();
-    // SAFETY: `visit` is given the vector that it expects.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut all).cast()) };
-    if let Some(program) = all.first_mut().filter(|first| first.path.as_os_str().is_empty()) {
-        program.path = std::env::current_exe().unwrap_or_default();
-    }
-    all
+    let mut visit: &mut dyn FnMut(Object) = &mut visit;
+    // SAFETY: `visit` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(step), ptr::from_mut(&mut visit).cast()) };
+}
+
+pub fn loaded() -> Vec<Object> {
+    let mut objects = Vec::new();
+    each_object(|object| objects.push(object));
+    objects
+}
+
+pub fn named(file: &str) -> Option<Object> {
+    loaded().into_iter().find(|object| object.path().ends_with(file))
 }
 
 pub fn map(path: &Path) -> Option<Mmap> {

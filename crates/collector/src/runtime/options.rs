@@ -33,7 +33,6 @@ pub enum Mode {
     SensorsOnly,
 }
 
-#[derive(Clone)]
 pub struct Options {
     pub mode: Mode,
     pub window: Window,

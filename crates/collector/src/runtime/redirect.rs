@@ -3,13 +3,14 @@
 //! It changes the dynamic linker's tables and never any code. `LD_PRELOAD` could do the same,
 //! but it would load us into every process of the job, and cannot be set from inside one.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{ptr, slice};
 
-use libc::{Elf64_Phdr, Elf64_Sym};
+use libc::Elf64_Sym;
 
 use super::dynamic::bytes;
+use super::elf::{self, Object, each_object};
 
 const DT_PLTRELSZ: usize = 2;
 const DT_STRTAB: usize = 5;
@@ -36,23 +37,7 @@ pub struct Redirect {
     pub replacement: usize,
 }
 
-/// A loaded program or library.
-struct Object {
-    name: CString,
-    base: usize,
-    headers: Vec<Elf64_Phdr>,
-}
-
 impl Object {
-    fn span(&self, header: &Elf64_Phdr) -> std::ops::Range<usize> {
-        let start = self.base.wrapping_add(header.p_vaddr as usize);
-        start..start + header.p_memsz as usize
-    }
-
-    fn segment(&self, address: usize) -> Option<&Elf64_Phdr> {
-        self.headers.iter().find(|h| h.p_type == libc::PT_LOAD && self.span(h).contains(&address))
-    }
-
     /// The slots through which this object calls any of `redirects`.
     ///
     /// # Safety
@@ -129,29 +114,6 @@ impl Object {
     }
 }
 
-/// Visits every object while the dynamic linker keeps it from being unloaded.
-fn each_object(mut visit: impl FnMut(Object)) {
-    unsafe extern "C" fn step(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: `info` is the linker's, and `visit` is the reference passed below.
-        unsafe {
-            let info = &*info;
-            (*visit.cast::<&mut dyn FnMut(Object)>())(Object {
-                name: CString::new(bytes(info.dlpi_name)).unwrap_or_default(),
-                base: info.dlpi_addr as usize,
-                headers: slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()).to_vec(),
-            });
-        }
-        0
-    }
-    let mut visit: &mut dyn FnMut(Object) = &mut visit;
-    // SAFETY: `visit` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(step), ptr::from_mut(&mut visit).cast()) };
-}
-
 /// Redirects the calls of the objects that are loaded now. A slot that is bound to some other
 /// definition is left alone, and so is one that is still unbound, unless `unbound_too`.
 ///
@@ -195,8 +157,7 @@ pub unsafe fn callers(redirects: &[Redirect], unbound_too: bool) {
 /// # Safety
 /// As for `callers`, and the library that defines the functions stays loaded.
 pub unsafe fn lookups(redirects: &[Redirect]) {
-    let mut objects = Vec::new();
-    each_object(|object| objects.push(object));
+    let objects = elf::loaded();
     for redirect in redirects {
         let Some(object) = objects.iter().find(|o| o.segment(redirect.real).is_some()) else {
             continue;

@@ -4,8 +4,6 @@ use std::ffi::{OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::{env, slice};
 
-use gpuscope_format::word;
-
 use super::requests::{self, Request};
 use crate::runtime::dynamic::{bytes, text};
 use crate::runtime::options::{Mode, Options};
@@ -111,24 +109,19 @@ pub unsafe extern "C" fn gpuscope_probe(
     unsafe { answer(&report, reply, size) }
 }
 
-/// Opens a range on this thread. `kind` is 0 for an annotation, 1 for an operator, 2 for a module.
+/// Opens a range on this thread.
 ///
 /// # Safety
 /// `name` is null or a C string.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn gpuscope_range_push(name: *const c_char, kind: c_int) {
-    let kind = match kind {
-        1 => word::OPERATOR,
-        2 => word::MODULE,
-        _ => word::ANNOTATION,
-    };
+pub unsafe extern "C" fn gpuscope_range_push(name: *const c_char) {
     // SAFETY: the caller's promise.
-    ranges::report(Event::Push { domain: 0, kind }, unsafe { bytes(name) });
+    ranges::report(Event::Push(0), unsafe { bytes(name) });
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn gpuscope_range_pop() {
-    ranges::report(Event::Pop { domain: 0 }, &[]);
+    ranges::report(Event::Pop(0), &[]);
 }
 
 /// Adds a range that was timed elsewhere.
@@ -138,7 +131,7 @@ pub extern "C" fn gpuscope_range_pop() {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gpuscope_span(name: *const c_char, start_ns: i64, end_ns: i64) {
     // SAFETY: the caller's promise.
-    ranges::report(Event::Span { start_ns, end_ns }, unsafe { bytes(name) });
+    ranges::report(Event::Span(start_ns, end_ns), unsafe { bytes(name) });
 }
 
 /// Adds a row to `metadata`. With only sensors, the first one says that the job has started.

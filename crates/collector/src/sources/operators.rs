@@ -93,8 +93,7 @@ fn find() -> Option<Torch> {
     if !cfg!(target_arch = "x86_64") {
         return None;
     }
-    let library = elf::loaded().into_iter().find(|library| library.is_named("libtorch_cpu.so"))?;
-    let library = Library::loaded(library.path)?;
+    let library = Library::loaded(elf::named("libtorch_cpu.so")?.path())?;
     // SAFETY: the mangled names give the signatures.
     unsafe {
         Some(Torch {

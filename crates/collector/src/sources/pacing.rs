@@ -111,7 +111,7 @@ impl Source for Pacing {
 }
 
 fn delay_launch(_: u32, _: &str, data: &CallbackData) {
-    if !data.is_entering() || !WANTED.load(Relaxed) || !queue::is_open() {
+    if !data.call.is_entering() || !WANTED.load(Relaxed) || !queue::is_open() {
         return;
     }
     let pause_ns = os::lock(SCHEDULE.get()).pause_ns(os::now_ns());

@@ -57,12 +57,11 @@ pub fn locate(addresses: &[usize]) -> Vec<Frame> {
     let libraries = elf::loaded();
     let locate = |&address: &usize| {
         let address = address.wrapping_sub(1);
-        match libraries.iter().find(|library| library.holds(address)) {
-            Some(library) if library.holds(prepare as fn() as usize) => None,
-            Some(library) => Some(Frame {
-                library: library.path.clone(),
-                offset: (address - library.bias) as u64,
-            }),
+        match libraries.iter().find(|library| library.segment(address).is_some()) {
+            Some(library) if library.segment(prepare as fn() as usize).is_some() => None,
+            Some(library) => {
+                Some(Frame { library: library.path(), offset: (address - library.base) as u64 })
+            }
             None => Some(Frame { library: PathBuf::new(), offset: address as u64 }),
         }
     };

@@ -16,7 +16,6 @@ mod settings;
 mod transfer;
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -25,7 +24,7 @@ use foldhash::HashMap;
 use gpuscope_format::word;
 
 use super::Source;
-use crate::nvidia::callbacks::Listener;
+use crate::nvidia::callbacks::{CallData, Listener};
 use crate::runtime::options::Options;
 use crate::runtime::os::{self, PerProcess};
 use crate::runtime::window::Window;
@@ -36,16 +35,6 @@ use kernel::Kernel;
 use objects::{AddressSpan, Layer, Objects};
 pub use patching::probe;
 use settings::{Level, Settings};
-
-/// How the data of a callback on a driver call starts, in CUPTI and in the Sanitizer API.
-#[repr(C)]
-pub struct CallData {
-    exiting: u32,
-    function_name: *const c_char,
-    arguments: u64,
-    status: *const c_int,
-    kernel_name: *const c_char,
-}
 
 /// The driver is never called under this lock.
 #[derive(Default)]
@@ -118,9 +107,7 @@ impl Source for Accesses {
         Some(Listener {
             wants: |id, _| call::ids().any(|known| known == id),
             // SAFETY: this is the data of a callback on that call.
-            called: |id, _, data| unsafe {
-                called(id, std::ptr::from_ref(data).cast(), Some(data.correlation))
-            },
+            called: |id, _, data| unsafe { called(id, &data.call, Some(data.correlation)) },
         })
     }
 
@@ -176,18 +163,16 @@ fn untracked(work: impl FnOnce()) {
 ///
 /// # Safety
 /// `data` is that of a callback on the driver call `id`.
-unsafe fn called(id: u32, data: *const c_void, correlation: Option<u32>) {
+unsafe fn called(id: u32, data: &CallData, correlation: Option<u32>) {
     if !is_on() || !queue::is_open() {
         return;
     }
     // SAFETY: the caller's promise. The arguments are those of the call, as `call` reads them.
     untracked(|| unsafe {
-        let data = &*data.cast::<CallData>();
-        if let Some(call) = Call::new(id, Words::at(data.arguments)) {
-            match data.exiting {
-                0 => follow::enter(call, data.kernel_name, correlation),
-                _ => follow::exit(call, data.status.as_ref() == Some(&0), correlation),
-            }
+        let Some(call) = Call::new(id, Words::at(data.params as u64)) else { return };
+        match data.is_entering() {
+            true => follow::enter(call, data.symbol, correlation),
+            false => follow::exit(call, data.result.as_ref() == Some(&0), correlation),
         }
     });
 }

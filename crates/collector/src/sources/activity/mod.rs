@@ -180,7 +180,7 @@ impl Source for Activity {
     fn listener(&self) -> Option<Listener> {
         Some(Listener {
             wants: |_, name| allocates(name) || name.starts_with("cuGraphInstantiateWith"),
-            called: |_, name, data| match data.is_entering() && queue::is_open() {
+            called: |_, name, data| match data.call.is_entering() && queue::is_open() {
                 true if allocates(name) => stacks::remember_call(data.correlation),
                 true => note_device_graph(name, data),
                 false => {}
@@ -241,7 +241,7 @@ fn allocates(call: &str) -> bool {
 fn note_device_graph(call: &str, data: &CallbackData) {
     // SAFETY: the third argument is the flags, or null, or points to a struct that starts with them.
     let flags = unsafe {
-        match (call, *(data.params as *const usize).add(2)) {
+        match (call, *data.call.params.add(2)) {
             ("cuGraphInstantiateWithFlags", flags) => Some(flags),
             ("cuGraphInstantiateWithParams", params) => (params as *const usize).as_ref().copied(),
             _ => None,

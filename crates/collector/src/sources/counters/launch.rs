@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ffi::{c_char, c_int};
 
-use crate::nvidia::callbacks::CallbackData;
+use crate::nvidia::callbacks::{CallData, CallbackData};
 use crate::nvidia::calls;
 use crate::runtime::dynamic::bytes;
 
@@ -71,13 +71,13 @@ pub struct Launch {
     pub stream: usize,
     /// Whether stream 0 is the thread's own.
     pub per_thread: bool,
-    symbol: usize,
+    symbol: *const c_char,
 }
 
 impl Launch {
     pub fn symbol(&self) -> &[u8] {
         // SAFETY: it is null or CUPTI's string, which outlives the call.
-        unsafe { bytes(self.symbol as *const c_char) }
+        unsafe { bytes(self.symbol) }
     }
 
     pub fn name(&self) -> Cow<'_, str> {
@@ -109,7 +109,7 @@ impl Call {
     /// # Safety
     /// `data` is CUPTI's, for a call of that name.
     pub unsafe fn of(name: &str, data: &CallbackData) -> Call {
-        let words = data.params as *const usize;
+        let words = data.call.params;
         // SAFETY: the first two take a function and then the configuration's fields. The third
         // takes a pointer to them, which the driver has yet to check, and then the function.
         let (function, configuration, called) = unsafe {
@@ -123,11 +123,11 @@ impl Call {
                 _ if opens_channel(name) => return Call::OpensChannel,
                 _ => return Call::Other,
             };
-            let called = bytes(data.function as *const c_char);
+            let called = bytes(data.call.function);
             (function, (configuration as *const Configuration).as_ref(), called)
         };
         let Some(&Configuration { shape, stream }) = configuration else { return Call::Other };
-        let CallbackData { context, correlation, symbol, .. } = *data;
+        let CallbackData { context, correlation, call: CallData { symbol, .. }, .. } = *data;
         let per_thread = called.ends_with(b"_ptsz");
         let launch = Launch { context, correlation, function, shape, stream, per_thread, symbol };
         match launch.name().to_ascii_lowercase() {
@@ -146,7 +146,7 @@ impl Call {
 /// `data` is CUPTI's, for a call of that name that has returned.
 pub unsafe fn outcome(name: &str, data: &CallbackData) -> (bool, isize) {
     // SAFETY: the caller's promise.
-    let status = unsafe { *(data.result as *const c_int) };
+    let status = unsafe { *data.call.result };
     let captures = match (name, status) {
         ("cuStreamEndCapture", 0 | CAPTURE_INVALIDATED | CAPTURE_UNJOINED) => -1,
         (_, 0) => name.starts_with("cuStreamBeginCapture").into(),

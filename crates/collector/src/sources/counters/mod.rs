@@ -163,7 +163,7 @@ fn called(_: u32, name: &str, data: &CallbackData) {
     // It is borrowed if the call is CUPTI's own, and gone if the thread is ending.
     let _ = INSIDE.try_with(|inside| {
         let Ok(mut inside) = inside.try_borrow_mut() else { return };
-        if data.is_entering() {
+        if data.call.is_entering() {
             // SAFETY: this is the data of a call with that name.
             let call = inside.is_empty().then(|| enter(unsafe { Call::of(name, data) }));
             inside.push(call);

@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
 use foldhash::HashSet;
-use gpuscope_format::word;
 use libc::wchar_t;
 
 use super::Source;
@@ -126,22 +125,22 @@ unsafe extern "C" fn start_in<N: Name>(_domain: usize, name: *const N) -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     let id = NEXT.fetch_add(1, Ordering::Relaxed);
     // SAFETY: NVTX's promise.
-    unsafe { report(Event::Start { id }, name) };
+    unsafe { report(Event::Start(id), name) };
     id
 }
 
 extern "C" fn end_in(_domain: usize, id: u64) {
-    ranges::report(Event::End { id }, &[]);
+    ranges::report(Event::End(id), &[]);
 }
 
 unsafe extern "C" fn push_in<N: Name>(domain: usize, name: *const N) -> c_int {
     // SAFETY: NVTX's promise.
-    unsafe { report(Event::Push { domain, kind: word::ANNOTATION }, name) };
+    unsafe { report(Event::Push(domain), name) };
     DEPTH_UNTRACKED
 }
 
 extern "C" fn pop_in(domain: usize) -> c_int {
-    ranges::report(Event::Pop { domain }, &[]);
+    ranges::report(Event::Pop(domain), &[]);
     DEPTH_UNTRACKED
 }
 

@@ -18,21 +18,12 @@ const OPEN_LIMIT: usize = 1 << 18;
 
 #[derive(Clone, Copy)]
 pub enum Event {
-    /// Each thread has a stack of ranges for each NVTX domain.
-    Push {
-        domain: usize,
-        kind: StrId,
-    },
-    Pop {
-        domain: usize,
-    },
-    /// A range that any thread may end.
-    Start {
-        id: u64,
-    },
-    End {
-        id: u64,
-    },
+    /// Each thread has a stack of ranges for each NVTX domain, which is given here.
+    Push(usize),
+    Pop(usize),
+    /// A range that any thread may end, by its id.
+    Start(u64),
+    End(u64),
     Mark,
     /// A range that ends now on this thread, and whose source has kept its start.
     Ended {
@@ -40,10 +31,8 @@ pub enum Event {
         kind: StrId,
         depth: u32,
     },
-    Span {
-        start_ns: i64,
-        end_ns: i64,
-    },
+    /// A range that was timed elsewhere, from its start to its end.
+    Span(i64, i64),
 }
 
 struct TimedEvent {
@@ -103,7 +92,7 @@ impl Pairing {
             let name;
             (name, names) = names.split_at(name_bytes);
             let name = match event {
-                Event::Pop { .. } | Event::End { .. } => word::UNKNOWN,
+                Event::Pop(_) | Event::End(_) => word::UNKNOWN,
                 _ => out.intern(&String::from_utf8_lossy(name)),
             };
             let kind = Some(word::ANNOTATION);
@@ -129,16 +118,13 @@ impl Pairing {
     fn pair(&mut self, event: Event, row: Row) -> Option<Row> {
         let thread = row.thread?;
         let opened = match event {
-            Event::Push { domain, kind } => {
+            Event::Push(domain) => {
                 let stack = self.pushed.entry(thread).or_default();
-                stack.push((
-                    domain,
-                    Row { depth: Some(stack.len() as i64), kind: Some(kind), ..row },
-                ));
+                stack.push((domain, Row { depth: Some(stack.len() as i64), ..row }));
                 self.open += 1;
                 return None;
             }
-            Event::Start { id } => {
+            Event::Start(id) => {
                 self.started.insert(id, row);
                 self.open += 1;
                 return None;
@@ -150,14 +136,14 @@ impl Pairing {
             Event::Ended { start_ns, kind, depth } => {
                 return Some(Row { start_ns, kind: Some(kind), depth: Some(depth.into()), ..row });
             }
-            Event::Span { start_ns, end_ns } => {
+            Event::Span(start_ns, end_ns) => {
                 return Some(Row { start_ns, end_ns, thread: None, ..row });
             }
-            Event::Pop { domain } => {
+            Event::Pop(domain) => {
                 let stack = self.pushed.get_mut(&thread)?;
                 stack.remove(stack.iter().rposition(|open| open.0 == domain)?).1
             }
-            Event::End { id } => self.started.remove(&id)?,
+            Event::End(id) => self.started.remove(&id)?,
         };
         self.open -= 1;
         Some(Row { end_ns: row.end_ns, ..opened })

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use gpuscope_format::word;
 
-use super::event::{Action, Event, Memory};
+use super::event::{Event, Memory, has_stack};
 use super::inbox::{self, Inbox};
 use crate::runtime::dynamic::{bytes, text};
 use crate::runtime::{os, queue};
@@ -30,16 +30,10 @@ pub unsafe extern "C" fn gpuscope_pool_event_v1(
     requested: u64,
     stream: u64,
 ) {
-    let action = match action {
-        0 => Action::Alloc,
-        1 => Action::Free,
-        2 => Action::SegmentAlloc,
-        3 => Action::SegmentFree,
-        4 => Action::Oom,
-        _ => return,
-    };
+    let actions = [word::ALLOC, word::FREE, word::SEGMENT_ALLOC, word::SEGMENT_FREE, word::OOM];
+    let Some(&action) = actions.get(action as usize) else { return };
     // A pool may answer a request for no bytes with a null pointer, and be given it back.
-    if !queue::is_open() || (address == 0 && action != Action::Oom) {
+    if !queue::is_open() || (address == 0 && action != word::OOM) {
         return;
     }
     // SAFETY: the caller's promise.
@@ -51,7 +45,7 @@ pub unsafe extern "C" fn gpuscope_pool_event_v1(
         name => name,
     };
     os::guard((), || {
-        let stack = action.takes().then(|| stacks::capture(size));
+        let stack = has_stack(action).then(|| stacks::capture(size));
         inbox::with(|inbox| {
             let Some(layer) = inbox.name(name) else { return };
             let event = Memory {
@@ -105,9 +99,7 @@ pub unsafe extern "C" fn gpuscope_hook_diagnostic(
     // SAFETY: the caller's promise.
     let (code, message) = unsafe { (text(code), text(message)) };
     let severity = if is_warning { word::WARNING } else { word::INFO };
-    enter(|inbox| {
-        inbox.push(Event::Diagnostic { severity, code: code.into(), message: message.into() });
-    });
+    queue::submit(message.len(), move |out| out.diagnostic(severity, &code, 1, &message));
 }
 
 /// Python is about to free the frames of threads that may still be allocating.

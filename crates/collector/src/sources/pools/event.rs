@@ -1,6 +1,6 @@
 //! What the job's threads hand to the writer thread.
 
-use gpuscope_format::StrId;
+use gpuscope_format::{StrId, word};
 
 use crate::stacks::StackId;
 
@@ -10,32 +10,18 @@ pub type Name = u32;
 /// The name of PyTorch's layer, whose events give only requested sizes.
 pub const PYTORCH: Name = 0;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Action {
-    Alloc,
-    Free,
-    FreeRequested,
-    SegmentAlloc,
-    SegmentFree,
-    SegmentMap,
-    SegmentUnmap,
-    Oom,
-}
-
-impl Action {
-    /// Whether it takes memory, or tries to. Only these have stacks.
-    pub fn takes(self) -> bool {
-        matches!(self, Self::Alloc | Self::SegmentAlloc | Self::SegmentMap | Self::Oom)
-    }
+/// Only an action that takes memory, or tries to, has a stack.
+pub fn has_stack(action: StrId) -> bool {
+    matches!(action, word::ALLOC | word::SEGMENT_ALLOC | word::SEGMENT_MAP | word::OOM)
 }
 
 #[derive(Clone, Copy)]
 pub struct Memory {
     pub time_ns: i64,
-    pub action: Action,
+    pub action: StrId,
     pub layer: Name,
     pub device: i32,
-    /// For PyTorch's `Oom`, the device's free bytes.
+    /// For PyTorch's `OOM`, the device's free bytes.
     pub address: u64,
     /// Zero where the writer thread is to work it out.
     pub size: u64,
@@ -57,10 +43,5 @@ pub enum Event {
         value: Box<str>,
         device: Option<i32>,
         layer: Option<Name>,
-    },
-    Diagnostic {
-        severity: StrId,
-        code: Box<str>,
-        message: Box<str>,
     },
 }

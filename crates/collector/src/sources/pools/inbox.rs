@@ -4,8 +4,9 @@ use std::mem;
 use std::sync::Mutex;
 
 use foldhash::HashMap;
+use gpuscope_format::word;
 
-use super::event::{Action, Event, Memory, Name, PYTORCH};
+use super::event::{Event, Memory, Name, PYTORCH};
 use crate::runtime::os::{self, PerProcess};
 use crate::runtime::queue;
 use crate::sources::accesses;
@@ -68,18 +69,16 @@ impl Inbox {
     pub fn push_memory(&mut self, event: Memory) {
         let Memory { layer, device, address, size, requested, .. } = event;
         match event.action {
-            Action::Alloc => {
-                accesses::pool_block(layer, device, address, Some(size.max(requested)))
-            }
-            Action::Free => accesses::pool_block(layer, device, address, None),
+            word::ALLOC => accesses::pool_block(layer, device, address, Some(size.max(requested))),
+            word::FREE => accesses::pool_block(layer, device, address, None),
             _ => {}
         }
-        if event.action == Action::Free
+        if event.action == word::FREE
             && let Some(Event::Memory(last)) = self.events.last_mut()
-            && last.action == Action::FreeRequested
+            && last.action == word::FREE_REQUESTED
             && (last.address, last.device) == (event.address, event.device)
         {
-            last.action = Action::Free;
+            last.action = word::FREE;
         } else {
             self.push(Event::Memory(event));
         }
@@ -90,7 +89,7 @@ impl Inbox {
     pub fn take(&mut self, spare: Vec<Event>) -> (Vec<Event>, u64) {
         let mut events = mem::replace(&mut self.events, spare);
         self.events.extend(events.pop_if(|event| {
-            matches!(event, Event::Memory(last) if last.action == Action::FreeRequested
+            matches!(event, Event::Memory(last) if last.action == word::FREE_REQUESTED
                 && os::now_ns() - last.time_ns < PAIRING_NS
                 && queue::is_open())
         }));

@@ -7,7 +7,7 @@ use gpuscope_allocator::{Settings, Sizer};
 use gpuscope_format::schema::memory_events;
 use gpuscope_format::{StrId, word};
 
-use super::event::{Action, Event, Memory, Name, PYTORCH};
+use super::event::{Event, Memory, Name, PYTORCH};
 use super::inbox;
 use crate::runtime::output::Output;
 
@@ -69,9 +69,6 @@ impl RowBuilder {
                 let layer = layer.map(|layer| self.names[layer as usize]);
                 out.metadata(&key, &value, device.map(i64::from), layer);
             }
-            Event::Diagnostic { severity, code, message } => {
-                out.diagnostic(severity, &code, 1, &message);
-            }
         }
     }
 
@@ -95,19 +92,10 @@ impl RowBuilder {
         let torch = event.layer == PYTORCH;
         let block = if torch { Some(self.size(event)) } else { self.look_up(event) };
         let known = |bytes: u64| (bytes != 0).then_some(bytes as i64);
-        let failed = event.action == Action::Oom;
+        let failed = event.action == word::OOM;
         memory_events::Row {
             time_ns: event.time_ns,
-            action: match event.action {
-                Action::Alloc => word::ALLOC,
-                Action::Free => word::FREE,
-                Action::FreeRequested => word::FREE_REQUESTED,
-                Action::SegmentAlloc => word::SEGMENT_ALLOC,
-                Action::SegmentFree => word::SEGMENT_FREE,
-                Action::SegmentMap => word::SEGMENT_MAP,
-                Action::SegmentUnmap => word::SEGMENT_UNMAP,
-                Action::Oom => word::OOM,
-            },
+            action: event.action,
             address: (!failed).then_some(event.address as i64),
             size_bytes: block.and_then(|block| known(block.size)),
             requested_bytes: block.and_then(|block| known(block.requested)),
@@ -128,14 +116,14 @@ impl RowBuilder {
         let sizer = self.sizers.entry(event.device);
         let sizer = sizer.or_insert_with(|| Sizer::new(self.settings.clone()));
         let worked_out = match event.action {
-            Action::Alloc if size == 0 => Some(sizer.alloc(address, requested)),
-            Action::Free => sizer.free(address),
-            Action::FreeRequested => sizer.size_of(address),
+            word::ALLOC if size == 0 => Some(sizer.alloc(address, requested)),
+            word::FREE => sizer.free(address),
+            word::FREE_REQUESTED => sizer.size_of(address),
             action => {
                 match action {
-                    Action::Alloc => sizer.adopt(address, size),
-                    Action::SegmentAlloc => sizer.segment_alloc(address, size),
-                    Action::SegmentFree => sizer.segment_free(address),
+                    word::ALLOC => sizer.adopt(address, size),
+                    word::SEGMENT_ALLOC => sizer.segment_alloc(address, size),
+                    word::SEGMENT_FREE => sizer.segment_free(address),
                     _ => {}
                 }
                 None
@@ -150,10 +138,10 @@ impl RowBuilder {
         let block =
             BlockInfo { size: event.size, requested: event.requested, stream: event.stream };
         match event.action {
-            Action::Free => return self.blocks.remove(&key),
-            Action::SegmentFree => return self.segments.remove(&key),
-            Action::Alloc => self.blocks.insert(key, block),
-            Action::SegmentAlloc => self.segments.insert(key, block),
+            word::FREE => return self.blocks.remove(&key),
+            word::SEGMENT_FREE => return self.segments.remove(&key),
+            word::ALLOC => self.blocks.insert(key, block),
+            word::SEGMENT_ALLOC => self.segments.insert(key, block),
             _ => None,
         };
         Some(block)

@@ -9,10 +9,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use foldhash::HashMap;
+use gpuscope_format::{StrId, word};
 use object::{Object, ObjectSymbol};
 
 use super::api::enter;
-use super::event::{Action, Memory, PYTORCH};
+use super::event::{Memory, PYTORCH, has_stack};
 use super::inbox::{self, Inbox};
 use crate::runtime::dynamic::Library;
 use crate::runtime::{elf, os, queue};
@@ -82,10 +83,11 @@ impl State {
     }
 }
 
-fn action(number: c_int) -> Option<Action> {
-    use Action::*;
-    let first = [Alloc, FreeRequested, Free, SegmentAlloc, SegmentFree, SegmentMap, SegmentUnmap];
-    if number == SNAPSHOT + 1 { Some(Oom) } else { first.get(number as usize).copied() }
+fn action(number: c_int) -> Option<StrId> {
+    use word::*;
+    let first =
+        [ALLOC, FREE_REQUESTED, FREE, SEGMENT_ALLOC, SEGMENT_FREE, SEGMENT_MAP, SEGMENT_UNMAP];
+    if number == SNAPSHOT + 1 { Some(OOM) } else { first.get(number as usize).copied() }
 }
 
 /// Copies and destroys nothing, and answers questions about the callable's type with null.
@@ -106,7 +108,7 @@ unsafe extern "C" fn track(_storage: *const c_void, entry: *const Entry) {
     };
     os::guard((), || match action(entry.action) {
         Some(action) => {
-            let stack = action.takes().then(|| stacks::capture(entry.size));
+            let stack = has_stack(action).then(|| stacks::capture(entry.size));
             inbox::with(|inbox| note(inbox, action, entry, pool, stack));
         }
         None if entry.action == SNAPSHOT => enter(pass_device),
@@ -116,7 +118,7 @@ unsafe extern "C" fn track(_storage: *const c_void, entry: *const Entry) {
 
 fn note(
     inbox: &mut Inbox,
-    action: Action,
+    action: StrId,
     entry: &Entry,
     pool: PoolId,
     stack: Option<stacks::Capture>,
@@ -124,7 +126,7 @@ fn note(
     if !inbox.torch.started {
         return;
     }
-    let is_block = matches!(action, Action::Alloc | Action::Free | Action::FreeRequested);
+    let is_block = matches!(action, word::ALLOC | word::FREE | word::FREE_REQUESTED);
     let (size, requested) = if is_block { (0, entry.size) } else { (entry.size, 0) };
     let event = Memory {
         time_ns: os::unique_now_ns(),
@@ -159,10 +161,8 @@ fn pass_device(inbox: &mut Inbox) {
 /// The method is not exported, so its address comes from the library's own symbol table. Its
 /// mangled name spells out its signature, which makes the call safe in any release.
 fn attach() -> Result<(), &'static std::ffi::CStr> {
-    let libraries = elf::loaded();
-    let library = libraries.iter().find(|library| library.is_named("libc10_cuda.so"));
-    let library = library.ok_or(c"libc10_cuda.so is not loaded")?;
-    let bytes = elf::map(&library.path).ok_or(c"libc10_cuda.so cannot be read")?;
+    let library = elf::named("libc10_cuda.so").ok_or(c"libc10_cuda.so is not loaded")?;
+    let bytes = elf::map(&library.path()).ok_or(c"libc10_cuda.so cannot be read")?;
     let file = object::File::parse(&*bytes).map_err(|_| c"libc10_cuda.so cannot be read")?;
     if file.symbol_table().is_none() {
         return Err(c"this build of libc10_cuda.so is stripped of its symbols");
@@ -170,7 +170,7 @@ fn attach() -> Result<(), &'static std::ffi::CStr> {
     let find = |wanted: &dyn Fn(&str) -> bool| {
         let mut defined = file.symbols().filter(|symbol| symbol.is_definition());
         let symbol = defined.find(|symbol| symbol.name().is_ok_and(wanted));
-        symbol.map(|symbol| library.bias + symbol.address() as usize)
+        symbol.map(|symbol| library.base + symbol.address() as usize)
     };
     let unknown = c"its allocator has an unknown interface";
     let vtable = find(&|name| name == VTABLE).ok_or(unknown)?;
@@ -178,7 +178,7 @@ fn attach() -> Result<(), &'static std::ffi::CStr> {
         find(&|name| name.strip_prefix(ATTACH).is_some_and(|rest| ARGUMENTS.contains(&rest)));
     let method = method.ok_or(unknown)?;
     let current =
-        Library::loaded(&library.path).and_then(|it| it.address(ALLOCATOR)).ok_or(unknown)?;
+        Library::loaded(library.path()).and_then(|it| it.address(ALLOCATOR)).ok_or(unknown)?;
     // SAFETY: the symbol is an atomic pointer to an allocator, which starts with its vtable pointer.
     let (allocator, its_vtable) = unsafe {
         let allocator = (current as *const *const usize).read();

@@ -167,7 +167,7 @@ unsafe extern "C" fn called(_: *mut c_void, domain: u32, id: u32, data: *const c
     // SAFETY: the domain and the id say what `data` is.
     os::guard((), || unsafe {
         match (domain, id) {
-            (id::CB_DOMAIN_DRIVER_API, _) => accesses::called(id, data, None),
+            (id::CB_DOMAIN_DRIVER_API, _) => accesses::called(id, &*data.cast(), None),
             (id::CB_DOMAIN_LAUNCH, id::CBID_LAUNCH_BEGIN) => {
                 launching(api, &*data.cast(), NEXT.get().0)
             }
