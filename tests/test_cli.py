@@ -11,7 +11,7 @@ import pytest
 import gpuscope
 from gpuscope.cli._limits import parse_size
 from gpuscope.reports import text
-from gpuscope.reports.names import short_name
+from gpuscope.reports.names import distinct_names, short_name
 
 ORIGIN = 1_800_000_000 * 10**9
 HOSTILE = "=cmd|\x1b[31m[/b]<script>\n漢"
@@ -108,6 +108,8 @@ def test_help_and_recording_import_nothing_heavy(arguments):
     [
         ("sm80_xmma_gemm", "sm80_xmma_gemm"),
         ("aten::add", "aten::add"),
+        ("std::enable_if<(8)>(0), void>::type v::norm<half, 8>(half*, int)", "norm<half, 8>"),
+        ("std::enable_if<((8)>(0))&&a<b>::c, void>::type v::norm<8>(int)", "norm<8>"),
         ("model.py(12): forward", "model.py(12): forward"),
         ("load data (epoch 3)", "load data (epoch 3)"),
         ("void a::b::scan<float, std::plus<float> >(float*)", "scan<float, plus<float> >"),
@@ -163,3 +165,23 @@ def test_an_empty_table_that_was_asked_for_says_so(cli, tmp_path):
     events = {"time_ns": [0], "action": ["alloc"], "address": [4096], "size_bytes": [8]}
     gpuscope.from_frames(memory_events=events).save(tmp_path / "t.bin")
     assert cli("memory", tmp_path / "t.bin", "--section", "growth").stdout.endswith("\nNone.\n")
+
+
+def test_kernels_that_would_share_a_short_name_are_told_apart():
+    names = [f"void at::each<4, at::FillFunctor<{kind}> >(int)" for kind in ("float", "long")]
+    assert list(distinct_names([*names, "other"]).values()) == [
+        "each<FillFunctor> [float]",
+        "each<FillFunctor> [long]",
+        "other",
+    ]
+
+
+def test_a_warning_is_said_once_for_all_gpus(cli, tmp_path):
+    messages = [f"GPU {gpu}: its clock jumped" for gpu in range(4)]
+    diagnostics = {"severity": ["warning"] * 4, "code": ["x"] * 4, "count": [1] * 4}
+    kernels = {"start_ns": [0] * 4, "end_ns": [9] * 4, "name": ["k"] * 4, "device": range(4)}
+    trace = gpuscope.from_frames(kernels=kernels, diagnostics=diagnostics | {"message": messages})
+    trace.save(tmp_path / "t.bin")
+    done = cli("report", tmp_path / "t.bin")
+    assert done.stderr == "gpuscope: warning: GPU 0: its clock jumped (and so for 3 more)\n"
+    assert done.stdout.count("power readings") == 1

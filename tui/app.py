@@ -3,19 +3,19 @@
 import asyncio
 import gc
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
-from textual.app import App, ComposeResult
+from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding
-from textual.notifications import SeverityLevel
+from textual.screen import Screen
 from textual.worker import Worker
 
 from gpuscope import GpuscopeError
-from gpuscope.reports.text import printable
 from gpuscope.tui import export, jobs
-from gpuscope.tui.commands import Commands, help_for
-from gpuscope.tui.dialogs import Prompt, Sheet
+from gpuscope.tui.commands import commands, help_for
+from gpuscope.tui.dialogs import Prompt, Sheet, tell
 from gpuscope.tui.keys import key
 from gpuscope.tui.opening import Opener
 from gpuscope.tui.page import Page
@@ -37,7 +37,6 @@ class Explorer(App[GpuscopeError]):
 
     TITLE = "gpuscope"
     CSS_PATH = "app.tcss"
-    COMMANDS: ClassVar = {Commands}
     AUTO_FOCUS = "Input, Listing"
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (120, "wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "short"), (36, "tall")]  # noqa: RUF012
@@ -117,7 +116,7 @@ class Explorer(App[GpuscopeError]):
     def _unread(self, error: GpuscopeError) -> None:
         if self._follow:
             self.clear_notifications()
-            self.tell(f"Waiting: {error}", "warning", seconds=3600)
+            tell(self, f"Waiting: {error}", "warning", seconds=3600)
         else:
             self.exit(error)
 
@@ -152,8 +151,8 @@ class Explorer(App[GpuscopeError]):
             self._status.progress = progress
             self._status.redraw()
 
-    def tell(self, words: str, severity: SeverityLevel = "information", seconds: float = 5) -> None:
-        self.notify(printable(words), severity=severity, timeout=seconds, markup=False)
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        return commands(screen)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """A dialog has the keys to itself."""
@@ -185,24 +184,26 @@ class Explorer(App[GpuscopeError]):
             if len(gpus) > 1:
                 self._narrow(scope.span, choices[(index + step) % len(choices)])
             else:
-                self.tell("This trace has only one GPU.")
+                tell(self, "This trace has only one GPU.")
 
         jobs.start(self, scope.whole.gpus, turn, self._report, "gpus")
 
     def _report(self, error: GpuscopeError) -> None:
-        self.tell(str(error), "error")
+        tell(self, str(error), "error")
 
     async def action_export(self) -> None:
         if (section := self.page.exported()) is None:
-            self.tell("There is no table here to export.", "warning")
+            tell(self, "There is no table here to export.", "warning")
             return
 
-        def tell(path: object) -> None:
-            self.tell(f"Wrote {section.frame.height:,} rows to {path}")
+        def saved(path: object) -> None:
+            tell(self, f"Wrote {section.frame.height:,} rows to {path}")
 
         def save(name: str | None) -> None:
             if name:
-                jobs.start(self, lambda: export.save(section.frame, name), tell, self._report, name)
+                jobs.start(
+                    self, lambda: export.save(section.frame, name), saved, self._report, name
+                )
 
         prompt = Prompt("Export as (.csv, .json, .parquet):", export.free_name(section.key))
         await self.push_screen(prompt, save)

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from rich.cells import cell_len
 from rich.segment import Segment
 from textual import events
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.containers import Horizontal
+from textual.notifications import SeverityLevel
 from textual.screen import ModalScreen
+from textual.widget import Widget
 from textual.widgets import Input, Label
 
-from gpuscope.reports.formats import fit
-from gpuscope.reports.text import cell, printable
+from gpuscope.reports.text import cell, cut, fit, printable, wrap
 from gpuscope.tui.keys import key
-from gpuscope.tui.widgets.drawing import Line, cut, wrap
+from gpuscope.tui.widgets.drawing import Line
 from gpuscope.tui.widgets.listing import Listing
 
 Chapters = Mapping[str, Sequence[tuple[str, str]]]
@@ -23,6 +24,12 @@ Chapters = Mapping[str, Sequence[tuple[str, str]]]
 _WIDEST_TERM = 26
 _MOST_LINES = 500
 _UNIT = re.compile(r"_(ns|bytes|j|w|pct|mhz)$")
+
+
+def tell(
+    node: Widget | App[Any], words: str, severity: SeverityLevel = "information", seconds: float = 5
+) -> None:
+    node.notify(printable(words), severity=severity, timeout=seconds, markup=False)
 
 
 def fields(row: Mapping[str, object], origin_ns: int | None) -> list[tuple[str, str]]:

@@ -1,21 +1,20 @@
 """The base of every screen."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.message import Message
-from textual.notifications import SeverityLevel
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError, Trace
 from gpuscope.reports.section import Row, Section
-from gpuscope.reports.text import printable
 from gpuscope.tui import jobs
 from gpuscope.tui.scope import Gpu, Scope, Span
 from gpuscope.tui.widgets.drawing import READING, Drawing, Paragraphs
+from gpuscope.tui.widgets.listing import Listing
 from gpuscope.tui.widgets.table import Table
 
 T = TypeVar("T")
@@ -66,9 +65,9 @@ class Page(Vertical):
 
     def exported(self) -> Section | None:
         """The table in view: the one with the focus, or else the first."""
-        tables = [table for table in self.query(Table) if table.is_on_screen and not table.notice]
-        table = max(tables, key=lambda table: table.has_focus, default=None)
-        return None if table is None else replace(table.section, frame=table.frame)
+        shown = [each for each in self.query(Listing) if each.is_on_screen and not each.notice]
+        shown.sort(key=lambda each: not each.has_focus)
+        return next(filter(None, (each.exported() for each in shown)), None)
 
     def compose(self) -> ComposeResult:
         yield self._missing
@@ -112,9 +111,6 @@ class Page(Vertical):
 
     def fill_table(self, table: Table, build: Callable[[Trace], Section], scope: Scope) -> None:
         self.fill(table, lambda: scope.ask(build), table.show)
-
-    def tell(self, words: str, severity: SeverityLevel = "information") -> None:
-        self.notify(printable(words), severity=severity, markup=False)
 
     def require(self, work: Callable[[], T], done: Callable[[T], object]) -> None:
         """Like `fill`, for what the whole page depends on. An error takes the page's place."""

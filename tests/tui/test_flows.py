@@ -167,7 +167,7 @@ async def test_energy_shows_the_measured_total(explore, trace):
     total = gpuscope.reports.text.energy(trace.energy_summary()["total_j"][0])
     async with explore(trace) as user:
         await user.press("5")
-        assert f"{total} measured" in user.screen
+        assert f"Measured: {total}" in user.screen
         assert "gemm<float, 128>" in user.lines[user.row_of("≈energy") + 1]
 
 

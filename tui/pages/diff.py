@@ -13,7 +13,7 @@ from gpuscope import MissingDataError, Trace
 from gpuscope.reports import changes, text
 from gpuscope.reports.headlines import Headline
 from gpuscope.reports.section import Row, Section
-from gpuscope.tui.dialogs import Prompt, Sheet
+from gpuscope.tui.dialogs import Prompt, Sheet, tell
 from gpuscope.tui.keys import key
 from gpuscope.tui.opening import Opener
 from gpuscope.tui.page import Page
@@ -64,7 +64,7 @@ class _Changes(Table):
             return (pl.col("noise") / pl.col("before")).fill_nan(None)
         return pl.col(_ORDERS.get(column, column))
 
-    def point_at(self, column: str, value: object) -> bool:
+    def point_at(self, name: str) -> bool:
         """A name has a row for each metric, so the cursor keeps its place instead."""
         return False
 
@@ -231,7 +231,7 @@ class DiffPage(Page):
         if (row := self._row) is None:
             return
         if row["verdict"] == "vanished" or row["after"] is None:
-            self.tell("That is only in the earlier trace.")
+            tell(self, "That is only in the earlier trace.")
         elif row["kind"] == "run":
             title = {"bytes": "Memory", "j": "Energy"}.get(row["metric"].rpartition("_")[2])
             self.post_message(self.Jump(title or "Timeline"))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import polars as pl
 from textual.widget import Widget
 
-from gpuscope.reports import catalog, energy, text
+from gpuscope.reports import catalog, energy
 from gpuscope.reports.section import Section
 from gpuscope.tui import curves
 from gpuscope.tui.scope import Scope, Span
@@ -23,15 +23,6 @@ def _iterations(scope: Scope) -> Section:
     start_ns, end_ns = scope.bounds
     frame = every.frame.filter(pl.col("end_ns") > start_ns, pl.col("start_ns") < end_ns)
     return replace(every, frame=frame)
-
-
-def _totals(summary: pl.DataFrame) -> str:
-    words = f"{text.energy(float(summary['total_j'].sum()))} measured"
-    words += f" on {summary.height:,} GPUs" if summary.height > 1 else ""
-    if summary["kernel_j"].has_nulls():
-        return f"{words}."
-    kernels, idle = (text.energy(float(summary[name].sum())) for name in ("kernel_j", "idle_j"))
-    return f"{words}: about {kernels} while kernels ran, and {idle} while none did."
 
 
 class EnergyPage(TimePage):
@@ -52,14 +43,13 @@ class EnergyPage(TimePage):
     def load(self) -> None:
         scope, self._charted = self.scope, None
         self.set_view(scope)
-        self.require(
-            lambda: scope.ask(energy.summary).frame.drop_nulls("total_j"), self._show_summary
-        )
+        self.require(lambda: scope.ask(energy.summary), self._show_summary)
 
-    def _show_summary(self, summary: pl.DataFrame) -> None:
+    def _show_summary(self, totals: Section) -> None:
+        summary = totals.frame.drop_nulls("total_j")
         self._charted = self.scope.on_metered_gpu()
         self._chart.heading = f"Power of {self._charted.gpu}" if summary.height > 1 else "Power"
-        self._totals.show([(_totals(summary), "foreground")])
+        self._totals.show([(totals.notes[0], "foreground")])
         if not self._opened:
             self._opened = True
             measured = Span(*summary.select(pl.min("start_ns"), pl.max("end_ns")).row(0))

@@ -147,7 +147,7 @@ class KernelsPage(Page):
     def _point(self) -> None:
         table = self._views.table
         if self._wanted is not None and not table.notice:
-            table.point_at("name", self._wanted)
+            table.point_at(self._wanted)
             self._wanted = None
 
     def on_listing_moved(self, event: Listing.Moved) -> None:

@@ -12,7 +12,7 @@ from gpuscope.tui.keys import key
 from gpuscope.tui.page import Page
 from gpuscope.tui.scope import Gpu, Scope, Span
 from gpuscope.tui.widgets.drawing import Paragraphs
-from gpuscope.tui.widgets.heatmap import HeatMap, Waits
+from gpuscope.tui.widgets.heatmap import HeatMap, binned
 from gpuscope.tui.widgets.listing import Listing
 from gpuscope.tui.widgets.views import SectionViews
 
@@ -55,7 +55,7 @@ class RanksPage(Page):
             scope, (width, height) = self._all_ranks, self.app.size
             self._waits.most_rows = height * 3 // 5
             self.fill(
-                self._waits, lambda: Waits.of(scope.ask(Trace.rank_steps), width), self._waits.show
+                self._waits, lambda: binned(scope.ask(Trace.rank_steps), width), self._waits.show
             )
 
     def action_select_step(self) -> None:

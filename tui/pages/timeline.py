@@ -12,12 +12,12 @@ from gpuscope.reports import text
 from gpuscope.reports.section import Section
 from gpuscope.reports.time import HOW_TO_RECORD
 from gpuscope.tui import curves, jobs
-from gpuscope.tui.dialogs import Prompt, Sheet
+from gpuscope.tui.dialogs import Prompt, Sheet, tell
 from gpuscope.tui.keys import key
 from gpuscope.tui.scope import Scope, Span, gpus_in
 from gpuscope.tui.time_page import TimePage
-from gpuscope.tui.widgets.drawing import Paragraphs, cut
-from gpuscope.tui.widgets.lanes import Bucket, Buckets, Lane, Lanes, Search
+from gpuscope.tui.widgets.drawing import Paragraphs
+from gpuscope.tui.widgets.lanes import Bucket, Lane, Lanes, Search, by_lane
 from gpuscope.tui.widgets.plot import Chart
 
 _EXTENT_BUCKETS = 256
@@ -47,7 +47,7 @@ def _extent(scope: Scope, table: str | None) -> _Extent | None:
     active = timeline.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
     middle_ns = sum(later["event_start_ns", "event_end_ns"].row(0)) // 2
     lane = Lane(*later.select(Lane._fields).row(0))
-    return _Extent(Buckets(timeline).lanes(), Span(*active), middle_ns, lane)
+    return _Extent(list(by_lane(timeline)), Span(*active), middle_ns, lane)
 
 
 def _with_power(scope: Scope) -> Scope:
@@ -186,15 +186,12 @@ class TimelinePage(TimePage):
             return
         trace, columns, (start_ns, end_ns) = self._shown.trace, self.columns, self.view.span
 
-        def read() -> tuple[pl.DataFrame, Buckets]:
-            timeline = trace.timeline(columns, start_ns=start_ns, end_ns=end_ns, table=table)
-            return timeline, Buckets(timeline)
-
-        def show(found: tuple[pl.DataFrame, Buckets]) -> None:
-            self._timeline, buckets = found
-            self._lanes.show(buckets)
+        def show(timeline: pl.DataFrame) -> None:
+            self._timeline = timeline
+            self._lanes.show(by_lane(timeline))
             self.read_cursor(False)
 
+        read = partial(trace.timeline, columns, start_ns=start_ns, end_ns=end_ns, table=table)
         self.fill(self._lanes, read, show)
 
     @property
@@ -281,7 +278,7 @@ class TimelinePage(TimePage):
                 return
             where = f" on {shown.gpu}" if shown.gpu else ""
             others = " Choose another GPU with ], then press n." if shown.gpu else ""
-            self.tell(f"No event{where} matches “{cut(search.text, 60)}”.{others}", "warning")
+            tell(self, f"No event{where} matches “{text.cut(search.text, 60)}”.{others}", "warning")
             if not shown.gpu:
                 self._lanes.search = None
                 self._lanes.redraw()

@@ -5,48 +5,27 @@ from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gpuscope.reports.formats import fit
-from gpuscope.reports.text import printable
+from gpuscope.reports.text import cut, wrap
 from gpuscope.tui.palette import Palette
 
 Line = list[Segment]
 Cell = tuple[str, Style | None]
 
 READING = "Reading…"
+GUTTER = 12
+"""The columns of labels at the left of whatever is drawn against time."""
 _RISING = " ▁▂▃▄▅▆▇█"
 _GROWING = " ▏▎▍▌▋▊▉█"
 
 
 def width_of(line: Line) -> int:
     return sum(segment.cell_length for segment in line)
-
-
-def cut(text: str, width: int) -> str:
-    """Text from anywhere, made harmless, in at most `width` columns."""
-    text = printable(text[: 4 * width + 1])
-    return "" if width < 1 else text if cell_len(text) <= width else fit(text, width)
-
-
-def wrap(text: str, width: int, most_lines: int) -> list[str]:
-    """Text from anywhere, made harmless, broken at spaces where it has some."""
-    lines = [""]
-    for word in printable(text[: 2 * width * most_lines + 1]).split(" "):
-        joined = f"{lines[-1]} {word}" if lines[-1] else word
-        if cell_len(joined) <= width:
-            lines[-1] = joined
-        elif cell_len(word) <= width:
-            lines.append(word)
-        else:
-            lines[-1:] = chop_cells(joined, max(width, 2))
-    if len(lines) > most_lines > 0:
-        lines[most_lines - 1] = cut(f"{lines[most_lines - 1]} {lines[most_lines]}…", width)
-    return lines[:most_lines]
 
 
 def bar(share: float, width: int) -> str:

@@ -13,13 +13,12 @@ from rich.style import Style
 from textual import events
 
 from gpuscope.reports import text
-from gpuscope.reports.formats import fit
 from gpuscope.tui.keys import key
 from gpuscope.tui.palette import Palette, hue
 from gpuscope.tui.scope import Span
 from gpuscope.tui.viewport import Viewport
-from gpuscope.tui.widgets.drawing import Cell, Line, upright
-from gpuscope.tui.widgets.plot import GUTTER, Plot
+from gpuscope.tui.widgets.drawing import GUTTER, Cell, Line, upright
+from gpuscope.tui.widgets.plot import Plot
 
 THICKEST = 3
 _NAMED_COLUMNS = 3
@@ -92,23 +91,9 @@ class Bucket(NamedTuple):
         return min(1, self.busy_ns / (self.end_ns - self.start_ns))
 
 
-class Buckets:
-    """A timeline by lane. A lane's rows become Python objects only once it is drawn."""
-
-    def __init__(self, timeline: pl.DataFrame | None = None) -> None:
-        self._frames: dict[Lane, pl.DataFrame] = {}
-        self._rows: dict[Lane, list[Bucket]] = {}
-        if timeline is not None:
-            parts = timeline.rename({"count": "events"}).partition_by(Lane._fields, as_dict=True)
-            self._frames = {Lane(*lane): frame for lane, frame in parts.items()}
-
-    def lanes(self) -> list[Lane]:
-        return list(self._frames)
-
-    def of(self, lane: Lane) -> list[Bucket]:
-        if lane not in self._rows and lane in self._frames:
-            self._rows[lane] = list(map(Bucket._make, self._frames[lane][Bucket._fields].rows()))
-        return self._rows.get(lane, [])
+def by_lane(timeline: pl.DataFrame) -> dict[Lane, pl.DataFrame]:
+    parts = timeline.rename({"count": "events"}).partition_by(Lane._fields, as_dict=True)
+    return {Lane(*lane): frame[Bucket._fields] for lane, frame in parts.items()}
 
 
 @lru_cache(maxsize=4096)
@@ -164,7 +149,7 @@ class Lanes(Plot, can_focus=True):
     def __init__(self, view: Viewport) -> None:
         super().__init__(view)
         self.lanes: list[Lane] = []
-        self.buckets = Buckets()
+        self._frames: dict[Lane, pl.DataFrame] = {}
         self.current = 0
         self.search: Search | None = None
         self._first = 0
@@ -180,8 +165,12 @@ class Lanes(Plot, can_focus=True):
         self.current = lanes.index(self.lane) if self.lane in lanes else 0
         self.lanes = lanes
 
-    def show(self, buckets: Buckets) -> None:
-        self.buckets = buckets
+    def _buckets(self, lane: Lane | None) -> Iterator[Bucket]:
+        """A lane's rows become Python objects only when they are needed."""
+        return map(Bucket._make, self._frames[lane].rows() if lane and lane in self._frames else ())
+
+    def show(self, frames: dict[Lane, pl.DataFrame]) -> None:
+        self._frames, self._painted = frames, {}
         self._find_lane()
         self.say(None)
 
@@ -194,7 +183,7 @@ class Lanes(Plot, can_focus=True):
         if self._looked_for is None:
             return
         for index, lane in enumerate(self.lanes):
-            places = ((lane._replace(depth=None), bucket.event) for bucket in self.buckets.of(lane))
+            places = ((lane._replace(depth=None), bucket.event) for bucket in self._buckets(lane))
             if self._looked_for in places:
                 self.current, self._looked_for = index, None
                 return
@@ -203,7 +192,7 @@ class Lanes(Plot, can_focus=True):
         """Buckets of an earlier view are stretched to this one, until its own arrive."""
         count = self.columns
         placed: list[Bucket | None] = [None] * count
-        for bucket in self.buckets.of(lane) if lane else ():
+        for bucket in self._buckets(lane):
             first, end = (self.view.edge(time_ns, count) for time_ns in bucket[:2])
             placed[first:end] = [bucket] * (end - first)
         return placed
@@ -233,7 +222,7 @@ class Lanes(Plot, can_focus=True):
         first = max(min(self._first, self.current), self.current - count + 1)
         self._first = first = max(0, min(first, len(self.lanes) - count))
         # A move of the cursor leaves the lanes as they are.
-        state = self.buckets, self.view.span, width, rows, self.search, self.palette
+        state = self.view.span, width, rows, self.search, self.palette
         if state != self._painted_for:
             self._painted_for, self._painted = state, {}
         lines: list[tuple[Segment, Sequence[Cell]]] = []
@@ -242,7 +231,7 @@ class Lanes(Plot, can_focus=True):
                 cells = _paint(self.by_column(lane), rows, self.search, self.palette)
                 self._painted[lane] = list(zip(*cells, strict=True))
             above, below = index == first > 0, index == first + count - 1 < len(self.lanes) - 1
-            label = fit(lane.label(self.lanes), GUTTER - 2, right=True)
+            label = text.fit(lane.label(self.lanes), GUTTER - 2, right=True)
             style = self.palette.style("accent", "reverse") if index == self.current else None
             labels = [Segment("")] * (rows - 1)
             labels.append(Segment(("↑" if above else "↓" if below else " ") + label, style))

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import polars as pl
+from rich.segment import Segment
 from textual import events
 from textual.message import Message
 
-from gpuscope.reports.section import Row
+from gpuscope.reports.section import Row, Section
+from gpuscope.reports.text import cut
 from gpuscope.tui.keys import key
-from gpuscope.tui.widgets.drawing import Drawing, Line, cut
+from gpuscope.tui.widgets.drawing import GUTTER, Drawing, Line
 
 _WHEEL_ROWS = 3
 
@@ -49,6 +51,9 @@ class Listing(Drawing, can_focus=True):
     def row(self) -> Row | None:
         known = self.notice is None and self.cursor < self.frame.height
         return self.frame.row(self.cursor, named=True) if known else None
+
+    def exported(self) -> Section | None:
+        return Section(self.id or "rows", "", self.frame) if self.frame.width else None
 
     def in_view(self, height: int) -> range:
         """The rows to draw, scrolled as little as it takes to include the cursor."""
@@ -99,6 +104,10 @@ class CaptionedRows(Listing):
     def caption(self, row: Row) -> str:
         raise NotImplementedError
 
+    def row_label(self, label: str, here: bool) -> Line:
+        style = self.palette.style("accent", "reverse") if here else None
+        return [Segment(label.rjust(GUTTER - 1), style), Segment(" ")]
+
     def show_rows(self, frame: pl.DataFrame, if_empty: str) -> None:
         self.frame, self.notice = frame, if_empty if frame.is_empty() else None
         self.move_to(self.cursor)
@@ -106,7 +115,7 @@ class CaptionedRows(Listing):
     def draw(self, width: int, height: int) -> list[Line]:
         rows = ((n, self.frame.row(n, named=True)) for n in self.in_view(max(height - 1, 1)))
         lines = [self.draw_row(row, index == self.cursor, width) for index, row in rows]
-        lines += [[]] * (height - 1 - len(lines))
+        lines += [[]] * (0 if self.most_rows else height - 1 - len(lines))
         words = (
             f"{self.cursor + 1:,}/{self.row_count:,} · {self.caption(self.row)}" if self.row else ""
         )

@@ -11,15 +11,14 @@ from rich.style import Style
 from textual import events
 from textual.message import Message
 
-from gpuscope.reports.formats import fit
+from gpuscope.reports.text import fit
 from gpuscope.tui.curves import Curves
 from gpuscope.tui.palette import Palette
 from gpuscope.tui.viewport import Viewport
-from gpuscope.tui.widgets.drawing import Cell, Drawing, Line, eighths, joined, upright
+from gpuscope.tui.widgets.drawing import GUTTER, Cell, Drawing, Line, eighths, joined, upright
 
 Gesture = Literal["press", "drag", "release", "in", "out"]
 
-GUTTER = 12
 _SHADES = "█▒░"
 
 

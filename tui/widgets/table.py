@@ -1,5 +1,6 @@
 """A section as a table that can be sorted, filtered and saved."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 import polars as pl
@@ -8,13 +9,12 @@ from rich.segment import Segment
 from textual import events
 
 from gpuscope.reports import text
-from gpuscope.reports.formats import fit
 from gpuscope.reports.section import Row, Section
 from gpuscope.tui.dialogs import Prompt, Sheet, fields
 from gpuscope.tui.keys import key
 from gpuscope.tui.widgets import columns
 from gpuscope.tui.widgets.columns import GAP, Column
-from gpuscope.tui.widgets.drawing import Line, bar, padded, wrap
+from gpuscope.tui.widgets.drawing import Line, bar, padded
 from gpuscope.tui.widgets.listing import Listing
 
 _NOTE_ROWS = 3
@@ -54,9 +54,12 @@ class Table(Listing):
         self.notice = (" ".join(section.notes) or "None.") if section.frame.is_empty() else None
         self._arrange(keep_row=True)
 
-    def point_at(self, column: str, value: object) -> bool:
-        """Move to the first row that has this value, if any has."""
-        row = self.frame[column].index_of(value) if column in self.frame.columns else None  # type: ignore[arg-type]
+    def exported(self) -> Section:
+        return replace(self.section, frame=self.frame)
+
+    def point_at(self, name: str) -> bool:
+        """Move to the first row that has this name, if any has."""
+        row = self.frame["name"].index_of(name) if "name" in self.frame.columns else None
         if row is not None:
             self.move_to(row)
         return row is not None
@@ -71,31 +74,26 @@ class Table(Listing):
                 nulls_last=True,
                 maintain_order=True,
             )
-        if not (row and cursor and "name" in row and self.point_at("name", row["name"])):
+        if not (row and cursor and "name" in row and self.point_at(row["name"])):
             self.move_to(cursor)
 
     def sort_key(self, column: str) -> pl.Expr:
         return pl.col(column)
 
-    def _sort(self, column: Column) -> None:
-        numeric = self.frame.clear().select(self.sort_key(column.name)).dtypes[0].is_numeric()
-        self._descending = not self._descending if column.name == self._sorted_by else numeric
-        self._sorted_by = column.name
+    def _sort(self, column: str) -> None:
+        numeric = self.frame.clear().select(self.sort_key(column)).dtypes[0].is_numeric()
+        self._descending = not self._descending if column == self._sorted_by else numeric
+        self._sorted_by = column
         self._arrange()
 
-    def _sort_index(self) -> int | None:
-        names = [column.name for column in self._wanted]
-        return names.index(self._sorted_by) if self._sorted_by else None
-
     def action_sort(self, step: int) -> None:
-        if self._wanted:
-            index = self._sort_index()
-            index = min(step, 0) if index is None else index + step
-            self._sort(self._wanted[index % len(self._wanted)])
+        if names := [column.name for column in self._wanted]:
+            index = names.index(self._sorted_by) + step if self._sorted_by else min(step, 0)
+            self._sort(names[index % len(names)])
 
     def action_reverse(self) -> None:
-        if (index := self._sort_index()) is not None:
-            self._sort(self._wanted[index])
+        if self._sorted_by:
+            self._sort(self._sorted_by)
         else:
             self.frame = self.frame.reverse()
             self.move_to(0)
@@ -107,9 +105,7 @@ class Table(Listing):
     async def action_filter(self) -> None:
         before = self._words
         prompt = Prompt("Filter:", before, changed=self.filter)
-        await self.app.push_screen(
-            prompt, lambda words: self.filter(before if words is None else words)
-        )
+        await self.app.push_screen(prompt, lambda new: self.filter(before if new is None else new))
 
     def action_unfilter(self) -> None:
         self._words = ""
@@ -133,7 +129,7 @@ class Table(Listing):
         for column in self._columns if event.y == self.top else ():
             end += column.room
             if event.x < end:
-                self._sort(column)
+                self._sort(column.name)
                 return
 
     def draw(self, width: int, height: int) -> list[Line]:
@@ -154,7 +150,7 @@ class Table(Listing):
     def _notes(self, width: int, height: int) -> list[Line]:
         """Notes take the room that rows leave, and a line or two of a tall table."""
         room = max(height - 1 - max(self.row_count, 1), min(height // 12, _NOTE_ROWS))
-        lines = wrap(" ".join(self.section.notes), width - 2, room)
+        lines = text.wrap(" ".join(self.section.notes), width - 2, room)
         return [[self.styled(f" {line}", "quiet")] for line in lines if line]
 
     def _prose(self, width: int, height: int) -> list[Line]:
@@ -168,10 +164,10 @@ class Table(Listing):
             evidence, fix = (row[name] for name in self.section.prose)
             last = [
                 [self.styled(f"   {line}", "success")]
-                for line in wrap(f"Fix: {fix}", width, room // 2)
+                for line in text.wrap(f"Fix: {fix}", width, room // 2)
             ]
             return [
-                [Segment(f"   {line}")] for line in wrap(evidence, width, room - len(last))
+                [Segment(f"   {line}")] for line in text.wrap(evidence, width, room - len(last))
             ] + last
 
         tallest = max((len(of(row)) for row in self.frame.head(height).to_dicts()), default=0)
@@ -183,7 +179,7 @@ class Table(Listing):
         shown = self.section.cell(column.name, value)
         if column.name in _NAMES:
             shown = text.abridged(shown, column.width)
-        shown = fit(shown, column.width, right=column.numeric)
+        shown = text.fit(shown, column.width, right=column.numeric)
         line = [self.styled(f" {shown} ", self.color_of(column.name, row))]
         if column.bar:
             share = (value or 0) / self.section.bar_column[1]
@@ -202,8 +198,8 @@ class Table(Listing):
                 place = f"{min(self.cursor + 1, self.row_count):,}/{self.row_count:,}"
                 place = f"/{text.printable(self._words)}  {place}" if self._words else place
                 if (room := column.width - cell_len(heading)) > cell_len(place):
-                    heading += fit(place, room, right=True)
-            heading = fit(heading, column.width, right=column.numeric)
+                    heading += text.fit(place, room, right=True)
+            heading = text.fit(heading, column.width, right=column.numeric)
             heading = f" {heading}{' ' * (column.room - column.width - GAP + 1)}"
             line.append(self.styled(heading, "accent" if chosen else "quiet", "bold"))
         return padded(line, width)

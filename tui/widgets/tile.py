@@ -7,11 +7,12 @@ from rich.segment import Segment
 from textual.message import Message
 
 from gpuscope.reports.headlines import Headline
+from gpuscope.reports.text import cut
 from gpuscope.tui.curves import Curves
 from gpuscope.tui.keys import key
 from gpuscope.tui.scope import Span
 from gpuscope.tui.viewport import Viewport
-from gpuscope.tui.widgets.drawing import Drawing, Line, cut, joined
+from gpuscope.tui.widgets.drawing import Drawing, Line, joined
 from gpuscope.tui.widgets.plot import area
 
 

@@ -118,7 +118,7 @@ def opened(args: argparse.Namespace, *, warn: bool = True) -> Iterator[gpuscope.
 
 
 def print_warnings(trace: gpuscope.Trace, prefix: str = "") -> None:
-    lines = [line for kind, line in info.messages(trace.known_diagnostics()) if kind != "info"]
+    lines = [line for _, line in info.messages(info.warnings(trace))]
     if len(lines) > _MOST_WARNINGS:
         lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more: see `gpuscope info`"]
     for line in lines:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 import polars.selectors as cs
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -61,9 +61,13 @@ def _shown(sections: Sequence[Section]) -> list[Section]:
     return filled or [replace(section, notes=("None.",)) for section in sections]
 
 
+def _natural_widths(grid: _Grid) -> list[int]:
+    return [max(map(cell_len, column)) for column in zip(grid.headings, *grid.rows, strict=True)]
+
+
 def _widths(grid: _Grid, room: int) -> list[int]:
     """Numbers are never cut. The widest text is cut until the table fits."""
-    widths = [max(map(cell_len, column)) for column in zip(grid.headings, *grid.rows, strict=True)]
+    widths = _natural_widths(grid)
     texts = [index for index, numeric in enumerate(grid.numeric) if not numeric]
     widths = [min(w, room) if index in texts else w for index, w in enumerate(widths)]
     for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - room):
@@ -74,31 +78,18 @@ def _widths(grid: _Grid, room: int) -> list[int]:
     return widths
 
 
-def fit(cell: str, width: int, *, right: bool = False) -> str:
-    """`cell` padded or cut to `width` columns of a terminal."""
-    if (spare := width - cell_len(cell)) < 0:
-        return set_cell_size(cell, width - 1) + "…"
-    return " " * spare + cell if right else cell + " " * spare
-
-
 def _line(row: list[str], widths: list[int], numeric: list[bool]) -> str:
     columns = zip(map(text.abridged, row, widths), widths, numeric, strict=True)
-    return _GAP.join(fit(cell, width, right=right) for cell, width, right in columns).rstrip()
-
-
-def _widest(*column: str) -> str:
-    return max(column, key=cell_len)
+    return _GAP.join(text.fit(cell, width, right=right) for cell, width, right in columns).rstrip()
 
 
 def as_text(section: Section, width: int, top: int | None = None) -> Text:
     """A section for a terminal of this width."""
     grid = _grid(section, top)
     lines = [Text(text.printable(section.title), "bold cyan")]
-    console = Console(width=width)
 
     def wrapped(words: str, style: str, indent: str = "") -> list[Text]:
-        found = Text(text.printable(words)).wrap(console, max(width - len(indent), 1))
-        return [Text(indent + line.plain.rstrip(), style) for line in found]
+        return [Text(indent + line, style) for line in text.wrap(words, width - len(indent))]
 
     if section.summary:
         indent = " " * _TITLE_WIDTH
@@ -106,7 +97,7 @@ def as_text(section: Section, width: int, top: int | None = None) -> Text:
         lines = [lines[0] + body[0][min(len(section.title), _TITLE_WIDTH - 1) :], *body[1:]]
     if grid.rows:
         leads = list(section.prose.values())
-        if leads and cell_len(_GAP.join(map(_widest, grid.headings, *grid.rows))) > width:
+        if leads and sum(_natural_widths(grid)) + len(_GAP) * (len(grid.headings) - 1) > width:
             # The last column joins the sentences, so that no other is cut.
             leads.insert(0, grid.headings.pop())
             grid.numeric.pop()

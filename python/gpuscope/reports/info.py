@@ -79,6 +79,13 @@ def messages(diagnostics: pl.DataFrame) -> list[tuple[str, str]]:
     return lines
 
 
+def warnings(trace: Trace) -> pl.DataFrame:
+    """The diagnostics to warn of. A trace with no sensors says so only where energy is shown."""
+    found = trace.known_diagnostics().filter(pl.col("severity") != "info")
+    unmetered = "sensor-absent" in found["code"] and trace.sensors.head(1).collect().is_empty()
+    return found.filter(pl.col("code") != "sensor-absent") if unmetered else found
+
+
 def diagnostics(frame: pl.DataFrame) -> Section:
     """Messages are sentences, so people get them as notes, which wrap."""
     notes = tuple(map(": ".join, messages(frame)))

@@ -1,5 +1,7 @@
 """Values as people read them. Text from a trace is made harmless here."""
 
+from rich.cells import cell_len, chop_cells, set_cell_size
+
 from gpuscope._common.sanitize import printable as printable
 from gpuscope._common.sites import short_site as short_site
 from gpuscope._common.units import UNKNOWN as UNKNOWN
@@ -21,6 +23,35 @@ _INSTANTS = ("start_ns", "end_ns", "time_ns")
 _IDENTIFIERS = ("rank", "device", "stream", "thread", "pool", "stack", "correlation", "line")
 _UNITS = {"_ns": duration, "_bytes": size, "_j": energy, "_w": power, "bytes_per_s": rate}
 _UNITS |= {"flops_per_s": flop_rate, "share": percent, "fragmentation": percent}
+
+
+def fit(cell: str, width: int, *, right: bool = False) -> str:
+    """`cell` padded or cut to `width` columns of a terminal."""
+    if (spare := width - cell_len(cell)) < 0:
+        return set_cell_size(cell, width - 1) + "…"
+    return " " * spare + cell if right else cell + " " * spare
+
+
+def cut(words: str, width: int) -> str:
+    """Text from anywhere, made harmless, in at most `width` columns."""
+    words = printable(words[: 4 * width + 1])
+    return "" if width < 1 else words if cell_len(words) <= width else fit(words, width)
+
+
+def wrap(words: str, width: int, most_lines: int = 1000) -> list[str]:
+    """Text from anywhere, made harmless, broken at spaces where it has some."""
+    lines = [""]
+    for word in printable(words[: 2 * width * most_lines + 1]).split(" "):
+        joined = f"{lines[-1]} {word}" if lines[-1] else word
+        if cell_len(joined) <= width:
+            lines[-1] = joined
+        elif cell_len(word) <= width:
+            lines.append(word)
+        else:
+            lines[-1:] = chop_cells(joined, max(width, 2))
+    if len(lines) > most_lines > 0:
+        lines[most_lines - 1] = cut(f"{lines[most_lines - 1]} {lines[most_lines]}…", width)
+    return lines[:most_lines]
 
 
 def abridged(words: str, width: int) -> str:

@@ -5,12 +5,12 @@ from rich.segment import Segment
 
 from gpuscope.reports import text
 from gpuscope.reports.memory.paths import NO_STACK, stackless_name
-from gpuscope.reports.section import Row
+from gpuscope.reports.section import Row, Section
 from gpuscope.tui.palette import hue
 from gpuscope.tui.viewport import Viewport
-from gpuscope.tui.widgets.drawing import Cell, Drawing, Line, cut, joined
+from gpuscope.tui.widgets.drawing import Cell, Line, joined
 from gpuscope.tui.widgets.listing import CaptionedRows
-from gpuscope.tui.widgets.plot import GUTTER, columns_in
+from gpuscope.tui.widgets.plot import columns_in
 
 _FREE_COLUMNS = 14
 _NO_SEGMENTS = "No segment is known here. The map needs a pool's addresses, as `record` gives."
@@ -20,16 +20,11 @@ def _site(row: Row, stackless: str = NO_STACK) -> str:
     return text.short_site(row["call_site"] or stackless)
 
 
-def _gutter(drawing: Drawing, size_bytes: int, here: bool) -> Line:
-    style = drawing.palette.style("accent", "reverse") if here else None
-    return [Segment(f"{text.size(size_bytes):>{GUTTER - 1}}", style), Segment(" ")]
-
-
 class Lifetimes(CaptionedRows):
     """Each live block from its allocation to its free, on the chart's own axis."""
 
     def __init__(self, view: Viewport) -> None:
-        super().__init__()
+        super().__init__(id="live_blocks")
         self._view, self._stackless = view, NO_STACK
 
     def show(self, live: pl.DataFrame) -> None:
@@ -44,15 +39,15 @@ class Lifetimes(CaptionedRows):
         life = self.styled("━" * (length - 1) + ("▶" if row["end_ns"] is None else "━"), hue(site))
         before, after = first, columns - first - length
         if max(before, after) < min(len(site), length) + 2:
-            label = Segment(f" {cut(site, length - 4)} ")
+            label = Segment(f" {text.cut(site, length - 4)} ")
             rest = Segment(life.text[label.cell_length + 1 :], life.style)
             line = [Segment(" " * before), Segment("━", life.style), label, rest]
         elif before > after:
-            label = Segment(f"{cut(site, before - 1)} ")
+            label = Segment(f"{text.cut(site, before - 1)} ")
             line = [Segment(" " * (before - label.cell_length)), label, life]
         else:
-            line = [Segment(" " * before), life, Segment(f" {cut(site, after - 1)}")]
-        return _gutter(self, row["size_bytes"], here) + line
+            line = [Segment(" " * before), life, Segment(f" {text.cut(site, after - 1)}")]
+        return self.row_label(text.size(row["size_bytes"]), here) + line
 
     def caption(self, row: Row) -> str:
         clock = self._view.clock
@@ -85,6 +80,9 @@ def segments(spans: pl.DataFrame) -> pl.DataFrame:
 class AddressMap(CaptionedRows):
     """Each segment across the width, with its blocks in the colours of their call sites."""
 
+    def exported(self) -> Section:
+        return Section("segments", "", self.frame.drop("spans"))
+
     def show(self, segments: pl.DataFrame) -> None:
         self.show_rows(segments, _NO_SEGMENTS)
 
@@ -92,7 +90,7 @@ class AddressMap(CaptionedRows):
         cells = joined(self._cells(row, max(1, columns_in(width) - _FREE_COLUMNS)))
         free = f"{text.size(row['free_bytes'])} free" if row["free_bytes"] else ""
         return [
-            *_gutter(self, row["segment_bytes"], here),
+            *self.row_label(text.size(row["segment_bytes"]), here),
             *cells,
             self.styled(f"{free:>{_FREE_COLUMNS}}", "quiet"),
         ]

@@ -7,11 +7,10 @@ from rich.segment import Segment
 from textual import events
 
 from gpuscope.reports import text
-from gpuscope.reports.formats import fit
 from gpuscope.reports.memory import waste
-from gpuscope.reports.section import Row
+from gpuscope.reports.section import Row, Section
 from gpuscope.tui.keys import key
-from gpuscope.tui.widgets.drawing import Cell, Line, cut, joined
+from gpuscope.tui.widgets.drawing import Cell, Line, joined
 from gpuscope.tui.widgets.listing import CaptionedRows
 
 _MODE_WIDTH = 5
@@ -34,6 +33,9 @@ class AccessMap(CaptionedRows):
         self.cells, self._top = cells, waste.most_touches(cells)
         self.cursor = self._column = 0
         self.show_rows(waste.steps(cells), "No operation is known to touch it.")
+
+    def exported(self) -> Section:
+        return Section("heatmap", "", self.cells)
 
     def _gutter(self) -> int:
         return max(12, min(self.size.width // 4, 44)) + _MODE_WIDTH + 1
@@ -77,7 +79,7 @@ class AccessMap(CaptionedRows):
         if here := here and self.has_focus:
             cells[self._column] = "◆", self.palette.style("accent", "reverse")
         room, style = self._gutter() - _MODE_WIDTH - 1, self.palette.cursor(True) if here else None
-        name = Segment(fit(cut(waste.step_name(row), room), room), style)
+        name = Segment(text.fit(text.cut(waste.step_name(row), room), room), style)
         return [Segment(" "), name, self.styled(f" {row['mode']:<4}", "quiet"), *joined(cells)]
 
     def caption(self, step: Row) -> str:

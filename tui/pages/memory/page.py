@@ -265,14 +265,3 @@ class MemoryPage(TimePage):
         if call_site := (event.listing.row or {}).get("call_site"):
             self._wanted, self._grouping = call_site, 0
             self._views.turn_to("Call sites")
-
-    def exported(self) -> Section | None:
-        if self._lifetimes.display and self._lifetimes.row:
-            return Section("live_blocks", "Live blocks", self._lifetimes.frame)
-        if self._waste.map.has_focus and self._waste.map.notice is None:
-            return Section("heatmap", "Accesses", self._waste.map.cells)
-        if self._map.display and self._map.row:
-            return Section("segments", "Segments", self._map.frame.drop("spans"))
-        if self._views.current == "Call sites" and self._sites.node:
-            return Section("call_sites", "Call sites", self._sites.table())
-        return super().exported()

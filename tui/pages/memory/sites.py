@@ -7,10 +7,11 @@ from rich.segment import Segment
 from rich.style import Style
 
 from gpuscope.reports import text
+from gpuscope.reports.section import Section
 from gpuscope.tui.keys import key
 from gpuscope.tui.pages.memory.tree import Node
 from gpuscope.tui.source import Excerpt
-from gpuscope.tui.widgets.drawing import Drawing, Line, bar, cut, padded
+from gpuscope.tui.widgets.drawing import Drawing, Line, bar, padded
 from gpuscope.tui.widgets.listing import Listing
 
 _DEEPEST_INDENT = 8
@@ -43,9 +44,10 @@ class Sites(Listing):
         self.notice = None if self._rows else "No block is known to be live here."
         self.move_to(next((n for n, node in enumerate(self._rows) if node.path == path), 0))
 
-    def table(self) -> pl.DataFrame:
+    def exported(self) -> Section:
         rows = [(n.path[-1], len(n.path) - 1, n.size_bytes, n.blocks) for n in self._rows]
-        return pl.DataFrame(rows, ["call_site", "depth", "size_bytes", "blocks"], orient="row")
+        names = ["call_site", "depth", "size_bytes", "blocks"]
+        return Section("call_sites", "", pl.DataFrame(rows, names, orient="row"))
 
     def action_choose(self) -> None:
         if (node := self.node) and node.children:
@@ -72,7 +74,7 @@ class Sites(Listing):
                 self.styled(f" {indent}{handle} ", "quiet"),
             ]
             room = width - sum(segment.cell_length for segment in line)
-            line.append(Segment(cut(text.short_site(node.path[-1]), room - 1)))
+            line.append(Segment(text.cut(text.short_site(node.path[-1]), room - 1)))
             cursor = self.palette.cursor(self.has_focus) if index == self.cursor else None
             lines.append(padded(line, width, cursor))
         return lines

@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files
 
-import polars as pl
-
 from gpuscope import MissingDataError, Trace, __version__
 from gpuscope.reports import headlines, info
 from gpuscope.reports.html import charts, tables
@@ -29,7 +27,7 @@ def render(trace: Trace, sections: Sequence[Section]) -> str:
     # The steps and what to fix come before the warnings and the charts.
     place = next((n + 1 for n, section in enumerate(shown) if section.key == "findings"), 0)
     # Whoever is sent the page does not see the warnings that its author saw.
-    if (warnings := trace.known_diagnostics().filter(pl.col("severity") != "info")).height:
+    if (warnings := info.warnings(trace)).height:
         shown.insert(place, replace(info.diagnostics(warnings), title="Warnings"))
         place += 1
     parts = [tables.render(section, f"s{n}") for n, section in enumerate(shown)]

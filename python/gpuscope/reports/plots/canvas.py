@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
-from rich.cells import cell_len, set_cell_size
 
 from gpuscope import UsageError
 from gpuscope._common.output import Kind, Output
@@ -92,10 +91,7 @@ def leading(frame: pl.DataFrame, top: int | None) -> pl.DataFrame:
 
 def label(words: str, width: int = 60) -> str:
     """Text from a trace, made fit to draw."""
-    shown = text.printable(words)
-    if cell_len(shown) > width and not shown.isascii():
-        return f"{set_cell_size(shown, width - 1).rstrip()}…"
-    return text.abridged(shown, width)
+    return text.cut(text.abridged(text.printable(words), width), width)
 
 
 def in_units(axis: "Axis", column: str) -> None:
