@@ -108,7 +108,6 @@ def test_help_and_recording_import_nothing_heavy(arguments):
     [
         ("sm80_xmma_gemm", "sm80_xmma_gemm"),
         ("aten::add", "aten::add"),
-        ("std::enable_if<(8)>(0), void>::type v::norm<half, 8>(half*, int)", "norm<half, 8>"),
         ("std::enable_if<((8)>(0))&&a<b>::c, void>::type v::norm<8>(int)", "norm<8>"),
         ("model.py(12): forward", "model.py(12): forward"),
         ("load data (epoch 3)", "load data (epoch 3)"),

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -161,6 +162,23 @@ async def test_memory_opens_at_a_failure(explore, tables):
         await user.press("enter")
         assert "At the failure, 0.990 s" in user.screen
         assert "4.00 GiB" in user.screen
+
+
+async def test_the_overview_of_a_fatal_failure_shows_what_was_held_then(explore):
+    trace = gpuscope.load(Path(__file__).parents[2] / "examples/out-of-memory.pickle.gz")
+    async with explore(trace, size=(100, 36)) as user:
+        assert "Memory at the failure" in user.screen
+        assert "1.39 GiB" in user.line_with("(the backward pass)")
+        await user.press("4")
+        assert "1.39 GiB" in user.line_with("(the backward pass)")
+
+
+async def test_a_click_on_a_tab_opens_it(explore, trace):
+    async with explore(trace) as user:
+        for tab in ("3 Kernels", "Copies"):
+            await user.pilot.click(offset=user.place_of(tab))
+            await user.settle()
+        assert "h2d" in user.screen
 
 
 async def test_energy_shows_the_measured_total(explore, trace):

@@ -2,12 +2,13 @@
 
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import polars as pl
 import pytest
 
 import gpuscope
-from gpuscope.reports import html
+from gpuscope.reports import findings, html
 from gpuscope.reports.catalog import report
 
 MARKUP = """</script><img src=x onerror="alert(1)"><!-- '&amp; \x1b"""
@@ -43,6 +44,13 @@ def test_markup_in_a_name_is_text_and_nothing_is_fetched(page):
     assert "img" not in parts.tags
     assert parts.tags.count("script") == 2
     assert all(link.startswith(("#", "data:")) for link in parts.links)
+
+
+def test_a_fix_has_a_row_of_its_own_and_its_setting_is_code():
+    trace = gpuscope.load(Path(__file__).parents[2] / "examples/out-of-memory.pickle.gz")
+    page = html.render(trace, [findings.ranked(trace)])
+    assert '<tr><td class="prose" colspan=' in page
+    assert "<code>PYTORCH_CUDA_ALLOC_CONF=<wbr>expandable_segments:True</code>" in page
 
 
 def test_a_trace_with_nothing_in_it_says_how_to_record():

@@ -36,7 +36,7 @@ def test_the_memory_chart_keeps_its_peak_at_every_zoom(trace, monkeypatch, lengt
     start_ns = max(peak["peak_time_ns"] - length_ms * 10**6 // 2, scope.bounds.start_ns)
     span = Span(start_ns, min(start_ns + length_ms * 10**6, scope.bounds.end_ns))
     found = curves.memory(scope, span, 20)
-    assert found.serve(span, 20)
+    assert found.suffice(span, 20)
     allocated = found.layers[0]
     assert allocated.over(span) == peak["peak_allocated_bytes"]
     assert abs(allocated.highest_at(span) - peak["peak_time_ns"]) <= allocated.step_ns

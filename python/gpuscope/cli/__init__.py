@@ -15,9 +15,9 @@ from importlib import import_module
 from typing import NoReturn
 
 from gpuscope import GpuscopeError, __version__
+from gpuscope._common.sanitize import printable
 from gpuscope._common.signals import prompt_exit
 from gpuscope.cli import _ulimits
-from gpuscope.reports.text import printable
 
 BAD_INPUT = 2
 

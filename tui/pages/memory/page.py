@@ -1,9 +1,9 @@
 """Memory over time, and what holds it at the cursor. It opens at the failure, or the peak."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import polars as pl
 from textual.containers import Container
@@ -33,8 +33,7 @@ from gpuscope.tui.widgets.views import Views
 _MOST_FAILURES = 20
 
 
-@dataclass(frozen=True)
-class _GpuMemory:
+class _GpuMemory(NamedTuple):
     scope: Scope
     """On one GPU."""
     summary: Row

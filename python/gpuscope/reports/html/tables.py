@@ -16,7 +16,10 @@ def escaped(words: str) -> str:
 
 
 def _sentences(words: str) -> str:
-    return _CODE.sub(r"<code>\1\2</code>", escaped(words))
+    """Commands and settings are set as code, which breaks only at a space or after an =."""
+    return _CODE.sub(
+        lambda m: f"<code>{(m[1] or m[2]).replace('=', '=<wbr>')}</code>", escaped(words)
+    )
 
 
 def _cell(section: Section, column: str, value: object) -> str:
