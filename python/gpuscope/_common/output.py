@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from gpuscope._common.signals import unwinding
@@ -56,7 +57,7 @@ class Output:
         found = self.path.stat()
         if not stat.S_ISREG(found.st_mode):
             cause = "it exists and is not a regular file"
-        elif any(os.path.samestat(found, one) for one in self._input_stats()):
+        elif any(os.path.samestat(found, one) for one in self._input_stats):
             cause = "it is one of the inputs"
         elif self.force or not found.st_size:
             return
@@ -97,16 +98,19 @@ class Output:
             return self.kind is not None and self.kind.recognises(self.path)
         return False
 
-    def _input_stats(self) -> Iterator[os.stat_result]:
+    @cached_property
+    def _input_stats(self) -> list[os.stat_result]:
+        found = []
         for path in self.inputs:
             for file in path.glob("*.parquet") if os.path.isdir(path) else [path]:
                 with suppress(OSError):
-                    yield file.stat()
+                    found.append(file.stat())
+        return found
 
     def _mode(self, model: Path) -> int:
         """The mode of `model`, closed to the group and to others if any input is."""
         mode = stat.S_IMODE(model.stat().st_mode)
-        for found in self._input_stats():
+        for found in self._input_stats:
             for read, every in ((stat.S_IRGRP, stat.S_IRWXG), (stat.S_IROTH, stat.S_IRWXO)):
                 if stat.S_ISREG(found.st_mode) and not found.st_mode & read:
                     mode &= ~every

@@ -6,8 +6,9 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import polars as pl
 
 from gpuscope import __version__, _core
 from gpuscope._common.output import Kind, Output, write_errors
+from gpuscope._engine.lazy import lazy_frame
 from gpuscope._io.files import StrPath, of_many_jobs, parts
 from gpuscope._io.load import load
 from gpuscope._trace import Trace
@@ -37,6 +39,7 @@ _ANALYSES = (
     "kernel_energy",
 )
 _TABLES = (*_ANALYSES, "diagnostics", "summary")
+_FILES_AT_ONCE = 64
 _SUMMARY = pl.Schema(
     {
         "trace": pl.String(),
@@ -52,7 +55,7 @@ _SUMMARY = pl.Schema(
     }
 )
 
-# Each table of one trace, as the bytes of a Parquet file. Or else why there are none.
+# Each table of one trace, as an Arrow stream. Or else why there are none.
 _Outcome = dict[str, bytes] | str
 _Outcomes = Generator[tuple[Path, _Outcome], None, None]
 
@@ -154,7 +157,8 @@ def _analyse(path: Path, options: dict[str, Any]) -> _Outcome:
         return str(error)
     encoded = {name: io.BytesIO() for name in tables}
     for name, frame in tables.items():
-        frame.write_parquet(encoded[name])
+        # The oldest layout stores a frame's own strings, and not all that they are views of.
+        frame.write_ipc_stream(encoded[name], compat_level=pl.CompatLevel.oldest())
     return {name: buffer.getvalue() for name, buffer in encoded.items()}
 
 
@@ -189,7 +193,7 @@ def _store(tables: dict[str, bytes], place: Path) -> None:
     scratch = Path(tempfile.mkdtemp(dir=place.parent, prefix=".new-"))
     try:
         for name, content in tables.items():
-            (scratch / f"{name}.parquet").write_bytes(content)
+            (scratch / name).write_bytes(content)
         try:
             scratch.rename(place)
         except OSError:
@@ -203,32 +207,24 @@ def _store(tables: dict[str, bytes], place: Path) -> None:
 def _merge(
     outputs: dict[str, Output], done: dict[Path, Path], errors: dict[Path, str]
 ) -> pl.DataFrame:
-    labels = {trace: os.fsencode(trace).decode(errors="replace") for trace in done}
-    by_key = {place.name: labels[trace] for trace, place in done.items()}
-    stored: dict[str, list[Path]] = {name: [] for name in outputs}
-    for trace, place in done.items():
-        for file in () if trace in errors else place.iterdir():
-            stored.get(file.stem, []).append(file)
+    def rows(trace: Path, name: str) -> pl.DataFrame:
+        label = os.fsencode(trace).decode(errors="replace")
+        if trace in errors:
+            return pl.DataFrame([{"trace": label, "error": errors[trace]}], _SUMMARY)
+        frame = pl.read_ipc_stream((done[trace] / name).read_bytes())
+        return frame.insert_column(0, pl.Series("trace", [label] * frame.height, pl.String))
 
-    def rows(files: list[Path]) -> pl.LazyFrame:
-        # One scan of all the files: polars takes quadratic time to plan a scan of each.
-        scan = pl.scan_parquet(
-            files, glob=False, hive_partitioning=False, include_file_paths="trace"
-        )
-        key = pl.col("trace").str.extract(r"([^/]+)/[^/]+$")
-        return scan.select(key.replace_strict(by_key), pl.exclude("trace"))
+    def groups(traces: list[Path], name: str, _: object) -> Iterator[pl.DataFrame]:
+        for start in range(0, len(traces), _FILES_AT_ONCE):
+            yield pl.concat([rows(one, name) for one in traces[start : start + _FILES_AT_ONCE]])
 
-    failed = [{"trace": labels[trace], "error": cause} for trace, cause in errors.items()]
-    summary = pl.DataFrame(failed, _SUMMARY)
-    if files := stored["summary"]:
-        summary = summary.vstack(rows(files).collect())
-    order = {label: at for at, label in enumerate(labels.values())}
-    summary = summary.sort(pl.col("trace").replace_strict(order))
+    stored = {trace: ["summary"] if trace in errors else os.listdir(done[trace]) for trace in done}
     for name, output in outputs.items():
-        if name == "summary" or stored[name]:
+        if traces := [trace for trace in done if name in stored[trace]]:
+            table = lazy_frame(rows(traces[0], name).schema, partial(groups, traces, name))
             with output.writing() as scratch:
-                (summary.lazy() if name == "summary" else rows(stored[name])).sink_parquet(scratch)
+                table.sink_parquet(scratch)
         else:
             output.check()
             output.path.unlink(missing_ok=True)
-    return summary
+    return pl.read_parquet(outputs["summary"].path, glob=False)
