@@ -109,12 +109,11 @@ def _by_iteration(before: Run, after: Run, counts: tuple[float, float]) -> bool:
 
 
 def _align_iterations(
-    before: Run, after: Run, per: str | None, names: dict[str, str]
+    before: Run, after: Run, per: str | None, renamed: dict[str, str]
 ) -> tuple[float, float]:
     """Give both runs their iterations, or neither. Returns each one's `MeasuredRun.period`."""
     if per in ("run", "launch"):
         return 1, 1
-    renamed = {("kernel", old, "gpu_ns"): ("kernel", new, "gpu_ns") for old, new in names.items()}
     found = lengths.lengths(before, after, renamed)
     if per == "iteration" and not found:
         loopless = next((run for run in (before, after) if not run.loop), before)

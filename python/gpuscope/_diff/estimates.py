@@ -81,6 +81,9 @@ class Estimate:
 
         One launch that was preempted would otherwise hide a real change in the noise.
         """
+        # With fewer batches, even one is too large a part.
+        if len(launches) * _MOST_STALLED < 1:
+            return self
         means = [
             part / n if n else 0.0 for n, (_, part) in zip(launches, self.batches, strict=True)
         ]

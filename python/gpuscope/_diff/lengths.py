@@ -7,7 +7,6 @@ from statistics import median
 import polars as pl
 
 from gpuscope._analysis.ranks import STEP_NAMES
-from gpuscope._diff.estimates import Key
 from gpuscope._diff.run import Run
 
 # Launch counts within this ratio are taken to be the same.
@@ -18,19 +17,22 @@ _FEWEST_NAMES, _LEAST_PART = 3, 0.9
 # Marked steps stand for a loop if they take its time, within this ratio.
 _COVERING = 1.3
 
-Counts = dict[Key, float]
+Counts = dict[str, float]
 
 
-def _counts(run: Run, renamed: Mapping[Key, Key]) -> tuple[Counts, Counts]:
+def _counts(run: Run, renamed: Mapping[str, str]) -> tuple[Counts, Counts]:
     """Each kernel's launches in all, and in an iteration if it runs in most."""
-    kernels = {renamed.get(key, key): one for key, one in run.work.items() if key[0] == "kernel"}
-    each = {key: one.iteration.count or 0 for key, one in kernels.items() if one.iteration}
-    totals = {key: one.run.count or 0 for key, one in kernels.items()}
-    return totals, {key: count for key, count in each.items() if count > 0.5}
+    totals, each = Counts(), Counts()
+    for (kind, name, _), one in run.work.items():
+        if kind == "kernel":
+            totals[name := renamed.get(name, name)] = one.run.count or 0
+            if one.iteration and (count := one.iteration.count or 0) > 0.5:
+                each[name] = count
+    return totals, each
 
 
 def _ratios(above: Counts, below: Counts) -> list[float]:
-    return [above[key] / below[key] for key in above.keys() & below.keys()]
+    return [count / below[name] for name, count in above.items() if name in below]
 
 
 def alike(ratio: float) -> bool:
@@ -67,7 +69,7 @@ def _of_launches(before: Counts, after: Counts) -> tuple[float, float] | None:
     return None
 
 
-def lengths(before: Run, after: Run, renamed: Mapping[Key, Key]) -> tuple[float, float] | None:
+def lengths(before: Run, after: Run, renamed: Mapping[str, str]) -> tuple[float, float] | None:
     """The iterations of each. A detected loop may have missed the first, so launches count them."""
     if not (before.work and after.work):
         return _of_power(before, after)
@@ -94,7 +96,7 @@ def _steps_in_iteration(run: Run) -> float | None:
     return whole if alike(counted / whole) and 1 / _COVERING < timed / whole < _COVERING else None
 
 
-def periods(before: Run, after: Run, renamed: Mapping[Key, Key]) -> tuple[float, float]:
+def periods(before: Run, after: Run, renamed: Mapping[str, str]) -> tuple[float, float]:
     """How many common iterations make one of each run's own.
 
     Marked steps decide it. Without them: a kernel that joins every tenth step makes the detected
@@ -103,7 +105,9 @@ def periods(before: Run, after: Run, renamed: Mapping[Key, Key]) -> tuple[float,
     """
     if (first := _steps_in_iteration(before)) and (second := _steps_in_iteration(after)):
         return first, second
+    if before.iterations == after.iterations:
+        return 1, 1
     ratios = _ratios(_counts(after, {})[1], _counts(before, renamed)[1])
-    if before.iterations == after.iterations or not ratios or any(map(alike, ratios)):
+    if not ratios or any(map(alike, ratios)):
         return 1, 1
     return max(1, 1 / median(ratios)), max(1, median(ratios))

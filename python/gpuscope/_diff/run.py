@@ -35,7 +35,8 @@ def _batches(trace: Trace, edges_json: str, of_ranges: bool) -> pl.DataFrame:
 
 def _summed(batches: pl.DataFrame, name: pl.Expr) -> pl.DataFrame:
     sums = pl.sum("count"), pl.col("total_ns").cast(pl.Float64).sum()
-    return batches.group_by("is_kernel", name, "batch").agg(sums).sort("is_kernel", "name", "batch")
+    summed = batches.group_by("is_kernel", name, "batch", maintain_order=True).agg(sums)
+    return summed.sort("batch", maintain_order=True)
 
 
 class Run:
@@ -86,7 +87,9 @@ class Run:
 
     def _measures(self, batches: pl.DataFrame, other_kind: str) -> dict[Key, Measure]:
         found: dict[Key, Batches] = {}
-        for is_kernel, name, batch, count, total_ns in batches.rows():
+        for is_kernel, name, batch, count, total_ns in zip(
+            *map(pl.Series.to_list, batches), strict=True
+        ):
             key = ("kernel" if is_kernel else other_kind, name, "gpu_ns")
             found.setdefault(key, {})[batch] = (count, total_ns)
         sizes = self.loop.sizes() if self.loop else []
@@ -115,26 +118,28 @@ class Run:
         )
 
     def _measure(self, batches: Batches, sizes: list[int]) -> Measure:
+        counts, times_ns = zip(*batches.values(), strict=True)
         if not self.loop:
-            return Measure(self._estimate(list(batches.values())).times(1 / self.gpus))
-        whole = self._estimate(list(batches.values()), ()).times(1 / self.gpus)
+            whole = self._estimate(counts, times_ns, list(batches.values()))
+            return Measure(whole.times(1 / self.gpus))
+        whole = self._estimate(counts, times_ns).times(1 / self.gpus)
         # The batches before and after the steady ones hold the rest of the run.
-        steady = [batches.get(number, (0, 0.0)) for number in range(1, len(sizes) + 1)]
-        launches, times_ns = zip(*steady, strict=True)
-        each = self._estimate(steady, list(zip(sizes, times_ns, strict=True)))
-        each = each.without_stalls(launches).times(self.loop.gpus / self.gpus / sum(sizes))
+        counts, times_ns = zip(
+            *[batches.get(n + 1, (0, 0.0)) for n in range(len(sizes))], strict=True
+        )
+        each = self._estimate(counts, times_ns, list(zip(sizes, times_ns, strict=True)))
+        each = each.without_stalls(counts).times(self.loop.gpus / self.gpus / sum(sizes))
         return Measure(whole, each, bool(each.count))
 
     def _estimate(
-        self, launches: list[tuple[int, float]], batches: Sequence[tuple[int, float]] | None = None
+        self,
+        counts: Sequence[int],
+        times_ns: Sequence[float],
+        batches: Sequence[tuple[int, float]] = (),
     ) -> Estimate:
-        """The sum of groups of launches, which are also its batches unless others are given."""
-        count, total_ns = map(sum, zip(*launches, strict=True))
-        floor, error = (
-            self.noise.gpu_floor(total_ns, count),
-            self.noise.small_sample_error(total_ns, count),
-        )
-        return Estimate(total_ns, floor, error, count, launches if batches is None else batches)
+        count, total_ns = sum(counts), sum(times_ns)
+        error = self.noise.small_sample_error(total_ns, count)
+        return Estimate(total_ns, self.noise.gpu_floor(total_ns, count), error, count, batches)
 
     def with_iteration(self, whole: Estimate, *, looped: bool) -> Measure:
         """An estimate of the whole run, with its even share for each iteration."""
@@ -174,7 +179,9 @@ class Run:
         durations = self.trace.counters.filter(metric=_DURATION).drop_nulls("value")
         launches = durations.group_by("name").agg("value").sort("name").collect()
         return {
-            ("kernel", name, "gpu_ns"): Measure(self._estimate([(1, one) for one in times_ns]))
+            ("kernel", name, "gpu_ns"): Measure(
+                self._estimate([len(times_ns)], times_ns, [(1, one) for one in times_ns])
+            )
             for name, times_ns in launches.rows()
         }
 

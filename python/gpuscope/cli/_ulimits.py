@@ -75,10 +75,11 @@ def fit() -> int | None:
         raise UsageError(_too_low(_FILES))
     workers = {}
     if message := _too_low(_MEMORY):
-        workers[message] = (min(_finite(_MEMORY).values()) - _BASE_BYTES) // _WORKER_BYTES
-        # glibc would reserve 64 MiB for each thread.
+        limit_bytes = min(_finite(_MEMORY).values())
+        workers[message] = (limit_bytes - _BASE_BYTES) // _WORKER_BYTES
+        # glibc would reserve 64 MiB for each thread. Allow one such arena for each GiB.
         with suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, min(1 + (limit_bytes >> 30), 64))
         # Rust aborts when an allocation fails.
         _core.exit_on_abort(f"gpuscope: {message}\n")
     if (count := _startable_threads()) < _MOST_PROBED:
