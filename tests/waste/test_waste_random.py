@@ -101,8 +101,8 @@ def test_the_peaks(cases):
             assert (row["kernel_bytes"] or 0) <= row["mended_peak_bytes"]
 
 
-@pytest.mark.parametrize("stretch_bytes", [0, 1500, 4000])
-def test_a_run_that_is_settled_in_stretches(cases, monkeypatch, stretch_bytes):
+@pytest.mark.parametrize("window_bytes", [0, 1500, 4000])
+def test_a_run_that_is_compacted_in_windows(cases, monkeypatch, window_bytes):
     """With one stream nothing changes but the donors. With more, some waste may be missed."""
 
     def results(trace):
@@ -114,7 +114,7 @@ def test_a_run_that_is_settled_in_stretches(cases, monkeypatch, stretch_bytes):
         return kept, trace.memory_needed().to_dicts()
 
     wholes = [results(trace) for trace, _ in cases]
-    monkeypatch.setattr("gpuscope._analysis.waste._STRETCH_BYTES", stretch_bytes)
+    monkeypatch.setattr("gpuscope._analysis.waste._WINDOW_BYTES", window_bytes)
     seen = Counter()
     for (_, naive), (whole, whole_needs) in zip(cases, wholes, strict=True):
         found, needs = results(naive.program.trace())
@@ -156,7 +156,7 @@ def test_heat_maps(cases):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_nonsense_gives_rows_or_a_clear_error(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuscope._analysis.waste._STRETCH_BYTES", [1 << 20, 1000][seed % 2])
+    monkeypatch.setattr("gpuscope._analysis.waste._WINDOW_BYTES", [1 << 20, 1000][seed % 2])
     rng = random.Random(seed)
     numbers = [0, 1, 2, 40, 41, 100, -1, -50, 2**47, 2**63 - 1, -(2**63) + 1]
     for _ in range(10):

@@ -348,7 +348,7 @@ def test_a_long_run_is_searched_to_its_end(monkeypatch):
         return p
 
     whole = program().findings()
-    monkeypatch.setattr("gpuscope._analysis.waste._STRETCH_BYTES", 4000)
+    monkeypatch.setattr("gpuscope._analysis.waste._WINDOW_BYTES", 4000)
     assert program().findings() == whole
     assert whole["temporary-idleness", "kept"]["distance"] == 200
     row = whole["redundant-allocation", "second"]

@@ -1,6 +1,6 @@
 //! Every analysis that gives a frame, by the name that Python asks for.
 
-use gpuscope_core::analysis::memory::waste::{self, Search};
+use gpuscope_core::analysis::waste::{self, Search};
 use gpuscope_core::analysis::{
     self, batches, energy, gpu_time, idle, iterations, memory, range_work, ranks, summary,
     transfers,
@@ -73,10 +73,10 @@ analyses! {
         memory_advice(capacity: Option<i64>, layer: Layer) => memory::advise(trace, capacity, layer);
         explain_oom(capacity: Option<i64>, layer: Layer) => memory::explain_oom(trace, capacity, layer);
 
-        memory_waste(thresholds: Vec<(String, f64)>, layer: Layer, stretch_bytes: usize, by_object: bool) =>
-            waste::findings(trace, &Search { thresholds: &thresholds, layer, stretch_bytes }, by_object);
-        memory_needed(thresholds: Vec<(String, f64)>, layer: Layer, stretch_bytes: usize) =>
-            waste::needed(trace, &Search { thresholds: &thresholds, layer, stretch_bytes });
+        memory_waste(thresholds: Vec<(String, f64)>, layer: Layer, window_bytes: usize, by_object: bool) =>
+            waste::findings(trace, &Search { thresholds: &thresholds, layer, window_bytes }, by_object);
+        memory_needed(thresholds: Vec<(String, f64)>, layer: Layer, window_bytes: usize) =>
+            waste::needed(trace, &Search { thresholds: &thresholds, layer, window_bytes });
         memory_heatmap(address: i64, time: i64, buckets: i64, steps: i64, layer: Layer) =>
             waste::heatmap(trace, address, time, buckets, steps, layer);
 

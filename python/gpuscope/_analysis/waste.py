@@ -9,8 +9,8 @@ from gpuscope._engine.arguments import integer, number
 from gpuscope._engine.handle import Handle
 from gpuscope.errors import UsageError
 
-_STRETCH_BYTES = 32 << 20
-"""The search settles the records of this much of a run at a time."""
+_WINDOW_BYTES = 32 << 20
+"""The search compacts the records of this much of a run at a time."""
 
 
 def _checked(thresholds: Mapping[str, float] | None) -> list[tuple[str, float]]:
@@ -24,7 +24,7 @@ def _checked(thresholds: Mapping[str, float] | None) -> list[tuple[str, float]]:
 def findings(
     handle: Handle, thresholds: Mapping[str, float] | None, layer: str | None, by_object: bool
 ) -> pl.DataFrame:
-    search = _checked(thresholds), layer, _STRETCH_BYTES
+    search = _checked(thresholds), layer, _WINDOW_BYTES
     frame = handle.frame("memory_waste", *search, bool(by_object))
     return frame.with_columns(
         notable=pl.lit(False) if by_object else words.is_notable(),
@@ -36,7 +36,7 @@ def findings(
 def needed(
     handle: Handle, thresholds: Mapping[str, float] | None, layer: str | None
 ) -> pl.DataFrame:
-    return handle.frame("memory_needed", _checked(thresholds), layer, _STRETCH_BYTES)
+    return handle.frame("memory_needed", _checked(thresholds), layer, _WINDOW_BYTES)
 
 
 def heatmap(

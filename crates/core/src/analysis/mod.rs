@@ -12,6 +12,7 @@ pub mod range_work;
 pub mod ranks;
 pub mod summary;
 pub mod transfers;
+pub mod waste;
 pub mod work;
 
 use gpuscope_format::schema;

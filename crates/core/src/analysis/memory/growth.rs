@@ -12,9 +12,9 @@ use rayon::prelude::*;
 
 use super::passes::Passes;
 use super::sites::Sites;
-use super::state::{Block, Moment, Observer, Space, Walk};
-use super::summary::{Survey, survey};
-use super::{Place, cut_short, ends_early, placed};
+use super::state::{Block, Moment, Observer, PoolState, Walk};
+use super::summary::{PoolSummary, pool_summaries};
+use super::{PoolKey, cut_short, ends_early, with_pool_columns};
 use crate::{Frame, Result, Scan, Trace, Window};
 
 /// Fewer blocks are no pile: a site that grows with so few is making them larger.
@@ -60,15 +60,15 @@ struct Floors<'a> {
 
 impl Floors<'_> {
     fn holding(&mut self, block: &Block) -> &mut Holding {
-        self.holdings.entry(self.sites.number(self.run.place.rank, block.stack)).or_default()
+        self.holdings.entry(self.sites.number(self.run.key.rank, block.stack)).or_default()
     }
 }
 
 impl Observer for Floors<'_> {
     const NEEDS_PEAKS: bool = false;
 
-    fn allocated(&mut self, space: &Space, block: &Block) {
-        if space.index != self.run.space {
+    fn allocated(&mut self, pool: &PoolState, block: &Block) {
+        if pool.index != self.run.pool {
             return;
         }
         let part = self.starts.len();
@@ -78,15 +78,15 @@ impl Observer for Floors<'_> {
         }
         self.seen += 1;
         self.holding(block).bytes += block.size;
-        let site = self.sites.get(self.run.place.rank, block.stack);
+        let site = self.sites.get(self.run.key.rank, block.stack);
         self.passes.allocated(block, site.and_then(|site| site.phase));
         if self.seen == self.run.allocations {
-            self.kept = space.blocks();
+            self.kept = pool.blocks();
         }
     }
 
-    fn freed(&mut self, space: &Space, block: &Block, _: i64) {
-        if space.index != self.run.space {
+    fn freed(&mut self, pool: &PoolState, block: &Block, _: i64) {
+        if pool.index != self.run.pool {
             return;
         }
         // What is freed after the last allocation is the program tidying up, leaks included.
@@ -102,13 +102,13 @@ impl Observer for Floors<'_> {
 
 /// A call site that grows.
 #[derive(Clone)]
-pub(super) struct Grower {
-    place: Place,
+pub(crate) struct Grower {
+    key: PoolKey,
     pub site: Option<u32>,
     holding: Holding,
     /// From the second part's start to the last one's.
     seconds: f64,
-    /// Its blocks at the space's last allocation, the oldest first.
+    /// Its blocks at the pool's last allocation, the oldest first.
     pub kept: Vec<Block>,
 }
 
@@ -119,28 +119,28 @@ impl Grower {
 }
 
 /// Whether blocks, the oldest first, were added one after another.
-pub(super) fn is_pile(blocks: &[Block]) -> bool {
+pub(crate) fn is_pile(blocks: &[Block]) -> bool {
     blocks.chunk_by(|a, b| a.start_ns == b.start_ns).count() >= FEWEST_BLOCKS
 }
 
-/// One space, within the trace's window.
-pub(super) struct Run<'a> {
+/// One pool, within the trace's window.
+pub(crate) struct Run<'a> {
     pub trace: &'a Trace,
-    pub place: Place,
-    pub space: usize,
+    pub key: PoolKey,
+    pub pool: usize,
     pub allocations: i64,
 }
 
 impl Run<'_> {
     pub fn walk(&self) -> Result<Walk> {
-        Walk::in_window(self.trace, self.place.rank, &[col::stack])
+        Walk::in_window(self.trace, self.key.rank, &[col::stack])
     }
 
     /// Each site's blocks, the oldest first.
     pub fn by_site(&self, sites: &Sites, blocks: &[Block]) -> BTreeMap<Option<u32>, Vec<Block>> {
         let mut by_site = BTreeMap::<_, Vec<_>>::new();
         for block in blocks {
-            by_site.entry(sites.number(self.place.rank, block.stack)).or_default().push(*block);
+            by_site.entry(sites.number(self.key.rank, block.stack)).or_default().push(*block);
         }
         by_site.values_mut().for_each(|blocks| blocks.sort_by_key(|block| block.start_ns));
         by_site
@@ -148,7 +148,7 @@ impl Run<'_> {
 
     /// The GPU's work, if the trace has it.
     fn work(&self) -> Option<Scan> {
-        let scan = |table| self.trace.scan(table, &[]).rank(self.place.rank);
+        let scan = |table| self.trace.scan(table, &[]).rank(self.key.rank);
         [operations::TABLE, kernels::TABLE].map(scan).into_iter().find(|scan| scan.most_rows() > 0)
     }
 
@@ -166,14 +166,14 @@ impl Run<'_> {
         let (holdings, starts, passes, kept) = Default::default();
         let mut floors = Floors { run: self, sites, holdings, seen: 0, starts, passes, kept };
         let mut walk = self.walk()?;
-        for block in walk.spaces().get(self.space).map(Space::blocks).unwrap_or_default() {
+        for block in walk.pools().get(self.pool).map(PoolState::blocks).unwrap_or_default() {
             floors.holding(&block).bytes += block.size;
         }
         walk.run(Moment::END, &mut floors)?;
         let Some(&last_ns) = floors.starts.get(PARTS - 1) else { return Ok(Vec::new()) };
         // The first part takes in the program's start, so the rate is that of the others.
         let seconds = (last_ns - floors.starts[1]) as f64 / 1e9;
-        let complete = !ends_early(self.trace) && !cut_short(self.trace, self.place.rank)?;
+        let complete = !ends_early(self.trace) && !cut_short(self.trace, self.key.rank)?;
         let (mut by_site, mut growers) = (self.by_site(sites, &floors.kept), Vec::new());
         for (site, holding) in
             floors.holdings.into_iter().filter(|(_, it)| it.climbs(&floors.starts))
@@ -182,7 +182,7 @@ impl Run<'_> {
             if !is_pile(&kept)
                 || !floors.passes.are_of_one(&kept, complete) && self.adds_at_work(&kept)?
             {
-                growers.push(Grower { place: self.place, site, holding, seconds, kept });
+                growers.push(Grower { key: self.key, site, holding, seconds, kept });
             }
         }
         Ok(growers)
@@ -192,12 +192,12 @@ impl Run<'_> {
 /// A row for each call site that grows, the fastest first.
 pub fn growth(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
     let sites = Sites::of(trace)?;
-    let of_space = |&Survey { place, index, allocations, .. }: &Survey| {
-        let growers = Run { trace, place, space: index, allocations }.growers(&sites)?;
+    let of_pool = |&PoolSummary { key, index, allocations, .. }: &PoolSummary| {
+        let growers = Run { trace, key, pool: index, allocations }.growers(&sites)?;
         Ok(growers.into_iter().map(|it| Grower { kept: Vec::new(), ..it }).collect())
     };
     let rows: Vec<Vec<_>> =
-        survey(trace, layer)?.par_iter().map(of_space).collect::<Result<_>>()?;
+        pool_summaries(trace, layer)?.par_iter().map(of_pool).collect::<Result<_>>()?;
     let mut rows = rows.concat();
     rows.sort_by_key(|row| (-row.growth_bytes(), row.site));
     let frame = Frame::of(&rows)
@@ -208,5 +208,5 @@ pub fn growth(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
         .cells("bytes_per_s", |&Grower { holding: Holding { floors, .. }, seconds, .. }| {
             (seconds > 0.0).then(|| (floors[PARTS - 1] - floors[1]) as f64 / seconds)
         });
-    Ok(placed(frame, |row| row.place))
+    Ok(with_pool_columns(frame, |row| row.key))
 }

@@ -4,16 +4,16 @@ use foldhash::HashMap;
 use gpuscope_format::schema::memory_events::col;
 use rayon::prelude::*;
 
-use super::placed;
 use super::sites::{Site, Sites};
-use super::state::{Gauge, Moment, Region, Space, Span, Walk};
-use super::summary::{Survey, survey};
+use super::state::{AddressSpan, DeviceUsage, Moment, PoolState, Region, Walk};
+use super::summary::{PoolSummary, pool_summaries};
+use super::with_pool_columns;
 use crate::{Error, Frame, Result, Trace};
 
-/// Just after the events of `time_ns`, or at the space's peak of allocated bytes.
-pub(super) fn moment(trace: &Trace, survey: &Survey, time_ns: Option<i64>) -> Result<Moment> {
+/// Just after the events of `time_ns`, or at the pool's peak of allocated bytes.
+pub(super) fn moment(trace: &Trace, summary: &PoolSummary, time_ns: Option<i64>) -> Result<Moment> {
     match time_ns {
-        None => Ok(survey.peak_at),
+        None => Ok(summary.peak_at),
         Some(time_ns) if time_ns < trace.window().end_ns || trace.window().end_ns == i64::MAX => {
             Ok(Moment::after(time_ns))
         }
@@ -25,29 +25,30 @@ pub(super) fn moment(trace: &Trace, survey: &Survey, time_ns: Option<i64>) -> Re
     }
 }
 
-/// What `read` makes of each chosen space at the instant. One that does not exist yet is left out.
+/// What `read` makes of each chosen pool at the instant. One that does not exist yet is left out.
 fn each_at<T: Send>(
     trace: &Trace,
     time_ns: Option<i64>,
     layer: Option<&str>,
-    read: impl Fn(&Gauge, &Walk, &Space) -> T + Sync,
-) -> Result<Vec<(Survey, i64, T)>> {
-    let visit = |survey: Survey| {
-        let (rank, at) = (survey.place.rank, moment(trace, &survey, time_ns)?);
+    read: impl Fn(&DeviceUsage, &Walk, &PoolState) -> T + Sync,
+) -> Result<Vec<(PoolSummary, i64, T)>> {
+    let visit = |summary: PoolSummary| {
+        let (rank, at) = (summary.key.rank, moment(trace, &summary, time_ns)?);
         let mut walk = Walk::near(trace, rank, &[col::stream, col::stack], at);
-        let mut gauge = Gauge::new(trace, &walk)?;
-        gauge.run(&mut walk, at, &mut ())?;
-        let found = walk.spaces().get(survey.index).map(|space| read(&gauge, &walk, space));
-        Ok(found.map(|found| (survey, at.time_ns, found)))
+        let mut usage = DeviceUsage::new(trace, &walk)?;
+        usage.run(&mut walk, at, &mut ())?;
+        let found = walk.pools().get(summary.index).map(|pool| read(&usage, &walk, pool));
+        Ok(found.map(|found| (summary, at.time_ns, found)))
     };
-    let found: Vec<_> = survey(trace, layer)?.into_par_iter().map(visit).collect::<Result<_>>()?;
+    let found: Vec<_> =
+        pool_summaries(trace, layer)?.into_par_iter().map(visit).collect::<Result<_>>()?;
     Ok(found.into_iter().flatten().collect())
 }
 
 /// A row for each rank and device: where the memory that the device reports as used is.
 pub fn ledger(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Result<Frame> {
-    let rows = each_at(trace, time_ns, layer, |gauge, walk, space| {
-        (gauge.ledger(walk.spaces(), space), space.levels(), space.pending)
+    let rows = each_at(trace, time_ns, layer, |usage, walk, pool| {
+        (usage.ledger(walk.pools(), pool), pool.levels(), pool.pending)
     })?;
     let frame = Frame::of(&rows)
         .cells("time_ns", |row| row.1)
@@ -61,15 +62,15 @@ pub fn ledger(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Resul
         .cells("reserved_bytes", |(.., (_, levels, _))| levels.reserved)
         .cells("device_used_bytes", |(.., (ledger, ..))| ledger.device_used)
         .cells("device_total_bytes", |(.., (ledger, ..))| ledger.device_total);
-    Ok(placed(frame, |row| row.0.place))
+    Ok(with_pool_columns(frame, |row| row.0.key))
 }
 
 /// A row for each rank, device, call site and origin, with the live blocks that it made.
 pub fn by_call_site(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Result<Frame> {
     let sites = Sites::of(trace)?;
-    let spaces = each_at(trace, time_ns, layer, |_, walk, space| {
+    let pools = each_at(trace, time_ns, layer, |_, walk, pool| {
         let mut held = HashMap::<_, (i64, i64, i64)>::default();
-        for block in space.by_slot().into_iter().flatten().filter(|block| !block.pending) {
+        for block in pool.by_slot().into_iter().flatten().filter(|block| !block.pending) {
             let frames = sites.get(walk.rank, block.stack).map(Site::frames);
             let (bytes, blocks, _) = held.entry(frames).or_insert((0, 0, block.stack));
             (*bytes, *blocks) = (*bytes + block.size, *blocks + 1);
@@ -79,30 +80,30 @@ pub fn by_call_site(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) ->
         held
     })?;
     let mut rows = Vec::new();
-    for (survey, _, held) in spaces {
-        rows.extend(held.into_iter().map(|(_, sums)| (survey.place, sums)));
+    for (summary, _, held) in pools {
+        rows.extend(held.into_iter().map(|(_, sums)| (summary.key, sums)));
     }
     let frame = Frame::of(&rows)
-        .text("call_site", |(place, (.., stack))| sites.call_site(place.rank, *stack))
-        .text("origin", |(place, (.., stack))| sites.origin(place.rank, *stack))
+        .text("call_site", |(key, (.., stack))| sites.call_site(key.rank, *stack))
+        .text("origin", |(key, (.., stack))| sites.origin(key.rank, *stack))
         .cells("size_bytes", |(_, (bytes, ..))| *bytes)
         .cells("blocks", |(_, (_, blocks, _))| *blocks);
-    Ok(placed(frame, |row| row.0))
+    Ok(with_pool_columns(frame, |row| row.0))
 }
 
 /// A row for each block and each gap in a pool's segments, in order of address.
 pub fn address_map(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Result<Frame> {
     let sites = Sites::of(trace)?;
-    let spaces = each_at(trace, time_ns, layer, |_, _, space| space.regions())?;
-    let mut rows: Vec<(&Survey, &Region, &Span, Option<i64>)> = Vec::new();
-    for (survey, _, regions) in &spaces {
+    let pools = each_at(trace, time_ns, layer, |_, _, pool| pool.regions())?;
+    let mut rows: Vec<(&PoolSummary, &Region, &AddressSpan, Option<i64>)> = Vec::new();
+    for (summary, _, regions) in &pools {
         for region in regions {
             let share = region.pinned_per_block();
             let spans = region.spans.iter();
-            rows.extend(spans.map(|span| (survey, region, span, span.block.map(|_| share))));
+            rows.extend(spans.map(|span| (summary, region, span, span.block.map(|_| share))));
         }
     }
-    let state = |span: &Span| match span.block {
+    let state = |span: &AddressSpan| match span.block {
         Some(block) if block.pending => "pending",
         Some(_) => "live",
         None => "free",
@@ -113,8 +114,8 @@ pub fn address_map(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> 
         .cells("size_bytes", |row| row.2.size)
         .text("state", |row| state(row.2).to_owned())
         .cells("start_ns", |row| row.2.block.map(|block| block.start_ns))
-        .text("call_site", |row| sites.call_site(row.0.place.rank, row.2.block?.stack))
-        .text("origin", |row| sites.origin(row.0.place.rank, row.2.block?.stack))
+        .text("call_site", |row| sites.call_site(row.0.key.rank, row.2.block?.stack))
+        .text("origin", |row| sites.origin(row.0.key.rank, row.2.block?.stack))
         .cells("pinned_bytes", |row| row.3)
         .cells("segment_address", |row| row.1.segment.address)
         .cells("segment_bytes", |row| row.1.segment.size)
@@ -122,5 +123,5 @@ pub fn address_map(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> 
         .text("size_class", |row| row.1.small.map(class))
         .cells("stream", |row| row.1.segment.stream)
         .cells("pool", |row| row.1.segment.pool);
-    Ok(placed(frame, |row| row.0.place))
+    Ok(with_pool_columns(frame, |row| row.0.key))
 }

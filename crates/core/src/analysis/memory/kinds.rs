@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// Where a stack has frames of several phases, the later one here wins: a forward pass that is
 /// recomputed belongs to the backward pass, and so does one inside an optimizer's closure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     Setup,
     Optimizer,
     OptimizerSetup,
@@ -49,18 +49,18 @@ impl Phase {
 
 /// When a phase was last seen up to an instant, and first seen after it.
 #[derive(Clone, Copy, Debug, Default)]
-struct Sightings {
+struct PhaseTimes {
     before: Option<i64>,
     after: Option<i64>,
 }
 
 /// The phases around one instant. That is enough to judge every block that is live then.
 #[derive(Clone, Debug)]
-pub(super) struct Phases {
+pub(crate) struct Phases {
     time_ns: i64,
-    forward: Sightings,
-    backward: Sightings,
-    optimizer: Sightings,
+    forward: PhaseTimes,
+    backward: PhaseTimes,
+    optimizer: PhaseTimes,
     /// The last allocation of the backward pass that is under way at the instant, or comes next.
     backward_end_ns: i64,
 }
@@ -73,16 +73,16 @@ impl Phases {
 
     pub fn saw(&mut self, phase: Phase, time_ns: i64) {
         let pass_over = self.forward.after.or(self.optimizer.after).is_some_and(|t| t < time_ns);
-        let sightings = match phase {
+        let times = match phase {
             Phase::Setup => return,
             Phase::Forward => &mut self.forward,
             Phase::Optimizer | Phase::OptimizerSetup => &mut self.optimizer,
             Phase::Backward => &mut self.backward,
         };
         if time_ns <= self.time_ns {
-            sightings.before = sightings.before.max(Some(time_ns));
+            times.before = times.before.max(Some(time_ns));
         } else {
-            sightings.after = Some(sightings.after.map_or(time_ns, |first| first.min(time_ns)));
+            times.after = Some(times.after.map_or(time_ns, |first| first.min(time_ns)));
         }
         if phase == Phase::Backward && !pass_over {
             self.backward_end_ns = self.backward_end_ns.max(time_ns);
@@ -97,7 +97,7 @@ impl Phases {
         end_ns: Option<i64>,
     ) -> Option<&'static str> {
         let end = end_ns.unwrap_or(i64::MAX);
-        let outlives = |seen: Sightings| {
+        let outlives = |seen: PhaseTimes| {
             seen.before.is_some_and(|t| t > start_ns) || seen.after.is_some_and(|t| t <= end)
         };
         // What a backward pass finds in place and frees on its way was saved for it.

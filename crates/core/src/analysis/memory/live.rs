@@ -4,17 +4,17 @@ use foldhash::HashMap;
 use gpuscope_format::{NULL, StrId, word};
 use rayon::prelude::*;
 
+use super::enclosing_ranges::{self, start_of};
 use super::instant::moment;
 use super::kinds::{Phase, Phases};
-use super::origins::{self, start_of};
 use super::sites::Sites;
-use super::state::{BLOCK_COLUMNS, Block, History, Moment, Observer, Space, Walk};
-use super::summary::{Survey, survey};
-use super::{Place, placed};
+use super::state::{BLOCK_COLUMNS, Block, History, Moment, Observer, PoolState, Walk};
+use super::summary::{PoolSummary, pool_summaries};
+use super::{PoolKey, with_pool_columns};
 use crate::{Frame, Result, Trace, Window};
 
-struct Live {
-    place: Place,
+struct LiveBlock {
+    key: PoolKey,
     block: Block,
     requested: Option<i64>,
     end_ns: Option<i64>,
@@ -24,23 +24,23 @@ struct Live {
 }
 
 /// Watches the phases go by, and notes when the blocks of the instant end.
-struct Watch<'a> {
-    survey: &'a Survey,
+struct PhaseObserver<'a> {
+    summary: &'a PoolSummary,
     sites: &'a Sites,
     phases: Phases,
     /// When an allocation first had a stack.
     stacks_from_ns: i64,
-    live: Vec<Live>,
+    live: Vec<LiveBlock>,
     /// Positions in `live`, by address.
     open: HashMap<i64, usize>,
 }
 
-impl Watch<'_> {
+impl PhaseObserver<'_> {
     fn phase(&self, block: &Block) -> Option<Phase> {
-        match self.sites.get(self.survey.place.rank, block.stack) {
+        match self.sites.get(self.summary.key.rank, block.stack) {
             Some(site) => site.phase,
             // Autograd's threads run no Python, so a gap in Python's stacks is the backward pass.
-            None if self.survey.place.layer == word::PYTORCH => {
+            None if self.summary.key.layer == word::PYTORCH => {
                 (block.start_ns > self.stacks_from_ns).then_some(Phase::Backward)
             }
             None => None,
@@ -48,9 +48,9 @@ impl Watch<'_> {
     }
 }
 
-impl Observer for Watch<'_> {
-    fn allocated(&mut self, space: &Space, block: &Block) {
-        if space.index == self.survey.index {
+impl Observer for PhaseObserver<'_> {
+    fn allocated(&mut self, pool: &PoolState, block: &Block) {
+        if pool.index == self.summary.index {
             if block.stack != NULL {
                 self.stacks_from_ns = self.stacks_from_ns.min(block.start_ns);
             }
@@ -58,8 +58,8 @@ impl Observer for Watch<'_> {
         }
     }
 
-    fn freed(&mut self, space: &Space, block: &Block, time_ns: i64) {
-        if space.index == self.survey.index
+    fn freed(&mut self, pool: &PoolState, block: &Block, time_ns: i64) {
+        if pool.index == self.summary.index
             && let Some(position) = self.open.remove(&block.address)
         {
             self.live[position].end_ns = Some(time_ns);
@@ -67,81 +67,94 @@ impl Observer for Watch<'_> {
     }
 }
 
-fn live_in(trace: &Trace, survey: &Survey, sites: &Sites, at: Moment) -> Result<Vec<Live>> {
-    let place = survey.place;
-    let mut walk = Walk::near(trace, place.rank, &BLOCK_COLUMNS, at);
+fn live_in(
+    trace: &Trace,
+    summary: &PoolSummary,
+    sites: &Sites,
+    at: Moment,
+) -> Result<Vec<LiveBlock>> {
+    let key = summary.key;
+    let mut walk = Walk::near(trace, key.rank, &BLOCK_COLUMNS, at);
     let from_ns = walk.now().time_ns;
-    let mut watch = Watch {
-        survey,
+    let mut observer = PhaseObserver {
+        summary,
         sites,
         phases: Phases::around(at.time_ns),
         stacks_from_ns: i64::MAX,
         live: Vec::new(),
         open: HashMap::default(),
     };
-    walk.run(at, &mut watch)?;
-    let Some(space) = walk.spaces().get(survey.index) else { return Ok(Vec::new()) };
-    let blocks = space.blocks();
+    walk.run(at, &mut observer)?;
+    let Some(pool) = walk.pools().get(summary.index) else { return Ok(Vec::new()) };
+    let blocks = pool.blocks();
     let stacked = blocks.iter().filter(|block| block.stack != NULL).map(|block| block.start_ns);
-    watch.stacks_from_ns = stacked.fold(watch.stacks_from_ns, i64::min);
+    observer.stacks_from_ns = stacked.fold(observer.stacks_from_ns, i64::min);
     let live = |block: Block| {
-        let (requested, phase) = (space.request_of(&block), watch.phase(&block));
-        Live { place, block, requested, end_ns: None, phase, kind: None, range: None }
+        let (requested, phase) = (pool.request_of(&block), observer.phase(&block));
+        LiveBlock { key, block, requested, end_ns: None, phase, kind: None, range: None }
     };
-    watch.live = blocks.into_iter().filter(|block| !block.pending).map(live).collect();
-    watch.live.sort_by_key(|live| start_of(&live.block));
-    watch.open = watch.live.iter().enumerate().map(|(at, live)| (live.block.address, at)).collect();
-    let to_ns = follow(trace, walk, &mut watch)?;
+    observer.live = blocks.into_iter().filter(|block| !block.pending).map(live).collect();
+    observer.live.sort_by_key(|live| start_of(&live.block));
+    observer.open =
+        observer.live.iter().enumerate().map(|(at, live)| (live.block.address, at)).collect();
+    let to_ns = follow(trace, walk, &mut observer)?;
 
-    let Watch { mut live, mut phases, .. } = watch;
+    let PhaseObserver { mut live, mut phases, .. } = observer;
     let nearby = Window { start_ns: from_ns, end_ns: to_ns.saturating_add(1) };
     let nearby = nearby.intersect(trace.window().with_history());
     let starts: Vec<_> = live.iter().map(|live| start_of(&live.block)).collect();
-    let origins = origins::find(trace, place.rank, &starts, nearby, &mut phases)?;
+    let origins = enclosing_ranges::find(trace, key.rank, &starts, nearby, &mut phases)?;
     for (live, origin) in live.iter_mut().zip(origins) {
         live.range = origin.range();
         live.kind = phases.kind(live.phase.or(origin.phase), live.block.start_ns, live.end_ns);
     }
-    live.sort_unstable_by_key(|Live { block, .. }| (-block.size, block.start_ns, block.address));
+    live.sort_unstable_by_key(|LiveBlock { block, .. }| {
+        (-block.size, block.start_ns, block.address)
+    });
     Ok(live)
 }
 
-/// Goes on from the instant: for a stretch in full, to see the phases that follow, and then only
-/// between the checkpoints where a block of the instant ends. Returns where that stretch ended.
-fn follow(trace: &Trace, mut walk: Walk, watch: &mut Watch) -> Result<i64> {
+/// Goes on from the instant: for a interval in full, to see the phases that follow, and then only
+/// between the checkpoints where a block of the instant ends. Returns where that interval ended.
+fn follow(trace: &Trace, mut walk: Walk, observer: &mut PhaseObserver) -> Result<i64> {
     let (rank, history) = (walk.rank, History::known(trace, walk.rank).unwrap_or_default());
     let inside = history.count_before(Moment::before(trace.window().end_ns));
     let later =
         history.checkpoints.get(history.count_before(walk.now()) + 1..inside).unwrap_or_default();
     let end = |at: usize| later.get(at).map_or(Moment::END, |point| point.moment);
-    walk.run(end(0), watch)?;
+    walk.run(end(0), observer)?;
     drop(walk);
     // For each block, how many of the later checkpoints it is live at.
-    let mut reached = vec![0; watch.live.len()];
-    for stay in history.stays.get(watch.survey.index).into_iter().flat_map(|stays| stays.iter()) {
-        if let Some(&position) = watch.open.get(&stay.block.address)
-            && watch.live[position].block.start_ns == stay.block.start_ns
+    let mut reached = vec![0; observer.live.len()];
+    for saved in history
+        .saved_blocks
+        .get(observer.summary.index)
+        .into_iter()
+        .flat_map(|saved_blocks| saved_blocks.iter())
+    {
+        if let Some(&position) = observer.open.get(&saved.block.address)
+            && observer.live[position].block.start_ns == saved.block.start_ns
         {
-            let count = later.partition_point(|point| point.serial <= stay.last);
+            let count = later.partition_point(|point| point.serial <= saved.last);
             reached[position] = count.max(reached[position]);
         }
     }
-    let phases = watch.phases.clone();
+    let phases = observer.phases.clone();
     for (at, from) in later.iter().enumerate() {
         if reached.contains(&(at + 1)) {
-            history.walk_from(trace, rank, &[], from).run(end(at + 1), watch)?;
+            history.walk_from(trace, rank, &[], from).run(end(at + 1), observer)?;
         }
     }
-    watch.phases = phases;
+    observer.phases = phases;
     Ok(end(0).time_ns)
 }
 
 /// A row for each live block, largest first within a device. With no time, each is at its peak.
 pub fn memory_at(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Result<Frame> {
     let sites = Sites::of(trace)?;
-    let surveys = survey(trace, layer)?;
-    let of_space = |survey| live_in(trace, survey, &sites, moment(trace, survey, time_ns)?);
-    let rows: Vec<_> = surveys.par_iter().map(of_space).collect::<Result<_>>()?;
+    let summaries = pool_summaries(trace, layer)?;
+    let of_pool = |summary| live_in(trace, summary, &sites, moment(trace, summary, time_ns)?);
+    let rows: Vec<_> = summaries.par_iter().map(of_pool).collect::<Result<_>>()?;
     let rows: Vec<_> = rows.into_iter().flatten().collect();
     let frame = Frame::of(&rows)
         .cells("address", |row| row.block.address)
@@ -149,12 +162,12 @@ pub fn memory_at(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Re
         .cells("start_ns", |row| row.block.start_ns)
         .cells("end_ns", |row| row.end_ns)
         .cells("requested_bytes", |row| row.requested)
-        .text("call_site", |row| sites.call_site(row.place.rank, row.block.stack))
-        .text("origin", |row| sites.origin(row.place.rank, row.block.stack))
+        .text("call_site", |row| sites.call_site(row.key.rank, row.block.stack))
+        .text("origin", |row| sites.origin(row.key.rank, row.block.stack))
         .cells("range", |row| row.range)
         .text("kind", |row| row.kind.map(str::to_owned))
         .cells("stack", |row| row.block.stack)
         .cells("stream", |row| row.block.stream)
         .cells("pool", |row| row.block.pool);
-    Ok(placed(frame, |row| row.place))
+    Ok(with_pool_columns(frame, |row| row.key))
 }

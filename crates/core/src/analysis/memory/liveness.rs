@@ -5,9 +5,9 @@ use std::sync::Arc;
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{Cell, Kind, NULL, StrId};
 
-use super::choose;
+use super::choose_layer;
 use super::sites::Sites;
-use super::state::{Block, Moment, Observer, Space, Walk};
+use super::state::{Block, Moment, Observer, PoolState, Walk};
 use crate::{Frame, Result, Selection, Trace, Values};
 
 const NAMES: [&str; 12] = [
@@ -44,18 +44,18 @@ struct Ended {
     lifetimes: Vec<[i64; 4]>,
     /// Request, stack, stream and pool, if any of them is wanted.
     details: Option<Vec<[i64; 4]>>,
-    /// The first row, the layer and the device of each run of rows from one space.
+    /// The first row, the layer and the device of each run of rows from one pool.
     runs: Vec<(usize, [i64; 2])>,
-    /// The index of the last run's space, and whether it is selected.
+    /// The index of the last run's pool, and whether it is selected.
     current: Option<(usize, bool)>,
 }
 
 impl Ended {
     #[cold]
-    fn switch_to(&mut self, space: &Space) -> bool {
-        let chosen = space.is_in(&self.selection) && self.layer.is_none_or(|id| id == space.layer);
-        self.runs.push((self.lifetimes.len(), [space.layer.to_cell(), space.device.to_cell()]));
-        self.current.insert((space.index, chosen)).1
+    fn switch_to(&mut self, pool: &PoolState) -> bool {
+        let chosen = pool.is_in(&self.selection) && self.layer.is_none_or(|id| id == pool.layer);
+        self.runs.push((self.lifetimes.len(), [pool.layer.to_cell(), pool.device.to_cell()]));
+        self.current.insert((pool.index, chosen)).1
     }
 }
 
@@ -63,10 +63,10 @@ impl Observer for Ended {
     const NEEDS_PEAKS: bool = false;
 
     #[inline(always)]
-    fn freed(&mut self, space: &Space, block: &Block, end_ns: i64) {
+    fn freed(&mut self, pool: &PoolState, block: &Block, end_ns: i64) {
         let chosen = match self.current {
-            Some((index, chosen)) if index == space.index => chosen,
-            _ => self.switch_to(space),
+            Some((index, chosen)) if index == pool.index => chosen,
+            _ => self.switch_to(pool),
         };
         // The walk stays in the window, so only a block freed at its very start can be outside.
         let start_ns = self.selection.window.start_ns;
@@ -74,7 +74,7 @@ impl Observer for Ended {
             self.lifetimes.push([block.address, block.size, block.start_ns, end_ns]);
             if let Some(details) = &mut self.details {
                 details.push([
-                    space.request_of(block).to_cell(),
+                    pool.request_of(block).to_cell(),
                     block.stack,
                     block.stream,
                     block.pool,
@@ -92,7 +92,7 @@ impl Liveness {
             .any(|name| wanted(name));
         let ended = Ended {
             selection: trace.selection().clone(),
-            layer: choose(trace, layer)?,
+            layer: choose_layer(trace, layer)?,
             lifetimes: Vec::new(),
             details: detailed.then(Vec::new),
             runs: Vec::new(),
@@ -112,7 +112,7 @@ impl Liveness {
         let Ended { lifetimes, details, runs, .. } = &self.ended;
         let details = details.as_deref().unwrap_or_default();
         let pick = |rows: &[[i64; 4]], at: usize| rows.iter().map(|row| row[at]).collect();
-        let of_space = |at: usize| {
+        let of_pool = |at: usize| {
             let mut cells = Vec::with_capacity(lifetimes.len());
             let ends = runs.iter().skip(1).map(|run| run.0).chain([lifetimes.len()]);
             runs.iter().zip(ends).for_each(|(run, end)| cells.resize(end, run.1[at]));
@@ -128,8 +128,8 @@ impl Liveness {
             ("stack", _) => pick(details, 1),
             ("stream", _) => pick(details, 2),
             ("pool", _) => pick(details, 3),
-            ("layer", _) => of_space(0),
-            ("device", _) => of_space(1),
+            ("layer", _) => of_pool(0),
+            ("device", _) => of_pool(1),
             _ => vec![rank; lifetimes.len()],
         }
     }
@@ -167,8 +167,8 @@ impl Liveness {
             };
             let rank = walk.rank;
             if !walk.step(Moment::END, &mut self.ended)? {
-                for space in walk.spaces() {
-                    space.blocks().iter().for_each(|block| self.ended.freed(space, block, NULL));
+                for pool in walk.pools() {
+                    pool.blocks().iter().for_each(|block| self.ended.freed(pool, block, NULL));
                 }
                 self.walk = None;
             }

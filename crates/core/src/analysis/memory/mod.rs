@@ -3,20 +3,19 @@
 //! Each analysis walks a rank's events in order, and holds only the live set. `layer` names the
 //! layer to describe: by default each device's main pool, or else the driver.
 
-mod growth;
+mod enclosing_ranges;
+pub(super) mod growth;
 mod instant;
 mod kinds;
 mod live;
 mod liveness;
-mod origins;
 mod passes;
 mod ranges;
 mod replay;
-mod sites;
-mod state;
+pub(super) mod sites;
+pub(super) mod state;
 mod summary;
 mod timeline;
-pub mod waste;
 
 use std::collections::BTreeSet;
 
@@ -41,7 +40,7 @@ const HOW_TO_RECORD: &str = "Record them with `gpuscope record`, \
     `torch.profiler.profile(profile_memory=True)` or `nsys profile --cuda-memory-usage=true`.";
 
 /// Checks that there are memory events, and finds the layer that the user named.
-fn choose(trace: &Trace, layer: Option<&str>) -> Result<Option<StrId>> {
+pub(super) fn choose_layer(trace: &Trace, layer: Option<&str>) -> Result<Option<StrId>> {
     let scan = trace.scan(TABLE, &[col::layer]).window(trace.window().with_history());
     if scan.most_rows() == 0 {
         return Err(trace.missing("memory events", HOW_TO_RECORD));
@@ -62,7 +61,7 @@ fn choose(trace: &Trace, layer: Option<&str>) -> Result<Option<StrId>> {
 }
 
 /// The rows of every rank, in order of rank.
-fn each_rank<R: Send>(
+pub(super) fn each_rank<R: Send>(
     trace: &Trace,
     rows: impl Fn(i64) -> Result<Vec<R>> + Sync,
 ) -> Result<Vec<R>> {
@@ -71,12 +70,12 @@ fn each_rank<R: Send>(
 }
 
 /// Whether the selection ends before the trace does.
-fn ends_early(trace: &Trace) -> bool {
+pub(super) fn ends_early(trace: &Trace) -> bool {
     trace.whole().span().is_some_and(|(_, last_ns)| trace.window().end_ns <= last_ns)
 }
 
 /// Whether the program had more to do when the recording of it ended.
-fn cut_short(trace: &Trace, rank: i64) -> Result<bool> {
+pub(super) fn cut_short(trace: &Trace, rank: i64) -> Result<bool> {
     let value = |key| {
         let found = trace.whole().metadata(key)?.into_iter().find(|(of, _)| *of == rank);
         Ok::<_, Error>(found.and_then(|(_, row)| row.value).map(|id| trace.strings().get(id)))
@@ -92,20 +91,20 @@ fn no_device_events(trace: &Trace) -> Error {
     trace.missing("memory events of a GPU", &advice)
 }
 
-/// Which space a row describes.
+/// Which pool a row describes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Place {
-    rank: i64,
-    device: Option<i64>,
-    layer: StrId,
+pub(super) struct PoolKey {
+    pub rank: i64,
+    pub device: Option<i64>,
+    pub layer: StrId,
 }
 
-impl Place {
-    fn of(rank: i64, space: &state::Space) -> Place {
-        Place { rank, device: space.device, layer: space.layer }
+impl PoolKey {
+    pub fn of(rank: i64, pool: &state::PoolState) -> PoolKey {
+        PoolKey { rank, device: pool.device, layer: pool.layer }
     }
 
-    /// A value of `metadata` for this space: the last of those that name it most closely.
+    /// A value of `metadata` for this pool: the last of those that name it most closely.
     fn metadata<'a>(&self, trace: &'a Trace, key: &str) -> Result<Option<&'a str>> {
         let rows = trace.metadata(key)?.into_iter().filter(|(rank, row)| {
             *rank == self.rank
@@ -117,16 +116,19 @@ impl Place {
     }
 
     /// Whether the first events only restate what the history found in place.
-    fn starts_mid_run(&self, trace: &Trace) -> Result<bool> {
+    pub fn starts_mid_run(&self, trace: &Trace) -> Result<bool> {
         Ok(self.metadata(trace, "history")? == Some("partial"))
     }
 }
 
 /// Ends a frame with the columns that say whose its rows are.
-fn placed<R>(frame: crate::frame::Builder<R>, place: impl Fn(&R) -> Place) -> crate::Frame {
+pub(super) fn with_pool_columns<R>(
+    frame: crate::frame::Builder<R>,
+    key: impl Fn(&R) -> PoolKey,
+) -> crate::Frame {
     frame
-        .cells("layer", |row| place(row).layer)
-        .cells("device", |row| place(row).device)
-        .cells("rank", |row| place(row).rank)
+        .cells("layer", |row| key(row).layer)
+        .cells("device", |row| key(row).device)
+        .cells("rank", |row| key(row).rank)
         .done()
 }

@@ -15,7 +15,7 @@ const MOST_IN_A_PASS: usize = 2048;
 /// A phase, and how often the phase had changed by then.
 type Pass = (Option<Phase>, u64);
 
-/// Follows the allocations of one space.
+/// Follows the allocations of one pool.
 #[derive(Default)]
 pub(super) struct Passes {
     now: Pass,

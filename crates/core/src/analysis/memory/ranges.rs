@@ -7,77 +7,77 @@ use gpuscope_format::schema::ranges;
 use gpuscope_format::{Column, NULL, StrId, word};
 use rayon::prelude::*;
 
-use super::state::{Gauge, Ledger, Levels, Moment, Space, Walk};
-use super::summary::{Survey, survey};
-use super::{Place, placed};
+use super::state::{DeviceUsage, Ledger, Levels, Moment, PoolState, Walk};
+use super::summary::{PoolSummary, pool_summaries};
+use super::{PoolKey, with_pool_columns};
 use crate::{ByName, Error, Frame, Ordered, Result, Trace};
 
-/// A range, and what a space did during it.
+/// A range, and what a pool did during it.
 #[derive(Clone, Copy)]
-struct Visit {
+struct RangeLevels {
     name: StrId,
     start_ns: i64,
     end_ns: i64,
     thread: i64,
-    /// Allocated bytes. A space that starts mid-run has none before its first event.
+    /// Allocated bytes. A pool that starts mid-run has none before its first event.
     entry: Option<i64>,
     exit: Option<i64>,
     peak: Levels,
 }
 
-impl Visit {
+impl RangeLevels {
     fn change(&self) -> Option<i64> {
         Some(self.exit? - self.entry?)
     }
 }
 
-/// Merges ranges, which may overlap in any way, with the events of one space.
+/// Merges ranges, which may overlap in any way, with the events of one pool.
 struct Sweep {
     walk: Walk,
-    gauge: Option<Gauge>,
+    usage: Option<DeviceUsage>,
     index: usize,
     /// What it held before its first event.
     at_first: Option<i64>,
     /// In order of start. Each has the peak only up to the start of the next, so that an event
     /// raises one peak however deep the ranges are.
-    open: Vec<Visit>,
+    open: Vec<RangeLevels>,
     /// No open range ends before this.
     first_end_ns: i64,
 }
 
 impl Sweep {
-    fn new(trace: &Trace, survey: &Survey, start_ns: i64) -> Result<Sweep> {
-        let starts_empty = !survey.has_totals && !survey.place.starts_mid_run(trace)?;
+    fn new(trace: &Trace, summary: &PoolSummary, start_ns: i64) -> Result<Sweep> {
+        let starts_empty = !summary.has_totals && !summary.key.starts_mid_run(trace)?;
         Ok(Sweep {
-            walk: Walk::near(trace, survey.place.rank, &[], Moment::before(start_ns)),
-            gauge: None,
-            index: survey.index,
+            walk: Walk::near(trace, summary.key.rank, &[], Moment::before(start_ns)),
+            usage: None,
+            index: summary.index,
             at_first: starts_empty.then_some(0),
             open: Vec::new(),
             first_end_ns: i64::MAX,
         })
     }
 
-    fn space(&self) -> Option<&Space> {
-        self.walk.spaces().get(self.index)
+    fn pool(&self) -> Option<&PoolState> {
+        self.walk.pools().get(self.index)
     }
 
     /// Goes to just before `time_ns`, and returns the levels there.
     #[inline(always)]
     fn advance(&mut self, time_ns: i64) -> Result<Option<Levels>> {
         let now = Moment::before(time_ns);
-        match &mut self.gauge {
-            Some(gauge) => gauge.run(&mut self.walk, now, &mut ())?,
+        match &mut self.usage {
+            Some(usage) => usage.run(&mut self.walk, now, &mut ())?,
             None => self.walk.run(now, &mut ())?,
         }
-        let Some(space) = self.walk.spaces_mut().get_mut(self.index) else {
+        let Some(pool) = self.walk.pools_mut().get_mut(self.index) else {
             return Ok(self.at_first.map(|_| Levels::default()));
         };
-        let peak = space.take_peak(now);
+        let peak = pool.take_peak(now);
         if let Some(last) = self.open.last_mut() {
             last.peak = last.peak.max(peak);
         }
-        Ok(Some(space.peak()))
+        Ok(Some(pool.peak()))
     }
 
     /// Ranges must come in order of their start.
@@ -87,31 +87,35 @@ impl Sweep {
         name: StrId,
         (start_ns, end_ns): (i64, i64),
         thread: i64,
-        ended: &mut impl FnMut(&Sweep, Visit),
+        ended: &mut impl FnMut(&Sweep, RangeLevels),
     ) -> Result<()> {
         self.leave_until(start_ns, ended)?;
         let levels = self.advance(start_ns)?;
         let (entry, peak) = (levels.map(|levels| levels.allocated), levels.unwrap_or_default());
-        self.open.push(Visit { name, start_ns, end_ns, thread, entry, exit: None, peak });
+        self.open.push(RangeLevels { name, start_ns, end_ns, thread, entry, exit: None, peak });
         self.first_end_ns = self.first_end_ns.min(end_ns);
         Ok(())
     }
 
     /// Of ranges that end together, the later started ends first.
     #[inline]
-    fn leave_until(&mut self, time_ns: i64, ended: &mut impl FnMut(&Sweep, Visit)) -> Result<()> {
+    fn leave_until(
+        &mut self,
+        time_ns: i64,
+        ended: &mut impl FnMut(&Sweep, RangeLevels),
+    ) -> Result<()> {
         while self.first_end_ns <= time_ns
             && let Some(at) = self.open.iter().rposition(|open| open.end_ns == self.first_end_ns)
         {
             let exit = self.advance(self.first_end_ns)?.map(|levels| levels.allocated);
-            let visit = self.open.remove(at);
+            let range = self.open.remove(at);
             if let Some(earlier) = self.open[..at].last_mut() {
-                earlier.peak = earlier.peak.max(visit.peak);
+                earlier.peak = earlier.peak.max(range.peak);
             }
-            let peak = self.open[at..].iter().fold(visit.peak, |peak, later| peak.max(later.peak));
+            let peak = self.open[at..].iter().fold(range.peak, |peak, later| peak.max(later.peak));
             self.first_end_ns =
                 self.open.iter().fold(i64::MAX, |first, open| first.min(open.end_ns));
-            ended(self, Visit { exit, peak, ..visit });
+            ended(self, RangeLevels { exit, peak, ..range });
         }
         Ok(())
     }
@@ -120,7 +124,7 @@ impl Sweep {
     fn step(
         &mut self,
         ranges: &mut Ordered,
-        ended: &mut impl FnMut(&Sweep, Visit),
+        ended: &mut impl FnMut(&Sweep, RangeLevels),
     ) -> Result<bool> {
         let Some(batch) = ranges.next().transpose()? else {
             return self.leave_until(i64::MAX, ended).map(|()| false);
@@ -136,54 +140,54 @@ impl Sweep {
     }
 }
 
-fn over_ranges(trace: &Trace, survey: &Survey, more: &[Column]) -> Result<(Sweep, Ordered)> {
+fn over_ranges(trace: &Trace, summary: &PoolSummary, more: &[Column]) -> Result<(Sweep, Ordered)> {
     let columns = [&[ranges::col::end_ns, ranges::col::name], more].concat();
-    let ranges = || trace.scan(ranges::TABLE, &columns).ordered(survey.place.rank);
+    let ranges = || trace.scan(ranges::TABLE, &columns).ordered(summary.key.rank);
     // A range that reaches into the window may start long before it.
     let start_ns = match trace.window().start_ns {
         i64::MIN => i64::MIN,
         start_ns => ranges().rows::<ranges::Row>().next_start()?.unwrap_or(start_ns),
     };
-    Ok((Sweep::new(trace, survey, start_ns)?, ranges()))
+    Ok((Sweep::new(trace, summary, start_ns)?, ranges()))
 }
 
 /// A stream of frames with a row for each device and range, in the order that the ranges end.
 pub struct RangeMemory {
     trace: Trace,
-    surveys: std::vec::IntoIter<Survey>,
-    current: Option<(Place, Sweep, Ordered)>,
+    summaries: std::vec::IntoIter<PoolSummary>,
+    current: Option<(PoolKey, Sweep, Ordered)>,
 }
 
 impl RangeMemory {
     pub fn new(trace: &Trace, layer: Option<&str>) -> Result<Self> {
-        let surveys = survey(trace, layer)?.into_iter();
+        let summaries = pool_summaries(trace, layer)?.into_iter();
         if trace.scan(ranges::TABLE, &[]).most_rows() == 0 {
             return Err(trace.missing("ranges", "Mark them with `gpuscope.range()` or NVTX."));
         }
-        Ok(RangeMemory { trace: trace.clone(), surveys, current: None })
+        Ok(RangeMemory { trace: trace.clone(), summaries, current: None })
     }
 
     fn next_frame(&mut self) -> Result<Option<Frame>> {
-        let (place, sweep, ranges) = match &mut self.current {
+        let (key, sweep, ranges) = match &mut self.current {
             Some(current) => current,
             None => {
-                let Some(survey) = self.surveys.next() else { return Ok(None) };
+                let Some(summary) = self.summaries.next() else { return Ok(None) };
                 let (mut sweep, ranges) =
-                    over_ranges(&self.trace, &survey, &[ranges::col::thread])?;
-                sweep.gauge = Some(Gauge::new(&self.trace, &sweep.walk)?);
-                self.current.insert((survey.place, sweep, ranges))
+                    over_ranges(&self.trace, &summary, &[ranges::col::thread])?;
+                sweep.usage = Some(DeviceUsage::new(&self.trace, &sweep.walk)?);
+                self.current.insert((summary.key, sweep, ranges))
             }
         };
         let mut rows = Vec::new();
-        let more = sweep.step(ranges, &mut |sweep, visit| {
-            let found = sweep.gauge.as_ref().zip(sweep.space());
-            let ledger = found.map(|(gauge, space)| gauge.ledger(sweep.walk.spaces(), space));
+        let more = sweep.step(ranges, &mut |sweep, range| {
+            let found = sweep.usage.as_ref().zip(sweep.pool());
+            let ledger = found.map(|(usage, pool)| usage.ledger(sweep.walk.pools(), pool));
             rows.push((
-                visit,
+                range,
                 ledger.unwrap_or(Ledger { requested: sweep.at_first, ..Ledger::default() }),
             ));
         })?;
-        let frame = frame(&rows, *place);
+        let frame = frame(&rows, *key);
         self.current.take_if(|_| !more);
         Ok(Some(frame))
     }
@@ -197,51 +201,52 @@ impl Iterator for RangeMemory {
     }
 }
 
-fn frame(rows: &[(Visit, Ledger)], place: Place) -> Frame {
+fn frame(rows: &[(RangeLevels, Ledger)], key: PoolKey) -> Frame {
     let frame = Frame::of(rows)
-        .cells("name", |(visit, _)| visit.name)
-        .cells("start_ns", |(visit, _)| visit.start_ns)
-        .cells("end_ns", |(visit, _)| visit.end_ns)
-        .cells("allocated_bytes", |(visit, _)| visit.exit)
+        .cells("name", |(range, _)| range.name)
+        .cells("start_ns", |(range, _)| range.start_ns)
+        .cells("end_ns", |(range, _)| range.end_ns)
+        .cells("allocated_bytes", |(range, _)| range.exit)
         .cells("requested_bytes", |(_, ledger)| ledger.requested)
-        .cells("free_bytes", |(visit, ledger)| visit.exit.map(|_| ledger.cached))
-        .cells("reserved_bytes", |(visit, ledger)| visit.exit.map(|_| ledger.held + ledger.cached))
-        .cells("change_bytes", |(visit, _)| visit.change())
-        .cells("peak_allocated_bytes", |(visit, _)| visit.exit.map(|_| visit.peak.allocated))
-        .cells("peak_reserved_bytes", |(visit, _)| visit.exit.map(|_| visit.peak.reserved))
+        .cells("free_bytes", |(range, ledger)| range.exit.map(|_| ledger.cached))
+        .cells("reserved_bytes", |(range, ledger)| range.exit.map(|_| ledger.held + ledger.cached))
+        .cells("change_bytes", |(range, _)| range.change())
+        .cells("peak_allocated_bytes", |(range, _)| range.exit.map(|_| range.peak.allocated))
+        .cells("peak_reserved_bytes", |(range, _)| range.exit.map(|_| range.peak.reserved))
         .cells("device_used_bytes", |(_, ledger)| ledger.device_used)
         .cells("device_total_bytes", |(_, ledger)| ledger.device_total)
-        .cells("thread", |(visit, _)| visit.thread);
-    placed(frame, |_| place)
+        .cells("thread", |(range, _)| range.thread);
+    with_pool_columns(frame, |_| key)
 }
 
 /// A row for each range name, to join to the summary of ranges. Entry, exit and peak are the
 /// allocated bytes of the one range, on any device, that peaked highest. The change is their sum.
 pub fn by_range_name(trace: &Trace) -> Result<Frame> {
-    let add = |(highest, total): &mut (Visit, i64), (visit, change): (Visit, i64)| {
+    let add = |(highest, total): &mut (RangeLevels, i64), (range, change): (RangeLevels, i64)| {
         *total += change;
-        if visit.peak.allocated > highest.peak.allocated {
-            *highest = visit;
+        if range.peak.allocated > highest.peak.allocated {
+            *highest = range;
         }
     };
-    let of_space = |survey: &Survey| {
-        let (mut sweep, mut ranges) = over_ranges(trace, survey, &[])?;
+    let of_pool = |summary: &PoolSummary| {
+        let (mut sweep, mut ranges) = over_ranges(trace, summary, &[])?;
         let mut names = ByName::default();
-        while sweep.step(&mut ranges, &mut |_, visit| {
-            if visit.exit.is_some() {
-                add(names.get_or(visit.name, || (visit, 0)), (visit, visit.change().unwrap_or(0)));
+        while sweep.step(&mut ranges, &mut |_, range| {
+            if range.exit.is_some() {
+                add(names.get_or(range.name, || (range, 0)), (range, range.change().unwrap_or(0)));
             }
         })? {}
         Ok(names)
     };
-    let of_spaces: Vec<_> = survey(trace, None)?.par_iter().map(of_space).collect::<Result<_>>()?;
+    let of_pools: Vec<_> =
+        pool_summaries(trace, None)?.par_iter().map(of_pool).collect::<Result<_>>()?;
     let mut names = ByName::default();
-    of_spaces.into_iter().for_each(|more| names.merge(more, add));
+    of_pools.into_iter().for_each(|more| names.merge(more, add));
     Ok(Frame::of(names.entries())
         .cells("name", |(name, _)| *name)
-        .cells("entry_bytes", |(_, (visit, _))| visit.entry)
-        .cells("exit_bytes", |(_, (visit, _))| visit.exit)
-        .cells("peak_bytes", |(_, (visit, _))| visit.peak.allocated)
+        .cells("entry_bytes", |(_, (range, _))| range.entry)
+        .cells("exit_bytes", |(_, (range, _))| range.exit)
+        .cells("peak_bytes", |(_, (range, _))| range.peak.allocated)
         .cells("change_bytes", |(_, (_, change))| *change)
         .done())
 }
@@ -254,16 +259,17 @@ pub fn peaks_between(
     device: Option<i64>,
     edges_ns: &[i64],
 ) -> Result<Option<Vec<Option<i64>>>> {
-    let mut surveys = match survey(trace, None) {
+    let mut summaries = match pool_summaries(trace, None) {
         Err(Error::MissingData(_)) => Vec::new(),
         found => found?,
     };
     let same = |other: Option<i64>| device.zip(other).is_none_or(|(one, other)| one == other);
-    surveys.retain(|survey| survey.place.rank == rank && same(survey.place.device));
-    let [survey] = &surveys[..] else { return Ok(None) };
-    let mut sweep = Sweep::new(trace, survey, edges_ns.first().copied().unwrap_or(i64::MIN))?;
+    summaries.retain(|summary| summary.key.rank == rank && same(summary.key.device));
+    let [summary] = &summaries[..] else { return Ok(None) };
+    let mut sweep = Sweep::new(trace, summary, edges_ns.first().copied().unwrap_or(i64::MIN))?;
     let mut peaks = Vec::new();
-    let ended = &mut |_: &Sweep, visit: Visit| peaks.push(visit.exit.map(|_| visit.peak.allocated));
+    let ended =
+        &mut |_: &Sweep, range: RangeLevels| peaks.push(range.exit.map(|_| range.peak.allocated));
     for span in edges_ns.windows(2) {
         sweep.enter(word::UNKNOWN, (span[0], span[1]), NULL, ended)?;
     }

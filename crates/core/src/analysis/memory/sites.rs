@@ -25,16 +25,16 @@ const INSTALLED: [&str; 12] = [
     "/include/c++/",
 ];
 /// Libraries that every allocation passes through.
-const PLUMBING: [&str; 5] = ["libcuda.", "libcudart", "libcupti", "libgpuscope", "libc10"];
+const RUNTIME_LIBRARIES: [&str; 5] = ["libcuda.", "libcudart", "libcupti", "libgpuscope", "libc10"];
 
 /// The same, in the C++ frames of a PyTorch snapshot, which name no library.
-const PLUMBING_FUNCTIONS: [&str; 5] =
+const RUNTIME_FUNCTIONS: [&str; 5] =
     ["torch::unwind::", "torch::CapturedTraceback::", "torch::cuda::", "c10::", "at::detail::"];
 
 /// How much a frame says about who allocated. Of equals, the innermost is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Worth {
-    Plumbing,
+enum FramePriority {
+    Runtime,
     Native,
     /// A step of the backward pass, whose threads run no Python.
     AutogradNode,
@@ -45,7 +45,7 @@ enum Worth {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Site {
+pub(crate) struct Site {
     /// The innermost frame of the user's own code, or the nearest thing to one.
     call_site: u32,
     /// The innermost frame with source, whoever wrote it.
@@ -60,15 +60,15 @@ impl Site {
     }
 }
 
-pub(super) struct Sites {
+pub(crate) struct Sites {
     names: Vec<String>,
     by_stack: HashMap<(i64, i64), Site>,
 }
 
 /// The best frames of a stack so far.
-struct Choice {
-    call_site: (Worth, stacks::Row),
-    origin: (Worth, stacks::Row),
+struct BestFrames {
+    call_site: (FramePriority, stacks::Row),
+    origin: (FramePriority, stacks::Row),
     phase: Option<Phase>,
 }
 
@@ -79,26 +79,28 @@ impl Sites {
 
     fn read(trace: &Trace) -> Result<Sites> {
         let text = |id: Option<StrId>| id.map_or("", |id| trace.strings().get(id));
-        let mut choices: HashMap<(i64, i64), Choice> = HashMap::default();
+        let mut choices: HashMap<(i64, i64), BestFrames> = HashMap::default();
         let mut paths = ByName::default();
-        let mut verdicts = HashMap::default();
+        let mut classified = HashMap::default();
         for batch in trace.scan_all(stacks::TABLE).batches() {
             let batch = batch?;
             for frame in batch.records::<stacks::Row>() {
                 let has_line = frame.line.is_some_and(|line| line > 0);
                 let key = (frame.file, frame.function, frame.library, has_line);
-                let &mut (worth, phase) = verdicts.entry(key).or_insert_with(|| {
+                let &mut (priority, phase) = classified.entry(key).or_insert_with(|| {
                     let slashed = || format!("/{}", text(frame.file).replace('\\', "/"));
                     let path = paths.get_or(frame.file.unwrap_or_default(), slashed);
-                    let worth = worth(path, has_line, text(frame.library), text(frame.function));
-                    (worth, Phase::of_frame(path, text(frame.function)))
+                    let priority =
+                        priority(path, has_line, text(frame.library), text(frame.function));
+                    (priority, Phase::of_frame(path, text(frame.function)))
                 });
-                let source = match worth {
-                    Worth::OwnPython => Worth::InstalledPython,
-                    Worth::OwnSource => Worth::InstalledSource,
+                let source = match priority {
+                    FramePriority::OwnPython => FramePriority::InstalledPython,
+                    FramePriority::OwnSource => FramePriority::InstalledSource,
                     other => other,
                 };
-                let new = Choice { call_site: (worth, frame), origin: (source, frame), phase };
+                let new =
+                    BestFrames { call_site: (priority, frame), origin: (source, frame), phase };
                 let stack = (batch.rank.unwrap_or_default(), frame.stack);
                 choices.entry(stack).and_modify(|old| old.improve(&new)).or_insert(new);
             }
@@ -112,7 +114,7 @@ impl Sites {
                 names.len() as u32 - 1
             })
         };
-        let site = |(stack, Choice { call_site, origin, phase })| {
+        let site = |(stack, BestFrames { call_site, origin, phase })| {
             (stack, Site { call_site: number(&call_site.1), origin: number(&origin.1), phase })
         };
         let by_stack = choices.into_iter().map(site).collect();
@@ -157,8 +159,8 @@ impl Sites {
     }
 }
 
-impl Choice {
-    fn improve(&mut self, other: &Choice) {
+impl BestFrames {
+    fn improve(&mut self, other: &BestFrames) {
         for (mine, theirs) in
             [(&mut self.call_site, other.call_site), (&mut self.origin, other.origin)]
         {
@@ -170,19 +172,21 @@ impl Choice {
     }
 }
 
-fn worth(path: &str, has_line: bool, library: &str, function: &str) -> Worth {
+fn priority(path: &str, has_line: bool, library: &str, function: &str) -> FramePriority {
     let python = path.ends_with(".py") || path.starts_with("/<");
     let generated = path.starts_with("/<frozen") || path.starts_with("/<eval_with_key");
     let installed = generated || INSTALLED.iter().any(|part| path.contains(part));
     match (python, installed) {
-        (true, false) => Worth::OwnPython,
-        (true, true) => Worth::InstalledPython,
-        _ if PLUMBING.iter().any(|name| library.contains(name)) => Worth::Plumbing,
-        _ if PLUMBING_FUNCTIONS.iter().any(|name| function.starts_with(name)) => Worth::Plumbing,
-        _ if autograd_node(function).is_some() => Worth::AutogradNode,
-        _ if !has_line || path == "/" || path == "/??" => Worth::Native,
-        (false, false) => Worth::OwnSource,
-        (false, true) => Worth::InstalledSource,
+        (true, false) => FramePriority::OwnPython,
+        (true, true) => FramePriority::InstalledPython,
+        _ if RUNTIME_LIBRARIES.iter().any(|name| library.contains(name)) => FramePriority::Runtime,
+        _ if RUNTIME_FUNCTIONS.iter().any(|name| function.starts_with(name)) => {
+            FramePriority::Runtime
+        }
+        _ if autograd_node(function).is_some() => FramePriority::AutogradNode,
+        _ if !has_line || path == "/" || path == "/??" => FramePriority::Native,
+        (false, false) => FramePriority::OwnSource,
+        (false, true) => FramePriority::InstalledSource,
     }
 }
 

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{StrId, word};
 
-use super::state::{History, Levels, Moment, Space, main_spaces};
-use super::{Place, choose, each_rank, no_device_events, placed};
+use super::state::{History, Levels, Moment, PoolState, main_pools};
+use super::{PoolKey, choose_layer, each_rank, no_device_events, with_pool_columns};
 use crate::{Frame, Result, Trace};
 
-/// What one pass finds out about a space, within the window.
+/// What one pass finds out about a pool, within the window.
 #[derive(Clone, Debug)]
-pub(super) struct Survey {
-    pub place: Place,
-    /// Its position among the spaces of any walk of its rank.
+pub(super) struct PoolSummary {
+    pub key: PoolKey,
+    /// Its position among the pools of any walk of its rank.
     pub index: usize,
     pub peak_at: Moment,
     pub allocations: i64,
@@ -26,54 +26,55 @@ pub(super) struct Survey {
     pub failures: i64,
 }
 
-fn survey_rank(trace: &Trace, rank: i64) -> Result<Vec<Survey>> {
+fn summarize_rank(trace: &Trace, rank: i64) -> Result<Vec<PoolSummary>> {
     let history = History::of(trace, rank)?;
-    let spaces = || history.spaces.iter().filter(|space| space.is_in(trace.selection()));
-    note_oddities(trace, rank, &spaces().collect::<Vec<_>>());
-    let main: Vec<_> = main_spaces(&history.spaces, None).iter().map(|space| space.index).collect();
-    let survey = |space: &Space| {
-        let (allocations, failures) = history.before.get(space.index).copied().unwrap_or_default();
-        Survey {
-            place: Place::of(rank, space),
-            index: space.index,
-            peak_at: space.peak_at,
-            allocations: space.allocations - allocations,
-            has_totals: space.has_totals(),
-            knows_requests: space.knows_requests(),
-            is_main: main.contains(&space.index),
-            peak: space.peak(),
-            last: space.levels(),
-            failures: space.failures - failures,
+    let pools = || history.pools.iter().filter(|pool| pool.is_in(trace.selection()));
+    note_anomalies(trace, rank, &pools().collect::<Vec<_>>());
+    let main: Vec<_> = main_pools(&history.pools, None).iter().map(|pool| pool.index).collect();
+    let summary = |pool: &PoolState| {
+        let (allocations, failures) = history.before.get(pool.index).copied().unwrap_or_default();
+        PoolSummary {
+            key: PoolKey::of(rank, pool),
+            index: pool.index,
+            peak_at: pool.peak_at,
+            allocations: pool.allocations - allocations,
+            has_totals: pool.has_totals(),
+            knows_requests: pool.knows_requests(),
+            is_main: main.contains(&pool.index),
+            peak: pool.peak(),
+            last: pool.levels(),
+            failures: pool.failures - failures,
         }
     };
-    let mut surveys: Vec<_> = spaces().map(survey).collect();
-    surveys.sort_by_key(|survey| survey.place.device);
-    Ok(surveys)
+    let mut summaries: Vec<_> = pools().map(summary).collect();
+    summaries.sort_by_key(|summary| summary.key.device);
+    Ok(summaries)
 }
 
-fn survey_all(trace: &Trace) -> Result<Arc<Vec<Survey>>> {
-    trace.memo("memory survey", || each_rank(trace, |rank| survey_rank(trace, rank)))
+fn all_summaries(trace: &Trace) -> Result<Arc<Vec<PoolSummary>>> {
+    trace.memo("memory survey", || each_rank(trace, |rank| summarize_rank(trace, rank)))
 }
 
-/// The spaces that `layer` stands for, by rank and device. There is at least one.
-pub(super) fn survey(trace: &Trace, layer: Option<&str>) -> Result<Vec<Survey>> {
-    let layer = choose(trace, layer)?;
-    let chosen = |found: &&Survey| layer.map_or(found.is_main, |id| id == found.place.layer);
-    let found: Vec<_> = survey_all(trace)?.iter().filter(chosen).cloned().collect();
+/// The pools that `layer` stands for, by rank and device. There is at least one.
+pub(super) fn pool_summaries(trace: &Trace, layer: Option<&str>) -> Result<Vec<PoolSummary>> {
+    let layer = choose_layer(trace, layer)?;
+    let chosen = |found: &&PoolSummary| layer.map_or(found.is_main, |id| id == found.key.layer);
+    let found: Vec<_> = all_summaries(trace)?.iter().filter(chosen).cloned().collect();
     if found.is_empty() { Err(no_device_events(trace)) } else { Ok(found) }
 }
 
-/// The driver's space on the same device.
-pub(super) fn driver_under(trace: &Trace, place: Place) -> Result<Option<Survey>> {
-    let driver = Place { layer: word::DRIVER, ..place };
-    let all = survey_all(trace)?;
-    Ok(all.iter().find(|found| found.place == driver && place.layer != word::HOST).cloned())
+/// The driver's pool on the same device.
+pub(super) fn driver_under(trace: &Trace, key: PoolKey) -> Result<Option<PoolSummary>> {
+    let driver = PoolKey { layer: word::DRIVER, ..key };
+    let all = all_summaries(trace)?;
+    Ok(all.iter().find(|found| found.key == driver && key.layer != word::HOST).cloned())
 }
 
 /// A row for each rank and device.
 pub fn summary(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
-    let with_driver = |found: Survey| Ok((driver_under(trace, found.place)?, found));
-    let rows: Vec<_> = survey(trace, layer)?.into_iter().map(with_driver).collect::<Result<_>>()?;
+    let with_driver = |found: PoolSummary| Ok((driver_under(trace, found.key)?, found));
+    let rows: Vec<_> =
+        pool_summaries(trace, layer)?.into_iter().map(with_driver).collect::<Result<_>>()?;
     let frame = Frame::of(&rows)
         .cells("peak_requested_bytes", |(_, s)| s.knows_requests.then_some(s.peak.requested))
         .cells("peak_allocated_bytes", |(_, s)| s.peak.allocated)
@@ -85,12 +86,12 @@ pub fn summary(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
         .cells("peak_time_ns", |(_, s)| s.peak_at.time_ns)
         .cells("allocations", |(_, s)| s.allocations)
         .cells("failures", |(_, s)| s.failures);
-    Ok(placed(frame, |(_, found)| found.place))
+    Ok(with_pool_columns(frame, |(_, found)| found.key))
 }
 
 /// Notes on the trace whatever the memory analyses have to skip or assume.
 pub(crate) fn audit(trace: &Trace) -> Result<()> {
-    survey_all(trace)?;
+    all_summaries(trace)?;
     each_rank(trace, |rank| {
         let message = "memory events were stored after later ones of the same layer and device, \
                        and were put in order of time";
@@ -121,44 +122,44 @@ fn out_of_order(trace: &Trace, rank: i64) -> Result<i64> {
     Ok(count)
 }
 
-fn note_oddities(trace: &Trace, rank: i64, spaces: &[&Space]) {
-    let note = |severity: StrId, code, count: fn(&Space) -> i64, message| {
-        trace.note(severity, rank, code, spaces.iter().copied().map(count).sum(), message);
+fn note_anomalies(trace: &Trace, rank: i64, pools: &[&PoolState]) {
+    let note = |severity: StrId, code, count: fn(&PoolState) -> i64, message| {
+        trace.note(severity, rank, code, pools.iter().copied().map(count).sum(), message);
     };
     note(
         word::INFO,
         "memory-free-without-alloc",
-        |space| space.oddities.unmatched_frees,
+        |pool| pool.anomalies.unmatched_frees,
         "frees match no allocation, and were skipped; their blocks may be older than the trace",
     );
     note(
         word::WARNING,
         "memory-address-reused",
-        |space| space.oddities.reused_addresses,
+        |pool| pool.anomalies.reused_addresses,
         "allocations took the address of a live block, which was taken to be freed then",
     );
     note(
         word::WARNING,
         "memory-segment-mismatch",
-        |space| space.oddities.unmatched_segments,
+        |pool| pool.anomalies.unmatched_segments,
         "segment events overlap a segment or release an unknown one, so reserved bytes may be off",
     );
     note(
         word::INFO,
         "memory-no-address",
-        |space| space.oddities.no_address,
+        |pool| pool.anomalies.no_address,
         "allocations have no address: they count in the totals, but have no lifetime",
     );
     note(
         word::WARNING,
         "memory-bad-size",
-        |space| space.oddities.no_size,
+        |pool| pool.anomalies.no_size,
         "memory events have a size that is missing, negative or over 128 TiB, and were skipped",
     );
     note(
         word::WARNING,
         "memory-unknown-action",
-        |space| space.oddities.unknown_actions,
+        |pool| pool.anomalies.unknown_actions,
         "memory events have an unknown action, and were skipped; the usual ones are alloc and free",
     );
 }

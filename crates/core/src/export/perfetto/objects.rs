@@ -5,7 +5,7 @@ use std::io::Write;
 use super::json::{Micros, Quoted};
 use super::{Process, Timeline};
 use crate::Result;
-use crate::analysis::memory::waste::{Track, for_each_track};
+use crate::analysis::waste::{Track, for_each_track};
 
 impl<W: Write> Timeline<'_, W> {
     pub(super) fn objects(&mut self) -> Result<()> {

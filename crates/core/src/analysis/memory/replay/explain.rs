@@ -2,16 +2,16 @@
 
 use gpuscope_allocator::Settings;
 
-use super::super::placed;
 use super::super::sites::Sites;
+use super::super::with_pool_columns;
 use super::candidates;
-use super::failure::{Blame, Cause, Failure};
+use super::failure::{BytesByStack, Cause, Failure};
 use super::recorded::Recorded;
-use super::study::{Question, Study, Trial};
+use super::trials::{PoolTrials, ReplayQuery, Trial};
 use crate::{Frame, Result, Trace};
 
-struct Verdict<'a> {
-    study: &'a Study,
+struct Explanation<'a> {
+    replayed: &'a PoolTrials,
     failure: &'a Failure,
     cause: Cause,
     fatal: bool,
@@ -29,25 +29,32 @@ pub fn explain_oom(
     // Only PyTorch's allocator can be given other settings without changing the program.
     let configs =
         &|recorded: &Recorded| recorded.settings().map_or(Vec::new(), |_| candidates(recorded));
-    let studies = Question { layer, capacity_bytes, of_failures: true, configs }.ask(trace)?;
+    let replays = ReplayQuery { layer, capacity_bytes, of_failures: true, configs }.run(trace)?;
     let sites = Sites::of(trace)?;
     let mut rows = Vec::new();
-    for study in &studies {
-        let failures = study.take.facts.failures.iter().enumerate();
+    for replayed in &replays {
+        let failures = replayed.pass.observed.failures.iter().enumerate();
         for (at, failure) in failures.filter(|(_, f)| f.time_ns >= trace.window().start_ns) {
             let room =
-                capacity_bytes.map(|bytes| bytes as u64).or(study.take.recorded.device_bytes);
-            let (cause, fatal) = (failure.cause(room), study.take.fatal() == Some(at));
-            rows.push(Verdict { study, failure, cause, fatal, room, fix: fix(study, at) });
+                capacity_bytes.map(|bytes| bytes as u64).or(replayed.pass.recorded.device_bytes);
+            let (cause, fatal) = (failure.cause(room), replayed.pass.fatal() == Some(at));
+            rows.push(Explanation {
+                replayed,
+                failure,
+                cause,
+                fatal,
+                room,
+                fix: fix(replayed, at),
+            });
         }
     }
-    let limit = |row: &Verdict| {
-        let shown = row.study.take.recorded.capacity(&row.study.take.facts).limits.cap;
+    let limit = |row: &Explanation| {
+        let shown = row.replayed.pass.recorded.capacity(&row.replayed.pass.observed).limits.cap;
         let cap = capacity_bytes.map(|bytes| bytes as u64).or(shown);
         row.failure.device_limit().or(cap).map(|bytes| bytes as i64)
     };
-    let assumed = |row: &Verdict| {
-        row.failure.capped && capacity_bytes.is_none() && row.study.take.recorded.cap.is_none()
+    let assumed = |row: &Explanation| {
+        row.failure.capped && capacity_bytes.is_none() && row.replayed.pass.recorded.cap.is_none()
     };
     let frame = Frame::of(&rows)
         .cells("time_ns", |row| row.failure.time_ns)
@@ -65,27 +72,28 @@ pub fn explain_oom(
         .cells("largest_free_bytes", |row| row.failure.largest_free)
         .cells("other_free_bytes", |row| row.failure.all_free - row.failure.own_free)
         .cells("device_free_bytes", |row| row.failure.device_free)
-        .cells("outside_bytes", Verdict::outside)
+        .cells("outside_bytes", Explanation::outside)
         .text("call_site", |row| sites.call_site(row.rank(), row.failure.stack))
         .cells("stream", |row| row.failure.stream);
-    Ok(placed(frame, |row| row.study.take.recorded.place))
+    Ok(with_pool_columns(frame, |row| row.replayed.pass.recorded.key))
 }
 
 /// The first candidate under which failure `at`, and every request before it, is served.
-fn fix(study: &Study, at: usize) -> Option<&Trial> {
+fn fix(replayed: &PoolTrials, at: usize) -> Option<&Trial> {
     let serves = |trial: &&Trial| trial.outcome.served.get(at) == Some(&true);
-    let (own, others) = study.trials.split_first()?;
+    let (own, others) = replayed.trials.split_first()?;
     // Blocks that are packed afresh flatter every setting. Only that of expandable segments
     // works by more than the luck of placement, so only it is then believed.
-    let flattered = serves(&own) || study.take.recorded.starts_mid_run || study.take.has_totals;
-    let expandable = study.take.recorded.settings().is_some_and(|own| own.expandable_segments);
-    let believed = if flattered { usize::from(!expandable) } else { others.len() };
-    others.iter().take(believed).find(serves)
+    let repacked =
+        serves(&own) || replayed.pass.recorded.starts_mid_run || replayed.pass.has_totals;
+    let expandable = replayed.pass.recorded.settings().is_some_and(|own| own.expandable_segments);
+    let trusted = if repacked { usize::from(!expandable) } else { others.len() };
+    others.iter().take(trusted).find(serves)
 }
 
-impl Verdict<'_> {
+impl Explanation<'_> {
     fn rank(&self) -> i64 {
-        self.study.take.recorded.place.rank
+        self.replayed.pass.recorded.key.rank
     }
 
     /// What others held on a full device.
@@ -131,8 +139,8 @@ impl Verdict<'_> {
         });
         let mut sentences =
             vec![action, format!("In a replay, this request and all before it then fit{limit}.")];
-        if !fix.doubts.is_empty() {
-            sentences.push(format!("That is an estimate: {}.", fix.doubts.join("; ")));
+        if !fix.caveats.is_empty() {
+            sentences.push(format!("That is an estimate: {}.", fix.caveats.join("; ")));
         }
         if self.fatal {
             sentences.push("The trace ends here, so later requests are untested.".to_owned());
@@ -143,7 +151,7 @@ impl Verdict<'_> {
     fn unfixed(&self, sites: &Sites) -> Vec<String> {
         let failure = self.failure;
         let tried =
-            (!self.study.trials.is_empty()).then(|| "No replay served this request.".to_owned());
+            (!self.replayed.trials.is_empty()).then(|| "No replay served this request.".to_owned());
         match self.cause {
             Cause::OutsideAllocator => Vec::new(),
             Cause::Fragmentation => {
@@ -176,7 +184,7 @@ impl Verdict<'_> {
         }
     }
 
-    fn list(&self, lead: &str, blame: &Blame, sites: &Sites) -> Option<String> {
+    fn list(&self, lead: &str, top_stacks: &BytesByStack, sites: &Sites) -> Option<String> {
         let item = |&(stack, bytes): &(i64, i64)| {
             let (site, origin) =
                 (sites.call_site(self.rank(), stack), sites.origin(self.rank(), stack));
@@ -185,8 +193,8 @@ impl Verdict<'_> {
             let inner = inner.map_or(String::new(), |inner| format!(" in {inner}"));
             format!("{}{inner}, {}", site.as_deref().unwrap_or("code with no stack"), size(bytes))
         };
-        let items: Vec<_> = blame.iter().map(item).collect();
-        let named = blame.iter().any(|&(stack, _)| sites.get(self.rank(), stack).is_some());
+        let items: Vec<_> = top_stacks.iter().map(item).collect();
+        let named = top_stacks.iter().any(|&(stack, _)| sites.get(self.rank(), stack).is_some());
         named.then(|| format!("{lead}: {}.", items.join("; ")))
     }
 }

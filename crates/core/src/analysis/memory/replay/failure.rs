@@ -1,4 +1,4 @@
-//! The state of a space when a request failed, and the cause that follows from it.
+//! The state of a pool when a request failed, and the cause that follows from it.
 
 use foldhash::HashMap;
 use gpuscope_allocator::Settings;
@@ -6,7 +6,7 @@ use gpuscope_format::NULL;
 use gpuscope_format::schema::memory_events::col;
 
 use super::super::sites::Sites;
-use super::super::state::{Event, Levels, Region, Space};
+use super::super::state::{Event, Levels, PoolState, Region};
 use super::recorded::Recorded;
 use super::script::or_zero;
 
@@ -33,7 +33,7 @@ impl Cause {
 }
 
 /// Bytes by the stack that stands for them, the most first.
-pub(super) type Blame = Vec<(i64, i64)>;
+pub(super) type BytesByStack = Vec<(i64, i64)>;
 
 #[derive(Clone, Debug)]
 pub(super) struct Failure {
@@ -54,35 +54,40 @@ pub(super) struct Failure {
     pub needed: i64,
     /// Whether the process's own cap refused it, and not the device.
     pub capped: bool,
-    pub holders: Blame,
-    pub pinners: Blame,
+    pub holders: BytesByStack,
+    pub pinners: BytesByStack,
 }
 
 impl Failure {
-    pub fn new(space: &Space, event: Event, recorded: &Recorded, sites: Option<&Sites>) -> Failure {
+    pub fn new(
+        pool: &PoolState,
+        event: Event,
+        recorded: &Recorded,
+        sites: Option<&Sites>,
+    ) -> Failure {
         let request = event.bytes(col::size_bytes).or(event.bytes(col::requested_bytes));
         let request = request.unwrap_or(0);
-        let (stream, pool) = (event.cell(col::stream), event.cell(col::pool));
+        let (stream, pool_id) = (event.cell(col::stream), event.cell(col::pool));
         let serves = |region: &&Region| {
             let own = &region.segment;
             (stream == NULL || own.stream == NULL || stream == own.stream)
-                && or_zero(pool) == or_zero(own.pool)
+                && or_zero(pool_id) == or_zero(own.pool)
                 && region.small.is_none_or(|small| small == Settings::is_small(request as u64))
         };
-        let regions = space.regions();
+        let regions = pool.regions();
         let gaps = || regions.iter().filter(serves).flat_map(Region::gaps);
-        // The allocator's totals on this event are newer than the space's.
-        let mut levels = space.levels();
+        // The allocator's totals on this event are newer than the pool's.
+        let mut levels = pool.levels();
         levels.allocated = event.bytes(col::total_allocated_bytes).unwrap_or(levels.allocated);
         levels.reserved = event.bytes(col::total_reserved_bytes).unwrap_or(levels.reserved);
-        let all_free = (levels.reserved - levels.allocated - space.pending).max(0);
+        let all_free = (levels.reserved - levels.allocated - pool.pending).max(0);
         let hidden = regions.is_empty() && all_free > 0;
 
         let needed = recorded.needed(request as u64) as i64;
         let device_free = event.bytes(col::device_free_bytes);
         let over_cap = recorded.cap.is_some_and(|cap| (levels.reserved + needed) as u64 > cap);
-        let blame = |shares: &mut dyn Iterator<Item = (i64, i64)>| {
-            sites.map_or(Vec::new(), |sites| blame(sites, recorded.place.rank, shares))
+        let top_stacks = |shares: &mut dyn Iterator<Item = (i64, i64)>| {
+            sites.map_or(Vec::new(), |sites| top_stacks(sites, recorded.key.rank, shares))
         };
         let mut pins = regions.iter().flat_map(|region| {
             let share = region.pinned_per_block();
@@ -92,18 +97,18 @@ impl Failure {
             time_ns: event.time_ns(),
             request,
             stream,
-            pool,
+            pool: pool_id,
             stack: event.cell(col::stack),
             levels,
-            allocations: space.allocations,
+            allocations: pool.allocations,
             all_free,
             own_free: if hidden { all_free } else { gaps().sum::<i64>().min(all_free) },
             largest_free: (!hidden).then(|| gaps().max().unwrap_or(0)),
             device_free,
             needed,
             capped: over_cap || device_free.is_some_and(|free| free >= needed),
-            holders: blame(&mut space.blocks().iter().map(|block| (block.stack, block.size))),
-            pinners: blame(&mut pins),
+            holders: top_stacks(&mut pool.blocks().iter().map(|block| (block.stack, block.size))),
+            pinners: top_stacks(&mut pins),
         }
     }
 
@@ -130,13 +135,13 @@ impl Failure {
 }
 
 /// Adds up bytes by stack for the call sites that have the most.
-fn blame(sites: &Sites, rank: i64, shares: impl Iterator<Item = (i64, i64)>) -> Blame {
+fn top_stacks(sites: &Sites, rank: i64, shares: impl Iterator<Item = (i64, i64)>) -> BytesByStack {
     let mut totals = HashMap::default();
     for (stack, bytes) in shares.filter(|&(_, bytes)| bytes > 0) {
         totals.entry(sites.get(rank, stack).map(|site| site.frames())).or_insert((stack, 0)).1 +=
             bytes;
     }
-    let mut totals: Blame = totals.into_values().collect();
+    let mut totals: BytesByStack = totals.into_values().collect();
     totals.sort_by_key(|&(stack, bytes)| (-bytes, stack));
     totals.truncate(SITES);
     totals

@@ -2,18 +2,18 @@
 
 mod explain;
 mod failure;
+mod pass;
 mod player;
 mod recorded;
 mod script;
-mod stage;
-mod study;
+mod trials;
 
 use gpuscope_allocator::{Config, MIB, Settings};
 
 pub use self::explain::explain_oom;
 use self::recorded::Recorded;
-use self::study::{Question, Study, Trial};
-use super::placed;
+use self::trials::{PoolTrials, ReplayQuery, Trial};
+use super::with_pool_columns;
 use crate::{Error, Frame, Result, Trace};
 
 /// A row for each rank and device. With no settings, it replays the recorded ones.
@@ -29,25 +29,25 @@ pub fn replay(
         let config = config.as_ref().or(recorded.config.as_ref()).cloned();
         vec![config.unwrap_or(Config::PyTorch(Settings::default()))]
     };
-    let studies = Question { layer, capacity_bytes, of_failures: false, configs }.ask(trace)?;
-    Ok(frame(&studies))
+    let replays = ReplayQuery { layer, capacity_bytes, of_failures: false, configs }.run(trace)?;
+    Ok(frame(&replays))
 }
 
 /// A row for each rank, device and candidate setting, the best of a device first.
 pub fn advise(trace: &Trace, capacity_bytes: Option<i64>, layer: Option<&str>) -> Result<Frame> {
-    let question = Question { layer, capacity_bytes, of_failures: false, configs: &candidates };
-    let mut studies = question.ask(trace)?;
-    for study in &mut studies {
-        let mut trials = std::mem::take(&mut study.trials);
+    let query = ReplayQuery { layer, capacity_bytes, of_failures: false, configs: &candidates };
+    let mut replays = query.run(trace)?;
+    for replayed in &mut replays {
+        let mut trials = std::mem::take(&mut replayed.trials);
         trials.sort_by_key(|trial| {
             let outcome = &trial.outcome;
-            let reached = std::cmp::Reverse(failed_ns(study, trial).unwrap_or(i64::MAX));
+            let reached = std::cmp::Reverse(failed_ns(replayed, trial).unwrap_or(i64::MAX));
             // Packing a history's first blocks afresh flatters every setting but the recorded one.
             (reached, trial.bounds.1, outcome.retries)
         });
-        study.trials = trials;
+        replayed.trials = trials;
     }
-    Ok(frame(&studies))
+    Ok(frame(&replays))
 }
 
 /// The recorded configuration, and then those worth trying in its place, the safest first.
@@ -79,48 +79,49 @@ fn pytorch_candidates(own: &Settings, recorded: &Recorded) -> impl Iterator<Item
 }
 
 /// When the job would have died under a trial, if it would have.
-fn failed_ns(study: &Study, trial: &Trial) -> Option<i64> {
-    let fatal = study.take.fatal().filter(|&at| trial.outcome.served.get(at) != Some(&true));
-    trial.outcome.stopped_ns.or(fatal.map(|at| study.take.facts.failures[at].time_ns))
+fn failed_ns(replayed: &PoolTrials, trial: &Trial) -> Option<i64> {
+    let fatal = replayed.pass.fatal().filter(|&at| trial.outcome.served.get(at) != Some(&true));
+    trial.outcome.stopped_ns.or(fatal.map(|at| replayed.pass.observed.failures[at].time_ns))
 }
 
 /// No allocator can reserve less than the requests that are live together.
-fn lower_bound(study: &Study) -> i64 {
-    let take = &study.take;
-    let fatal = take.fatal().map(|at| &take.facts.failures[at]);
+fn lower_bound(replayed: &PoolTrials) -> i64 {
+    let pass = &replayed.pass;
+    let fatal = pass.fatal().map(|at| &pass.observed.failures[at]);
     let live =
-        |levels: super::Levels| if take.has_totals { levels.allocated } else { levels.requested };
-    live(take.peak).max(fatal.map_or(0, |fatal| live(fatal.levels) + fatal.request))
+        |levels: super::Levels| if pass.has_totals { levels.allocated } else { levels.requested };
+    live(pass.peak).max(fatal.map_or(0, |fatal| live(fatal.levels) + fatal.request))
 }
 
 fn note(trial: &Trial) -> Option<String> {
     let assumed = "the cap is assumed to be the most that the job was seen to get";
     let all: Vec<_> =
-        trial.doubts.iter().copied().chain(trial.capacity.assumed.then_some(assumed)).collect();
+        trial.caveats.iter().copied().chain(trial.capacity.assumed.then_some(assumed)).collect();
     (!all.is_empty()).then(|| all.join("; "))
 }
 
-fn frame(studies: &[Study]) -> Frame {
-    let rows =
-        studies.iter().flat_map(|study| study.trials.iter().map(move |trial| (study, trial)));
+fn frame(replays: &[PoolTrials]) -> Frame {
+    let rows = replays
+        .iter()
+        .flat_map(|replayed| replayed.trials.iter().map(move |trial| (replayed, trial)));
     let rows: Vec<_> = rows.collect();
     let frame = Frame::of(&rows)
         .text("settings", |(_, trial)| trial.config.to_string())
         .cells("peak_reserved_bytes", |(_, trial)| trial.outcome.peak_reserved as i64)
         .cells("peak_allocated_bytes", |(_, trial)| trial.outcome.peak_allocated as i64)
-        .cells("fits", |(study, trial)| failed_ns(study, trial).is_none())
-        .cells("failure_time_ns", |(study, trial)| failed_ns(study, trial))
+        .cells("fits", |(replayed, trial)| failed_ns(replayed, trial).is_none())
+        .cells("failure_time_ns", |(replayed, trial)| failed_ns(replayed, trial))
         .cells("retries", |(_, trial)| trial.outcome.retries as i64)
         .cells("capacity_bytes", |(_, trial)| trial.capacity.bytes().map(|bytes| bytes as i64))
-        .cells("lower_bound_bytes", |(study, _)| lower_bound(study))
-        .cells("estimate", |(_, trial)| !trial.doubts.is_empty())
+        .cells("lower_bound_bytes", |(replayed, _)| lower_bound(replayed))
+        .cells("estimate", |(_, trial)| !trial.caveats.is_empty())
         .cells("peak_reserved_low_bytes", |(_, trial)| trial.bounds.0 as i64)
         .cells("peak_reserved_high_bytes", |(_, trial)| trial.bounds.1 as i64)
         .text("note", |(_, trial)| note(trial))
-        .text("recorded_settings", |(study, _)| {
-            study.take.recorded.config.as_ref().map(Config::to_string)
+        .text("recorded_settings", |(replayed, _)| {
+            replayed.pass.recorded.config.as_ref().map(Config::to_string)
         })
-        .cells("recorded_reserved_bytes", |(study, _)| study.take.peak.reserved)
-        .cells("match_share", |(study, _)| study.match_share);
-    placed(frame, |(study, _)| study.take.recorded.place)
+        .cells("recorded_reserved_bytes", |(replayed, _)| replayed.pass.peak.reserved)
+        .cells("match_share", |(replayed, _)| replayed.match_share);
+    with_pool_columns(frame, |(replayed, _)| replayed.pass.recorded.key)
 }

@@ -6,7 +6,7 @@ use gpuscope_allocator::{
 };
 
 use super::recorded::Capacity;
-use super::script::{Ask, Dealings, Op, Start};
+use super::script::{AllocRequest, DriverActivity, Op, Start};
 
 /// One way to play a script.
 #[derive(Clone, Debug, PartialEq)]
@@ -94,7 +94,7 @@ impl<A: Allocator> Play for Player<A> {
                 return;
             }
             match op {
-                Op::Alloc(ask) => self.alloc(ask),
+                Op::Alloc(wanted) => self.alloc(wanted),
                 Op::Free(slot) => self.free(*slot),
                 other => self.other(other),
             }
@@ -118,17 +118,17 @@ impl<A: Allocator> Player<A> {
     }
 
     #[inline]
-    fn alloc(&mut self, ask: &Ask) {
-        let mut block = self.request(ask);
+    fn alloc(&mut self, wanted: &AllocRequest) {
+        let mut block = self.request(wanted);
         if self.checks() {
             if block.is_none() {
-                block = self.request(ask);
+                block = self.request(wanted);
             }
-            self.score(block.map(|block| self.allocator.address(block)) == Some(ask.address));
+            self.score(block.map(|block| self.allocator.address(block)) == Some(wanted.address));
         } else if block.is_none() {
-            self.outcome.stopped_ns = Some(ask.time_ns);
+            self.outcome.stopped_ns = Some(wanted.time_ns);
         }
-        self.keep(ask.slot, block);
+        self.keep(wanted.slot, block);
     }
 
     #[inline]
@@ -140,16 +140,16 @@ impl<A: Allocator> Player<A> {
     }
 
     #[inline]
-    fn request(&mut self, ask: &Ask) -> Option<BlockId> {
+    fn request(&mut self, wanted: &AllocRequest) -> Option<BlockId> {
         // A binned allocator's blocks are the driver's own, so their addresses are the driver's.
         let binned = self.checks() && matches!(self.plan.config, Config::Binned(_));
         let request = Request {
-            size: ask.size,
-            stream: ask.stream,
-            pool: ask.pool,
+            size: wanted.size,
+            stream: wanted.stream,
+            pool: wanted.pool,
             // A private pool is most often a graph's. If it is not, this errs towards failing.
-            capturing: ask.pool != 0 && !self.checks(),
-            address: self.address.take().or(binned.then_some(ask.address)),
+            capturing: wanted.pool != 0 && !self.checks(),
+            address: self.address.take().or(binned.then_some(wanted.address)),
         };
         let mut block = self.allocator.alloc(&request, self.limits);
         if block.is_none() && !request.capturing && !self.checks() && !self.pending.is_empty() {
@@ -159,7 +159,7 @@ impl<A: Allocator> Player<A> {
         }
         self.note_peak();
         if !self.allocator.log().is_empty() || !self.expected.is_empty() {
-            self.compare_dealings(!binned);
+            self.compare_activity(!binned);
         }
         if self.checks() {
             self.limits = Limits::default();
@@ -175,7 +175,7 @@ impl<A: Allocator> Player<A> {
 
     #[inline]
     fn free(&mut self, slot: u32) {
-        if let Some(block) = self.blocks.get_mut(slot as usize).and_then(Option::take) {
+        if let Some(block) = self.blocks.get_mut(slot as usize).and_then(Option::pass) {
             if self.pending_bytes > 0 && self.pending.remove(&slot) {
                 self.pending_bytes -= self.allocator.size(block);
             }
@@ -191,7 +191,7 @@ impl<A: Allocator> Player<A> {
 
     /// Streams are released in an order that depends on their handles, so order is not compared.
     #[cold]
-    fn compare_dealings(&mut self, counts: bool) {
+    fn compare_activity(&mut self, counts: bool) {
         let (mut expected, checks) = (std::mem::take(&mut self.expected), self.checks());
         let found = self.allocator.log();
         if checks && counts {
@@ -209,9 +209,9 @@ impl<A: Allocator> Player<A> {
     fn other(&mut self, op: &Op) {
         match op {
             Op::Alloc(_) | Op::Free(_) => unreachable!("`play` handles these"),
-            Op::Fail(ask) => {
+            Op::Fail(wanted) => {
                 // What the job would have done with the block is not known, so it goes at once.
-                let block = self.request(ask);
+                let block = self.request(wanted);
                 self.outcome.served.push(block.is_some());
                 self.score(block.is_none());
                 block.into_iter().for_each(|block| self.allocator.free(block));
@@ -224,16 +224,16 @@ impl<A: Allocator> Player<A> {
                     self.pending_bytes += self.allocator.size(block);
                 }
             }
-            Op::Dealings(dealings) => self.expect(dealings),
-            Op::EmptyCache(dealings) => {
-                self.expect(dealings);
+            Op::DriverActivity(activity) => self.expect(activity),
+            Op::EmptyCache(activity) => {
+                self.expect(activity);
                 self.allocator.empty_cache();
-                self.compare_dealings(matches!(self.plan.config, Config::PyTorch(_)));
+                self.compare_activity(matches!(self.plan.config, Config::PyTorch(_)));
             }
             Op::ClosePool(pool) => self.allocator.close_pool(*pool),
             Op::Start(start) => self.start(start),
             &Op::Hold(size) => {
-                _ = self.request(&Ask {
+                _ = self.request(&AllocRequest {
                     slot: 0,
                     time_ns: 0,
                     size,
@@ -245,19 +245,19 @@ impl<A: Allocator> Player<A> {
         }
     }
 
-    fn expect(&mut self, dealings: &Dealings) {
+    fn expect(&mut self, activity: &DriverActivity) {
         match self.plan.role {
             Role::Check => {
-                self.limits = dealings.limits;
-                self.expected.clone_from(&dealings.events);
+                self.limits = activity.limits;
+                self.expected.clone_from(&activity.events);
             }
             Role::Trial(Capacity { limits, yields: true, .. }) => {
-                let raised = |limit: Option<u64>| limit.map(|limit| limit.max(dealings.allowed));
+                let raised = |limit: Option<u64>| limit.map(|limit| limit.max(activity.allowed));
                 self.limits = Limits { cap: raised(limits.cap), device: raised(limits.device) };
             }
             Role::Trial(_) => {}
         }
-        let mut events = dealings.events.iter();
+        let mut events = activity.events.iter();
         let growth = events.find(|event| matches!(event.change, Change::Alloc | Change::Map));
         self.address = growth.filter(|_| self.plan.follows).map(|event| event.address);
     }
@@ -269,14 +269,14 @@ impl<A: Allocator> Player<A> {
                 self.allocator.adopt_segment(segment, stream, pool, small);
             }
         }
-        let mut homeless = Vec::new();
-        for (ask, size) in &start.blocks {
-            match self.allocator.adopt_block(ask.address, *size) {
-                None => homeless.push(ask),
-                block => self.keep(ask.slot, block),
+        let mut unplaced = Vec::new();
+        for (wanted, size) in &start.blocks {
+            match self.allocator.adopt_block(wanted.address, *size) {
+                None => unplaced.push(wanted),
+                block => self.keep(wanted.slot, block),
             }
         }
         self.note_peak();
-        homeless.into_iter().for_each(|ask| self.alloc(ask));
+        unplaced.into_iter().for_each(|wanted| self.alloc(wanted));
     }
 }

@@ -4,13 +4,13 @@ use gpuscope_allocator::{Config, Limits, Settings};
 use gpuscope_format::schema::devices;
 use gpuscope_format::word;
 
-use super::super::Place;
-use super::script::Facts;
+use super::super::PoolKey;
+use super::script::ObservedLimits;
 use crate::{Result, Trace};
 
 #[derive(Clone, Debug)]
 pub(super) struct Recorded {
-    pub place: Place,
+    pub key: PoolKey,
     /// `None` for an allocator whose rules are not known.
     pub config: Option<Config>,
     pub cap: Option<u64>,
@@ -39,13 +39,13 @@ impl Capacity {
 }
 
 impl Recorded {
-    pub fn of(trace: &Trace, place: Place) -> Result<Recorded> {
-        let text = place.metadata(trace, "allocator_settings")?;
-        let config = if place.layer == word::PYTORCH {
+    pub fn of(trace: &Trace, key: PoolKey) -> Result<Recorded> {
+        let text = key.metadata(trace, "allocator_settings")?;
+        let config = if key.layer == word::PYTORCH {
             let (settings, unknown) = Settings::parse_lenient(text.unwrap_or(""));
             for error in unknown {
                 let message = format!("replays ignore one of the job's settings: {error}");
-                trace.note(word::WARNING, place.rank, "replay-unknown-setting", 1, &message);
+                trace.note(word::WARNING, key.rank, "replay-unknown-setting", 1, &message);
             }
             Some(Config::PyTorch(settings))
         } else {
@@ -54,19 +54,19 @@ impl Recorded {
         };
         let devices = trace.memo("memory devices", || trace.records::<devices::Row>())?;
         let own =
-            |row: &&(i64, devices::Row)| (row.0, Some(row.1.device)) == (place.rank, place.device);
+            |row: &&(i64, devices::Row)| (row.0, Some(row.1.device)) == (key.rank, key.device);
         let device_bytes = devices.iter().filter(own).find_map(|(_, row)| row.memory_bytes);
         let device_bytes = device_bytes.and_then(|bytes| bytes.try_into().ok());
-        let cap = place.metadata(trace, "capacity_bytes")?.and_then(|text| text.parse().ok());
-        let error = place.metadata(trace, "fatal_error")?;
-        let succeeded = place.metadata(trace, "exit_status")? == Some("0");
+        let cap = key.metadata(trace, "capacity_bytes")?.and_then(|text| text.parse().ok());
+        let error = key.metadata(trace, "fatal_error")?;
+        let succeeded = key.metadata(trace, "exit_status")? == Some("0");
         Ok(Recorded {
-            place,
+            key,
             cap: cap.or_else(|| fraction_cap(config.as_ref()?, device_bytes)),
             config,
             device_bytes,
-            records_caps: place.metadata(trace, "source")? == Some("gpuscope"),
-            starts_mid_run: place.starts_mid_run(trace)?,
+            records_caps: key.metadata(trace, "source")? == Some("gpuscope"),
+            starts_mid_run: key.starts_mid_run(trace)?,
             died: match error {
                 Some(error) if error.contains("OutOfMemory") => Some(true),
                 _ => succeeded.then_some(false),
@@ -92,13 +92,14 @@ impl Recorded {
     }
 
     /// The limits that the job ran under, as far as the trace shows them.
-    pub fn capacity(&self, facts: &Facts) -> Capacity {
-        let full = facts.full_at();
-        let capped = facts.failures.iter().any(|failure| failure.capped);
+    pub fn capacity(&self, observed: &ObservedLimits) -> Capacity {
+        let full = observed.full_at();
+        let capped = observed.failures.iter().any(|failure| failure.capped);
         // Releases show a limit only if the job never went on to hold more than it was refused.
-        let pressed = full.is_none() && facts.refused.is_some_and(|bytes| bytes > facts.allowed);
-        let assumed = self.cap.is_none() && (capped || pressed && !self.records_caps);
-        let cap = self.cap.or(assumed.then_some(facts.allowed));
+        let under_pressure =
+            full.is_none() && observed.refused.is_some_and(|bytes| bytes > observed.allowed);
+        let assumed = self.cap.is_none() && (capped || under_pressure && !self.records_caps);
+        let cap = self.cap.or(assumed.then_some(observed.allowed));
         Capacity {
             limits: Limits { cap, device: full.or(self.device_bytes) },
             yields: true,

@@ -31,7 +31,7 @@ impl<'a> Page<'a> {
         Page(columns)
     }
 
-    /// Whether its rows are all of one space, and none has the allocator's own totals.
+    /// Whether its rows are all of one pool, and none has the allocator's own totals.
     pub fn is_plain(&self) -> bool {
         let differs =
             |column: Column, cell| self.0[column].iter().fold(0, |bits, c| bits | c ^ cell);

@@ -8,8 +8,8 @@ use gpuscope_format::Column;
 use gpuscope_format::schema::memory_events::col;
 use serde::{Deserialize, Serialize};
 
-use super::space::Space;
-use super::stays::{Stay, Stays};
+use super::checkpoint_blocks::{CheckpointBlock, CheckpointBlocks};
+use super::pool_state::PoolState;
 use super::walk::{Moment, State, Walk};
 use crate::{Error, Result, Trace, Window};
 
@@ -33,12 +33,12 @@ pub struct Checkpoint {
 #[derive(Default, Serialize, Deserialize)]
 pub struct History {
     pub checkpoints: Vec<Checkpoint>,
-    /// The blocks of the checkpoints, by space.
-    pub stays: Vec<Stays>,
-    /// The counts of allocations and of failures in each space before the window.
+    /// The blocks of the checkpoints, by pool.
+    pub saved_blocks: Vec<CheckpointBlocks>,
+    /// The counts of allocations and of failures in each pool before the window.
     pub before: Vec<(i64, i64)>,
-    /// The spaces at the window's end, with their peaks inside it, and without their blocks.
-    pub spaces: Vec<Space>,
+    /// The pools at the window's end, with their peaks inside it, and without their blocks.
+    pub pools: Vec<PoolState>,
 }
 
 impl History {
@@ -61,13 +61,14 @@ impl History {
         let start = Moment::before(trace.window().start_ns);
         let mut walk = Walk::near(trace, rank, &BLOCK_COLUMNS, start);
         let most_spare = MOST_SPARE / trace.whole().ranks().len().max(1);
-        let mut keeper = Keeper { history: History::default(), spacing: LEAST_SPACING, most_spare };
-        keeper.run(&mut walk, start)?;
+        let mut writer =
+            CheckpointWriter { history: History::default(), spacing: LEAST_SPACING, most_spare };
+        writer.run(&mut walk, start)?;
         walk.enter_window()?;
-        let before = walk.spaces().iter().map(|s| (s.allocations, s.failures)).collect();
-        keeper.run(&mut walk, Moment::END)?;
-        let spaces = walk.spaces_mut().iter_mut().map(Space::without_blocks).collect();
-        Ok(History { before, spaces, ..keeper.history })
+        let before = walk.pools().iter().map(|s| (s.allocations, s.failures)).collect();
+        writer.run(&mut walk, Moment::END)?;
+        let pools = walk.pools_mut().iter_mut().map(PoolState::without_blocks).collect();
+        Ok(History { before, pools, ..writer.history })
     }
 
     /// How many checkpoints lie before `moment`.
@@ -81,9 +82,11 @@ impl History {
     /// A walk that starts at one of the checkpoints.
     pub fn walk_from(&self, trace: &Trace, rank: i64, more: &[Column], from: &Checkpoint) -> Walk {
         let mut state = from.state.clone();
-        for (space, stays) in state.spaces.iter_mut().zip(&self.stays) {
-            let live = stays.iter().filter(|stay| (stay.first..=stay.last).contains(&from.serial));
-            space.restore(live.map(|stay| stay.block));
+        for (pool, saved_blocks) in state.pools.iter_mut().zip(&self.saved_blocks) {
+            let live = saved_blocks
+                .iter()
+                .filter(|saved| (saved.first..=saved.last).contains(&from.serial));
+            pool.restore(live.map(|saved| saved.block));
         }
         Walk::resume(trace, rank, more, from.moment, state)
     }
@@ -92,21 +95,25 @@ impl History {
         let (moment, state) = walk.checkpoint()?;
         let serial = self.checkpoints.last().map_or(0, |last| last.serial + 1);
         self.checkpoints.push(Checkpoint { moment, serial, state });
-        self.stays.resize_with(walk.spaces().len(), Stays::default);
-        for (space, stays) in walk.spaces().iter().zip(&mut self.stays) {
-            let mut unmatched = space.by_slot();
-            let before = std::mem::take(stays);
+        self.saved_blocks.resize_with(walk.pools().len(), CheckpointBlocks::default);
+        for (pool, saved_blocks) in walk.pools().iter().zip(&mut self.saved_blocks) {
+            let mut unmatched = pool.by_slot();
+            let before = std::mem::take(saved_blocks);
             let (mut old, mut slot) = (before.iter(), 0);
             let next = || {
-                if let Some(stay) = old.next() {
-                    let same = |block: &mut &_| stay.last + 1 == serial && **block == stay.block;
-                    let lives = unmatched[stay.block.slot as usize].take_if(same).is_some();
-                    return Some(Stay { last: stay.last + u32::from(lives), ..stay });
+                if let Some(saved) = old.next() {
+                    let same = |block: &mut &_| saved.last + 1 == serial && **block == saved.block;
+                    let lives = unmatched[saved.block.slot as usize].take_if(same).is_some();
+                    return Some(CheckpointBlock { last: saved.last + u32::from(lives), ..saved });
                 }
                 slot += unmatched[slot..].iter().position(Option::is_some)?;
-                Some(Stay { block: *unmatched[slot].take()?, first: serial, last: serial })
+                Some(CheckpointBlock {
+                    block: *unmatched[slot].take()?,
+                    first: serial,
+                    last: serial,
+                })
             };
-            *stays = std::iter::from_fn(next).collect();
+            *saved_blocks = std::iter::from_fn(next).collect();
         }
         Ok(())
     }
@@ -114,8 +121,11 @@ impl History {
     /// The blocks and segments that are held only for the sake of earlier checkpoints.
     fn spare(&self) -> usize {
         let Some((newest, earlier)) = self.checkpoints.split_last() else { return 0 };
-        let ended =
-            self.stays.iter().flat_map(Stays::iter).filter(|stay| stay.last < newest.serial);
+        let ended = self
+            .saved_blocks
+            .iter()
+            .flat_map(CheckpointBlocks::iter)
+            .filter(|saved| saved.last < newest.serial);
         ended.count() + earlier.iter().map(|point| point.state.segment_count()).sum::<usize>()
     }
 
@@ -124,10 +134,12 @@ impl History {
         let newest_first = self.checkpoints.drain(..).rev().step_by(2);
         self.checkpoints = newest_first.rev().collect();
         let points = &self.checkpoints;
-        let needed = |stay: &Stay| {
-            points[points.partition_point(|point| point.serial < stay.first)].serial <= stay.last
+        let needed = |saved: &CheckpointBlock| {
+            points[points.partition_point(|point| point.serial < saved.first)].serial <= saved.last
         };
-        self.stays.iter_mut().for_each(|stays| *stays = stays.iter().filter(needed).collect());
+        self.saved_blocks
+            .iter_mut()
+            .for_each(|saved_blocks| *saved_blocks = saved_blocks.iter().filter(needed).collect());
     }
 }
 
@@ -136,13 +148,13 @@ fn key(rank: i64) -> String {
 }
 
 /// Takes checkpoints evenly, and further apart whenever there are too many.
-struct Keeper {
+struct CheckpointWriter {
     history: History,
     spacing: u64,
     most_spare: usize,
 }
 
-impl Keeper {
+impl CheckpointWriter {
     fn run(&mut self, walk: &mut Walk, until: Moment) -> Result<()> {
         loop {
             let last = self.history.checkpoints.last().map_or(0, |point| point.moment.events);
@@ -151,7 +163,7 @@ impl Keeper {
             if walk.now().events < due {
                 return Ok(());
             }
-            let blocks: usize = walk.spaces().iter().map(Space::slot_count).sum();
+            let blocks: usize = walk.pools().iter().map(PoolState::slot_count).sum();
             // Going through a large live set must stay a small part of the work.
             self.spacing = self.spacing.max(16 * blocks as u64);
             self.history.add_checkpoint(walk)?;

@@ -1,17 +1,17 @@
-//! The address map of a space: its segments, and the blocks and gaps in each.
+//! The address map of a pool: its segments, and the blocks and gaps in each.
 
 use gpuscope_allocator::{Segment, Settings};
 use gpuscope_format::word;
 
-use super::parts::Block;
-use super::space::Space;
+use super::block::Block;
+use super::pool_state::PoolState;
 
 /// PyTorch's large pool takes more than this from the driver at a time, and its small pool less.
 const LARGE_FROM: i64 = 10 << 20;
 
 /// A block, or a gap between blocks.
 #[derive(Clone, Copy, Debug)]
-pub struct Span {
+pub struct AddressSpan {
     pub address: i64,
     pub size: i64,
     pub block: Option<Block>,
@@ -22,7 +22,7 @@ pub struct Region {
     pub segment: Segment,
     /// For PyTorch, whether it belongs to the pool of small blocks.
     pub small: Option<bool>,
-    pub spans: Vec<Span>,
+    pub spans: Vec<AddressSpan>,
 }
 
 impl Region {
@@ -47,7 +47,7 @@ impl Region {
     }
 }
 
-impl Space {
+impl PoolState {
     /// By address. Blocks that lie in no segment are left out.
     pub fn regions(&self) -> Vec<Region> {
         let mut segments = self.segments.iter().peekable();
@@ -81,18 +81,18 @@ impl Space {
     }
 }
 
-fn spans(segment: &Segment, blocks: &[Block]) -> Vec<Span> {
+fn spans(segment: &Segment, blocks: &[Block]) -> Vec<AddressSpan> {
     let mut spans = Vec::new();
     let mut at = segment.address;
     for &block in blocks {
         if block.address > at {
-            spans.push(Span { address: at, size: block.address - at, block: None });
+            spans.push(AddressSpan { address: at, size: block.address - at, block: None });
         }
-        spans.push(Span { address: block.address, size: block.size, block: Some(block) });
+        spans.push(AddressSpan { address: block.address, size: block.size, block: Some(block) });
         at = at.max(block.address.saturating_add(block.size));
     }
     if segment.end() > at {
-        spans.push(Span { address: at, size: segment.end() - at, block: None });
+        spans.push(AddressSpan { address: at, size: segment.end() - at, block: None });
     }
     spans
 }

@@ -1,4 +1,4 @@
-//! How the cache stores the types of other crates that a space holds.
+//! How the cache stores the types of other crates that a pool holds.
 
 use gpuscope_format::StrId;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! Takes one rank's memory events in order of time, and keeps a [`Space`] for each layer.
+//! Takes one rank's memory events in order of time, and keeps a [`PoolState`] for each layer.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,15 +9,15 @@ use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{Batch, Cell, Column, NULL, StrId, word};
 use serde::{Deserialize, Serialize};
 
+use super::block::Block;
 use super::event::{Event, PAGE_ROWS, Page};
 use super::history::History;
-use super::parts::Block;
-use super::space::Space;
+use super::pool_state::PoolState;
 use crate::{Ordered, Result, Selection, Trace, Window};
 
 /// What pairing allocations with frees depends on.
 const PAIRING: [Column; 5] = [col::action, col::address, col::size_bytes, col::device, col::layer];
-/// What the levels of a space depend on, besides those.
+/// What the levels of a pool depend on, besides those.
 const LEVELS: [Column; 4] =
     [col::requested_bytes, col::pool, col::total_allocated_bytes, col::total_reserved_bytes];
 
@@ -44,27 +44,27 @@ impl Moment {
     }
 }
 
-/// Is told of each change, with the space as the change left it.
+/// Is told of each change, with the pool as the change left it.
 #[allow(unused_variables)]
 pub trait Observer {
     const NEEDS_PEAKS: bool = true;
 
     /// Before any event is applied.
     #[inline]
-    fn coming(&mut self, space: &Space, event: Event) {}
+    fn coming(&mut self, pool: &PoolState, event: Event) {}
     #[inline]
-    fn allocated(&mut self, space: &Space, block: &Block) {}
+    fn allocated(&mut self, pool: &PoolState, block: &Block) {}
     #[inline]
-    fn freed(&mut self, space: &Space, block: &Block, time_ns: i64) {}
-    fn deferred(&mut self, space: &Space, block: &Block) {}
-    fn failed(&mut self, space: &Space, event: Event) {}
+    fn freed(&mut self, pool: &PoolState, block: &Block, time_ns: i64) {}
+    fn deferred(&mut self, pool: &PoolState, block: &Block) {}
+    fn failed(&mut self, pool: &PoolState, event: Event) {}
     /// Before memory of this pool goes back to the driver.
-    fn releasing(&mut self, space: &Space, pool: i64) {}
+    fn releasing(&mut self, pool: &PoolState, pool_id: i64) {}
     /// After any segment event.
-    fn resized(&mut self, space: &Space, event: Event) {}
+    fn resized(&mut self, pool: &PoolState, event: Event) {}
     /// After any event, once its totals are in.
     #[inline]
-    fn settled(&mut self, space: &Space, time_ns: i64) {}
+    fn settled(&mut self, pool: &PoolState, time_ns: i64) {}
 }
 
 impl Observer for () {}
@@ -82,10 +82,10 @@ pub struct Walk {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct State {
-    pub spaces: Vec<Space>,
+    pub pools: Vec<PoolState>,
     /// By the cells of device and layer.
     indices: HashMap<(i64, i64), usize>,
-    /// Those of the latest event, and its space.
+    /// Those of the latest event, and its pool.
     #[serde(skip)]
     latest: Option<((i64, i64), usize)>,
     /// The sizes of the driver's blocks, kept once a pool needs them as its segments.
@@ -158,25 +158,25 @@ impl Walk {
     /// Goes past every event of the present time, and copies the state there, less its blocks.
     pub(super) fn checkpoint(&mut self) -> Result<(Moment, State)> {
         self.run(Moment::after(self.now.time_ns), &mut ())?;
-        let State { spaces, indices, driver_blocks, .. } = &mut self.state;
-        let spaces = spaces.iter_mut().map(Space::without_blocks).collect();
+        let State { pools, indices, driver_blocks, .. } = &mut self.state;
+        let pools = pools.iter_mut().map(PoolState::without_blocks).collect();
         let (indices, driver_blocks) = (indices.clone(), driver_blocks.clone());
-        Ok((self.now, State { spaces, indices, driver_blocks, latest: None }))
+        Ok((self.now, State { pools, indices, driver_blocks, latest: None }))
     }
 
-    /// The spaces that stand for the selected devices.
-    pub fn main_spaces(&self, layer: Option<StrId>) -> Vec<&Space> {
-        let mut spaces = main_spaces(self.spaces(), layer);
-        spaces.retain(|space| space.is_in(&self.selection));
-        spaces
+    /// The pools that stand for the selected devices.
+    pub fn main_pools(&self, layer: Option<StrId>) -> Vec<&PoolState> {
+        let mut pools = main_pools(self.pools(), layer);
+        pools.retain(|pool| pool.is_in(&self.selection));
+        pools
     }
 
-    pub fn spaces(&self) -> &[Space] {
-        &self.state.spaces
+    pub fn pools(&self) -> &[PoolState] {
+        &self.state.pools
     }
 
-    pub fn spaces_mut(&mut self) -> &mut [Space] {
-        &mut self.state.spaces
+    pub fn pools_mut(&mut self) -> &mut [PoolState] {
+        &mut self.state.pools
     }
 
     /// Goes to the start of the window, and forgets the peaks before it.
@@ -184,7 +184,7 @@ impl Walk {
         let time_ns = self.selection.window.start_ns;
         self.run(Moment::before(time_ns), &mut ())?;
         let now = Moment { time_ns, ..self.now };
-        self.state.spaces.iter_mut().for_each(|space| _ = space.take_peak(now));
+        self.state.pools.iter_mut().for_each(|pool| _ = pool.take_peak(now));
         Ok(())
     }
 
@@ -228,15 +228,15 @@ impl Walk {
 
 impl State {
     pub fn segment_count(&self) -> usize {
-        let pooled: usize = self.spaces.iter().map(|space| space.segments.iter().count()).sum();
+        let pooled: usize = self.pools.iter().map(|pool| pool.segments.iter().count()).sum();
         pooled + self.driver_blocks.as_ref().map_or(0, BTreeMap::len)
     }
 
     fn index_of(&mut self, (device, layer): (i64, i64), now: Moment) -> usize {
         let layer = Option::from_cell(layer).unwrap_or(word::DRIVER);
         *self.indices.entry((device, layer.to_cell())).or_insert_with(|| {
-            let index = self.spaces.len();
-            self.spaces.push(Space::new(Option::from_cell(device), layer, index, now));
+            let index = self.pools.len();
+            self.pools.push(PoolState::new(Option::from_cell(device), layer, index, now));
             index
         })
     }
@@ -260,17 +260,18 @@ impl State {
                 _ => self.index_of(key, now),
             };
             self.latest = Some((key, index));
-            let space = &self.spaces[index];
-            let shares = !space.has_segments && (space.is_pool() || self.driver_blocks.is_some());
+            let pool = &self.pools[index];
+            let shares =
+                !pool.has_segments && (pool.is_suballocator() || self.driver_blocks.is_some());
             if shares {
                 self.share_segments(index, event);
             }
-            let space = &mut self.spaces[index];
-            space.apply::<false, _>(event, events, observer);
-            if plain && !shares && !space.has_totals() {
+            let pool = &mut self.pools[index];
+            pool.apply::<false, _>(event, events, observer);
+            if plain && !shares && !pool.has_totals() {
                 for row in rows.by_ref() {
                     events += 1;
-                    space.apply::<true, _>(Event { page, row: row as u8 }, events, observer);
+                    pool.apply::<true, _>(Event { page, row: row as u8 }, events, observer);
                 }
             }
         }
@@ -281,28 +282,28 @@ impl State {
     /// from when one first holds a block of the pool, until the driver frees it.
     #[inline(never)]
     fn share_segments(&mut self, index: usize, event: Event) {
-        let (space, address) = (&self.spaces[index], event.cell(col::address));
-        match (space.layer, event.action(), &mut self.driver_blocks) {
+        let (pool, address) = (&self.pools[index], event.cell(col::address));
+        match (pool.layer, event.action(), &mut self.driver_blocks) {
             (word::DRIVER, word::ALLOC, Some(blocks)) => {
                 blocks.insert(address, event.bytes(col::size_bytes).unwrap_or(0));
             }
             (word::DRIVER, word::FREE, Some(blocks)) => {
                 blocks.remove(&address);
-                for pool in self.spaces.iter_mut().filter(|pool| !pool.has_segments) {
+                for pool in self.pools.iter_mut().filter(|pool| !pool.has_segments) {
                     pool.segments.remove(address);
                 }
             }
-            (_, word::ALLOC, blocks) if space.is_pool() && space.lacks_segment(event) => {
+            (_, word::ALLOC, blocks) if pool.is_suballocator() && pool.lacks_segment(event) => {
                 let blocks = blocks.get_or_insert_with(|| {
-                    let drivers = self.spaces.iter().filter(|space| space.layer == word::DRIVER);
-                    let blocks = drivers.flat_map(Space::blocks);
+                    let drivers = self.pools.iter().filter(|pool| pool.layer == word::DRIVER);
+                    let blocks = drivers.flat_map(PoolState::blocks);
                     blocks.map(|block| (block.address, block.size)).collect()
                 });
                 if let Some((&start, &size)) = blocks.range(..=address).next_back()
                     && address != NULL
                     && address < start.saturating_add(size)
                 {
-                    self.spaces[index].segments.add(Segment {
+                    self.pools[index].segments.add(Segment {
                         address: start,
                         size,
                         stream: NULL,
@@ -317,16 +318,16 @@ impl State {
     }
 }
 
-/// The space that stands for each device, in order of device: that of `layer` if one is given,
+/// The pool that stands for each device, in order of device: that of `layer` if one is given,
 /// else the pool that reserved the most, else the driver's.
-pub fn main_spaces(spaces: &[Space], layer: Option<StrId>) -> Vec<&Space> {
-    let weight = |space: &Space| (space.is_pool(), space.peak_ever().reserved);
+pub fn main_pools(pools: &[PoolState], layer: Option<StrId>) -> Vec<&PoolState> {
+    let weight = |pool: &PoolState| (pool.is_suballocator(), pool.peak_ever().reserved);
     let mut best = BTreeMap::new();
-    for space in spaces {
-        if layer.map_or(space.layer != word::HOST, |layer| layer == space.layer) {
-            let known = best.entry(space.device).or_insert(space);
-            if weight(space) > weight(known) {
-                *known = space;
+    for pool in pools {
+        if layer.map_or(pool.layer != word::HOST, |layer| layer == pool.layer) {
+            let known = best.entry(pool.device).or_insert(pool);
+            if weight(pool) > weight(known) {
+                *known = pool;
             }
         }
     }

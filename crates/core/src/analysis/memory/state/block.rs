@@ -1,4 +1,4 @@
-//! What a space is made of, and what it counts.
+//! What a pool is made of, and what it counts.
 
 use gpuscope_format::NULL;
 use serde::{Deserialize, Serialize};
@@ -14,14 +14,14 @@ pub struct Block {
     pub pool: i64,
     pub stack: i64,
     pub thread: i64,
-    /// A small number that no other live block of the space has.
+    /// A small number that no other live block of the pool has.
     pub slot: u32,
     /// The program let go of it, but another stream still uses it.
     pub pending: bool,
     /// It lies in no known segment, so it counts as reserved by itself.
-    pub(super) loose: bool,
+    pub(super) unsegmented: bool,
     /// It took the address of a block whose free had not come yet.
-    pub(super) usurper: bool,
+    pub(super) reused_address: bool,
 }
 
 impl Block {
@@ -51,7 +51,7 @@ impl Levels {
 
 /// Counts of events that could not be taken as they came.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Oddities {
+pub struct AnomalyCounts {
     pub unmatched_frees: i64,
     pub reused_addresses: i64,
     pub unmatched_segments: i64,

@@ -8,24 +8,24 @@ use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{NULL, StrId, word};
 use serde::{Deserialize, Serialize};
 
+use super::block::{AnomalyCounts, Block, Levels};
 use super::event::Event;
-use super::parts::{Block, Levels, Oddities};
 use super::slots::Slots;
 use super::stored;
 use super::walk::{Moment, Observer};
 use crate::Selection;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Space {
+pub struct PoolState {
     pub device: Option<i64>,
     #[serde(with = "stored::Layer")]
     pub layer: StrId,
-    /// Its position among the walk's spaces.
+    /// Its position among the walk's pools.
     pub index: usize,
     pub first_ns: i64,
     pub allocations: i64,
     pub failures: i64,
-    pub oddities: Oddities,
+    pub anomalies: AnomalyCounts,
     #[serde(with = "stored::segments")]
     pub(super) segments: Segments,
     /// Whether the pool reports its segments itself.
@@ -40,7 +40,7 @@ pub struct Space {
     requested: i64,
     held: i64,
     pub pending: i64,
-    loose: i64,
+    unsegmented: i64,
     /// The balance of the events that have no address.
     anonymous: i64,
     saw_requested: bool,
@@ -54,16 +54,16 @@ pub struct Space {
     earlier_peak: Levels,
 }
 
-impl Space {
-    pub(super) fn new(device: Option<i64>, layer: StrId, index: usize, now: Moment) -> Space {
-        Space {
+impl PoolState {
+    pub(super) fn new(device: Option<i64>, layer: StrId, index: usize, now: Moment) -> PoolState {
+        PoolState {
             device,
             layer,
             index,
             first_ns: now.time_ns,
             allocations: 0,
             failures: 0,
-            oddities: Oddities::default(),
+            anomalies: AnomalyCounts::default(),
             segments: Segments::default(),
             has_segments: false,
             slots: Slots::default(),
@@ -72,7 +72,7 @@ impl Space {
             requested: 0,
             held: 0,
             pending: 0,
-            loose: 0,
+            unsegmented: 0,
             anonymous: 0,
             saw_requested: false,
             reported_allocated: None,
@@ -90,7 +90,7 @@ impl Space {
     }
 
     #[inline]
-    pub fn is_pool(&self) -> bool {
+    pub fn is_suballocator(&self) -> bool {
         self.layer != word::DRIVER && self.layer != word::HOST
     }
 
@@ -106,13 +106,13 @@ impl Space {
 
     /// The driver gives what it is asked for. What a pool was asked for is known only if it says.
     pub fn knows_requests(&self) -> bool {
-        self.saw_requested || !self.is_pool() && !self.has_totals()
+        self.saw_requested || !self.is_suballocator() && !self.has_totals()
     }
 
     /// What a block was asked for, if that is known.
     #[inline]
     pub fn request_of(&self, block: &Block) -> Option<i64> {
-        let known = block.requested != NULL || !self.is_pool() && !self.has_totals();
+        let known = block.requested != NULL || !self.is_suballocator() && !self.has_totals();
         known.then(|| block.requested_or_size())
     }
 
@@ -125,7 +125,7 @@ impl Space {
     #[inline]
     pub fn levels(&self) -> Levels {
         let held = self.held();
-        let backed = self.segments.bytes.max(self.reported_reserved) + self.loose;
+        let backed = self.segments.bytes.max(self.reported_reserved) + self.unsegmented;
         Levels {
             requested: self.requested + self.anonymous,
             allocated: held - self.pending,
@@ -163,7 +163,7 @@ impl Space {
     }
 
     /// A copy that has the totals of the live blocks, but not the blocks themselves.
-    pub(super) fn without_blocks(&mut self) -> Space {
+    pub(super) fn without_blocks(&mut self) -> PoolState {
         let live = (take(&mut self.slots), take(&mut self.blocks), take(&mut self.vacant));
         let copy = self.clone();
         (self.slots, self.blocks, self.vacant) = live;
@@ -190,10 +190,11 @@ impl Space {
     pub(super) fn lacks_segment(&self, event: Event) -> bool {
         !self.has_segments
             && event.cell(col::total_reserved_bytes) == NULL
-            && (!self.is_pool() || self.segments.holding(event.cell(col::address)).is_none())
+            && (!self.is_suballocator()
+                || self.segments.holding(event.cell(col::address)).is_none())
     }
 
-    /// `events` counts this one. `PLAIN` promises that neither the space nor the event has
+    /// `events` counts this one. `PLAIN` promises that neither the pool nor the event has
     /// totals, and that the driver's blocks are not its segments, which saves much of the work.
     #[inline(always)]
     pub(super) fn apply<const PLAIN: bool, O: Observer>(
@@ -232,21 +233,21 @@ impl Space {
         let (address, start_ns) = (event.cell(col::address), event.time_ns());
         let requested = event.bytes(col::requested_bytes);
         let Some(size) = event.bytes(col::size_bytes) else {
-            self.oddities.no_size += 1;
+            self.anomalies.no_size += 1;
             return;
         };
         self.allocations += 1;
         if address == NULL {
-            self.oddities.no_address += 1;
+            self.anomalies.no_address += 1;
             self.anonymous += size;
             return;
         }
         let vacant = || self.vacant.pop().unwrap_or(self.blocks.len() as u32);
-        let (slot, usurper) = self.slots.get_or(address, vacant);
-        if usurper {
-            self.usurp(slot, start_ns, observer);
+        let (slot, reused_address) = self.slots.get_or(address, vacant);
+        if reused_address {
+            self.reuse_address(slot, start_ns, observer);
         }
-        let loose = if PLAIN { !self.has_segments } else { self.lacks_segment(event) };
+        let unsegmented = if PLAIN { !self.has_segments } else { self.lacks_segment(event) };
         if slot as usize == self.blocks.len() {
             self.blocks.push(Block::default());
         }
@@ -261,19 +262,19 @@ impl Space {
             thread: event.cell(col::thread),
             slot,
             pending: false,
-            loose,
-            usurper,
+            unsegmented,
+            reused_address,
         };
         self.saw_requested |= requested.is_some();
         self.requested += requested.unwrap_or(size);
         self.held += size;
-        self.loose += if loose { size } else { 0 };
+        self.unsegmented += if unsegmented { size } else { 0 };
         observer.allocated(self, &self.blocks[slot as usize]);
     }
 
     #[cold]
-    fn usurp(&mut self, slot: u32, time_ns: i64, observer: &mut impl Observer) {
-        self.oddities.reused_addresses += 1;
+    fn reuse_address(&mut self, slot: u32, time_ns: i64, observer: &mut impl Observer) {
+        self.anomalies.reused_addresses += 1;
         self.retire(slot, time_ns, observer);
     }
 
@@ -282,10 +283,10 @@ impl Space {
         let (address, time_ns) = (event.cell(col::address), event.time_ns());
         let Some(slot) = self.slots.remove(address) else { return self.free_unknown(event) };
         let block = &mut self.blocks[slot as usize];
-        if block.usurper && block.start_ns == time_ns {
+        if block.reused_address && block.start_ns == time_ns {
             // The clock could not order this free and the next allocation. It is the old block's.
-            block.usurper = false;
-            self.oddities.reused_addresses -= 1;
+            block.reused_address = false;
+            self.anomalies.reused_addresses -= 1;
             self.slots.get_or(address, || slot);
             return;
         }
@@ -298,7 +299,7 @@ impl Space {
         let size = event.bytes(col::size_bytes).filter(|&size| size <= self.anonymous);
         match size.filter(|_| event.cell(col::address) == NULL) {
             Some(size) => self.anonymous -= size,
-            None => self.oddities.unmatched_frees += 1,
+            None => self.anomalies.unmatched_frees += 1,
         }
     }
 
@@ -308,7 +309,7 @@ impl Space {
         self.requested -= block.requested_or_size();
         self.held -= block.size;
         self.pending -= if block.pending { block.size } else { 0 };
-        self.loose -= if block.loose { block.size } else { 0 };
+        self.unsegmented -= if block.unsegmented { block.size } else { 0 };
         observer.freed(self, block, time_ns);
     }
 
@@ -336,7 +337,7 @@ impl Space {
             }
             (word::SEGMENT_FREE | word::SEGMENT_UNMAP, _) => {
                 let Some(&old) = self.segments.holding(address) else {
-                    self.oddities.unmatched_segments += 1;
+                    self.anomalies.unmatched_segments += 1;
                     return;
                 };
                 observer.releasing(self, old.pool);
@@ -345,10 +346,10 @@ impl Space {
                     None => self.segments.remove(address).is_some(),
                 }
             }
-            (word::SEGMENT_ALLOC | word::SEGMENT_MAP, None) => return self.oddities.no_size += 1,
-            _ => return self.oddities.unknown_actions += 1,
+            (word::SEGMENT_ALLOC | word::SEGMENT_MAP, None) => return self.anomalies.no_size += 1,
+            _ => return self.anomalies.unknown_actions += 1,
         };
-        self.oddities.unmatched_segments += i64::from(!matched);
+        self.anomalies.unmatched_segments += i64::from(!matched);
         observer.resized(self, event);
     }
 

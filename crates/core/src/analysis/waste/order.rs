@@ -28,7 +28,7 @@ pub struct Op {
     pub tick: Tick,
     stream: u32,
     /// Its place in its stream.
-    place: u64,
+    key: u64,
     /// The clock that it started under. Its own stream's entry may be out of date.
     clock: Rc<[u64]>,
 }
@@ -209,13 +209,13 @@ impl Order {
 
     /// Makes a stream's next operation follow an earlier one. False if it already did.
     pub fn depend(&mut self, stream: usize, earlier: OpId) -> bool {
-        let Op { stream: theirs, place, clock, .. } = self.op(earlier).clone();
+        let Op { stream: theirs, key, clock, .. } = self.op(earlier).clone();
         let stream = &mut self.streams[stream];
-        if stream.now.get(theirs as usize).is_some_and(|&over| over > place) {
+        if stream.now.get(theirs as usize).is_some_and(|&over| over > key) {
             return false;
         }
         let mut clock = clock.to_vec();
-        clock[theirs as usize] = place + 1;
+        clock[theirs as usize] = key + 1;
         stream.follow(&clock)
     }
 
@@ -234,7 +234,7 @@ impl Order {
             name: row.name.unwrap_or(row.kind),
             tick,
             stream: index as u32,
-            place: stream.now[index],
+            key: stream.now[index],
             clock,
         });
         stream.ops.push(id);
@@ -245,9 +245,9 @@ impl Order {
     pub fn precedes(&self, earlier: OpId, later: OpId) -> bool {
         let (a, b) = (self.op(earlier), self.op(later));
         if a.stream == b.stream {
-            return a.place < b.place;
+            return a.key < b.key;
         }
-        b.clock.get(a.stream as usize).is_some_and(|&over| over > a.place)
+        b.clock.get(a.stream as usize).is_some_and(|&over| over > a.key)
     }
 
     /// The operations that the host issued within these ticks.
@@ -288,7 +288,7 @@ impl Order {
             let rest = &near[near.partition_point(too_early)..];
             let found = &rest[..rest.partition_point(in_time)];
             let (first, last) = (*found.first()?, *found.last()?);
-            Some(Between { count: self.op(last).place - self.op(first).place + 1, first, last })
+            Some(Between { count: self.op(last).key - self.op(first).key + 1, first, last })
         };
         let overlaps = move |stream: &&Stream| {
             stream.ops.first() < Some(&end) && stream.ops.last() >= Some(&start)
@@ -302,13 +302,13 @@ impl Order {
         let last = |ops: &[OpId]| ops[..ops.partition_point(|&id| id < until)].last().copied();
         wanted.extend(self.streams.iter().filter_map(|stream| last(&stream.ops)));
         wanted.sort_unstable();
-        let stays = |id: OpId| {
+        let saved_blocks = |id: OpId| {
             let nearest = || wanted.get(wanted.partition_point(|&other| other + 1 < id));
             id >= until || nearest().is_some_and(|&other| other <= id + 1)
         };
-        self.ops.retain(|op| stays(op.id));
+        self.ops.retain(|op| saved_blocks(op.id));
         for stream in &mut self.streams {
-            stream.ops.retain(|&id| stays(id));
+            stream.ops.retain(|&id| saved_blocks(id));
             stream.ops.shrink_to_fit();
         }
         self.complete_from = until;

@@ -1,4 +1,4 @@
-//! The stretches of an object's life in which the GPU works on other things.
+//! The intervals of an object's life in which the GPU works on other things.
 
 use std::ops::Range;
 
@@ -24,7 +24,7 @@ pub struct Gaps {
 
 /// What remains of an object's uses and gaps from before a cut.
 #[derive(Clone, Debug)]
-pub struct Earlier {
+pub struct CompactedUses {
     /// How many of its `uses` are from then: the last in each stream.
     pub uses: usize,
     /// The operations before its first use, and the most between any two.
@@ -32,7 +32,7 @@ pub struct Earlier {
     within: Option<u64>,
 }
 
-impl Earlier {
+impl CompactedUses {
     pub fn has_gaps(&self) -> bool {
         self.before.or(self.within).is_some()
     }
@@ -71,7 +71,7 @@ pub fn forget(order: &Order, object: &mut Object, until: OpId) {
     let past = last_uses(order, object, until);
     let longest = |gaps: &[Gap]| gaps.iter().map(|gap| gap.count).max().filter(|_| object.named);
     let (before, within) = (longest(gaps.before.as_slice()), longest(&gaps.within));
-    object.earlier = Some(Box::new(Earlier { uses: past.len(), before, within }));
+    object.earlier = Some(Box::new(CompactedUses { uses: past.len(), before, within }));
     let count = object.uses.partition_point(|&op| op < until);
     object.uses.splice(..count, past.into_iter().rev());
     object.uses.shrink_to_fit();
@@ -103,7 +103,7 @@ impl Gaps {
         };
         let mut coming = frontier(order, uses.iter());
         let (before, mut within, start, known) = match object.earlier.as_deref() {
-            Some(&Earlier { uses, before, within }) => {
+            Some(&CompactedUses { uses, before, within }) => {
                 let old = |count| Gap { count, ticks: 0..0 };
                 (before.map(old), Vec::from_iter(within.map(old)), object.life.start, uses)
             }

@@ -16,15 +16,15 @@ use crate::{ByName, Result, Trace, Window};
 type Start = (i64, i64);
 
 /// Named by the user before operators, on the block's own thread before others, then innermost.
-type Fit = (bool, bool, i64, Reverse<i64>);
+type RangePriority = (bool, bool, i64, Reverse<i64>);
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Origin {
+pub(super) struct EnclosingRange {
     range: Option<u32>,
     pub phase: Option<Phase>,
 }
 
-impl Origin {
+impl EnclosingRange {
     pub fn range(&self) -> Option<StrId> {
         self.range.map(StrId)
     }
@@ -42,21 +42,22 @@ pub(super) fn find(
     starts: &[Start],
     nearby: Window,
     phases: &mut Phases,
-) -> Result<Vec<Origin>> {
+) -> Result<Vec<EnclosingRange>> {
     let history = History::known(trace, rank).unwrap_or_default();
     let times: Vec<_> = history.checkpoints.iter().map(|point| point.moment.time_ns).collect();
-    let stretch = |start: &Start| times.partition_point(|&time_ns| time_ns < start.0);
-    let is_older = |start: &Start| times.get(stretch(start)).is_some_and(|&t| t <= nearby.start_ns);
+    let interval = |start: &Start| times.partition_point(|&time_ns| time_ns < start.0);
+    let is_older =
+        |start: &Start| times.get(interval(start)).is_some_and(|&t| t <= nearby.start_ns);
     let (older, recent) = starts.split_at(starts.partition_point(is_older));
     let look_up = |starts: &[Start]| {
-        let at = stretch(&starts[0]);
+        let at = interval(&starts[0]);
         let start_ns = at.checked_sub(1).map_or(i64::MIN, |before| times[before] + 1);
         let known = survivors(trace, rank, &history, Window { start_ns, end_ns: times[at] + 1 })?;
         let origin = |start| known.0.binary_search(start).map(|at| known.1[at]).unwrap_or_default();
         Ok(starts.iter().map(origin).collect())
     };
-    let stretches = older.par_chunk_by(|a, b| stretch(a) == stretch(b));
-    let mut origins: Vec<Vec<_>> = stretches.map(look_up).collect::<Result<_>>()?;
+    let intervals = older.par_chunk_by(|a, b| interval(a) == interval(b));
+    let mut origins: Vec<Vec<_>> = intervals.map(look_up).collect::<Result<_>>()?;
     let start_ns = recent.first().map_or(i64::MAX, |first| first.0).min(nearby.start_ns);
     let saw = |phase, time_ns| phases.saw(phase, time_ns);
     origins.push(scan(trace, rank, recent, Window { start_ns, ..nearby }, saw)?);
@@ -64,16 +65,19 @@ pub(super) fn find(
 }
 
 /// The origins of the blocks that began between two checkpoints and outlived the second.
-/// They are kept, since a leak leaves such blocks in every stretch of a trace.
+/// They are kept, since a leak leaves such blocks in every interval of a trace.
 fn survivors(
     trace: &Trace,
     rank: i64,
     history: &History,
     Window { start_ns, end_ns }: Window,
-) -> Result<Arc<(Vec<Start>, Vec<Origin>)>> {
+) -> Result<Arc<(Vec<Start>, Vec<EnclosingRange>)>> {
     trace.whole().cached(&format!("memory origins {rank} {start_ns} {end_ns}"), || {
-        let all =
-            history.stays.iter().flat_map(|stays| stays.iter()).map(|stay| start_of(&stay.block));
+        let all = history
+            .saved_blocks
+            .iter()
+            .flat_map(|saved_blocks| saved_blocks.iter())
+            .map(|saved| start_of(&saved.block));
         let mut starts: Vec<_> =
             all.filter(|start| (start_ns..end_ns).contains(&start.0)).collect();
         starts.sort_unstable();
@@ -89,9 +93,9 @@ fn scan(
     starts: &[Start],
     window: Window,
     mut saw: impl FnMut(Phase, i64),
-) -> Result<Vec<Origin>> {
+) -> Result<Vec<EnclosingRange>> {
     let mut phase_of = ByName::default();
-    let mut found = vec![(None::<(Fit, u32)>, None::<Phase>); starts.len()];
+    let mut found = vec![(None::<(RangePriority, u32)>, None::<Phase>); starts.len()];
     let mut from = 0;
     for batch in trace.scan_all(ranges::TABLE).rank(rank).window(window).batches() {
         for range in batch?.records::<ranges::Row>() {
@@ -116,7 +120,9 @@ fn scan(
             }
         }
     }
-    let origin =
-        |(best, phase): (Option<(Fit, u32)>, _)| Origin { range: best.map(|b| b.1), phase };
+    let origin = |(best, phase): (Option<(RangePriority, u32)>, _)| EnclosingRange {
+        range: best.map(|b| b.1),
+        phase,
+    };
     Ok(found.into_iter().map(origin).collect())
 }

@@ -5,49 +5,51 @@ use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::word;
 use rangemap::RangeSet;
 
-use super::super::growth::Run;
-use super::super::sites::Sites;
-use super::super::state::{Block, History, Moment, Space, Walk};
-use super::super::{Place, cut_short, ends_early};
 use super::Query;
-use super::fold::Row;
-use super::hoarding::hoarders;
+use super::growth_savings::growing_sites;
 use super::objects::may_be_one;
+use super::rows::Row;
 use super::rules::Evidence;
+use crate::analysis::memory::growth::Run;
+use crate::analysis::memory::sites::Sites;
+use crate::analysis::memory::state::{Block, History, Moment, PoolState, Walk};
+use crate::analysis::memory::{PoolKey, cut_short, ends_early};
 use crate::{Result, Trace};
 
-/// The live blocks of a space that are objects, the oldest first.
-fn objects(spaces: &[Space], space: &Space) -> Vec<Block> {
+/// The live blocks of a pool that are objects, the oldest first.
+fn objects(pools: &[PoolState], pool: &PoolState) -> Vec<Block> {
     let mut pooled = RangeSet::new();
-    let above = |pool: &&Space| {
-        space.layer == word::DRIVER && pool.is_pool() && may_be_one(pool.device, space.device)
+    let above = |other: &&PoolState| {
+        pool.layer == word::DRIVER
+            && other.is_suballocator()
+            && may_be_one(other.device, pool.device)
     };
     let span = |address: i64, size: i64| address..address.saturating_add(size);
-    for pool in spaces.iter().filter(above) {
+    for pool in pools.iter().filter(above) {
         let segments = pool.regions().into_iter().map(|r| span(r.segment.address, r.segment.size));
         let blocks = pool.blocks().into_iter().map(|block| span(block.address, block.size));
         pooled.extend(segments.chain(blocks).filter(|span| !span.is_empty()));
     }
-    let mut blocks = space.blocks();
+    let mut blocks = pool.blocks();
     blocks.retain(|b| b.size > 0 && !b.pending && !pooled.overlaps(&span(b.address, b.size)));
     blocks.sort_by_key(|block| block.start_ns);
     blocks
 }
 
-/// The leaks of a rank. `studied` are those that its accesses gave, which know their saving.
+/// The leaks of a rank. `scanned` are those that its accesses gave, which know their saving.
 pub fn leaks(trace: &Trace, rank: i64, query: &Query, studied: &[Row]) -> Result<Vec<Row>> {
     let (history, sites) = (History::of(trace, rank)?, Sites::of(trace)?);
     let (ends_early, cut_short) = (ends_early(trace), cut_short(trace, rank)?);
     let mut end = Walk::near(trace, rank, &[col::stack], Moment::before(trace.window().end_ns));
     end.run(Moment::END, &mut ())?;
     let mut rows = Vec::new();
-    for space in history.spaces.iter().filter(|space| query.covers(trace, Place::of(rank, space))) {
-        let place = Place::of(rank, space);
-        let blocks = objects(end.spaces(), &end.spaces()[space.index]);
-        let likely = cut_short || space.failures > 0;
+    for pool in history.pools.iter().filter(|pool| query.covers(trace, PoolKey::of(rank, pool))) {
+        let key = PoolKey::of(rank, pool);
+        let blocks = objects(end.pools(), &end.pools()[pool.index]);
+        let likely = cut_short || pool.failures > 0;
         let left =
-            || blocks.iter().map(|block| Row::leak(place, space.peak().allocated, block, likely));
-        let known = || studied.iter().filter(|row| row.place == place).cloned();
+            || blocks.iter().map(|block| Row::leak(key, pool.peak().allocated, block, likely));
+        let known = || studied.iter().filter(|row| row.key == key).cloned();
         if query.by_object {
             let judged: HashSet<_> = known().map(|row| row.address).collect();
             let others = left().filter(|row| !ends_early && !judged.contains(&row.address));
@@ -55,17 +57,18 @@ pub fn leaks(trace: &Trace, rank: i64, query: &Query, studied: &[Row]) -> Result
             continue;
         }
         let mut by_site = Row::by_site(&sites, left());
-        let before = history.before.get(space.index).map_or(0, |before| before.0);
-        let run = Run { trace, place, space: space.index, allocations: space.allocations - before };
+        let before = history.before.get(pool.index).map_or(0, |before| before.0);
+        let run = Run { trace, key, pool: pool.index, allocations: pool.allocations - before };
         // Under a pool, most of the driver's growth is the pool's.
-        let shared = space.layer == word::DRIVER && history.spaces.iter().any(Space::is_pool);
-        let hoarders = hoarders(&run, shared.then_some(&blocks[..]))?;
+        let shared =
+            pool.layer == word::DRIVER && history.pools.iter().any(PoolState::is_suballocator);
+        let growing_sites = growing_sites(&run, shared.then_some(&blocks[..]))?;
         by_site.retain(|_, _| !ends_early);
         for (site, found) in Row::by_site(&sites, known()) {
             let Row { count, total_bytes, .. } = *by_site.get(&site).unwrap_or(&found);
             by_site.insert(site, Row { count, total_bytes, ..found });
         }
-        for (site, found) in hoarders {
+        for (site, found) in growing_sites {
             let other = by_site.remove(&site);
             let distance = other.as_ref().and_then(|row| row.evidence.distance);
             let saving_bytes = found.saving_bytes.max(other.and_then(|row| row.saving_bytes));

@@ -3,9 +3,9 @@
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{StrId, word};
 
-use super::super::state::{Block, Moment, Observer, Space, Walk};
-use super::super::{Place, choose, placed};
-use super::work::{Step, Touch, Work};
+use super::operations::{ObjectAccess, Operation, Operations};
+use crate::analysis::memory::state::{Block, Moment, Observer, PoolState, Walk};
+use crate::analysis::memory::{PoolKey, choose_layer, with_pool_columns};
 use crate::{Error, Frame, Result, Trace, Window};
 
 const MOST_CELLS: i64 = 1 << 22;
@@ -21,7 +21,7 @@ struct Heat {
 }
 
 /// Consecutive operations that touched the object, or may have.
-struct Band {
+struct OperationGroup {
     time_ns: i64,
     operations: i64,
     /// Theirs, if they all have the same.
@@ -31,8 +31,8 @@ struct Band {
     cells: Vec<Heat>,
 }
 
-impl Band {
-    fn absorb(&mut self, other: &Band) {
+impl OperationGroup {
+    fn absorb(&mut self, other: &OperationGroup) {
         self.operations += other.operations;
         self.name = self.name.filter(|_| self.name == other.name);
         self.counted |= other.counted;
@@ -47,24 +47,25 @@ impl Band {
 }
 
 struct Map {
-    place: Place,
+    key: PoolKey,
     block: Block,
     /// The offset at which each bucket starts, and then the object's size.
     edges: Vec<i64>,
-    bands: Vec<Band>,
+    bands: Vec<OperationGroup>,
     /// The operations in a full band.
     width: i64,
 }
 
 impl Map {
-    fn band(&self, step: &Step) -> Option<Band> {
+    fn band(&self, step: &Operation) -> Option<OperationGroup> {
         let mut band = None;
         let size = self.edges[self.edges.len() - 1];
-        let seen = step.spans.iter().filter_map(|span| Touch::of(span, self.block.address, size));
-        let anything = Touch { bytes: 0..size, mode: word::ARGUMENT, density: None };
+        let seen =
+            step.spans.iter().filter_map(|span| ObjectAccess::of(span, self.block.address, size));
+        let anything = ObjectAccess { bytes: 0..size, mode: word::ARGUMENT, density: None };
         let unobserved = step.is_work() && step.row.observed == Some(word::NONE);
         for touch in seen.chain(unobserved.then_some(anything)) {
-            let band = band.get_or_insert_with(|| Band {
+            let band = band.get_or_insert_with(|| OperationGroup {
                 time_ns: step.row.time_ns,
                 operations: 1,
                 name: step.row.name.or(Some(step.row.kind)),
@@ -87,7 +88,7 @@ impl Map {
     }
 
     /// When the bands run out, neighbours are joined.
-    fn push(&mut self, band: Band, most: usize) {
+    fn push(&mut self, band: OperationGroup, most: usize) {
         let full = |map: &Map| map.bands.last().is_none_or(|last| last.operations >= map.width);
         if full(self) && self.bands.len() == most {
             let mut old = std::mem::take(&mut self.bands).into_iter();
@@ -106,14 +107,14 @@ impl Map {
 
 /// Waits for a block to be freed.
 struct End {
-    space: usize,
+    pool: usize,
     address: i64,
     time_ns: Option<i64>,
 }
 
 impl Observer for End {
-    fn freed(&mut self, space: &Space, block: &Block, time_ns: i64) {
-        if (space.index, block.address) == (self.space, self.address) {
+    fn freed(&mut self, pool: &PoolState, block: &Block, time_ns: i64) {
+        if (pool.index, block.address) == (self.pool, self.address) {
             self.time_ns.get_or_insert(time_ns);
         }
     }
@@ -125,24 +126,23 @@ fn locate(
     rank: i64,
     (address, time_ns): (i64, i64),
     layer: Option<StrId>,
-) -> Result<Option<(Place, Block, Window)>> {
+) -> Result<Option<(PoolKey, Block, Window)>> {
     let mut walk = Walk::near(&trace.whole(), rank, &[col::stack], Moment::after(time_ns));
     walk.run(Moment::after(time_ns), &mut ())?;
-    let chosen = |space: &&Space| {
-        space.is_in(trace.selection())
-            && layer.map_or(space.layer != word::HOST, |l| l == space.layer)
+    let chosen = |pool: &&PoolState| {
+        pool.is_in(trace.selection()) && layer.map_or(pool.layer != word::HOST, |l| l == pool.layer)
     };
-    let holder = |space: &Space| {
+    let holder = |pool: &PoolState| {
         let holds = |b: &Block| (b.address..b.address.saturating_add(b.size)).contains(&address);
-        Some((Place::of(rank, space), space.index, space.blocks().into_iter().find(holds)?))
+        Some((PoolKey::of(rank, pool), pool.index, pool.blocks().into_iter().find(holds)?))
     };
-    let holders = walk.spaces().iter().filter(chosen).filter_map(holder);
-    let Some((place, space, block)) = holders.min_by_key(|(.., block)| block.size) else {
+    let holders = walk.pools().iter().filter(chosen).filter_map(holder);
+    let Some((key, pool, block)) = holders.min_by_key(|(.., block)| block.size) else {
         return Ok(None);
     };
-    let mut end = End { space, address: block.address, time_ns: None };
+    let mut end = End { pool, address: block.address, time_ns: None };
     while end.time_ns.is_none() && walk.step(Moment::END, &mut end)? {}
-    Ok(Some((place, block, Window::new(Some(block.start_ns), end.time_ns))))
+    Ok(Some((key, block, Window::new(Some(block.start_ns), end.time_ns))))
 }
 
 /// A row for each of up to `steps` runs of operations, and each of `buckets` parts of the object.
@@ -158,18 +158,18 @@ pub fn heatmap(
         let wanted = format!("at least 1, with a product of at most {MOST_CELLS}");
         return Err(Error::Usage(format!("buckets and steps must be {wanted}")));
     }
-    let layer = choose(trace, layer)?;
+    let layer = choose_layer(trace, layer)?;
     let mut maps = Vec::new();
     for rank in super::recorded_ranks(trace)? {
-        let Some((place, block, life)) = locate(trace, rank, (address, time_ns), layer)? else {
+        let Some((key, block, life)) = locate(trace, rank, (address, time_ns), layer)? else {
             continue;
         };
         let size = block.requested_or_size().clamp(1, block.size);
         let count = buckets.min(size);
         let edge = |index| (i128::from(size) * i128::from(index) / i128::from(count)) as i64;
         let edges = (0..=count).map(edge).collect();
-        let mut map = Map { place, block, edges, bands: Vec::new(), width: 1 };
-        let mut work = Work::new(trace, rank, life.intersect(trace.window()));
+        let mut map = Map { key, block, edges, bands: Vec::new(), width: 1 };
+        let mut work = Operations::new(trace, rank, life.intersect(trace.window()));
         while let Some(step) = work.advance()? {
             if let Some(band) = map.band(step) {
                 map.push(band, steps as usize);
@@ -205,5 +205,5 @@ pub fn heatmap(
         .cells("exact", |row| !row.4.partial)
         .cells("read", |row| (row.4.read || !row.4.named).then_some(row.4.read))
         .cells("written", |row| (row.4.written || !row.4.named).then_some(row.4.written));
-    Ok(placed(frame, |row| row.0.place))
+    Ok(with_pool_columns(frame, |row| row.0.key))
 }

@@ -6,11 +6,11 @@ use std::ops::Range;
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{NULL, word};
 
-use super::super::Place;
-use super::super::state::{Block, Event, Observer, Space};
-use super::gaps::{self, Earlier};
+use super::byte_usage::{ByteFindings, ByteUsage};
+use super::gaps::{self, CompactedUses};
 use super::order::{OpId, Order, Tick};
-use super::parts::{Inside, Parts};
+use crate::analysis::memory::PoolKey;
+use crate::analysis::memory::state::{Block, Event, Observer, PoolState};
 
 pub type ObjectId = u32;
 
@@ -19,7 +19,7 @@ pub const NEVER: Tick = Tick::MAX;
 
 /// A point in the pass: the first operation and the first tick that come after it.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct CompactionPoint {
     pub op: OpId,
     pub tick: Tick,
 }
@@ -27,8 +27,8 @@ pub struct Cut {
 /// An allocation of the driver's, or a block of a pool.
 #[derive(Clone, Debug)]
 pub struct Object {
-    /// The index of its space.
-    pub space: u32,
+    /// The index of its pool.
+    pub pool: u32,
     pub address: i64,
     pub size: i64,
     pub requested: i64,
@@ -38,8 +38,8 @@ pub struct Object {
     pub life: Range<Tick>,
     /// The operations that touched it, and those that were not observed while it lived.
     pub uses: Vec<OpId>,
-    pub earlier: Option<Box<Earlier>>,
-    pub inside: Option<Box<Inside>>,
+    pub earlier: Option<Box<CompactedUses>>,
+    pub inside: Option<Box<ByteFindings>>,
     /// Once freed, its memory serves others without the driver.
     pub pooled: bool,
     /// It holds a pool's blocks, and so is no object.
@@ -68,7 +68,7 @@ impl Object {
 }
 
 /// An access that a later one on another stream may have to follow.
-pub struct Claim {
+pub struct PriorAccess {
     pub op: OpId,
     pub bytes: Range<i64>,
     pub writes: bool,
@@ -76,22 +76,22 @@ pub struct Claim {
 }
 
 /// What is kept only while an object lives.
-pub struct Live {
+pub struct LiveObject {
     pub id: ObjectId,
     end: i64,
     guesses_before: u64,
     unpatched_before: u64,
-    pub parts: Parts,
-    pub claims: Vec<Claim>,
+    pub parts: ByteUsage,
+    pub prior_accesses: Vec<PriorAccess>,
 }
 
-pub struct Arena {
-    pub place: Place,
-    pub live: BTreeMap<i64, Live>,
+pub struct LiveObjects {
+    pub key: PoolKey,
+    pub live: BTreeMap<i64, LiveObject>,
 }
 
-impl Arena {
-    fn overlapping(&self, span: &Range<i64>) -> impl Iterator<Item = &Live> {
+impl LiveObjects {
+    fn overlapping(&self, span: &Range<i64>) -> impl Iterator<Item = &LiveObject> {
         let start = span.start;
         self.live.range(..span.end).rev().map(|(_, live)| live).take_while(move |l| l.end > start)
     }
@@ -100,8 +100,8 @@ impl Arena {
 pub struct Objects {
     rank: i64,
     pub all: Vec<Object>,
-    /// By the index of the space. The host's have none.
-    pub arenas: BTreeMap<u32, Arena>,
+    /// By the index of the pool. The host's have none.
+    pub live_by_pool: BTreeMap<u32, LiveObjects>,
     tick: Tick,
     /// How often something had to be inferred so far.
     pub guesses: u64,
@@ -114,17 +114,18 @@ pub struct Objects {
 
 impl Objects {
     pub fn new(rank: i64) -> Objects {
-        let (all, arenas) = Default::default();
-        Objects { rank, all, arenas, tick: 0, guesses: 0, unpatched: 0, insides: 0, uses: 0 }
+        let (all, live_by_pool) = Default::default();
+        Objects { rank, all, live_by_pool, tick: 0, guesses: 0, unpatched: 0, insides: 0, uses: 0 }
     }
 
     /// What is held now, and what the rules will add for it.
     pub fn bytes(&self) -> usize {
-        let live: usize = self.arenas.values().map(|arena| arena.live.len()).sum();
+        let live: usize =
+            self.live_by_pool.values().map(|live_objects| live_objects.live.len()).sum();
         self.all.len() * (size_of::<Object>() + 192)
-            + self.insides * size_of::<Inside>()
+            + self.insides * size_of::<ByteFindings>()
             + self.uses * 40
-            + live * 4 * size_of::<Live>()
+            + live * 4 * size_of::<LiveObject>()
     }
 
     pub fn next_tick(&mut self) -> Tick {
@@ -132,13 +133,13 @@ impl Objects {
         self.tick
     }
 
-    pub fn cut(&self, order: &Order) -> Cut {
-        Cut { op: order.next(), tick: self.tick + 1 }
+    pub fn cut(&self, order: &Order) -> CompactionPoint {
+        CompactionPoint { op: order.next(), tick: self.tick + 1 }
     }
 
     /// Drops the objects that ended before a cut, and the others' uses before it. Gives the
     /// operations that are still needed.
-    pub fn forget(&mut self, order: &Order, cut: Cut) -> Vec<OpId> {
+    pub fn forget(&mut self, order: &Order, cut: CompactionPoint) -> Vec<OpId> {
         self.all.retain(|object| object.life.end >= cut.tick);
         let mut needed = Vec::new();
         for (id, object) in (0..).zip(&mut self.all) {
@@ -148,10 +149,15 @@ impl Objects {
                 needed.extend(gaps::openings(order, object, cut.op).0);
                 needed.extend(object.inside.iter().flat_map(|inside| inside.operations()));
             }
-            let arena = self.arenas.get_mut(&object.space).filter(|_| object.end_ns.is_none());
-            if let Some(live) = arena.and_then(|arena| arena.live.get_mut(&object.address)) {
+            let live_objects =
+                self.live_by_pool.get_mut(&object.pool).filter(|_| object.end_ns.is_none());
+            if let Some(live) =
+                live_objects.and_then(|live_objects| live_objects.live.get_mut(&object.address))
+            {
                 live.id = id;
-                needed.extend(live.claims.iter().map(|it| it.op).chain(live.parts.operations()));
+                needed.extend(
+                    live.prior_accesses.iter().map(|it| it.op).chain(live.parts.operations()),
+                );
             }
         }
         self.uses = self.all.iter().map(|object| object.uses.len()).sum();
@@ -164,8 +170,9 @@ impl Objects {
     pub fn find(&self, span: &Range<i64>, device: Option<i64>, mut visit: impl FnMut(ObjectId)) {
         let mut any = false;
         for own in [true, false] {
-            let chosen = |arena: &&Arena| (arena.place.device == device) == own;
-            for live in self.arenas.values().filter(chosen).flat_map(|a| a.overlapping(span)) {
+            let chosen = |live_objects: &&LiveObjects| (live_objects.key.device == device) == own;
+            for live in self.live_by_pool.values().filter(chosen).flat_map(|a| a.overlapping(span))
+            {
                 any = true;
                 if !self.all[live.id as usize].segment {
                     visit(live.id);
@@ -180,41 +187,52 @@ impl Objects {
     /// Takes the driver's blocks under a span of a pool's for segments.
     pub fn cover(&mut self, device: Option<i64>, address: i64, size: i64) {
         let span = address..address.saturating_add(size);
-        let under = |arena: &&Arena| {
-            arena.place.layer == word::DRIVER && may_be_one(arena.place.device, device)
+        let under = |live_objects: &&LiveObjects| {
+            live_objects.key.layer == word::DRIVER && may_be_one(live_objects.key.device, device)
         };
-        for live in self.arenas.values().filter(under).flat_map(|arena| arena.overlapping(&span)) {
+        for live in self
+            .live_by_pool
+            .values()
+            .filter(under)
+            .flat_map(|live_objects| live_objects.overlapping(&span))
+        {
             self.all[live.id as usize].segment = true;
         }
     }
 
-    fn retire(&mut self, live: Live, end: Option<(Tick, i64)>) {
+    fn retire(&mut self, live: LiveObject, end: Option<(Tick, i64)>) {
         let object = &mut self.all[live.id as usize];
         (object.life.end, object.end_ns) = (end.map_or(NEVER, |end| end.0), end.map(|end| end.1));
         object.likely |= self.guesses > live.guesses_before;
         object.unwatched = self.unpatched > live.unpatched_before;
         object.uses.shrink_to_fit();
         let inside = live.parts.finish(object.requested);
-        let partial =
-            |c: super::parts::Coverage| c.slices.is_some() || c.touched_bytes < object.requested;
-        let telling = inside.coverage.is_some_and(partial)
+        let partial = |c: super::byte_usage::Coverage| {
+            c.slices.is_some() || c.touched_bytes < object.requested
+        };
+        let informative = inside.coverage.is_some_and(partial)
             || inside.dead_write.is_some()
             || inside.unevenness.is_some();
-        object.inside = telling.then(|| Box::new(inside));
-        self.insides += usize::from(telling);
+        object.inside = informative.then(|| Box::new(inside));
+        self.insides += usize::from(informative);
     }
 
-    fn release(&mut self, space: &Space, block: &Block, time_ns: i64) {
-        let arena = self.arenas.get_mut(&(space.index as u32));
-        if let Some(live) = arena.and_then(|arena| arena.live.remove(&block.address)) {
+    fn release(&mut self, pool: &PoolState, block: &Block, time_ns: i64) {
+        let live_objects = self.live_by_pool.get_mut(&(pool.index as u32));
+        if let Some(live) =
+            live_objects.and_then(|live_objects| live_objects.live.remove(&block.address))
+        {
             let tick = self.next_tick();
             self.retire(live, Some((tick, time_ns)));
         }
     }
 
-    /// Closes the books of those that are still live.
+    /// Ends the objects that are still live.
     pub fn finish(&mut self) {
-        let rest = self.arenas.values_mut().map(|arena| std::mem::take(&mut arena.live));
+        let rest = self
+            .live_by_pool
+            .values_mut()
+            .map(|live_objects| std::mem::take(&mut live_objects.live));
         for live in rest.collect::<Vec<_>>().into_iter().flat_map(BTreeMap::into_values) {
             self.retire(live, None);
         }
@@ -227,34 +245,34 @@ pub fn may_be_one(a: Option<i64>, b: Option<i64>) -> bool {
 }
 
 /// An observer of the memory events that feeds [`Objects`].
-pub struct Watcher<'a> {
+pub struct ObjectObserver<'a> {
     objects: &'a mut Objects,
     now_ns: i64,
 }
 
 impl Objects {
-    pub fn watcher(&mut self) -> Watcher<'_> {
-        Watcher { objects: self, now_ns: 0 }
+    pub fn observer(&mut self) -> ObjectObserver<'_> {
+        ObjectObserver { objects: self, now_ns: 0 }
     }
 
-    pub fn add(&mut self, space: &Space, block: &Block) {
-        if space.layer == word::HOST || block.size == 0 || block.pending {
+    pub fn add(&mut self, pool: &PoolState, block: &Block) {
+        if pool.layer == word::HOST || block.size == 0 || block.pending {
             return;
         }
         let span = block.address..block.address.saturating_add(block.size);
         // The driver's events have their own source, and may be stamped just after the pool's.
-        let holds_blocks = |arena: &Arena| {
-            arena.place.layer != word::DRIVER
-                && may_be_one(arena.place.device, space.device)
-                && arena.overlapping(&span).next().is_some()
+        let holds_blocks = |live_objects: &LiveObjects| {
+            live_objects.key.layer != word::DRIVER
+                && may_be_one(live_objects.key.device, pool.device)
+                && live_objects.overlapping(&span).next().is_some()
         };
-        let segment = !space.is_pool() && self.arenas.values().any(holds_blocks);
-        if space.is_pool() {
-            self.cover(space.device, block.address, block.size);
+        let segment = !pool.is_suballocator() && self.live_by_pool.values().any(holds_blocks);
+        if pool.is_suballocator() {
+            self.cover(pool.device, block.address, block.size);
         }
         let (id, tick) = (self.all.len() as ObjectId, self.next_tick());
         self.all.push(Object {
-            space: space.index as u32,
+            pool: pool.index as u32,
             address: block.address,
             size: block.size,
             requested: block.requested_or_size().clamp(1, block.size),
@@ -265,7 +283,7 @@ impl Objects {
             uses: Vec::new(),
             earlier: None,
             inside: None,
-            pooled: space.is_pool() || block.pool != NULL,
+            pooled: pool.is_suballocator() || block.pool != NULL,
             segment,
             inherited: false,
             named: false,
@@ -273,39 +291,48 @@ impl Objects {
             unwatched: false,
             concurrent: false,
         });
-        let fresh = || Arena { place: Place::of(self.rank, space), live: BTreeMap::new() };
-        let (parts, claims) = Default::default();
+        let fresh = || LiveObjects { key: PoolKey::of(self.rank, pool), live: BTreeMap::new() };
+        let (parts, prior_accesses) = Default::default();
         let (guesses_before, unpatched_before) = (self.guesses, self.unpatched);
-        let live = Live { id, end: span.end, guesses_before, unpatched_before, parts, claims };
-        let arena = self.arenas.entry(space.index as u32).or_insert_with(fresh);
-        arena.live.insert(block.address, live);
+        let live = LiveObject {
+            id,
+            end: span.end,
+            guesses_before,
+            unpatched_before,
+            parts,
+            prior_accesses,
+        };
+        let live_objects = self.live_by_pool.entry(pool.index as u32).or_insert_with(fresh);
+        live_objects.live.insert(block.address, live);
     }
 }
 
-impl Observer for Watcher<'_> {
+impl Observer for ObjectObserver<'_> {
     const NEEDS_PEAKS: bool = false;
 
-    fn coming(&mut self, _: &Space, event: Event) {
+    fn coming(&mut self, _: &PoolState, event: Event) {
         self.now_ns = event.time_ns();
     }
 
-    fn allocated(&mut self, space: &Space, block: &Block) {
-        self.objects.add(space, block);
+    fn allocated(&mut self, pool: &PoolState, block: &Block) {
+        self.objects.add(pool, block);
     }
 
-    fn freed(&mut self, space: &Space, block: &Block, time_ns: i64) {
-        self.objects.release(space, block, time_ns);
+    fn freed(&mut self, pool: &PoolState, block: &Block, time_ns: i64) {
+        self.objects.release(pool, block, time_ns);
     }
 
     /// The program has done its part, and the block no longer counts as allocated.
-    fn deferred(&mut self, space: &Space, block: &Block) {
-        self.objects.release(space, block, self.now_ns);
+    fn deferred(&mut self, pool: &PoolState, block: &Block) {
+        self.objects.release(pool, block, self.now_ns);
     }
 
-    fn resized(&mut self, space: &Space, event: Event) {
-        if space.is_pool() && [word::SEGMENT_ALLOC, word::SEGMENT_MAP].contains(&event.action()) {
+    fn resized(&mut self, pool: &PoolState, event: Event) {
+        if pool.is_suballocator()
+            && [word::SEGMENT_ALLOC, word::SEGMENT_MAP].contains(&event.action())
+        {
             let size = event.bytes(col::size_bytes).unwrap_or(0);
-            self.objects.cover(space.device, event.cell(col::address), size);
+            self.objects.cover(pool.device, event.cell(col::address), size);
         }
     }
 }

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::super::growth::{Run, is_pile};
-use super::super::sites::Sites;
-use super::super::state::{Block, Moment, Observer, Space};
-use super::fold::{Row, Site};
+use super::rows::{Row, Site};
 use crate::Result;
+use crate::analysis::memory::growth::{Run, is_pile};
+use crate::analysis::memory::sites::Sites;
+use crate::analysis::memory::state::{Block, Moment, Observer, PoolState};
 
 /// Finds the peak if a site freed each block that it kept as soon as it made the next.
-struct Thrift {
-    space: usize,
+struct PeakIfFreed {
+    pool: usize,
     /// For a kept block, by address and start: its site, and what that would have freed by then.
     freed_by: HashMap<(i64, i64), (usize, i64)>,
     freed: Vec<i64>,
@@ -22,11 +22,11 @@ struct Thrift {
     rising: bool,
 }
 
-impl Observer for Thrift {
+impl Observer for PeakIfFreed {
     const NEEDS_PEAKS: bool = false;
 
-    fn allocated(&mut self, space: &Space, block: &Block) {
-        self.rising = space.index == self.space;
+    fn allocated(&mut self, pool: &PoolState, block: &Block) {
+        self.rising = pool.index == self.pool;
         if let Some(&(site, bytes)) = self.freed_by.get(&(block.address, block.start_ns))
             && self.rising
         {
@@ -34,9 +34,9 @@ impl Observer for Thrift {
         }
     }
 
-    fn settled(&mut self, space: &Space, _: i64) {
+    fn settled(&mut self, pool: &PoolState, _: i64) {
         if std::mem::take(&mut self.rising) {
-            let level = space.levels().allocated;
+            let level = pool.levels().allocated;
             self.peak = self.peak.max(level);
             let both = self.peaks.iter_mut().zip(&self.freed);
             both.for_each(|(peak, freed)| *peak = (level - freed).max(*peak));
@@ -71,7 +71,7 @@ fn piles(
 }
 
 /// A row for each growing site. Given `suspects`, only growth that is theirs counts.
-pub fn hoarders(run: &Run, suspects: Option<&[Block]>) -> Result<BTreeMap<Site, Row>> {
+pub fn growing_sites(run: &Run, suspects: Option<&[Block]>) -> Result<BTreeMap<Site, Row>> {
     let sites = Sites::of(run.trace)?;
     let piles = piles(run, &sites, suspects)?;
     if piles.is_empty() {
@@ -85,13 +85,13 @@ pub fn hoarders(run: &Run, suspects: Option<&[Block]>) -> Result<BTreeMap<Site, 
             earlier += block.size;
         }
     }
-    let (space, freed, peaks) = (run.space, vec![0; piles.len()], vec![0; piles.len()]);
-    let mut thrift = Thrift { space, freed_by, freed, peaks, peak: 0, rising: false };
-    run.walk()?.run(Moment::END, &mut thrift)?;
-    let leak = |block| Row::leak(run.place, thrift.peak, block, false);
+    let (pool, freed, peaks) = (run.pool, vec![0; piles.len()], vec![0; piles.len()]);
+    let mut observer = PeakIfFreed { pool, freed_by, freed, peaks, peak: 0, rising: false };
+    run.walk()?.run(Moment::END, &mut observer)?;
+    let leak = |block| Row::leak(run.key, observer.peak, block, false);
     let mut rows = Row::by_site(&sites, piles.values().flat_map(|(_, blocks)| blocks).map(leak));
-    for ((site, row), peak) in rows.iter_mut().zip(&thrift.peaks) {
-        (row.saving_bytes, row.growth_bytes) = (Some(thrift.peak - peak), Some(piles[site].0));
+    for ((site, row), peak) in rows.iter_mut().zip(&observer.peaks) {
+        (row.saving_bytes, row.growth_bytes) = (Some(observer.peak - peak), Some(piles[site].0));
         // Without stacks, what is kept for good reason cannot be told from the rest.
         row.likely = site.is_none();
     }

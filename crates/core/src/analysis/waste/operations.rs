@@ -12,15 +12,15 @@ const MOST_SPANS: usize = 1 << 20;
 
 /// The part of a span that lies in one object, by its offsets there.
 #[derive(Clone, Debug)]
-pub struct Touch {
+pub struct ObjectAccess {
     pub bytes: Range<i64>,
     pub mode: StrId,
     /// How often each byte was touched, if the span is exact. Under 1, it has holes.
     pub density: Option<f64>,
 }
 
-impl Touch {
-    pub fn of(row: &accesses::Row, address: i64, size: i64) -> Option<Touch> {
+impl ObjectAccess {
+    pub fn of(row: &accesses::Row, address: i64, size: i64) -> Option<ObjectAccess> {
         let span = span_of(row);
         let (from, to) = (span.start.max(address), span.end.min(address.saturating_add(size)));
         let mode = row.mode.filter(|&mode| mode == word::READ || mode == word::WRITE);
@@ -28,7 +28,7 @@ impl Touch {
         let traffic = row.traffic_bytes.filter(|&bytes| bytes > 0);
         let density = traffic.map_or(1.0, |bytes| bytes as f64 / (span.end - span.start) as f64);
         let (mode, density) = (mode.unwrap_or(word::ARGUMENT), exact.then_some(density));
-        (from < to).then(|| Touch { bytes: from - address..to - address, mode, density })
+        (from < to).then(|| ObjectAccess { bytes: from - address..to - address, mode, density })
     }
 }
 
@@ -38,13 +38,13 @@ pub fn span_of(row: &accesses::Row) -> Range<i64> {
 }
 
 #[derive(Default)]
-pub struct Step {
+pub struct Operation {
     /// Its `observed` is never null.
     pub row: operations::Row,
     pub spans: Vec<accesses::Row>,
 }
 
-impl Step {
+impl Operation {
     pub fn is_work(&self) -> bool {
         ![word::RECORD, word::WAIT, word::SYNC].contains(&self.row.kind)
     }
@@ -59,13 +59,13 @@ impl Step {
     }
 }
 
-pub struct Work {
+pub struct Operations {
     operations: Rows<operations::Row>,
     accesses: Rows<accesses::Row>,
-    step: Step,
+    step: Operation,
 }
 
-impl Work {
+impl Operations {
     /// Whether the rank was recorded with its accesses.
     pub fn is_recorded(trace: &Trace, rank: i64) -> bool {
         let has = |table| trace.whole().scan(table, &[]).rank(rank).most_rows() > 0;
@@ -73,24 +73,28 @@ impl Work {
     }
 
     /// It covers every device, since one can touch another's memory.
-    pub fn new(trace: &Trace, rank: i64, window: Window) -> Work {
+    pub fn new(trace: &Trace, rank: i64, window: Window) -> Operations {
         let ordered = |table| trace.whole().scan_all(table).window(window).ordered(rank);
         let (operations, accesses) = (ordered(operations::TABLE), ordered(accesses::TABLE));
-        Work { operations: operations.rows(), accesses: accesses.rows(), step: Step::default() }
+        Operations {
+            operations: operations.rows(),
+            accesses: accesses.rows(),
+            step: Operation::default(),
+        }
     }
 
-    pub fn advance(&mut self) -> Result<Option<&Step>> {
+    pub fn advance(&mut self) -> Result<Option<&Operation>> {
         let starts = [self.operations.next_start()?, self.accesses.next_start()?];
         let Some(time_ns) = starts.into_iter().flatten().min() else { return Ok(None) };
         let listed = self.operations.next_until(time_ns)?;
-        let Step { row, spans } = &mut self.step;
+        let Operation { row, spans } = &mut self.step;
         *row =
             listed.unwrap_or(operations::Row { time_ns, kind: word::KERNEL, ..Default::default() });
         spans.clear();
         if !self.step.is_work() {
             return Ok(Some(&self.step));
         }
-        let Step { row, spans } = &mut self.step;
+        let Operation { row, spans } = &mut self.step;
         while let Some(span) = self.accesses.next_until(time_ns)? {
             row.device = row.device.or(span.device.filter(|_| listed.is_none()));
             match spans.len() < MOST_SPANS {

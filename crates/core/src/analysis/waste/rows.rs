@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use gpuscope_format::{NULL, StrId};
 
-use super::super::Place;
-use super::super::sites::Sites;
-use super::super::state::Block;
 use super::Rule;
+use super::access_scan::AccessScan;
 use super::objects::Object;
 use super::rules::{Evidence, Finding};
-use super::study::Study;
+use crate::analysis::memory::PoolKey;
+use crate::analysis::memory::sites::Sites;
+use crate::analysis::memory::state::Block;
 
 /// The number of a call site, if the stack is known.
 pub type Site = Option<u32>;
@@ -18,7 +18,7 @@ pub type Site = Option<u32>;
 /// A finding on one object, or on all those of a call site. Then it describes the worst.
 #[derive(Clone, Debug)]
 pub struct Row {
-    pub place: Place,
+    pub key: PoolKey,
     pub rule: Rule,
     pub saving_bytes: Option<i64>,
     pub peak_bytes: i64,
@@ -32,37 +32,40 @@ pub struct Row {
     pub stack: i64,
     pub evidence: Evidence,
     pub operation: Option<StrId>,
-    /// That of the donor, or of the operation.
+    /// That of the candidate, or of the operation.
     pub other_stack: i64,
 }
 
 impl Row {
-    pub fn of(study: &Study, place: Place, object: &Object, finding: &Finding) -> Row {
-        let op = finding.op.map(|op| study.order.op(op));
-        let donor = finding.donor;
+    pub fn of(scan: &AccessScan, key: PoolKey, object: &Object, finding: &Finding) -> Row {
+        let op = finding.op.map(|op| scan.order.op(op));
+        let candidate = finding.candidate;
         Row {
-            place,
+            key,
             rule: finding.rule,
             saving_bytes: None,
             peak_bytes: 0,
             count: 1,
             total_bytes: finding.evidence.affected_bytes,
             growth_bytes: None,
-            likely: object.likely || donor.is_some_and(|donor| donor.likely),
+            likely: object.likely || candidate.is_some_and(|candidate| candidate.likely),
             address: object.address,
             size_bytes: object.size,
             start_ns: object.start_ns,
             stack: object.stack,
             evidence: finding.evidence,
             operation: op.map(|op| op.name),
-            other_stack: donor.map(|donor| donor.stack).or(op.map(|op| op.stack)).unwrap_or(NULL),
+            other_stack: candidate
+                .map(|candidate| candidate.stack)
+                .or(op.map(|op| op.stack))
+                .unwrap_or(NULL),
         }
     }
 
     /// For a block that is never freed, and whose uses are not known.
-    pub fn leak(place: Place, peak_bytes: i64, block: &Block, likely: bool) -> Row {
+    pub fn leak(key: PoolKey, peak_bytes: i64, block: &Block, likely: bool) -> Row {
         Row {
-            place,
+            key,
             rule: Rule::Leak,
             saving_bytes: None,
             peak_bytes,
@@ -83,7 +86,7 @@ impl Row {
     pub fn by_site(sites: &Sites, rows: impl Iterator<Item = Row>) -> BTreeMap<Site, Row> {
         let mut by_site = BTreeMap::<Site, Row>::new();
         for row in rows {
-            let site = sites.number(row.place.rank, row.stack);
+            let site = sites.number(row.key.rank, row.stack);
             by_site.entry(site).and_modify(|known| known.absorb(row.clone())).or_insert(row);
         }
         by_site
@@ -102,14 +105,14 @@ impl Row {
     }
 }
 
-/// What a space held, beside what it needed.
+/// What a pool held, beside what it needed.
 #[derive(Clone, Debug)]
-pub struct Need {
-    pub place: Place,
+pub struct PeakNeeded {
+    pub key: PoolKey,
     pub peak_bytes: i64,
     pub trimmed_bytes: i64,
-    pub mended_bytes: i64,
-    pub hungriest: Option<(i64, StrId)>,
+    pub fixed_bytes: i64,
+    pub largest_working_set: Option<(i64, StrId)>,
     pub objects: i64,
     pub unknown_objects: i64,
     pub likely: bool,

@@ -1,4 +1,4 @@
-//! The peak of a space, and what it would be with some bytes taken out for some of the time.
+//! The peak of a pool, and what it would be with some bytes taken out for some of the time.
 
 use std::ops::Range;
 
@@ -7,13 +7,13 @@ use super::order::Tick;
 
 /// Bytes that a fix takes off the level. They are negative where it adds some.
 #[derive(Clone, Debug)]
-pub struct Relief {
+pub struct BytesSaved {
     pub ticks: Range<Tick>,
     pub bytes: i64,
 }
 
-/// The level over time, in a tree that gives the highest of any stretch.
-pub struct Profile {
+/// The level over time, in a tree that gives the highest of any interval.
+pub struct LevelTree {
     /// Where each level begins.
     ticks: Vec<Tick>,
     /// The levels fill its second half. An earlier node is the higher of its two children.
@@ -22,60 +22,61 @@ pub struct Profile {
 
 /// The levels before a cut: the highest from each mark to the next.
 #[derive(Default)]
-pub struct Past {
+pub struct CompactedLevels {
     levels: Vec<(Tick, i64)>,
     pub end: Tick,
 }
 
-/// The reliefs of one fix.
+/// The savings of one fix.
 ///
 /// Before a cut, those still to come can only start or end at a few *marks*. So between two marks
-/// only the highest level that is left matters, and one relief that leaves as much stands for all.
+/// only the highest level that is left matters, and one saving that leaves as much stands for all.
 #[derive(Default)]
 pub struct Fix {
-    reliefs: Vec<Relief>,
+    savings: Vec<BytesSaved>,
     /// In order, from tick 0 to the cut.
     marks: Box<[Tick]>,
 }
 
 impl Fix {
     /// One that does not keep to the marks is cut down to them.
-    pub fn extend(&mut self, reliefs: Vec<Relief>) {
+    pub fn extend(&mut self, savings: Vec<BytesSaved>) {
         let marks = &self.marks;
-        self.reliefs.extend(reliefs.into_iter().map(|Relief { ticks, bytes }| {
+        self.savings.extend(savings.into_iter().map(|BytesSaved { ticks, bytes }| {
             let next = |tick| marks.get(marks.partition_point(|&mark| mark < tick)).copied();
             let previous = |tick| marks[marks.partition_point(|&mark| mark <= tick) - 1];
             let end = next(ticks.end).map_or(ticks.end, |_| previous(ticks.end));
-            Relief { ticks: next(ticks.start).unwrap_or(ticks.start)..end, bytes }
+            BytesSaved { ticks: next(ticks.start).unwrap_or(ticks.start)..end, bytes }
         }));
     }
 
-    pub fn condense(&mut self, profile: &Profile, marks: &[Tick]) {
+    pub fn condense(&mut self, tree: &LevelTree, marks: &[Tick]) {
         let cut = marks[marks.len() - 1];
         let mut highest = vec![(0, i64::MIN); marks.len()];
         let mut mark = 0;
-        for (start, level, bytes) in profile.stretches(&self.reliefs, marks) {
+        for (start, level, bytes) in tree.intervals(&self.savings, marks) {
             mark += marks[mark + 1..].iter().take_while(|&&next| next <= start).count();
             let (before, after) = &mut highest[mark];
             (*before, *after) = (level.max(*before), level.saturating_sub(bytes).max(*after));
         }
-        let old = marks.windows(2).zip(highest).map(|(ends, (before, after))| Relief {
+        let old = marks.windows(2).zip(highest).map(|(ends, (before, after))| BytesSaved {
             ticks: ends[0]..ends[1],
             bytes: before.saturating_sub(after),
         });
-        let later = |it: &Relief| Relief { ticks: it.ticks.start.max(cut)..it.ticks.end, ..*it };
-        let all = old.chain(self.reliefs.iter().map(later));
-        self.reliefs = all.filter(|it| it.bytes != 0 && !it.ticks.is_empty()).collect();
+        let later =
+            |it: &BytesSaved| BytesSaved { ticks: it.ticks.start.max(cut)..it.ticks.end, ..*it };
+        let all = old.chain(self.savings.iter().map(later));
+        self.savings = all.filter(|it| it.bytes != 0 && !it.ticks.is_empty()).collect();
         self.marks = marks.into();
     }
 }
 
-/// The running total of some reliefs, wherever it changes, and at each of `also`.
+/// The running total of some savings, wherever it changes, and at each of `also`.
 fn totals(
-    reliefs: impl Iterator<Item = Relief>,
+    savings: impl Iterator<Item = BytesSaved>,
     also: impl IntoIterator<Item = Tick>,
 ) -> Vec<(Tick, i64)> {
-    let edges = reliefs.filter(|relief| !relief.ticks.is_empty());
+    let edges = savings.filter(|saving| !saving.ticks.is_empty());
     let edges = edges.flat_map(|r| [(r.ticks.start, r.bytes), (r.ticks.end, -r.bytes)]);
     let mut edges: Vec<_> = edges.chain(also.into_iter().map(|tick| (tick, 0))).collect();
     edges.sort_unstable_by_key(|&(tick, _)| tick);
@@ -94,10 +95,10 @@ fn totals(
     edges
 }
 
-impl Profile {
+impl LevelTree {
     /// `objects` are all that live at or after the end of `past`.
-    pub fn of<'a>(past: &Past, objects: impl Iterator<Item = &'a Object>) -> Profile {
-        let held = objects.map(|object| Relief {
+    pub fn of<'a>(past: &CompactedLevels, objects: impl Iterator<Item = &'a Object>) -> LevelTree {
+        let held = objects.map(|object| BytesSaved {
             ticks: object.life.start.max(past.end)..object.life.end,
             bytes: object.size,
         });
@@ -107,7 +108,7 @@ impl Profile {
         for node in (1..ticks.len()).rev() {
             tree[node] = tree[2 * node].max(tree[2 * node + 1]);
         }
-        Profile { ticks, tree }
+        LevelTree { ticks, tree }
     }
 
     pub fn peak(&self) -> i64 {
@@ -139,14 +140,14 @@ impl Profile {
         highest
     }
 
-    /// For each stretch between two marks or edges of reliefs: its start, its highest level, and
+    /// For each interval between two marks or edges of savings: its start, its highest level, and
     /// the bytes that are taken off it.
-    fn stretches(
+    fn intervals(
         &self,
-        reliefs: &[Relief],
+        savings: &[BytesSaved],
         marks: &[Tick],
     ) -> impl Iterator<Item = (Tick, i64, i64)> + use<'_> {
-        let totals = totals(reliefs.iter().cloned(), marks.iter().copied().chain([0, Tick::MAX]));
+        let totals = totals(savings.iter().cloned(), marks.iter().copied().chain([0, Tick::MAX]));
         let mut last = 0;
         (1..totals.len()).map(move |at| {
             let ((start, bytes), (end, _)) = (totals[at - 1], totals[at]);
@@ -159,12 +160,15 @@ impl Profile {
     /// The new peak, wherever it then lies.
     pub fn peak_with(&self, fix: &Fix) -> i64 {
         let left = |(_, level, bytes): (Tick, i64, i64)| level.saturating_sub(bytes);
-        self.stretches(&fix.reliefs, &[]).map(left).max().unwrap_or(0)
+        self.intervals(&fix.savings, &[]).map(left).max().unwrap_or(0)
     }
 
     /// What fixes with some of these marks need of the levels up to the last.
-    pub fn past(&self, marks: &[Tick]) -> Past {
-        let levels = self.stretches(&[], marks).map(|(start, level, _)| (start, level));
-        Past { levels: levels.take(marks.len() - 1).collect(), end: marks[marks.len() - 1] }
+    pub fn past(&self, marks: &[Tick]) -> CompactedLevels {
+        let levels = self.intervals(&[], marks).map(|(start, level, _)| (start, level));
+        CompactedLevels {
+            levels: levels.take(marks.len() - 1).collect(),
+            end: marks[marks.len() - 1],
+        }
     }
 }

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use gpuscope_format::schema::{devices, sensors};
 use gpuscope_format::{StrId, word};
 
-use super::space::Space;
+use super::pool_state::PoolState;
 use super::walk::{Moment, Observer, Walk};
 use crate::{Result, Rows, Trace, Window};
 
 /// Where a device's used memory is. The parts add up to `device_used`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ledger {
-    /// The sizes of the space's live blocks, and what they were asked for.
+    /// The sizes of the pool's live blocks, and what they were asked for.
     pub held: i64,
     pub requested: Option<i64>,
     pub cached: i64,
-    /// What the process took from the driver outside this space.
+    /// What the process took from the driver outside this pool.
     pub other: Option<i64>,
     /// The context, loaded code and other processes, as of the last reading.
     pub remainder: Option<i64>,
@@ -28,15 +28,15 @@ pub struct Ledger {
 ///
 /// Readings are far rarer than allocations. So a reading fixes only the remainder, which
 /// changes slowly, and the events supply the rest at any instant.
-pub struct Gauge {
+pub struct DeviceUsage {
     readings: Rows<sensors::Row>,
     remainders: BTreeMap<Option<i64>, i64>,
     totals: BTreeMap<Option<i64>, i64>,
 }
 
-impl Gauge {
+impl DeviceUsage {
     /// For a walk that has not moved yet.
-    pub fn new(trace: &Trace, walk: &Walk) -> Result<Gauge> {
+    pub fn new(trace: &Trace, walk: &Walk) -> Result<DeviceUsage> {
         let (rank, window) = (walk.rank, Window { start_ns: walk.now().time_ns, ..trace.window() });
         let used = sensors::col::sensor;
         let scan = trace.scan_all(sensors::TABLE).window(window);
@@ -45,47 +45,47 @@ impl Gauge {
         let devices = trace.records::<devices::Row>()?.into_iter().filter(|row| row.0 == rank);
         let totals = devices.filter_map(|(_, row)| Some((Some(row.device), row.memory_bytes?)));
         let (readings, totals) = (scan.ordered(rank).rows(), totals.collect());
-        Ok(Gauge { readings, remainders: BTreeMap::new(), totals })
+        Ok(DeviceUsage { readings, remainders: BTreeMap::new(), totals })
     }
 
     pub fn run(&mut self, walk: &mut Walk, until: Moment, seen: &mut impl Observer) -> Result<()> {
         while let Some(reading) = self.readings.next_until(until.time_ns)? {
             if (0.0..1e18).contains(&reading.value) {
                 walk.run(Moment::after(reading.time_ns).min(until), seen)?;
-                let known = accounted(walk.spaces(), reading.device);
+                let known = accounted(walk.pools(), reading.device);
                 self.remainders.insert(reading.device, (reading.value as i64 - known).max(0));
             }
         }
         walk.run(until, seen)
     }
 
-    pub fn ledger(&self, spaces: &[Space], space: &Space) -> Ledger {
-        let (levels, held) = (space.levels(), space.held());
+    pub fn ledger(&self, pools: &[PoolState], pool: &PoolState) -> Ledger {
+        let (levels, held) = (pool.levels(), pool.held());
         let own = Ledger {
             held,
-            requested: space.knows_requests().then_some(levels.requested),
+            requested: pool.knows_requests().then_some(levels.requested),
             cached: levels.reserved - held,
             ..Ledger::default()
         };
-        if space.layer == word::HOST {
+        if pool.layer == word::HOST {
             return own;
         }
-        let known = accounted(spaces, space.device).max(levels.reserved);
-        let remainder = self.remainders.get(&space.device).copied();
+        let known = accounted(pools, pool.device).max(levels.reserved);
+        let remainder = self.remainders.get(&pool.device).copied();
         let sees_driver =
-            spaces.iter().any(|other| other.layer == word::DRIVER && other.device == space.device);
+            pools.iter().any(|other| other.layer == word::DRIVER && other.device == pool.device);
         Ledger {
             other: sees_driver.then_some(known - levels.reserved),
             remainder,
             device_used: remainder.map(|remainder| remainder + known),
-            device_total: self.totals.get(&space.device).copied(),
+            device_total: self.totals.get(&pool.device).copied(),
             ..own
         }
     }
 }
 
 /// All that the process is known to hold on a device. A pool's segments are driver blocks too.
-fn accounted(spaces: &[Space], device: Option<i64>) -> i64 {
-    let own = spaces.iter().filter(|space| space.device == device && space.layer != word::HOST);
-    own.map(|space| space.levels().reserved).max().unwrap_or(0)
+fn accounted(pools: &[PoolState], device: Option<i64>) -> i64 {
+    let own = pools.iter().filter(|pool| pool.device == device && pool.layer != word::HOST);
+    own.map(|pool| pool.levels().reserved).max().unwrap_or(0)
 }

@@ -5,24 +5,24 @@ use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::schema::{diagnostics, operations};
 use gpuscope_format::{NULL, StrId, word};
 
-use super::super::state::{Moment, Walk};
-use super::super::{cut_short, ends_early};
-use super::objects::{Claim, Cut, Live, NEVER, Object, ObjectId, Objects};
+use super::objects::{CompactionPoint, LiveObject, NEVER, Object, ObjectId, Objects, PriorAccess};
+use super::operations::{ObjectAccess, Operation, Operations, span_of};
 use super::order::{OpId, Order, Tick};
-use super::work::{Step, Touch, Work, span_of};
+use crate::analysis::memory::state::{Moment, Walk};
+use crate::analysis::memory::{cut_short, ends_early};
 use crate::{Result, Trace};
 
 /// The pass stops once its records take this much, or at this many streams that are not done.
 const MOST_BYTES: usize = 256 << 20;
 const MOST_STREAMS: usize = 1 << 10;
-/// An object forgets its oldest claim past this many. That can only hide findings.
-const MOST_CLAIMS: usize = 64;
+/// An object forgets its oldest access past this many. That can only hide findings.
+const MOST_PRIOR_ACCESSES: usize = 64;
 
-pub struct Study {
+pub struct AccessScan {
     pub order: Order,
     pub objects: Objects,
-    /// For each space, the most bytes that one kernel touched, and its name.
-    pub hungriest: HashMap<u32, (i64, StrId)>,
+    /// For each pool, the most bytes that one kernel touched, and its name.
+    pub largest_working_set: HashMap<u32, (i64, StrId)>,
     /// Where the pass stopped, if it met a limit or the recorder lost sight of the job.
     pub stopped_ns: Option<i64>,
     /// The run goes on past what was read, so objects that are still live have more uses.
@@ -34,38 +34,41 @@ pub struct Study {
     /// The tick of the first operation, and the time of the latest.
     first_tick: Tick,
     latest_ns: i64,
-    touches: Vec<(ObjectId, Touch)>,
+    touches: Vec<(ObjectId, ObjectAccess)>,
 }
 
-/// Bounds the records. Each time that they have grown by `stretch_bytes`, it settles all that
-/// came before the stretch, so what is settled always has a stretch of hindsight.
-pub struct Settler<'a> {
-    stretch_bytes: usize,
+/// Bounds the records. Each time that they have grown by `window_bytes`, it compacts all that
+/// came before the interval, so what is compacted always has a interval of hindsight.
+pub struct Compactor<'a> {
+    window_bytes: usize,
     due_bytes: usize,
-    start: Option<Cut>,
+    start: Option<CompactionPoint>,
     /// Takes what it needs from before a cut, and gives the operations that it refers to.
-    settle: &'a mut dyn FnMut(&Study, Cut) -> Vec<OpId>,
+    compact: &'a mut dyn FnMut(&AccessScan, CompactionPoint) -> Vec<OpId>,
 }
 
-impl<'a> Settler<'a> {
-    pub fn new(stretch_bytes: usize, settle: &'a mut dyn FnMut(&Study, Cut) -> Vec<OpId>) -> Self {
-        Settler { stretch_bytes, due_bytes: stretch_bytes, start: None, settle }
+impl<'a> Compactor<'a> {
+    pub fn new(
+        window_bytes: usize,
+        compact: &'a mut dyn FnMut(&AccessScan, CompactionPoint) -> Vec<OpId>,
+    ) -> Self {
+        Compactor { window_bytes, due_bytes: window_bytes, start: None, compact }
     }
 
-    fn run(&mut self, study: &mut Study, trace: &Trace) -> Result<()> {
-        if let Some(cut) = self.start.replace(study.objects.cut(&study.order)) {
-            study.mark_restated(trace)?;
-            let mut needed = (self.settle)(study, cut);
-            needed.extend(study.objects.forget(&study.order, cut));
-            study.order.forget(cut.op, needed);
+    fn run(&mut self, scan: &mut AccessScan, trace: &Trace) -> Result<()> {
+        if let Some(cut) = self.start.replace(scan.objects.cut(&scan.order)) {
+            scan.mark_restated(trace)?;
+            let mut needed = (self.compact)(scan, cut);
+            needed.extend(scan.objects.forget(&scan.order, cut));
+            scan.order.forget(cut.op, needed);
         }
-        self.due_bytes = study.bytes().saturating_add(self.stretch_bytes);
+        self.due_bytes = scan.bytes().saturating_add(self.window_bytes);
         Ok(())
     }
 }
 
 /// Whether operations stopped being recorded before the selection ends. A pool's blocks go on.
-fn lost_sight(trace: &Trace, rank: i64) -> Result<bool> {
+fn recording_ended(trace: &Trace, rank: i64) -> Result<bool> {
     let last = trace.whole().scan(operations::TABLE, &[]).rank(rank).span();
     let says_so = |(of, row): &(i64, diagnostics::Row)| {
         *of == rank && trace.strings().get(row.code) == "accesses-ended"
@@ -74,14 +77,14 @@ fn lost_sight(trace: &Trace, rank: i64) -> Result<bool> {
     Ok(none_later && trace.whole().records()?.iter().any(says_so))
 }
 
-impl Study {
-    /// It has what `settler` was not given.
-    pub fn of(trace: &Trace, rank: i64, mut settler: Settler) -> Result<Study> {
+impl AccessScan {
+    /// It has what `compactor` was not given.
+    pub fn of(trace: &Trace, rank: i64, mut compactor: Compactor) -> Result<AccessScan> {
         let level = trace.whole().metadata("accesses")?.into_iter().find(|(of, _)| *of == rank);
-        let mut study = Study {
+        let mut scan = AccessScan {
             order: Order::default(),
             objects: Objects::new(rank),
-            hungriest: HashMap::default(),
+            largest_working_set: HashMap::default(),
             stopped_ns: None,
             goes_on: ends_early(trace),
             cut_short: cut_short(trace, rank)?,
@@ -91,30 +94,29 @@ impl Study {
             touches: Vec::new(),
         };
         let mut walk = Walk::in_window(trace, rank, &[col::stack])?;
-        study.inherit(&walk);
-        let mut work = Work::new(trace, rank, trace.window());
+        scan.inherit(&walk);
+        let mut work = Operations::new(trace, rank, trace.window());
         while let Some(step) = work.advance()? {
-            if !study.catch_up(trace, &mut walk, Moment::after(step.row.time_ns), &mut settler)? {
+            if !scan.catch_up(trace, &mut walk, Moment::after(step.row.time_ns), &mut compactor)? {
                 break;
             }
-            if step.is_work() { study.add(step) } else { study.order.synchronize(&step.row) }
+            if step.is_work() { scan.add(step) } else { scan.order.synchronize(&step.row) }
         }
-        let blinded = study.stopped_ns.is_none() && lost_sight(trace, rank)?;
-        if blinded {
-            study.stop(&walk);
+        let ended = scan.stopped_ns.is_none() && recording_ended(trace, rank)?;
+        if ended {
+            scan.stop(&walk);
         }
-        study.catch_up(trace, &mut walk, Moment::END, &mut settler)?;
-        study.objects.finish();
-        study.mark_restated(trace)?;
-        for object in study.objects.all.iter_mut().filter(|_| study.cut_short) {
+        scan.catch_up(trace, &mut walk, Moment::END, &mut compactor)?;
+        scan.objects.finish();
+        scan.mark_restated(trace)?;
+        for object in scan.objects.all.iter_mut().filter(|_| scan.cut_short) {
             object.likely |= object.end_ns.is_none();
         }
         let message = "objects were in hand when the search for waste met its limit, and stopped. \
                        Select a later span of time for the rest";
-        let count =
-            study.stopped_ns.filter(|_| !blinded).map_or(0, |_| study.objects.all.len().max(1));
+        let count = scan.stopped_ns.filter(|_| !ended).map_or(0, |_| scan.objects.all.len().max(1));
         trace.note(word::WARNING, rank, "waste-limit", count as i64, message);
-        Ok(study)
+        Ok(scan)
     }
 
     fn bytes(&self) -> usize {
@@ -127,12 +129,12 @@ impl Study {
 
     /// Takes in what is live at the start of the window.
     fn inherit(&mut self, walk: &Walk) {
-        for space in walk.spaces() {
-            space.blocks().iter().for_each(|block| self.objects.add(space, block));
+        for pool in walk.pools() {
+            pool.blocks().iter().for_each(|block| self.objects.add(pool, block));
         }
-        for space in walk.spaces().iter().filter(|space| space.is_pool()) {
-            for region in space.regions() {
-                self.objects.cover(space.device, region.segment.address, region.segment.size);
+        for pool in walk.pools().iter().filter(|pool| pool.is_suballocator()) {
+            for region in pool.regions() {
+                self.objects.cover(pool.device, region.segment.address, region.segment.size);
             }
         }
         self.objects.all.iter_mut().for_each(|object| object.inherited = true);
@@ -144,15 +146,15 @@ impl Study {
         trace: &Trace,
         walk: &mut Walk,
         until: Moment,
-        settler: &mut Settler,
+        compactor: &mut Compactor,
     ) -> Result<bool> {
         while self.stopped_ns.is_none() {
             let bytes = self.bytes();
-            if bytes > settler.due_bytes {
-                settler.run(self, trace)?;
+            if bytes > compactor.due_bytes {
+                compactor.run(self, trace)?;
             } else if bytes > MOST_BYTES || self.order.stream_count() > MOST_STREAMS {
                 self.stop(walk);
-            } else if !walk.step(until, &mut self.objects.watcher())? {
+            } else if !walk.step(until, &mut self.objects.observer())? {
                 return Ok(true);
             }
         }
@@ -162,11 +164,11 @@ impl Study {
     /// A recording that began late lacks the first uses of what it found in place.
     fn mark_restated(&mut self, trace: &Trace) -> Result<()> {
         let mut restated = HashMap::default();
-        for (&space, arena) in &self.objects.arenas {
-            restated.insert(space, arena.place.starts_mid_run(trace)?);
+        for (&pool, live_objects) in &self.objects.live_by_pool {
+            restated.insert(pool, live_objects.key.starts_mid_run(trace)?);
         }
         for object in self.objects.all.iter_mut().filter(|it| it.life.start < self.first_tick) {
-            object.inherited |= restated[&object.space] && object.stack == NULL;
+            object.inherited |= restated[&object.pool] && object.stack == NULL;
         }
         Ok(())
     }
@@ -182,20 +184,21 @@ impl Study {
         object.uses.is_empty() && all_read && !object.unwatched
     }
 
-    fn live(objects: &mut Objects, id: ObjectId) -> (&mut Object, &mut Live) {
+    fn live(objects: &mut Objects, id: ObjectId) -> (&mut Object, &mut LiveObject) {
         let object = &mut objects.all[id as usize];
-        let arena = objects.arenas.get_mut(&object.space);
-        let live = arena.and_then(|arena| arena.live.get_mut(&object.address));
+        let live_objects = objects.live_by_pool.get_mut(&object.pool);
+        let live = live_objects.and_then(|live_objects| live_objects.live.get_mut(&object.address));
         (object, live.expect("only live objects are found"))
     }
 
-    fn add(&mut self, step: &Step) {
+    fn add(&mut self, step: &Operation) {
         let mut touches = std::mem::take(&mut self.touches);
         touches.clear();
         for span in &step.spans {
             self.objects.find(&span_of(span), span.device.or(step.row.device), |id| {
                 let object = &self.objects.all[id as usize];
-                touches.extend(Touch::of(span, object.address, object.size).map(|t| (id, t)));
+                touches
+                    .extend(ObjectAccess::of(span, object.address, object.size).map(|t| (id, t)));
             });
         }
         touches.sort_by_key(|(id, _)| *id);
@@ -208,20 +211,20 @@ impl Study {
         (self.first_tick, self.latest_ns) = (self.first_tick.min(tick), step.row.time_ns);
 
         let sampled = self.level.is_none_or(|level| level == word::ADDRESSES);
-        let (mut eaten, mut own) = (HashMap::<u32, i64>::default(), Vec::new());
+        let (mut working_set, mut own) = (HashMap::<u32, i64>::default(), Vec::new());
         for run in by_object() {
             own.clear();
             own.extend(run.iter().map(|(_, touch)| touch.clone()));
-            let (object, live) = Study::live(&mut self.objects, run[0].0);
+            let (object, live) = AccessScan::live(&mut self.objects, run[0].0);
             object.add_use(&self.order, op);
             object.named = true;
             let touched = live.parts.add(op, step, &own, sampled);
-            *eaten.entry(object.space).or_default() += touched.unwrap_or(object.size);
+            *working_set.entry(object.pool).or_default() += touched.unwrap_or(object.size);
             self.objects.uses += 1;
         }
-        for (space, bytes) in eaten.into_iter().filter(|_| step.row.kind == word::KERNEL) {
+        for (pool, bytes) in working_set.into_iter().filter(|_| step.row.kind == word::KERNEL) {
             let name = self.order.op(op).name;
-            let most = self.hungriest.entry(space).or_insert((bytes, name));
+            let most = self.largest_working_set.entry(pool).or_insert((bytes, name));
             if bytes > most.0 {
                 *most = (bytes, name);
             }
@@ -240,8 +243,10 @@ impl Study {
 
     /// An operation that was not observed may have used anything.
     fn touch_all(&mut self, op: OpId) {
-        let Objects { all, arenas, uses, .. } = &mut self.objects;
-        for live in arenas.values_mut().flat_map(|arena| arena.live.values_mut()) {
+        let Objects { all, live_by_pool, uses, .. } = &mut self.objects;
+        for live in
+            live_by_pool.values_mut().flat_map(|live_objects| live_objects.live.values_mut())
+        {
             let object = &mut all[live.id as usize];
             live.parts.obscure();
             if !object.segment && object.uses.last() != Some(&op) {
@@ -252,11 +257,11 @@ impl Study {
     }
 
     /// Orders the coming operation after those that it conflicts with in one object.
-    fn claim(&mut self, stream: usize, op: OpId, touches: &[(ObjectId, Touch)]) {
+    fn claim(&mut self, stream: usize, op: OpId, touches: &[(ObjectId, ObjectAccess)]) {
         let claim = |writes: bool| {
             let alike =
                 touches.iter().map(|(_, t)| t).filter(|t| (t.mode == word::WRITE) == writes);
-            let single = |t: &Touch| Claim {
+            let single = |t: &ObjectAccess| PriorAccess {
                 op,
                 bytes: t.bytes.clone(),
                 writes,
@@ -264,29 +269,34 @@ impl Study {
             };
             alike.map(single).reduce(|a, b| {
                 let bytes = a.bytes.start.min(b.bytes.start)..a.bytes.end.max(b.bytes.end);
-                Claim { bytes, exact: a.exact && b.exact && a.bytes.end == b.bytes.start, ..a }
+                PriorAccess {
+                    bytes,
+                    exact: a.exact && b.exact && a.bytes.end == b.bytes.start,
+                    ..a
+                }
             })
         };
         let new: Vec<_> = [false, true].into_iter().filter_map(claim).collect();
         let (order, mut guessed) = (&mut self.order, false);
-        let (object, live) = Study::live(&mut self.objects, touches[0].0);
-        let whole =
-            |claim: &Claim| claim.exact && claim.bytes.end - claim.bytes.start >= object.requested;
+        let (object, live) = AccessScan::live(&mut self.objects, touches[0].0);
+        let whole = |claim: &PriorAccess| {
+            claim.exact && claim.bytes.end - claim.bytes.start >= object.requested
+        };
         for new in &new {
-            for old in live.claims.iter().rev().filter(|old| old.writes || new.writes) {
+            for old in live.prior_accesses.iter().rev().filter(|old| old.writes || new.writes) {
                 if old.bytes.start < new.bytes.end && new.bytes.start < old.bytes.end {
                     // Two streams may just as well have touched different parts of it.
                     let certain = old.exact && new.exact || whole(old) || whole(new);
                     guessed |= order.depend(stream, old.op) && !certain;
                 }
             }
-            live.claims.retain(|old| {
+            live.prior_accesses.retain(|old| {
                 let covered = new.bytes.start <= old.bytes.start && old.bytes.end <= new.bytes.end;
                 !covered || !new.writes && (old.writes || order.stream_of(old.op) != stream)
             });
         }
-        live.claims.extend(new);
-        live.claims.drain(..live.claims.len().saturating_sub(MOST_CLAIMS));
+        live.prior_accesses.extend(new);
+        live.prior_accesses.drain(..live.prior_accesses.len().saturating_sub(MOST_PRIOR_ACCESSES));
         self.objects.guesses += u64::from(guessed);
     }
 }

@@ -1,20 +1,20 @@
-//! Replays a space under its recorded settings, and then under each of some others.
+//! Replays a pool under its recorded settings, and then under each of some others.
 
 use gpuscope_allocator::{Config, Limits, Ties};
 use gpuscope_format::word;
 
 use super::super::sites::Sites;
-use super::super::summary::survey;
-use super::super::{choose, each_rank, no_device_events};
+use super::super::summary::pool_summaries;
+use super::super::{choose_layer, each_rank, no_device_events};
+use super::pass::{PassResult, pass};
 use super::player::{Outcome, Plan, Role};
 use super::recorded::{Capacity, Recorded, fraction_cap};
-use super::script::Facts;
-use super::stage::{Take, pass};
+use super::script::ObservedLimits;
 use crate::{Error, Result, Trace};
 
 const BOTH_TIES: [Ties; 2] = [Ties::LowestAddress, Ties::OldestSegment];
 
-pub(super) struct Question<'a> {
+pub(super) struct ReplayQuery<'a> {
     pub layer: Option<&'a str>,
     pub capacity_bytes: Option<i64>,
     /// Whether it is about the failures. Then there are no trials unless there are failures,
@@ -23,25 +23,25 @@ pub(super) struct Question<'a> {
     pub configs: &'a (dyn Fn(&Recorded) -> Vec<Config> + Sync),
 }
 
-/// How a space fared under one configuration.
+/// How a pool fared under one configuration.
 pub(super) struct Trial {
     pub config: Config,
     pub capacity: Capacity,
     pub outcome: Outcome,
     /// Why it is only an estimate, if it is.
-    pub doubts: Vec<&'static str>,
-    /// The least and the most peak reserved bytes, over the ways of settling those doubts.
+    pub caveats: Vec<&'static str>,
+    /// The least and the most peak reserved bytes, over the ways of settling those caveats.
     pub bounds: (u64, u64),
 }
 
-pub(super) struct Study {
-    pub take: Take,
+pub(super) struct PoolTrials {
+    pub pass: PassResult,
     /// The share of the recorded addresses, failures and segment events that a replay repeats.
     pub match_share: Option<f64>,
     pub trials: Vec<Trial>,
 }
 
-impl Take {
+impl PassResult {
     fn outcome(&self, plan: &Plan) -> Option<&Outcome> {
         self.outcomes.iter().find(|(own, _)| own == plan).map(|(_, outcome)| outcome)
     }
@@ -53,45 +53,56 @@ impl Take {
         checks.filter(|_| checkable).min_by_key(|(_, outcome)| outcome.missed)
     }
 
-    fn doubts(&self, config: &Config, capacity_bytes: Option<i64>) -> Vec<&'static str> {
+    fn caveats(&self, config: &Config, capacity_bytes: Option<i64>) -> Vec<&'static str> {
         let own = self.recorded.config.as_ref() == Some(config) && capacity_bytes.is_none();
-        let doubts = [
+        let caveats = [
             (self.recorded.starts_mid_run || self.has_totals, "the history starts mid-run"),
             (
-                self.facts.deferred_frees && !own,
-                "frees that waited for another stream may take more or less time",
+                self.observed.deferred_frees && !own,
+                "frees that waited for another stream may pass more or less time",
             ),
             (
                 self.check().is_some_and(|(_, check)| check.missed > 0),
                 "the recorded run does not replay exactly",
             ),
         ];
-        doubts.into_iter().filter(|doubt| doubt.0).map(|doubt| doubt.1).collect()
+        caveats.into_iter().filter(|doubt| doubt.0).map(|doubt| doubt.1).collect()
     }
 
     /// The failure that ended the job, if one did. A job that goes on allocating survived.
     pub fn fatal(&self) -> Option<usize> {
-        let last = self.facts.failures.len().checked_sub(1)?;
-        let stopped = self.facts.failures[last].allocations == self.allocations;
+        let last = self.observed.failures.len().checked_sub(1)?;
+        let stopped = self.observed.failures[last].allocations == self.allocations;
         self.recorded.died.unwrap_or(stopped).then_some(last)
     }
 }
 
-impl Question<'_> {
-    fn capacity(&self, recorded: &Recorded, facts: &Facts, config: &Config) -> Capacity {
-        let shown = recorded.capacity(facts);
+impl ReplayQuery<'_> {
+    fn capacity(
+        &self,
+        recorded: &Recorded,
+        observed: &ObservedLimits,
+        config: &Config,
+    ) -> Capacity {
+        let shown = recorded.capacity(observed);
         let given = self.capacity_bytes.map(|bytes| bytes as u64);
         let other = recorded.config.as_ref() != Some(config);
         let cap = given.or(fraction_cap(config, recorded.device_bytes).filter(|_| other));
-        let full = self.of_failures && facts.failures.iter().any(|failure| !failure.capped);
+        let full = self.of_failures && observed.failures.iter().any(|failure| !failure.capped);
         let keeps_device = full || given.is_none();
         let limits = Limits { cap, device: shown.limits.device.filter(|_| keeps_device) };
         cap.map_or(shown, |_| Capacity { limits, yields: full, assumed: false })
     }
 
-    fn plan(&self, recorded: &Recorded, facts: &Facts, config: &Config, ties: Ties) -> Plan {
+    fn plan(
+        &self,
+        recorded: &Recorded,
+        observed: &ObservedLimits,
+        config: &Config,
+        ties: Ties,
+    ) -> Plan {
         Plan {
-            role: Role::Trial(self.capacity(recorded, facts, config)),
+            role: Role::Trial(self.capacity(recorded, observed, config)),
             follows: recorded.config.as_ref() == Some(config),
             config: config.clone(),
             ties,
@@ -102,115 +113,119 @@ impl Question<'_> {
     /// Enough for a whole history that replays exactly and never ran short.
     fn first_plans(&self, recorded: &Recorded) -> Vec<Plan> {
         let configs = if self.of_failures { Vec::new() } else { (self.configs)(recorded) };
-        let plan = |config| self.plan(recorded, &Facts::default(), config, Ties::default());
+        let plan =
+            |config| self.plan(recorded, &ObservedLimits::default(), config, Ties::default());
         check(recorded, Ties::default()).into_iter().chain(configs.iter().map(plan)).collect()
     }
 
     /// Empty if the first pass was enough.
-    fn second_plans(&self, first: &Take) -> Vec<Plan> {
-        let Take { recorded, facts, .. } = first;
+    fn second_plans(&self, first: &PassResult) -> Vec<Plan> {
+        let PassResult { recorded, observed, .. } = first;
         let configs = (self.configs)(recorded);
-        let doubtful =
-            configs.iter().any(|config| !first.doubts(config, self.capacity_bytes).is_empty());
-        let ran_short = !facts.failures.is_empty() || facts.refused.is_some();
-        if !(doubtful || ran_short) || self.of_failures && facts.failures.is_empty() {
+        let inexact =
+            configs.iter().any(|config| !first.caveats(config, self.capacity_bytes).is_empty());
+        let ran_short = !observed.failures.is_empty() || observed.refused.is_some();
+        if !(inexact || ran_short) || self.of_failures && observed.failures.is_empty() {
             return Vec::new();
         }
         let mut plans = Vec::new();
-        for &ties in &BOTH_TIES[..1 + usize::from(doubtful)] {
+        for &ties in &BOTH_TIES[..1 + usize::from(inexact)] {
             plans.extend(check(recorded, ties));
-            plans.extend(configs.iter().map(|config| self.plan(recorded, facts, config, ties)));
+            plans.extend(configs.iter().map(|config| self.plan(recorded, observed, config, ties)));
         }
-        if facts.deferred_frees && !self.of_failures {
-            let plan = |config| self.plan(recorded, facts, config, Ties::default());
+        if observed.deferred_frees && !self.of_failures {
+            let plan = |config| self.plan(recorded, observed, config, Ties::default());
             plans.extend(configs.iter().map(|config| Plan { prompt_frees: true, ..plan(config) }));
         }
-        plans.extend(self.control(first).filter(|_| doubtful));
+        plans.extend(self.control(first).filter(|_| inexact));
         plans
     }
 
     /// The recorded settings, played as blindly as any others. It shows how far off a trial can be.
-    fn control(&self, Take { recorded, .. }: &Take) -> Option<Plan> {
+    fn control(&self, PassResult { recorded, .. }: &PassResult) -> Option<Plan> {
         let blind = Plan { follows: false, ..check(recorded, Ties::default())? };
         Some(Plan { role: Role::Trial(Capacity::default()), ..blind })
     }
 
-    fn conclude(&self, first: &Take, take: Take) -> Study {
-        let check = take.check();
+    fn conclude(&self, first: &PassResult, pass: PassResult) -> PoolTrials {
+        let check = pass.check();
         let ties = check.map_or(Ties::default(), |(plan, _)| plan.ties);
-        let control = self.control(&take).and_then(|plan| take.outcome(&plan));
-        let error = control.map_or(0, |control| take.peak.reserved - control.peak_reserved as i64);
+        let control = self.control(&pass).and_then(|plan| pass.outcome(&plan));
+        let error = control.map_or(0, |control| pass.peak.reserved - control.peak_reserved as i64);
         let trial = |config: Config| {
-            let plan = self.plan(&take.recorded, &first.facts, &config, ties);
-            let outcome = take.outcome(&plan)?.clone();
-            let doubts = take.doubts(&config, self.capacity_bytes);
-            let alike = take.outcomes.iter().filter(|(other, _)| {
-                !doubts.is_empty() && (&other.config, other.role) == (&config, plan.role)
+            let plan = self.plan(&pass.recorded, &first.observed, &config, ties);
+            let outcome = pass.outcome(&plan)?.clone();
+            let caveats = pass.caveats(&config, self.capacity_bytes);
+            let alike = pass.outcomes.iter().filter(|(other, _)| {
+                !caveats.is_empty() && (&other.config, other.role) == (&config, plan.role)
             });
-            let corrected = match plan.follows && take.has_segments {
-                _ if doubts.is_empty() || outcome.stopped_ns.is_some() => outcome.peak_reserved,
+            let corrected = match plan.follows && pass.has_segments {
+                _ if caveats.is_empty() || outcome.stopped_ns.is_some() => outcome.peak_reserved,
                 true if self.capacity_bytes.is_some() => outcome.peak_reserved,
-                true => take.peak.reserved as u64,
+                true => pass.peak.reserved as u64,
                 false => outcome.peak_reserved.saturating_add_signed(error),
             };
-            let capacity = self.capacity(&take.recorded, &first.facts, &config);
+            let capacity = self.capacity(&pass.recorded, &first.observed, &config);
             let corrected = corrected.max(outcome.peak_allocated);
             let corrected = corrected.min(capacity.bytes().unwrap_or(u64::MAX));
             let peaks = alike.map(|(_, other)| other.peak_reserved).chain([corrected]);
             let own = (outcome.peak_reserved, outcome.peak_reserved);
             let bounds = peaks.fold(own, |(low, high), peak| (low.min(peak), high.max(peak)));
-            Some(Trial { config, capacity, outcome, doubts, bounds })
+            Some(Trial { config, capacity, outcome, caveats, bounds })
         };
-        let trials = (self.configs)(&take.recorded).into_iter().filter_map(trial).collect();
+        let trials = (self.configs)(&pass.recorded).into_iter().filter_map(trial).collect();
         let share =
             |(_, check): &(Plan, Outcome)| 1.0 - check.missed as f64 / check.compared.max(1) as f64;
-        Study { match_share: check.map(share), trials, take }
+        PoolTrials { match_share: check.map(share), trials, pass }
     }
 
     /// A study for each rank and device.
-    pub fn ask(&self, trace: &Trace) -> Result<Vec<Study>> {
+    pub fn run(&self, trace: &Trace) -> Result<Vec<PoolTrials>> {
         if let Some(bytes @ ..=0) = self.capacity_bytes {
             return Err(Error::Usage(format!("the capacity must be positive, not {bytes} bytes")));
         }
-        if self.of_failures && survey(trace, self.layer)?.iter().all(|found| found.failures == 0) {
+        if self.of_failures
+            && pool_summaries(trace, self.layer)?.iter().all(|found| found.failures == 0)
+        {
             return Ok(Vec::new());
         }
-        let layer = choose(trace, self.layer)?;
+        let layer = choose_layer(trace, self.layer)?;
         let sites = self.of_failures.then(|| Sites::of(trace)).transpose()?;
-        let studies = each_rank(trace, |rank| {
-            let first_cast =
-                |recorded: &Recorded| Some((self.first_plans(recorded), Facts::default()));
-            let firsts = pass(trace, rank, layer, None, &first_cast)?;
-            let second_cast = |recorded: &Recorded| {
-                let first = firsts.get(&recorded.place.device)?;
+        let replays = each_rank(trace, |rank| {
+            let first_plans =
+                |recorded: &Recorded| Some((self.first_plans(recorded), ObservedLimits::default()));
+            let firsts = pass(trace, rank, layer, None, &first_plans)?;
+            let second_plans = |recorded: &Recorded| {
+                let first = firsts.get(&recorded.key.device)?;
                 let plans = self.second_plans(first);
-                let wanted = !plans.is_empty() || !first.facts.failures.is_empty();
-                (wanted && first.recorded.place == recorded.place)
-                    .then_some((plans, first.facts.clone()))
+                let wanted = !plans.is_empty() || !first.observed.failures.is_empty();
+                (wanted && first.recorded.key == recorded.key)
+                    .then_some((plans, first.observed.clone()))
             };
             let mut seconds =
-                match firsts.values().any(|take| second_cast(&take.recorded).is_some()) {
-                    true => pass(trace, rank, layer, sites.as_deref(), &second_cast)?,
+                match firsts.values().any(|pass| second_plans(&pass.recorded).is_some()) {
+                    true => pass(trace, rank, layer, sites.as_deref(), &second_plans)?,
                     false => Default::default(),
                 };
-            let study = |(device, first): (_, &Take)| {
+            let replayed = |(device, first): (_, &PassResult)| {
                 self.conclude(first, seconds.remove(device).unwrap_or_else(|| first.clone()))
             };
-            Ok(firsts.iter().map(study).collect())
+            Ok(firsts.iter().map(replayed).collect())
         })?;
-        for study in studies.iter().filter(|study| study.trials.iter().any(|t| t.capacity.assumed))
+        for replayed in
+            replays.iter().filter(|replayed| replayed.trials.iter().any(|t| t.capacity.assumed))
         {
             let message = "the job ran under a memory cap that the trace does not hold; replays \
                            assume that it was the most that the job was seen to get";
             trace.note(
                 word::INFO,
-                study.take.recorded.place.rank,
+                replayed.pass.recorded.key.rank,
                 "replay-assumed-cap",
                 1,
                 message,
             );
         }
-        if studies.is_empty() { Err(no_device_events(trace)) } else { Ok(studies) }
+        if replays.is_empty() { Err(no_device_events(trace)) } else { Ok(replays) }
     }
 }
 

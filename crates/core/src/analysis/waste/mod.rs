@@ -1,35 +1,35 @@
 //! Memory that was held but not needed. `docs/waste.md` defines the ten rules.
 //!
-//! A [`study`] reads a rank once, and keeps its recent operations and each object's uses. The
-//! [`books`] take what the rules make of them, and weigh every fix against the level over time.
+//! A [`scan`] reads a rank once, and keeps its recent operations and each object's uses. The
+//! [`pools`] take what the rules make of them, and weigh every fix against the level over time.
 
-mod books;
-mod fold;
+mod access_scan;
+mod byte_usage;
+mod findings;
 mod gaps;
-mod heat;
-mod hoarding;
+mod growth_savings;
+mod heatmap;
 mod leaks;
 mod objects;
+mod operations;
 mod order;
-mod parts;
 mod peak;
 mod reuse;
+mod rows;
 mod rules;
-mod study;
 mod tracks;
-mod work;
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
 use gpuscope_format::{StrId, word};
 
-use self::fold::{Need, Row};
-pub use self::heat::heatmap;
+pub use self::heatmap::heatmap;
+use self::operations::Operations;
+use self::rows::{PeakNeeded, Row};
 pub use self::tracks::{Track, for_each_track};
-use self::work::Work;
-use super::sites::Sites;
-use super::{Place, choose, each_rank, placed};
+use super::memory::sites::Sites;
+use super::memory::{PoolKey, choose_layer, each_rank, with_pool_columns};
 use crate::{Error, Frame, Result, Trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,49 +112,49 @@ struct Query {
     thresholds: Thresholds,
     by_object: bool,
     layer: Option<StrId>,
-    stretch_bytes: usize,
+    window_bytes: usize,
 }
 
 /// What to search for.
 pub struct Search<'a> {
     pub thresholds: &'a [(String, f64)],
     pub layer: Option<&'a str>,
-    /// The records of this much of the run are settled at a time, and twice as much is held.
-    pub stretch_bytes: usize,
+    /// The records of this much of the run are compacted at a time, and twice as much is held.
+    pub window_bytes: usize,
 }
 
 impl Query {
     fn new(trace: &Trace, search: &Search, by_object: bool) -> Result<Query> {
         let thresholds = Thresholds::new(search.thresholds)?;
-        let (layer, stretch_bytes) = (choose(trace, search.layer)?, search.stretch_bytes);
-        Ok(Query { thresholds, by_object, layer, stretch_bytes })
+        let (layer, window_bytes) = (choose_layer(trace, search.layer)?, search.window_bytes);
+        Ok(Query { thresholds, by_object, layer, window_bytes })
     }
 
-    fn covers(&self, trace: &Trace, place: Place) -> bool {
-        let chosen = self.layer.map_or(place.layer != word::HOST, |layer| layer == place.layer);
-        chosen && is_selected(trace, place)
+    fn covers(&self, trace: &Trace, key: PoolKey) -> bool {
+        let chosen = self.layer.map_or(key.layer != word::HOST, |layer| layer == key.layer);
+        chosen && is_selected(trace, key)
     }
 }
 
-fn is_selected(trace: &Trace, place: Place) -> bool {
-    let chosen = trace.selection().devices.as_ref().zip(place.device);
+fn is_selected(trace: &Trace, key: PoolKey) -> bool {
+    let chosen = trace.selection().devices.as_ref().zip(key.device);
     chosen.is_none_or(|(devices, device)| devices.contains(&device))
 }
 
 /// The ranks whose accesses were recorded. There is at least one.
 fn recorded_ranks(trace: &Trace) -> Result<Vec<i64>> {
     let mut ranks = trace.ranks();
-    ranks.retain(|&rank| Work::is_recorded(trace, rank));
+    ranks.retain(|&rank| Operations::is_recorded(trace, rank));
     let advice = "Record them with `gpuscope record --accesses objects`.";
     if ranks.is_empty() { Err(trace.missing("memory accesses", advice)) } else { Ok(ranks) }
 }
 
-/// What the accesses of all ranks show. They are studied in turn, to bound the memory.
-fn examine(trace: &Trace, query: &Query) -> Result<Arc<(Vec<Row>, Vec<Need>)>> {
+/// What the accesses of all ranks show. They are scanned in turn, to bound the memory.
+fn examine(trace: &Trace, query: &Query) -> Result<Arc<(Vec<Row>, Vec<PeakNeeded>)>> {
     let compute = || {
         let (mut rows, mut needs) = (Vec::new(), Vec::new());
-        for rank in trace.ranks().into_iter().filter(|&rank| Work::is_recorded(trace, rank)) {
-            let (found, needed) = books::examine(trace, rank, query)?;
+        for rank in trace.ranks().into_iter().filter(|&rank| Operations::is_recorded(trace, rank)) {
+            let (found, needed) = findings::examine(trace, rank, query)?;
             rows.extend(found);
             needs.extend(needed);
         }
@@ -181,7 +181,7 @@ pub fn findings(trace: &Trace, search: &Search, by_object: bool) -> Result<Frame
     let sites = Sites::of(trace)?;
     let frame = Frame::of(&rows)
         .text("rule", |row| row.rule.name().to_owned())
-        .text("call_site", |row| sites.call_site(row.place.rank, row.stack))
+        .text("call_site", |row| sites.call_site(row.key.rank, row.stack))
         .cells("saving_bytes", |row| row.saving_bytes)
         .cells("peak_bytes", |row| row.peak_bytes)
         .cells("count", |row| row.count)
@@ -199,29 +199,28 @@ pub fn findings(trace: &Trace, search: &Search, by_object: bool) -> Result<Frame
         .cells("slices", |row| row.evidence.slices.map(|(count, _)| count))
         .cells("slice_bytes", |row| row.evidence.slices.map(|(_, bytes)| bytes))
         .cells("operation", |row| row.operation)
-        .text("other_site", |row| sites.call_site(row.place.rank, row.other_stack))
-        .text("origin", |row| sites.origin(row.place.rank, row.stack));
-    Ok(placed(frame, |row| row.place))
+        .text("other_site", |row| sites.call_site(row.key.rank, row.other_stack))
+        .text("origin", |row| sites.origin(row.key.rank, row.stack));
+    Ok(with_pool_columns(frame, |row| row.key))
 }
 
-/// A row for each space that has objects: its peak, and what that could have been.
+/// A row for each pool that has objects: its peak, and what that could have been.
 pub fn needed(trace: &Trace, search: &Search) -> Result<Frame> {
     let query = Query::new(trace, search, false)?;
     recorded_ranks(trace)?;
     let mut needs = examine(trace, &query)?.1.clone();
     needs.retain(|need| need.objects > 0);
-    needs
-        .sort_by_key(|need| (need.place.rank, need.place.device, need.place.layer == word::DRIVER));
+    needs.sort_by_key(|need| (need.key.rank, need.key.device, need.key.layer == word::DRIVER));
     let frame = Frame::of(&needs)
         .cells("peak_bytes", |need| need.peak_bytes)
         .cells("trimmed_peak_bytes", |need| need.trimmed_bytes)
-        .cells("mended_peak_bytes", |need| need.mended_bytes)
-        .cells("kernel_bytes", |need| need.hungriest.map(|(bytes, _)| bytes))
-        .cells("name", |need| need.hungriest.map(|(_, name)| name))
+        .cells("mended_peak_bytes", |need| need.fixed_bytes)
+        .cells("kernel_bytes", |need| need.largest_working_set.map(|(bytes, _)| bytes))
+        .cells("name", |need| need.largest_working_set.map(|(_, name)| name))
         .cells("objects", |need| need.objects)
         .cells("unknown_objects", |need| need.unknown_objects)
         .cells("likely", |need| need.likely)
         .cells("sampled", |need| need.sampled)
         .cells("stopped_time_ns", |need| need.stopped_ns);
-    Ok(placed(frame, |need| need.place))
+    Ok(with_pool_columns(frame, |need| need.key))
 }

@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use gpuscope_format::{StrId, word};
 use rangemap::{RangeMap, RangeSet};
 
+use super::operations::{ObjectAccess, Operation};
 use super::order::OpId;
-use super::work::{Step, Touch};
 
 /// Past this many separate runs of bytes, an object forgets detail. That can only hide findings.
 const MOST_RUNS: usize = 1 << 12;
@@ -44,13 +44,13 @@ pub struct Coverage {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Inside {
+pub struct ByteFindings {
     pub dead_write: Option<DeadWrite>,
     pub unevenness: Option<Unevenness>,
     pub coverage: Option<Coverage>,
 }
 
-impl Inside {
+impl ByteFindings {
     /// Those that it refers to.
     pub fn operations(&self) -> impl Iterator<Item = OpId> {
         let writes = self.dead_write.iter().flat_map(|dead| [dead.write, dead.overwrite]);
@@ -60,14 +60,14 @@ impl Inside {
 
 /// Two bounds on the bytes that an operation was the first to touch: by where its spans lie,
 /// and by its traffic, which is the lower where they have holes.
-type Gain = [f64; 2];
+type NewBytes = [f64; 2];
 
 #[derive(Default)]
-struct Tally {
+struct AccessCounts {
     touched: RangeSet<i64>,
-    gained: Gain,
+    gained: NewBytes,
     /// For each kernel, its launches that sampling skipped, and the gain of the last one seen.
-    kernels: HashMap<Option<StrId>, (f64, Option<Gain>)>,
+    kernels: HashMap<Option<StrId>, (f64, Option<NewBytes>)>,
     overlapped: bool,
     largest: f64,
     seen: i64,
@@ -76,11 +76,11 @@ struct Tally {
 }
 
 #[derive(Default)]
-pub struct Parts {
-    inside: Inside,
+pub struct ByteUsage {
+    inside: ByteFindings,
     /// What copies and memsets wrote, and nothing has read since.
     unread: RangeMap<i64, OpId>,
-    tally: Option<Box<Tally>>,
+    tally: Option<Box<AccessCounts>>,
     /// Something touched it, and there is no telling where.
     obscured: bool,
 }
@@ -89,7 +89,7 @@ fn length(range: &Range<i64>) -> i64 {
     range.end - range.start
 }
 
-impl Parts {
+impl ByteUsage {
     /// Those that it refers to.
     pub fn operations(&self) -> impl Iterator<Item = OpId> {
         self.unread.iter().map(|(_, &write)| write).chain(self.inside.operations())
@@ -103,13 +103,20 @@ impl Parts {
 
     /// `sampled` says that launches were skipped on purpose. Gives the bytes that the operation
     /// touched, if they are known.
-    pub fn add(&mut self, id: OpId, step: &Step, touches: &[Touch], sampled: bool) -> Option<i64> {
+    pub fn add(
+        &mut self,
+        id: OpId,
+        step: &Operation,
+        touches: &[ObjectAccess],
+        sampled: bool,
+    ) -> Option<i64> {
         self.follow_writes(id, step, touches);
         let share = step.share();
-        let exact = |touch: &Touch| touch.density.is_some();
+        let exact = |touch: &ObjectAccess| touch.density.is_some();
         // A sampled launch also has an inexact span for each object, which adds nothing here.
-        let placed = |touch: &Touch| exact(touch) || share < 1.0 && touch.mode != word::ARGUMENT;
-        if !touches.iter().all(placed) || !touches.iter().any(exact) {
+        let with_pool_columns =
+            |touch: &ObjectAccess| exact(touch) || share < 1.0 && touch.mode != word::ARGUMENT;
+        if !touches.iter().all(with_pool_columns) || !touches.iter().any(exact) {
             let skipped = sampled && !step.is_transfer() && step.row.observed != Some(word::ARGS);
             if !skipped || touches.iter().any(|touch| touch.mode == word::ARGUMENT) {
                 (self.obscured, self.tally) = (true, None);
@@ -135,7 +142,7 @@ impl Parts {
         (share == 1.0).then_some(touched.round() as i64)
     }
 
-    fn follow_writes(&mut self, id: OpId, step: &Step, touches: &[Touch]) {
+    fn follow_writes(&mut self, id: OpId, step: &Operation, touches: &[ObjectAccess]) {
         for touch in touches.iter().filter(|touch| touch.mode != word::WRITE) {
             match touch.density {
                 Some(_) => self.unread.remove(touch.bytes.clone()),
@@ -146,8 +153,8 @@ impl Parts {
             return;
         }
         let mut lost: HashMap<OpId, i64> = HashMap::default();
-        let solid = |touch: &&Touch| touch.mode == word::WRITE && touch.density >= Some(1.0);
-        for Touch { bytes, .. } in touches.iter().filter(solid) {
+        let solid = |touch: &&ObjectAccess| touch.mode == word::WRITE && touch.density >= Some(1.0);
+        for ObjectAccess { bytes, .. } in touches.iter().filter(solid) {
             for (old, &write) in self.unread.overlapping(bytes).filter(|(_, write)| **write != id) {
                 *lost.entry(write).or_default() +=
                     old.end.min(bytes.end) - old.start.max(bytes.start);
@@ -166,13 +173,13 @@ impl Parts {
     }
 
     /// `size` is what the program asked for.
-    pub fn finish(self, size: i64) -> Inside {
-        Inside { coverage: self.tally.and_then(|tally| tally.coverage(size)), ..self.inside }
+    pub fn finish(self, size: i64) -> ByteFindings {
+        ByteFindings { coverage: self.tally.and_then(|tally| tally.coverage(size)), ..self.inside }
     }
 }
 
-impl Tally {
-    fn add(&mut self, step: &Step, runs: &[(Range<i64>, f64)], touched: f64) {
+impl AccessCounts {
+    fn add(&mut self, step: &Operation, runs: &[(Range<i64>, f64)], touched: f64) {
         let spanned: i64 = runs.iter().map(|(bytes, _)| length(bytes)).sum();
         let gaps = runs.iter().flat_map(|(bytes, _)| self.touched.gaps(bytes));
         let fresh: i64 = gaps.map(|gap| length(&gap)).sum();
@@ -226,7 +233,7 @@ impl Tally {
 }
 
 /// The exact spans as runs that do not overlap, with reads and writes added up.
-fn densities(touches: &[Touch]) -> Vec<(Range<i64>, f64)> {
+fn densities(touches: &[ObjectAccess]) -> Vec<(Range<i64>, f64)> {
     let mut edges = Vec::with_capacity(2 * touches.len());
     for touch in touches {
         if let Some(density) = touch.density {
