@@ -106,6 +106,73 @@ def test_kinds_at_the_peak_and_before_the_optimizers_step():
     assert stepping["gradients"] == peak["parameters"] + 32 * MIB
 
 
+def test_what_a_failed_backward_pass_holds_is_not_gradients():
+    trace = recorded("cap7500-default")
+    live = trace.memory_at(verdict(trace)["time_ns"])
+    kinds = dict(live.group_by("kind").agg(pl.sum("size_bytes")).rows())
+    assert kinds.get("gradients", 0) <= kinds["parameters"]
+    assert kinds["temporaries"] > 1024 * MIB
+
+
+@pytest.mark.parametrize(("stream", "cause"), [(0, "fragmentation"), (7, "other_pool")])
+@pytest.mark.parametrize("capped", [False, True])
+def test_cached_and_unreserved_bytes_add_up(stream, cause, capped):
+    pinned = [*block(0, 100, stream), ("free", 0, 100, stream), ("alloc", 0, 4, stream)]
+    limit = {"capacity_bytes": 180 * MIB} if capped else {}
+
+    def failing(size):
+        return verdict(job(*pinned, ("oom", None, size, 0, 5000 if capped else 80), **limit))
+
+    assert (failing(100)["cause"], failing(100)["settings"]) == (cause, EXPANDABLE)
+    assert (failing(178)["cause"], failing(178)["settings"]) == ("capacity", None)
+
+
+def test_a_failure_that_less_rounding_avoids_is_not_capacity():
+    rounded = {"allocator_settings": "roundup_power2_divisions:2"}
+    events = job(*block(0, 96), ("oom", None, 40, 0, 30), **rounded).memory_events.collect()
+    asked = pl.when(action="alloc").then(65 * MIB)
+    trace = gpuscope.from_frames(
+        memory_events=events.with_columns(requested_bytes=asked),
+        metadata={"key": list(rounded), "value": list(rounded.values())},
+    )
+    assert verdict(trace)["cause"] == "fragmentation"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change"),
+    [
+        ("", EXPANDABLE, f"Set PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}. If the job already sets"),
+        ("max_split_size_mb:64", "", "Remove max_split_size_mb:64 from"),
+        ("max_split_size_mb:64", EXPANDABLE, f"Replace max_split_size_mb:64 with {EXPANDABLE}"),
+        ("max_split_size_mb:64", f"max_split_size_mb:64,{EXPANDABLE}", f"Add {EXPANDABLE} to"),
+    ],
+)
+def test_advice_names_both_variables_and_keeps_other_options(old, new, change):
+    advice = job(*block(0, 20), allocator_settings=old).replay(new)["advice"].item()
+    assert advice.startswith(change)
+    assert "PYTORCH_CUDA_ALLOC_CONF" in advice
+    assert "PYTORCH_ALLOC_CONF" in advice
+
+
+@pytest.mark.parametrize("totals", [False, True])
+def test_an_exported_time_range_starts_with_what_was_live(tmp_path, totals):
+    trace = recorded("cap7500-default")
+    if totals:
+        events = trace.memory_events.filter(pl.col("action").is_in(["alloc", "free"])).collect()
+        size = pl.col("size_bytes")
+        total = pl.when(action="alloc").then(size).otherwise(-size).cum_sum() + 100 * MIB
+        events = events.with_columns(total_allocated_bytes=total, total_reserved_bytes=2**33)
+        trace = gpuscope.from_frames(memory_events=events)
+    peak_ns = trace.memory_summary()["peak_time_ns"].item()
+    part = trace.select(start_ns=peak_ns + 2_000_000, end_ns=trace.span_ns[1])
+    part.export(tmp_path / "part")
+    copy = gpuscope.load(tmp_path / "part")
+    levels = pl.col("^(peak|final)_.*_bytes$")
+    assert copy.memory_summary().select(levels).equals(part.memory_summary().select(levels))
+    assert copy.memory_by_call_site().equals(part.memory_by_call_site())
+    assert copy.replay()["estimate"].item()
+
+
 def test_free_bytes_of_another_stream_are_another_pool():
     cached = [*block(0, 100, 7), ("free", 0, 100, 7), ("alloc", 0, 2, 7)]
     found = verdict(job(*cached, ("oom", None, 50, 0, 5000), capacity_bytes=120 * MIB))

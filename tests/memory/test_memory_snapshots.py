@@ -118,6 +118,37 @@ def test_an_older_block_keeps_the_remainder_that_the_history_shows_it_had(load):
     assert trace.replay()["match_share"].item() == 1
 
 
+@pytest.mark.parametrize("size", [130_674 << 30, 200_000 << 30, 2**63 - 1, 2**64 - 512])
+def test_a_failed_request_of_any_size_is_kept(load, size):
+    failure = {"action": "oom", "size": size, "device_free": 900 * MIB, "frames": FRAMES}
+    trace = load({"segments": [segment(0, (20 * MIB, 20 * MIB))], "device_traces": [[failure]]})
+    found = trace.explain_oom().row(0, named=True)
+    assert (found["request_bytes"], found["fatal"]) == (min(size, 2**63 - 1), True)
+    assert (found["cause"], found["call_site"]) == ("capacity", "job.py:7 (step)")
+    assert "Check the shape" in found["advice"]
+    assert not trace.memory_advice()["fits"].any()
+    assert trace.findings()["rule"].to_list() == ["out-of-memory"]
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_no_setting_frees_a_graphs_pool_that_is_older_than_the_history(load, in_use):
+    blocks = [(20 * MIB, 20 * MIB if in_use else None), (780 * MIB, None)]
+    segments = [segment(0, *blocks, segment_pool_id=(0, 1)), segment(BASE, (90 * MIB, 90 * MIB))]
+    failure = {"action": "oom", "size": 200 * MIB, "device_free": 50 * MIB}
+    trace = load({"segments": segments, "device_traces": [[failure]]})
+    assert trace.explain_oom().select("cause", "settings").rows() == [("other_pool", None)]
+    assert not trace.memory_advice()["fits"].any()
+
+
+def test_entries_and_values_that_a_pickle_shares(load):
+    pair = [entry("alloc", 0, 512, frames=FRAMES * 3), entry("free_completed", 0, 512)]
+    snapshot = {"segments": [segment(0, (2 * MIB, None))], "device_traces": [pair * 1500]}
+    trace = load(snapshot)
+    live = trace.liveness().collect()
+    assert trace.stacks.filter(stack=live["stack"][0]).collect()["line"].to_list() == [7] * 3
+    assert live["call_site"].to_list() == ["job.py:7 (step)"] * 1500
+
+
 class Hostile:
     def __init__(self, path):
         self.path = path
@@ -133,6 +164,11 @@ def test_a_pickle_that_names_code_is_refused(load, tmp_path, protocol):
     assert not (tmp_path / "ran").exists()
     with pytest.raises(gpuscope.ReadError, match="OrderedDict"):
         load(OrderedDict(segments=[]), protocol)
+
+
+def wrappers():
+    """Distinct tuples, of about a byte each."""
+    return b"".join(b"M" + n.to_bytes(2, "little") + b"\x85" * 60 + b"0" for n in range(8000))
 
 
 def repeating():
@@ -152,7 +188,7 @@ def repeating():
         (b"\x80\x04Nr\xff\xff\xff\x7f.", "memo slot"),
         (b"\x80\x04h\x05.", "empty memo slot"),
         (b"\x80\x04" + b"N" * (2**20 + 1), "1,048,576 values"),
-        (b"\x80\x04" + b"]\x85\x85\x850" * 2**20, "over 16 times its size"),
+        (b"\x80\x04" + wrappers(), "over 16 times"),
         (b"\x80\x04Na.", "no container"),
         (repeating(), "over and over"),
     ],

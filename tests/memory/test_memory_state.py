@@ -335,6 +335,8 @@ def test_growth_names_the_leak_and_not_the_warm_up_or_the_steps():
         add("free", 1, None, None)
     for step in range(60):
         add("free", 20_000 + step, None, None)
+    for step in range(5):
+        add("free", 10_000 + step, None, None)
     frames = {"stack": [0, 1, 2, 2], "depth": [0, 0, 0, 1], "line": [1, 2, 99, 3]}
     files = ["job.py", "job.py", "/env/site-packages/lib.py", "job.py"]
     stacks = pl.DataFrame({**frames, "file": files, "function": "f"})

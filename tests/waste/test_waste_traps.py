@@ -399,7 +399,7 @@ def test_what_is_merely_never_freed_is_quiet():
     trace = gpuscope.from_frames(memory_events=training(40).tables()["memory_events"])
     row = trace.memory_waste().row(0, named=True)
     assert (row["count"], row["total_bytes"], row["saving_bytes"]) == (2, 74 * MIB, None)
-    assert trace.findings().select("rule", "severity").rows() == [("memory-leak", "info")]
+    assert trace.findings().is_empty()
     with pytest.raises(gpuscope.MissingDataError, match="--accesses"):
         trace.memory_needed()
 
@@ -471,15 +471,32 @@ def test_a_healthy_training_run_has_no_leak_to_report(name):
     assert waste["growth_bytes"].is_null().all()
 
 
-@pytest.mark.parametrize("size", [MIB // 2, 10 * MIB])
-def test_a_small_object_whose_fix_saves_nothing_is_not_notable(size):
+@pytest.mark.parametrize(
+    ("size", "wait", "notable"), [(10 * MIB, 2, False), (MIB // 2, 3, False), (MIB // 2, 30, True)]
+)
+def test_a_fix_that_saves_nothing_is_notable_by_bytes_and_wait(size, wait, notable):
     p = Program()
     idle, field = p.alloc("idle", size), p.alloc("field", 100 * MIB)
-    for reads in ([idle], [], [], [idle]):
+    for reads in ([idle], *[[]] * wait, [idle]):
         p.kernel(reads, [field])
     p.free(idle, field)
     (row,) = p.findings().values()
-    assert (row["saving_bytes"], row["notable"]) == (0, size > MIB)
+    assert (row["saving_bytes"], row["notable"]) == (0, notable)
+
+
+@pytest.mark.parametrize("rule", ["early-allocation", "temporary-idleness"])
+def test_a_long_wait_is_shown_before_a_brief_one(rule):
+    p = Program()
+    long = [p.alloc("long", 4 * MIB) for _ in range(3)]
+    p.kernel(long if rule == "temporary-idleness" else [])
+    for _ in range(28):
+        p.kernel()
+    brief = p.alloc("brief", 50 * MIB)
+    for reads in ([], [brief], [], [], [brief, *long]):
+        p.kernel(reads)
+    p.free(brief, *long)
+    shown = p.trace().memory_waste().filter("notable", rule=rule)
+    assert shown["call_site"].to_list() == ["long"]
 
 
 def test_ranks_and_devices_are_apart():

@@ -193,8 +193,9 @@ fn divisions(pair: Pair) -> Result<[u64; INTERVALS], SettingsError> {
 }
 
 /// Writes what differs from the defaults, in the syntax that `parse` reads.
-impl fmt::Display for Settings {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+impl Settings {
+    /// Those that differ from the defaults, each as `key:value`.
+    pub fn options(&self) -> Vec<String> {
         let mut items = Vec::new();
         if self.expandable_segments {
             items.push("expandable_segments:True".to_owned());
@@ -223,7 +224,13 @@ impl fmt::Display for Settings {
         if let Some(share) = self.memory_fraction {
             items.push(format!("per_process_memory_fraction:{share}"));
         }
-        out.write_str(&items.join(","))
+        items
+    }
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.options().join(","))
     }
 }
 

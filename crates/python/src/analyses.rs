@@ -67,6 +67,7 @@ analyses! {
         memory_timeline(buckets: i64, layer: Layer) => memory::timeline(trace, buckets, layer);
         fragmentation(buckets: i64, layer: Layer) => memory::fragmentation(trace, buckets, layer);
         memory_growth(layer: Layer) => memory::growth(trace, layer);
+        memory_by_stack() => memory::by_stack(trace);
         range_memory() => memory::by_range_name(trace);
         replay(settings: Option<&str>, capacity: Option<i64>, layer: Layer) =>
             memory::replay(trace, settings, capacity, layer);
@@ -92,6 +93,7 @@ analyses! {
     false: {
         diagnostics(complete: bool) =>
             if complete { analysis::diagnostics(trace) } else { trace.diagnostics_so_far() };
+        events_before_window() => memory::events_before_window(trace);
         call_sites() => memory::call_sites(trace);
         time_stacks() => export::time_stacks(trace);
         timeline(buckets: i64, start: Option<i64>, end: Option<i64>, table: Option<&str>) =>

@@ -31,6 +31,9 @@ _WORTH_SHARE = 0.01
 _TINY_SHARE, _TINY_BYTES = 0.0001, 64
 _LOUD_BYTES = 1 << 20
 _MOST_OF_A_RULE = 3
+_GAP_RULES = ("early-allocation", "late-free", "temporary-idleness")
+_BRIEF_OPERATIONS = 2
+_HELD_SHARE = 0.1
 
 
 def advice(row: dict[str, Any]) -> str:
@@ -105,15 +108,16 @@ def _is_trivial() -> pl.Expr:
     in_python = site.str.contains(r"\.py:|^<[^>]*>:")
     # Libraries keep their workspaces for good, and their users can do nothing about it.
     workspace = (total < peak * _WORTH_SHARE) & pl.col("origin").ne_missing(site)
-    workspace |= in_python & driver
-    interrupted = pl.col("likely") & saving.is_null()
+    workspace |= driver & (in_python | site.str.contains(r"^lib(nccl|cu|nv)[^ /]*\.so"))
+    # Without its last use, a block that is never freed is not known to be wasted.
+    unproven = saving.is_null()
+    distance = pl.col("distance")
+    held_briefly = pl.col("affected_bytes").cast(pl.Float64) * distance < peak * _HELD_SHARE
     cases = {
         # Python leaves what it still holds at its exit to the system.
-        ("memory-leak",): pl.col("growth_bytes").is_null() & (workspace | interrupted | in_python),
+        ("memory-leak",): pl.col("growth_bytes").is_null() & (workspace | unproven | in_python),
         ("unused-allocation",): workspace,
-        ("early-allocation", "late-free", "temporary-idleness"): (
-            no_gain & (small | (pl.col("count") > 1))
-        ),
+        _GAP_RULES: (distance <= _BRIEF_OPERATIONS) | no_gain & held_briefly,
         # Reuse saves a call too, which is slow unless a pool serves it.
         ("redundant-allocation",): no_gain & (small | ~driver),
         ("overallocation", "sliced-access"): no_gain & small,

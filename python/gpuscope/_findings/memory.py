@@ -13,6 +13,8 @@ RULES = ("out-of-memory", "allocator-settings")
 
 _WORTH_SHARE = 0.05
 _WORTH_BYTES = 64 << 20
+_MOST_REPLAYED = 200_000
+"""Allocations. A dozen settings are tried, and the later steps of a loop add little."""
 
 
 def find(run: Run) -> Iterator[Finding]:
@@ -53,7 +55,9 @@ def _obstacle(row: dict[str, Any]) -> tuple[Saving, str]:
         for name in ("request", "free", "other_free", "device_free", "outside")
     )
     evidence = {
-        "fragmentation": f"{size(own)} was cached and free, but in smaller pieces",
+        "fragmentation": f"{size(own)} was cached and free, but in smaller pieces"
+        if own
+        else "blocks took more memory than was asked for",
         "other_pool": f"{size(other)} was cached and free in other pools or streams",
         "outside_allocator": f"{size(outside or None)} was held outside the allocator",
         "capacity": "too little was free anywhere",
@@ -69,8 +73,15 @@ def _settings(run: Run) -> Iterator[Finding]:
     wasteful = run.memory.filter(
         slack >= reserved * _WORTH_SHARE, slack >= _WORTH_BYTES, layer="pytorch"
     ).sort(slack, descending=True, maintain_order=True)
-    for rank, device in wasteful.select("rank", "device").head(1).iter_rows():
-        advice = run.trace.select(rank=rank, device=device).memory_advice()
+    chosen = wasteful.select("rank", "device", "allocations").head(1)
+    for rank, device, allocations in chosen.iter_rows():
+        trace, scope = run.trace.select(rank=rank, device=device), ""
+        if allocations > _MOST_REPLAYED:
+            times = trace.memory_events.filter(action="alloc", layer="pytorch").select("time_ns")
+            end_ns = times.head(_MOST_REPLAYED).collect()["time_ns"].sort()[-1] + 1
+            trace = trace.select(end_ns=end_ns)
+            scope = f" for its first {_MOST_REPLAYED:,} requests"
+        advice = trace.memory_advice()
         others = advice.filter("fits", pl.col("settings").ne_missing(pl.col("recorded_settings")))
         for row in others.head(1).iter_rows(named=True):
             before = row["recorded_reserved_bytes"]
@@ -84,12 +95,10 @@ def _settings(run: Run) -> Iterator[Finding]:
                 "allocator-settings",
                 "memory",
                 settings or "PyTorch's defaults",
-                f"The allocator reserved {size(before)}. In a replay of the same requests under "
+                f"The allocator reserved {size(before)}{scope}. In a replay under "
                 f"these settings it reserves {size(row['peak_reserved_bytes'])}, "
                 f"{percent(likely / before)} less.",
-                f"Set PYTORCH_CUDA_ALLOC_CONF={settings}."
-                if settings
-                else "Unset PYTORCH_CUDA_ALLOC_CONF.",
+                row["advice"],
                 Saving("bytes", likely, least, most),
                 rank=rank,
                 device=device,

@@ -86,12 +86,26 @@ def _write_tables(trace: "Trace", folder: Path, format: str, force: bool) -> Non
             stack.callback(remove_if_empty)
         scratches = [stack.enter_context(output.writing()) for output in outputs]
         for name, scratch in zip(names, scratches, strict=True):
-            table = trace.known_diagnostics().lazy() if name == "diagnostics" else trace.table(name)
+            table = _exported(trace, name)
             with write_errors(folder):
                 if format == "parquet":
                     table.sink_parquet(scratch)
                 else:
                     escape_formulas(table).sink_csv(scratch)
+
+
+def _exported(trace: "Trace", name: str) -> pl.LazyFrame:
+    """A table. With a time range, what was allocated before it appears just before its start."""
+    if name == "diagnostics":
+        return trace.known_diagnostics().lazy()
+    table = trace.table(name)
+    if name not in ("memory_events", "metadata"):
+        return table
+    earlier = trace._handle.frame("events_before_window").lazy()
+    if name == "metadata":
+        pools = earlier.select("rank", "device", "layer").unique(maintain_order=True)
+        earlier = pools.with_columns(key=pl.lit("history"), value=pl.lit("partial"))
+    return pl.concat([SCHEMAS[name].to_frame().lazy(), earlier, table], how="diagonal")
 
 
 def _write_folded(trace: "Trace", path: Path, weight: str | None) -> None:
@@ -111,7 +125,7 @@ def _write_folded(trace: "Trace", path: Path, weight: str | None) -> None:
 
 def _memory_stacks(trace: "Trace") -> pl.DataFrame:
     """The bytes that are live at each device's peak, by the call stack that allocated them."""
-    live = trace.memory_at()
+    live = trace._handle.frame("memory_by_stack")
     place = pl.concat_str("file", "line", separator=":", ignore_nulls=True)
     place = pl.when(pl.col("file").is_not_null()).then(pl.format("({})", place))
     label = pl.concat_str(

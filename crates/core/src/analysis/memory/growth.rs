@@ -1,141 +1,126 @@
-//! Call sites whose live bytes climb as the run goes on.
+//! Call sites whose live bytes climb from step to step, and are not given back.
 //!
-//! The run is cut into parts with equally many allocations. A site's floor in a part is the least
-//! it held there, which tensors that come and go with each step do not raise.
+//! The run is cut into parts of whole steps. Where the steps are not known, as in most snapshots,
+//! the parts have equally many allocations, and [`Passes`] tells a loop from a model's layers.
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
+use foldhash::HashSet;
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::schema::{kernels, operations};
 use rayon::prelude::*;
 
+use super::floors::{FloorTracker, Floors, PARTS};
 use super::passes::Passes;
 use super::sites::Sites;
-use super::state::{Block, Moment, Observer, PoolState, Walk};
+use super::state::{Block, History, Moment, Observer, PoolState, Walk};
 use super::summary::{PoolSummary, pool_summaries};
-use super::{PoolKey, cut_short, ends_early, with_pool_columns};
+use super::{PoolKey, cut_short, ends_early, step_edges, with_pool_columns};
 use crate::{Frame, Result, Scan, Trace, Window};
 
-/// Fewer blocks are no pile: a site that grows with so few is making them larger.
+/// A site that grows with fewer blocks is making them larger.
 const FEWEST_BLOCKS: usize = 4;
-const PARTS: usize = 8;
 
-#[derive(Clone, Copy, Default)]
-struct Holding {
-    bytes: i64,
-    floors: [i64; PARTS],
+/// Warming up rises once or twice and stops. A leak keeps rising, and does not fall back.
+/// A part that takes no time only restates what a recording found in place.
+fn climbs(floors: &[i64], starts: &[i64]) -> bool {
+    let timed = (1..starts.len()).filter(|&at| starts[at - 1] < starts[at]);
+    let changes: Vec<_> = timed.map(|at| floors[at] - floors[at - 1]).collect();
+    let rises = changes.iter().filter(|&&change| change > 0).count();
+    let falls: i64 = changes.iter().filter(|&&change| change < 0).sum();
+    let still_rising = changes.iter().rev().take(2).any(|&change| change > 0);
+    let growth = floors[starts.len() - 1] - floors[0];
+    rises >= (starts.len() / 2).max(3) && still_rising && -falls <= growth / 10
 }
 
-impl Holding {
-    /// Warming up rises once or twice and stops. A leak keeps rising, and does not fall back.
-    /// A part that takes no time only restates what a recording found in place.
-    fn climbs(&self, starts: &[i64]) -> bool {
-        let step = |at: usize| self.floors[at] - self.floors[at - 1];
-        let timed = (1..PARTS).filter(|&at| starts[at - 1] < starts[at]);
-        let steps: Vec<_> = timed.map(step).collect();
-        let rises = steps.iter().filter(|&&step| step > 0).count();
-        let falls: i64 = steps.iter().filter(|&&step| step < 0).sum();
-        let still_rising = steps.iter().rev().take(2).any(|&step| step > 0);
-        rises >= PARTS / 2 && still_rising && -falls <= self.growth() / 10
-    }
-
-    fn growth(&self) -> i64 {
-        self.floors[PARTS - 1] - self.floors[0]
-    }
-}
-
-struct Floors<'a> {
-    run: &'a Run<'a>,
+/// Finds the floors of parts with equally many allocations.
+struct EqualParts<'a> {
+    run: &'a PoolRun<'a>,
     sites: &'a Sites,
-    holdings: HashMap<Option<u32>, Holding>,
-    /// Allocations inside the window so far.
+    tracker: FloorTracker,
+    /// Allocations inside the window, and parts, so far.
     seen: i64,
-    /// When each part began.
-    starts: Vec<i64>,
+    parts: i64,
     passes: Passes,
-    /// What is live at the last allocation.
-    kept: Vec<Block>,
 }
 
-impl Floors<'_> {
-    fn holding(&mut self, block: &Block) -> &mut Holding {
-        self.holdings.entry(self.sites.number(self.run.key.rank, block.stack)).or_default()
-    }
-}
-
-impl Observer for Floors<'_> {
+impl Observer for EqualParts<'_> {
     const NEEDS_PEAKS: bool = false;
 
     fn allocated(&mut self, pool: &PoolState, block: &Block) {
         if pool.index != self.run.pool {
             return;
         }
-        let part = self.starts.len();
-        if part < PARTS && self.seen * PARTS as i64 >= part as i64 * self.run.allocations {
-            self.starts.push(block.start_ns);
-            self.holdings.values_mut().for_each(|site| site.floors[part] = site.bytes);
+        if self.parts < PARTS as i64
+            && self.seen * PARTS as i64 >= self.parts * self.run.allocations
+        {
+            self.parts += 1;
+            self.tracker.start_part(block.start_ns);
         }
         self.seen += 1;
-        self.holding(block).bytes += block.size;
+        self.tracker.allocated(block);
         let site = self.sites.get(self.run.key.rank, block.stack);
         self.passes.allocated(block, site.and_then(|site| site.phase));
-        if self.seen == self.run.allocations {
-            self.kept = pool.blocks();
-        }
     }
 
-    fn freed(&mut self, pool: &PoolState, block: &Block, _: i64) {
-        if pool.index != self.run.pool {
-            return;
-        }
-        // What is freed after the last allocation is the program tidying up, leaks included.
-        let running = self.seen < self.run.allocations;
-        let part = self.starts.len().checked_sub(1).filter(|_| running);
-        let site = self.holding(block);
-        site.bytes -= block.size;
-        if let Some(part) = part {
-            site.floors[part] = site.floors[part].min(site.bytes);
+    fn freed(&mut self, pool: &PoolState, block: &Block, time_ns: i64) {
+        if pool.index == self.run.pool {
+            self.tracker.freed(block, time_ns);
         }
     }
 }
 
-/// A call site that grows.
-#[derive(Clone)]
-pub(crate) struct Grower {
+pub(crate) struct GrowingSite {
     key: PoolKey,
     pub site: Option<u32>,
-    holding: Holding,
-    /// From the second part's start to the last one's.
-    seconds: f64,
+    /// Those of the parts that start at these times.
+    floors: Vec<i64>,
+    starts: Vec<i64>,
+    by_steps: bool,
     /// Its blocks at the pool's last allocation, the oldest first.
     pub kept: Vec<Block>,
 }
 
-impl Grower {
+impl GrowingSite {
+    fn last_bytes(&self) -> i64 {
+        self.floors[self.floors.len() - 1]
+    }
+
     pub fn growth_bytes(&self) -> i64 {
-        self.holding.growth()
+        self.last_bytes() - self.floors[0]
+    }
+
+    /// The first part takes in the program's start, so the rate is that of the others.
+    fn bytes_per_s(&self) -> Option<f64> {
+        let seconds = (self.starts.last()? - self.starts[1]) as f64 / 1e9;
+        (seconds > 0.0).then(|| (self.last_bytes() - self.floors[1]) as f64 / seconds)
+    }
+
+    /// Whether blocks, the oldest first, were left behind all through the run. Those of the first
+    /// part may be the program's setup, and those of the last may still be in use.
+    pub fn accumulates(&self, blocks: &[Block]) -> bool {
+        let part = |block: &Block| self.starts.partition_point(|&start| start <= block.start_ns);
+        let parts = blocks.chunk_by(|a, b| part(a) == part(b)).map(|run| part(&run[0]));
+        let inner = parts.filter(|part| (2..self.starts.len()).contains(part)).count();
+        are_many(blocks)
+            && inner >= self.starts.len() / 2 - usize::from(self.by_steps && self.starts.len() > 5)
     }
 }
 
-/// Whether blocks, the oldest first, were added one after another.
-pub(crate) fn is_pile(blocks: &[Block]) -> bool {
+/// Whether blocks, the oldest first, were allocated at enough different times.
+pub(crate) fn are_many(blocks: &[Block]) -> bool {
     blocks.chunk_by(|a, b| a.start_ns == b.start_ns).count() >= FEWEST_BLOCKS
 }
 
 /// One pool, within the trace's window.
-pub(crate) struct Run<'a> {
+pub(crate) struct PoolRun<'a> {
     pub trace: &'a Trace,
     pub key: PoolKey,
     pub pool: usize,
     pub allocations: i64,
 }
 
-impl Run<'_> {
-    pub fn walk(&self) -> Result<Walk> {
-        Walk::in_window(self.trace, self.key.rank, &[col::stack])
-    }
-
+impl PoolRun<'_> {
     /// Each site's blocks, the oldest first.
     pub fn by_site(&self, sites: &Sites, blocks: &[Block]) -> BTreeMap<Option<u32>, Vec<Block>> {
         let mut by_site = BTreeMap::<_, Vec<_>>::new();
@@ -162,30 +147,87 @@ impl Run<'_> {
         Ok(last >= middle_ns && meanwhile()?.is_some())
     }
 
-    pub fn growers(&self, sites: &Sites) -> Result<Vec<Grower>> {
-        let (holdings, starts, passes, kept) = Default::default();
-        let mut floors = Floors { run: self, sites, holdings, seen: 0, starts, passes, kept };
-        let mut walk = self.walk()?;
-        for block in walk.pools().get(self.pool).map(PoolState::blocks).unwrap_or_default() {
-            floors.holding(&block).bytes += block.size;
+    fn blocks(&self, walk: &Walk) -> Vec<Block> {
+        walk.pools().get(self.pool).map(PoolState::blocks).unwrap_or_default()
+    }
+
+    /// Also gives the walk, which has come to `until`.
+    fn equal_parts(&self, until: Moment) -> Result<(Floors, Passes, Walk)> {
+        let sites = Sites::of(self.trace)?;
+        let mut walk = Walk::in_window(self.trace, self.key.rank, &[col::stack])?;
+        let tracker = FloorTracker::new(sites.clone(), self.key.rank, &self.blocks(&walk));
+        let passes = Passes::default();
+        let mut parts = EqualParts { run: self, sites: &sites, tracker, seen: 0, parts: 0, passes };
+        walk.run(until, &mut parts)?;
+        Ok((parts.tracker.finish(), parts.passes, walk))
+    }
+
+    pub fn growing_sites(&self, sites: &Sites) -> Result<Vec<GrowingSite>> {
+        let (trace, rank) = (self.trace, self.key.rank);
+        let history = History::of(trace, rank)?;
+        let profile = &history.profiles[self.pool];
+        let last_alloc = Moment::after(profile.last_alloc_ns);
+        let (Floors { starts, sites: mut climbing }, passes, walk) = match &profile.floors {
+            Some(floors) => (floors.clone(), None, None),
+            None if !step_edges(trace, rank)?.is_empty() || self.allocations < PARTS as i64 => {
+                return Ok(Vec::new());
+            }
+            None => {
+                let (floors, passes, walk) = self.equal_parts(last_alloc)?;
+                (floors, Some(passes), Some(walk))
+            }
+        };
+        climbing.retain(|site| !starts.is_empty() && climbs(&site.floors, &starts));
+        if climbing.is_empty() {
+            return Ok(Vec::new());
         }
-        walk.run(Moment::END, &mut floors)?;
-        let Some(&last_ns) = floors.starts.get(PARTS - 1) else { return Ok(Vec::new()) };
-        // The first part takes in the program's start, so the rate is that of the others.
-        let seconds = (last_ns - floors.starts[1]) as f64 / 1e9;
-        let complete = !ends_early(self.trace) && !cut_short(self.trace, self.key.rank)?;
-        let (mut by_site, mut growers) = (self.by_site(sites, &floors.kept), Vec::new());
-        for (site, holding) in
-            floors.holdings.into_iter().filter(|(_, it)| it.climbs(&floors.starts))
-        {
-            let kept = by_site.remove(&site).unwrap_or_default();
-            if !is_pile(&kept)
-                || !floors.passes.are_of_one(&kept, complete) && self.adds_at_work(&kept)?
-            {
-                growers.push(Grower { key: self.key, site, holding, seconds, kept });
+        let mut walk = walk.map_or_else(|| Walk::to(trace, rank, &[col::stack], last_alloc), Ok)?;
+        let mut by_site = self.by_site(sites, &self.blocks(&walk));
+        walk.run(Moment::END, &mut ())?;
+        let end = &walk.pools()[self.pool];
+        let left: HashSet<_> = end.by_slot().into_iter().flatten().map(|it| it.address).collect();
+        let complete = !ends_early(trace) && !cut_short(trace, rank)?;
+        let mostly_freed = |blocks: &mut dyn Iterator<Item = &Block>| {
+            let signed = |it: &Block| if left.contains(&it.address) { -it.size } else { it.size };
+            blocks.map(signed).sum::<i64>() > 0
+        };
+        let is_early = |block: &&Block| block.start_ns < starts[1];
+
+        let mut growing = Vec::new();
+        for found in &climbing {
+            let site = sites.number(rank, found.stack);
+            let Some(kept) = by_site.get(&site) else { continue };
+            // A program that exits or fails lets go of all that it holds, leaks included.
+            let others = by_site.iter().filter(|(other, _)| site.is_none() || **other != site);
+            let setup = &mut others.flat_map(|(_, blocks)| blocks.iter().take_while(is_early));
+            let given_back = mostly_freed(&mut kept.iter().skip_while(is_early))
+                && !(end.failures > 0 || complete && mostly_freed(setup));
+            let mut floors = found.floors[..starts.len()].to_vec();
+            let held = kept.iter().map(|block| block.size).sum();
+            floors[starts.len() - 1] = floors[starts.len() - 1].min(held);
+            let (key, starts, by_steps) = (self.key, starts.clone(), passes.is_none());
+            let found = GrowingSite { key, site, floors, starts, by_steps, kept: Vec::new() };
+            let in_loop = match &passes {
+                // Without stacks, only steps tell a loop from the layers of one pass.
+                Some(_)
+                    if site.is_none()
+                        && trace.scan(kernels::TABLE, &[]).rank(rank).most_rows() > 0 =>
+                {
+                    false
+                }
+                Some(passes) if are_many(kept) => {
+                    found.accumulates(kept)
+                        && !passes.are_of_one(kept, complete)
+                        && self.adds_at_work(kept)?
+                }
+                _ => true,
+            };
+            if in_loop && !given_back && climbs(&found.floors, &found.starts) {
+                growing.push(found);
             }
         }
-        Ok(growers)
+        growing.iter_mut().for_each(|it| it.kept = by_site.remove(&it.site).unwrap_or_default());
+        Ok(growing)
     }
 }
 
@@ -193,20 +235,18 @@ impl Run<'_> {
 pub fn growth(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
     let sites = Sites::of(trace)?;
     let of_pool = |&PoolSummary { key, index, allocations, .. }: &PoolSummary| {
-        let growers = Run { trace, key, pool: index, allocations }.growers(&sites)?;
-        Ok(growers.into_iter().map(|it| Grower { kept: Vec::new(), ..it }).collect())
+        let found = PoolRun { trace, key, pool: index, allocations }.growing_sites(&sites)?;
+        Ok(found.into_iter().map(|it| GrowingSite { kept: Vec::new(), ..it }).collect())
     };
     let rows: Vec<Vec<_>> =
         pool_summaries(trace, layer)?.par_iter().map(of_pool).collect::<Result<_>>()?;
-    let mut rows = rows.concat();
+    let mut rows: Vec<_> = rows.into_iter().flatten().collect();
     rows.sort_by_key(|row| (-row.growth_bytes(), row.site));
     let frame = Frame::of(&rows)
         .text("call_site", |row| sites.name(row.site))
-        .cells("growth_bytes", Grower::growth_bytes)
-        .cells("first_bytes", |row| row.holding.floors[0])
-        .cells("last_bytes", |row| row.holding.floors[PARTS - 1])
-        .cells("bytes_per_s", |&Grower { holding: Holding { floors, .. }, seconds, .. }| {
-            (seconds > 0.0).then(|| (floors[PARTS - 1] - floors[1]) as f64 / seconds)
-        });
+        .cells("growth_bytes", GrowingSite::growth_bytes)
+        .cells("first_bytes", |row| row.floors[0])
+        .cells("last_bytes", GrowingSite::last_bytes)
+        .cells("bytes_per_s", GrowingSite::bytes_per_s);
     Ok(with_pool_columns(frame, |row| row.key))
 }

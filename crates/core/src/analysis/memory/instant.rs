@@ -1,14 +1,16 @@
 //! The ledger, the call sites and the address map at one instant.
 
 use foldhash::HashMap;
-use gpuscope_format::schema::memory_events::col;
+use gpuscope_format::NULL;
 use rayon::prelude::*;
 
+use super::enclosing_ranges::{self, start_of};
+use super::kinds::Phases;
 use super::sites::{Site, Sites};
-use super::state::{AddressSpan, DeviceUsage, Moment, PoolState, Region, Walk};
+use super::state::{AddressSpan, BLOCK_COLUMNS, DeviceUsage, Moment, PoolState, Region, Walk};
 use super::summary::{PoolSummary, pool_summaries};
 use super::with_pool_columns;
-use crate::{Error, Frame, Result, Trace};
+use crate::{Error, Frame, Result, Trace, Window};
 
 /// Just after the events of `time_ns`, or at the pool's peak of allocated bytes.
 pub(super) fn moment(trace: &Trace, summary: &PoolSummary, time_ns: Option<i64>) -> Result<Moment> {
@@ -34,7 +36,7 @@ fn each_at<T: Send>(
 ) -> Result<Vec<(PoolSummary, i64, T)>> {
     let visit = |summary: PoolSummary| {
         let (rank, at) = (summary.key.rank, moment(trace, &summary, time_ns)?);
-        let mut walk = Walk::near(trace, rank, &[col::stream, col::stack], at);
+        let mut walk = Walk::near(trace, rank, &BLOCK_COLUMNS, at);
         let mut usage = DeviceUsage::new(trace, &walk)?;
         usage.run(&mut walk, at, &mut ())?;
         let found = walk.pools().get(summary.index).map(|pool| read(&usage, &walk, pool));
@@ -88,6 +90,43 @@ pub fn by_call_site(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) ->
         .text("origin", |(key, (.., stack))| sites.origin(key.rank, *stack))
         .cells("size_bytes", |(_, (bytes, ..))| *bytes)
         .cells("blocks", |(_, (_, blocks, _))| *blocks);
+    Ok(with_pool_columns(frame, |row| row.0))
+}
+
+/// The bytes that are live at each device's peak, by their `stack`, or else by their `range`.
+pub fn by_stack(trace: &Trace) -> Result<Frame> {
+    let sites = Sites::of(trace)?;
+    let pools = each_at(trace, None, None, |_, walk, pool| {
+        let (mut bytes, mut stackless) = (HashMap::<_, i64>::default(), Vec::new());
+        for block in pool.by_slot().into_iter().flatten().filter(|block| !block.pending) {
+            match sites.get(walk.rank, block.stack) {
+                Some(_) => *bytes.entry((block.stack, None)).or_default() += block.size,
+                None => stackless.push((start_of(block), block.size)),
+            }
+        }
+        stackless.sort_unstable();
+        (bytes, stackless)
+    })?;
+    let mut rows = Vec::new();
+    for (PoolSummary { key, .. }, time_ns, (mut bytes, stackless)) in pools {
+        let starts: Vec<_> = stackless.iter().map(|block| block.0).collect();
+        let instant = Window { start_ns: time_ns, end_ns: time_ns.saturating_add(1) };
+        let ranges = enclosing_ranges::find(
+            trace,
+            key.rank,
+            &starts,
+            instant,
+            &mut Phases::around(time_ns),
+        )?;
+        for ((_, size), enclosing) in stackless.into_iter().zip(ranges) {
+            *bytes.entry((NULL, enclosing.range())).or_default() += size;
+        }
+        rows.extend(bytes.into_iter().map(|((stack, range), size)| (key, stack, range, size)));
+    }
+    let frame = Frame::of(&rows)
+        .cells("stack", |row| row.1)
+        .cells("range", |row| row.2)
+        .cells("size_bytes", |row| row.3);
     Ok(with_pool_columns(frame, |row| row.0))
 }
 

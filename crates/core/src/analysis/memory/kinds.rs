@@ -89,12 +89,14 @@ impl Phases {
         }
     }
 
-    /// The kind of a block that `phase` made, and that is live at the instant.
+    /// The kind of a block that `phase` made, and that is live at the instant. `like_parameter`
+    /// says whether a parameter has its size, if the parameters are known.
     pub fn kind(
         &self,
         phase: Option<Phase>,
         start_ns: i64,
         end_ns: Option<i64>,
+        like_parameter: Option<bool>,
     ) -> Option<&'static str> {
         let end = end_ns.unwrap_or(i64::MAX);
         let outlives = |seen: PhaseTimes| {
@@ -107,11 +109,13 @@ impl Phases {
             Phase::Setup | Phase::OptimizerSetup => true,
             Phase::Optimizer => end_ns.is_none() || outlives(self.forward),
             Phase::Forward => outlives(self.backward) || self.backward.after.is_none(),
+            Phase::Backward if outlives(self.optimizer) || outlives(self.forward) => true,
             // An optimizer that allocates nothing and has no range leaves no sign of its step.
-            Phase::Backward => {
-                let unseen_step = self.optimizer.after.is_none() && end > self.backward_end_ns;
-                outlives(self.optimizer) || outlives(self.forward) || unseen_step
+            // But a pass that failed, or that the trace cuts short, leaves its temporaries too.
+            Phase::Backward if self.optimizer.after.is_none() && end > self.backward_end_ns => {
+                like_parameter.or(self.forward.after.map(|_| true))?
             }
+            Phase::Backward => false,
         };
         Some(match phase {
             _ if !lasting => "temporaries",

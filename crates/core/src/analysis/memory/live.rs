@@ -1,6 +1,6 @@
 //! The blocks that are live at an instant, with who made each, in which range and for what.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gpuscope_format::{NULL, StrId, word};
 use rayon::prelude::*;
 
@@ -105,8 +105,14 @@ fn live_in(
     let starts: Vec<_> = live.iter().map(|live| start_of(&live.block)).collect();
     let origins = enclosing_ranges::find(trace, key.rank, &starts, nearby, &mut phases)?;
     for (live, origin) in live.iter_mut().zip(origins) {
-        live.range = origin.range();
-        live.kind = phases.kind(live.phase.or(origin.phase), live.block.start_ns, live.end_ns);
+        (live.range, live.phase) = (origin.range(), live.phase.or(origin.phase));
+    }
+    let parameters = live.iter().filter(|live| live.phase == Some(Phase::Setup));
+    let sizes: HashSet<_> = parameters.map(|live| live.block.requested_or_size()).collect();
+    for LiveBlock { block, phase, end_ns, kind, .. } in &mut live {
+        let like_parameter =
+            (!sizes.is_empty()).then(|| sizes.contains(&block.requested_or_size()));
+        *kind = phases.kind(*phase, block.start_ns, *end_ns, like_parameter);
     }
     live.sort_unstable_by_key(|LiveBlock { block, .. }| {
         (-block.size, block.start_ns, block.address)

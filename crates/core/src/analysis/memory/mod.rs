@@ -4,31 +4,37 @@
 //! layer to describe: by default each device's main pool, or else the driver.
 
 mod enclosing_ranges;
+mod floors;
 pub(super) mod growth;
 mod instant;
 mod kinds;
 mod live;
 mod liveness;
+mod open_ranges;
 mod passes;
+mod profile;
 mod ranges;
 mod replay;
+mod restate;
 pub(super) mod sites;
 pub(super) mod state;
 mod summary;
 mod timeline;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{Cell, StrId, word};
 use rayon::prelude::*;
 
 pub use self::growth::growth;
-pub use self::instant::{address_map, by_call_site, ledger};
+pub use self::instant::{address_map, by_call_site, by_stack, ledger};
 pub use self::live::memory_at;
 pub use self::liveness::Liveness;
 pub use self::ranges::{RangeMemory, by_range_name, peaks_between};
 pub use self::replay::{advise, explain_oom, replay};
+pub use self::restate::events_before_window;
 pub use self::sites::call_sites;
 pub use self::state::Levels;
 pub(super) use self::summary::audit;
@@ -67,6 +73,11 @@ pub(super) fn each_rank<R: Send>(
 ) -> Result<Vec<R>> {
     let ranks: Vec<_> = trace.ranks().into_par_iter().map(&rows).collect::<Result<_>>()?;
     Ok(ranks.into_iter().flatten().collect())
+}
+
+/// When each step starts on the host, and when the last one ends. Empty if no steps are known.
+fn step_edges(_trace: &Trace, _rank: i64) -> Result<Arc<[i64]>> {
+    Ok(Arc::default())
 }
 
 /// Whether the selection ends before the trace does.

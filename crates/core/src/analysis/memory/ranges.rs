@@ -4,12 +4,13 @@
 //! thread, as the pool's own counters would.
 
 use gpuscope_format::schema::ranges;
-use gpuscope_format::{Column, NULL, StrId, word};
-use rayon::prelude::*;
+use gpuscope_format::{NULL, StrId, word};
 
-use super::state::{DeviceUsage, Ledger, Levels, Moment, PoolState, Walk};
+use super::open_ranges::OpenRanges;
+use super::profile::{RangeTotals, earliest_ns};
+use super::state::{DeviceUsage, History, Ledger, Levels, Moment, PoolState, Walk};
 use super::summary::{PoolSummary, pool_summaries};
-use super::{PoolKey, with_pool_columns};
+use super::{PoolKey, step_edges, with_pool_columns};
 use crate::{ByName, Error, Frame, Ordered, Result, Trace};
 
 /// A range, and what a pool did during it.
@@ -38,11 +39,8 @@ struct Sweep {
     index: usize,
     /// What it held before its first event.
     at_first: Option<i64>,
-    /// In order of start. Each has the peak only up to the start of the next, so that an event
-    /// raises one peak however deep the ranges are.
-    open: Vec<RangeLevels>,
-    /// No open range ends before this.
-    first_end_ns: i64,
+    /// With the peaks of allocated and reserved bytes.
+    open: OpenRanges<RangeLevels, 2>,
 }
 
 impl Sweep {
@@ -53,8 +51,7 @@ impl Sweep {
             usage: None,
             index: summary.index,
             at_first: starts_empty.then_some(0),
-            open: Vec::new(),
-            first_end_ns: i64::MAX,
+            open: OpenRanges::default(),
         })
     }
 
@@ -71,12 +68,11 @@ impl Sweep {
             None => self.walk.run(now, &mut ())?,
         }
         let Some(pool) = self.walk.pools_mut().get_mut(self.index) else {
+            self.open.raise([0; 2]);
             return Ok(self.at_first.map(|_| Levels::default()));
         };
         let peak = pool.take_peak(now);
-        if let Some(last) = self.open.last_mut() {
-            last.peak = last.peak.max(peak);
-        }
+        self.open.raise([peak.allocated, peak.reserved]);
         Ok(Some(pool.peak()))
     }
 
@@ -92,8 +88,8 @@ impl Sweep {
         self.leave_until(start_ns, ended)?;
         let levels = self.advance(start_ns)?;
         let (entry, peak) = (levels.map(|levels| levels.allocated), levels.unwrap_or_default());
-        self.open.push(RangeLevels { name, start_ns, end_ns, thread, entry, exit: None, peak });
-        self.first_end_ns = self.first_end_ns.min(end_ns);
+        self.open
+            .enter(end_ns, RangeLevels { name, start_ns, end_ns, thread, entry, exit: None, peak });
         Ok(())
     }
 
@@ -104,18 +100,12 @@ impl Sweep {
         time_ns: i64,
         ended: &mut impl FnMut(&Sweep, RangeLevels),
     ) -> Result<()> {
-        while self.first_end_ns <= time_ns
-            && let Some(at) = self.open.iter().rposition(|open| open.end_ns == self.first_end_ns)
-        {
-            let exit = self.advance(self.first_end_ns)?.map(|levels| levels.allocated);
-            let range = self.open.remove(at);
-            if let Some(earlier) = self.open[..at].last_mut() {
-                earlier.peak = earlier.peak.max(range.peak);
+        while let Some(end_ns) = self.open.next_end().filter(|&end_ns| end_ns <= time_ns) {
+            let exit = self.advance(end_ns)?.map(|levels| levels.allocated);
+            if let Some((range, [allocated, reserved])) = self.open.leave() {
+                let peak = Levels { allocated, reserved, ..range.peak };
+                ended(self, RangeLevels { exit, peak, ..range });
             }
-            let peak = self.open[at..].iter().fold(range.peak, |peak, later| peak.max(later.peak));
-            self.first_end_ns =
-                self.open.iter().fold(i64::MAX, |first, open| first.min(open.end_ns));
-            ended(self, RangeLevels { exit, peak, ..range });
         }
         Ok(())
     }
@@ -140,17 +130,6 @@ impl Sweep {
     }
 }
 
-fn over_ranges(trace: &Trace, summary: &PoolSummary, more: &[Column]) -> Result<(Sweep, Ordered)> {
-    let columns = [&[ranges::col::end_ns, ranges::col::name], more].concat();
-    let ranges = || trace.scan(ranges::TABLE, &columns).ordered(summary.key.rank);
-    // A range that reaches into the window may start long before it.
-    let start_ns = match trace.window().start_ns {
-        i64::MIN => i64::MIN,
-        start_ns => ranges().rows::<ranges::Row>().next_start()?.unwrap_or(start_ns),
-    };
-    Ok((Sweep::new(trace, summary, start_ns)?, ranges()))
-}
-
 /// A stream of frames with a row for each device and range, in the order that the ranges end.
 pub struct RangeMemory {
     trace: Trace,
@@ -172,8 +151,10 @@ impl RangeMemory {
             Some(current) => current,
             None => {
                 let Some(summary) = self.summaries.next() else { return Ok(None) };
-                let (mut sweep, ranges) =
-                    over_ranges(&self.trace, &summary, &[ranges::col::thread])?;
+                let (trace, rank) = (&self.trace, summary.key.rank);
+                let mut sweep = Sweep::new(trace, &summary, earliest_ns(trace, rank)?)?;
+                let columns = [ranges::col::end_ns, ranges::col::name, ranges::col::thread];
+                let ranges = trace.scan(ranges::TABLE, &columns).ordered(rank);
                 sweep.usage = Some(DeviceUsage::new(&self.trace, &sweep.walk)?);
                 self.current.insert((summary.key, sweep, ranges))
             }
@@ -222,37 +203,25 @@ fn frame(rows: &[(RangeLevels, Ledger)], key: PoolKey) -> Frame {
 /// A row for each range name, to join to the summary of ranges. Entry, exit and peak are the
 /// allocated bytes of the one range, on any device, that peaked highest. The change is their sum.
 pub fn by_range_name(trace: &Trace) -> Result<Frame> {
-    let add = |(highest, total): &mut (RangeLevels, i64), (range, change): (RangeLevels, i64)| {
-        *total += change;
-        if range.peak.allocated > highest.peak.allocated {
-            *highest = range;
-        }
-    };
-    let of_pool = |summary: &PoolSummary| {
-        let (mut sweep, mut ranges) = over_ranges(trace, summary, &[])?;
-        let mut names = ByName::default();
-        while sweep.step(&mut ranges, &mut |_, range| {
-            if range.exit.is_some() {
-                add(names.get_or(range.name, || (range, 0)), (range, range.change().unwrap_or(0)));
-            }
-        })? {}
-        Ok(names)
-    };
-    let of_pools: Vec<_> =
-        pool_summaries(trace, None)?.par_iter().map(of_pool).collect::<Result<_>>()?;
     let mut names = ByName::default();
-    of_pools.into_iter().for_each(|more| names.merge(more, add));
+    for summary in pool_summaries(trace, None)? {
+        for &(name, totals) in &History::of(trace, summary.key.rank)?.profiles[summary.index].ranges
+        {
+            names.get_or(StrId(name), || RangeTotals { change: 0, ..totals }).add(totals);
+        }
+    }
     Ok(Frame::of(names.entries())
         .cells("name", |(name, _)| *name)
-        .cells("entry_bytes", |(_, (range, _))| range.entry)
-        .cells("exit_bytes", |(_, (range, _))| range.exit)
-        .cells("peak_bytes", |(_, (range, _))| range.peak.allocated)
-        .cells("change_bytes", |(_, (_, change))| *change)
+        .cells("entry_bytes", |(_, totals)| totals.entry)
+        .cells("exit_bytes", |(_, totals)| totals.exit)
+        .cells("peak_bytes", |(_, totals)| totals.peak)
+        .cells("change_bytes", |(_, totals)| totals.change)
         .done())
 }
 
 /// The peak of allocated bytes on a device between each of the rising `edges_ns` and the next.
-/// It is `None` as a whole if the device has no memory events.
+/// It is `None` as a whole if the device has no memory events. For the edges of the steps,
+/// the answer is already at hand.
 pub fn peaks_between(
     trace: &Trace,
     rank: i64,
@@ -266,6 +235,9 @@ pub fn peaks_between(
     let same = |other: Option<i64>| device.zip(other).is_none_or(|(one, other)| one == other);
     summaries.retain(|summary| summary.key.rank == rank && same(summary.key.device));
     let [summary] = &summaries[..] else { return Ok(None) };
+    if *step_edges(trace, rank)? == *edges_ns {
+        return Ok(Some(History::of(trace, rank)?.profiles[summary.index].step_peaks.clone()));
+    }
     let mut sweep = Sweep::new(trace, summary, edges_ns.first().copied().unwrap_or(i64::MIN))?;
     let mut peaks = Vec::new();
     let ended =

@@ -165,10 +165,14 @@ impl AccessScan {
     fn mark_restated(&mut self, trace: &Trace) -> Result<()> {
         let mut restated = HashMap::default();
         for (&pool, live_objects) in &self.objects.live_by_pool {
-            restated.insert(pool, live_objects.key.starts_mid_run(trace)?);
+            restated.insert(
+                pool,
+                live_objects.key.starts_mid_run(trace)?.then_some(live_objects.first_ns),
+            );
         }
         for object in self.objects.all.iter_mut().filter(|it| it.life.start < self.first_tick) {
-            object.inherited |= restated[&object.pool] && object.stack == NULL;
+            object.inherited |= restated[&object.pool]
+                .is_some_and(|first_ns| object.stack == NULL || object.start_ns == first_ns);
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use super::growth_savings::growing_sites;
 use super::objects::may_be_one;
 use super::rows::Row;
 use super::rules::Evidence;
-use crate::analysis::memory::growth::Run;
+use crate::analysis::memory::growth::PoolRun;
 use crate::analysis::memory::sites::Sites;
 use crate::analysis::memory::state::{Block, History, Moment, PoolState, Walk};
 use crate::analysis::memory::{PoolKey, cut_short, ends_early};
@@ -40,8 +40,7 @@ fn objects(pools: &[PoolState], pool: &PoolState) -> Vec<Block> {
 pub fn leaks(trace: &Trace, rank: i64, query: &Query, studied: &[Row]) -> Result<Vec<Row>> {
     let (history, sites) = (History::of(trace, rank)?, Sites::of(trace)?);
     let (ends_early, cut_short) = (ends_early(trace), cut_short(trace, rank)?);
-    let mut end = Walk::near(trace, rank, &[col::stack], Moment::before(trace.window().end_ns));
-    end.run(Moment::END, &mut ())?;
+    let end = Walk::to(trace, rank, &[col::stack], Moment::before(trace.window().end_ns))?;
     let mut rows = Vec::new();
     for pool in history.pools.iter().filter(|pool| query.covers(trace, PoolKey::of(rank, pool))) {
         let key = PoolKey::of(rank, pool);
@@ -58,7 +57,7 @@ pub fn leaks(trace: &Trace, rank: i64, query: &Query, studied: &[Row]) -> Result
         }
         let mut by_site = Row::by_site(&sites, left());
         let before = history.before.get(pool.index).map_or(0, |before| before.0);
-        let run = Run { trace, key, pool: pool.index, allocations: pool.allocations - before };
+        let run = PoolRun { trace, key, pool: pool.index, allocations: pool.allocations - before };
         // Under a pool, most of the driver's growth is the pool's.
         let shared =
             pool.layer == word::DRIVER && history.pools.iter().any(PoolState::is_suballocator);

@@ -1,7 +1,8 @@
 //! Memory that was held but not needed. `docs/waste.md` defines the ten rules.
 //!
-//! A [`scan`] reads a rank once, and keeps its recent operations and each object's uses. The
-//! [`pools`] take what the rules make of them, and weigh every fix against the level over time.
+//! An [`AccessScan`](access_scan::AccessScan) reads a rank once, and keeps its recent operations
+//! and each object's uses. [`findings`](mod@findings) applies the rules to them, and computes what
+//! each fix would take off the peak.
 
 mod access_scan;
 mod byte_usage;
@@ -176,7 +177,7 @@ pub fn findings(trace: &Trace, search: &Search, by_object: bool) -> Result<Frame
     rows.extend(each_rank(trace, |rank| leaks::leaks(trace, rank, &query, &leaked))?);
     rows.sort_by_key(|row| {
         let saving = row.saving_bytes.unwrap_or(0);
-        Reverse((saving, row.evidence.affected_bytes, row.total_bytes, row.evidence.distance))
+        Reverse((saving, row.weight().0, row.total_bytes, row.evidence.distance))
     });
     let sites = Sites::of(trace)?;
     let frame = Frame::of(&rows)

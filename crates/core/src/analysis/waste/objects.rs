@@ -87,6 +87,8 @@ pub struct LiveObject {
 
 pub struct LiveObjects {
     pub key: PoolKey,
+    /// The time of the pool's first event.
+    pub first_ns: i64,
     pub live: BTreeMap<i64, LiveObject>,
 }
 
@@ -291,7 +293,11 @@ impl Objects {
             unwatched: false,
             concurrent: false,
         });
-        let fresh = || LiveObjects { key: PoolKey::of(self.rank, pool), live: BTreeMap::new() };
+        let fresh = || LiveObjects {
+            key: PoolKey::of(self.rank, pool),
+            first_ns: pool.first_ns,
+            live: BTreeMap::new(),
+        };
         let (parts, prior_accesses) = Default::default();
         let (guesses_before, unpatched_before) = (self.guesses, self.unpatched);
         let live = LiveObject {

@@ -92,9 +92,16 @@ impl Row {
         by_site
     }
 
+    /// How bad its worst object is. Memory that is held too long counts once for each operation.
+    pub fn weight(&self) -> (i64, Option<i64>) {
+        let Evidence { affected_bytes, distance, .. } = self.evidence;
+        let operations =
+            distance.filter(|_| [Rule::Early, Rule::Idle, Rule::Late].contains(&self.rule));
+        (affected_bytes.saturating_mul(operations.unwrap_or(1)), distance)
+    }
+
     pub fn absorb(&mut self, mut other: Row) {
-        let weight = |row: &Row| (row.evidence.affected_bytes, row.evidence.distance);
-        if weight(&other) > weight(self) {
+        if other.weight() > self.weight() {
             std::mem::swap(self, &mut other);
         }
         self.count += other.count;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use gpuscope_allocator::{Segment, Segments};
-use gpuscope_format::{Cell, StrId, word};
+use gpuscope_format::{Cell, NULL, StrId, word};
 
 use super::Problem;
 use super::stacks::Stacks;
-use super::value::{Document, Record, Value};
+use super::value::{IndexSet, Record, Value};
 use crate::Sink;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,17 +43,48 @@ pub struct Entry {
     pub time_ns: Option<i64>,
 }
 
+/// The entries of all histories, in 32 bytes each.
+#[derive(Default)]
+pub struct Entries {
+    /// Address, size and time; then the stack, and a position in `kinds`.
+    rows: Vec<([i64; 3], u32, u32)>,
+    /// Action, stream and pool.
+    kinds: IndexSet<(StrId, Option<i64>, Option<i64>)>,
+}
+
+impl Entries {
+    fn push(&mut self, entry: Entry) -> u32 {
+        let (kind, _) = self.kinds.insert_full((entry.action, entry.stream, entry.pool));
+        let cells = [entry.address.to_cell(), entry.size, entry.time_ns.to_cell()];
+        self.rows.push((cells, entry.stack.map_or(0, |stack| stack as u32 + 1), kind as u32));
+        self.rows.len() as u32 - 1
+    }
+
+    #[inline]
+    pub fn get(&self, index: u32) -> Entry {
+        let ([address, size, time_ns], stack, kind) = self.rows[index as usize];
+        let (action, stream, pool) = self.kinds[kind as usize];
+        let (address, time_ns) = (Option::from_cell(address), Option::from_cell(time_ns));
+        let stack = stack.checked_sub(1).map(i64::from);
+        Entry { action, address, size, stream, pool, stack, time_ns }
+    }
+
+    pub fn has(&self, action: StrId) -> bool {
+        self.kinds.iter().any(|kind| kind.0 == action)
+    }
+
+    pub fn clock(&self) -> Clock {
+        let times = self.rows.iter().map(|row| row.0[2]).filter(|&time| time != NULL);
+        let span = times.map(|time| (time, time)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        span.map_or(Clock::Index, |(first_ns, last_ns)| Clock::Unix { first_ns, last_ns })
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Device {
     pub end: State,
-    pub entries: Vec<Entry>,
-}
-
-impl Device {
-    pub fn expands(&self) -> bool {
-        self.end.segments.iter().any(|segment| segment.expandable)
-            || self.entries.iter().any(|entry| entry.action == word::SEGMENT_MAP)
-    }
+    /// Positions in [`Entries`].
+    pub history: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,33 +93,30 @@ pub enum Clock {
     Index,
 }
 
-impl Clock {
-    pub fn of<'a>(devices: impl Iterator<Item = &'a Device>) -> Clock {
-        let times = devices.flat_map(|device| &device.entries).filter_map(|entry| entry.time_ns);
-        let span = times.map(|time| (time, time)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
-        span.map_or(Clock::Index, |(first_ns, last_ns)| Clock::Unix { first_ns, last_ns })
-    }
-}
-
 pub fn time_ns(record: Record) -> Option<i64> {
     let time_ns = record.int("time_us")?.checked_mul(1000)?;
     (0..=gpuscope_format::limits::TIME_NS).contains(&time_ns).then_some(time_ns)
 }
 
 pub struct Reader<'a> {
-    document: &'a Document,
     sink: &'a mut Sink,
+    pub entries: Entries,
     stacks: Stacks,
     /// Private pools are numbered from 1, in the order that they are met.
     pools: HashMap<(i64, i64), i64>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(document: &'a Document, sink: &'a mut Sink) -> Self {
-        Reader { document, sink, stacks: Stacks::default(), pools: HashMap::default() }
+    pub fn new(sink: &'a mut Sink) -> Self {
+        Reader {
+            sink,
+            entries: Entries::default(),
+            stacks: Stacks::default(),
+            pools: HashMap::default(),
+        }
     }
 
-    pub fn segment(&mut self, record: Record<'a>, device: &mut Device) -> Result<(), Problem> {
+    pub fn segment(&mut self, record: Record, device: &mut Device) -> Result<(), Problem> {
         let (Some(address), Some(size)) = (record.int("address"), record.bytes("total_size"))
         else {
             return self.skip();
@@ -98,13 +126,13 @@ impl<'a> Reader<'a> {
             address,
             size,
             stream: stream.to_cell(),
-            pool: self.pool(record.get("segment_pool_id"))?.to_cell(),
+            pool: self.pool(record, "segment_pool_id")?.to_cell(),
             expandable: record.int("is_expandable").is_some_and(|flag| flag != 0),
             first_size: size,
         });
         let mut offset = 0i64;
         for &block in record.list("blocks")? {
-            let block = self.document.record(block)?;
+            let block = record.document.record(block)?;
             let Some(size) = block.bytes("size") else {
                 self.skip()?;
                 continue;
@@ -117,7 +145,7 @@ impl<'a> Reader<'a> {
             };
             // Before PyTorch 2.1, a block's request and stack were in a list of its own.
             let old = block.list("history")?.first().copied().unwrap_or(Value::Nothing);
-            let old = self.document.record(old)?;
+            let old = record.document.record(old)?;
             let found = Block {
                 size: Some(size),
                 requested: block.bytes("requested_size").or(old.bytes("real_size")),
@@ -135,48 +163,46 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    pub fn entry(&mut self, record: Record<'a>, device: &mut Device) -> Result<(), Problem> {
-        let action = match record.text("action") {
-            Some("alloc") => word::ALLOC,
-            Some("free_requested") => word::FREE_REQUESTED,
-            Some("free_completed" | "free") => word::FREE,
-            Some("segment_alloc") => word::SEGMENT_ALLOC,
-            Some("segment_free") => word::SEGMENT_FREE,
-            Some("segment_map") => word::SEGMENT_MAP,
-            Some("segment_unmap") => word::SEGMENT_UNMAP,
-            Some("oom") => word::OOM,
-            Some("snapshot") => return Ok(()),
-            _ => return self.skip(),
+    /// Stores a dictionary that has an action. It gives `Nothing` for one that changes no state.
+    pub fn entry(&mut self, action: &str, record: Record) -> Result<Value, Problem> {
+        let action = match action {
+            "alloc" => word::ALLOC,
+            "free_requested" => word::FREE_REQUESTED,
+            "free_completed" | "free" => word::FREE,
+            "segment_alloc" => word::SEGMENT_ALLOC,
+            "segment_free" => word::SEGMENT_FREE,
+            "segment_map" => word::SEGMENT_MAP,
+            "segment_unmap" => word::SEGMENT_UNMAP,
+            "oom" => word::OOM,
+            "snapshot" => return Ok(Value::Nothing),
+            _ => return self.skip().map(|()| Value::Nothing),
         };
         let address = record.int(if action == word::OOM { "device_free" } else { "addr" });
-        let Some(size) = record.bytes("size").filter(|_| address.is_some() || action == word::OOM)
-        else {
-            return self.skip();
+        let size = match action {
+            // A request that fails can be of any size. One from 2^63 up reads as negative.
+            word::OOM => record.int("size").map(|size| if size < 0 { i64::MAX } else { size }),
+            _ => address.and(record.bytes("size")),
         };
-        device.entries.push(Entry {
-            action,
-            address,
-            size,
-            stream: record.int("stream"),
-            pool: self.pool(record.get("pool_id"))?,
-            stack: self.stack(record)?,
-            time_ns: time_ns(record),
-        });
-        Ok(())
+        let Some(size) = size else { return self.skip().map(|()| Value::Nothing) };
+        let (pool, stack) = (self.pool(record, "pool_id")?, self.stack(record)?);
+        let (stream, time_ns) = (record.int("stream"), time_ns(record));
+        let entry = Entry { action, address, size, stream, pool, stack, time_ns };
+        Ok(Value::Entry(self.entries.push(entry)))
     }
 
     fn stack(&mut self, record: Record) -> Result<Option<i64>, Problem> {
-        self.stacks.number(self.document, record.get("frames"), self.sink)
+        self.stacks.number(record.document, record.get("frames"), self.sink)
     }
 
-    fn pool(&mut self, id: Value) -> Result<Option<i64>, Problem> {
-        let parts = self.document.list(id)?;
-        let part = |index| parts.get(index).and_then(|&part| self.document.int(part)).unwrap_or(0);
+    fn pool(&mut self, record: Record, key: &str) -> Result<Option<i64>, Problem> {
+        let parts = record.list(key)?;
+        let part =
+            |index| parts.get(index).and_then(|&part| record.document.int(part)).unwrap_or(0);
         let (id, next) = ((part(0), part(1)), self.pools.len() as i64 + 1);
         Ok((id != (0, 0)).then(|| *self.pools.entry(id).or_insert(next)))
     }
 
-    fn skip(&mut self) -> Result<(), Problem> {
+    pub fn skip(&mut self) -> Result<(), Problem> {
         let message = "parts of the snapshot lack an address, a size or a known action, \
                        and were skipped";
         self.sink.note(word::WARNING, "snapshot-bad-entry", 1, message);

@@ -7,46 +7,46 @@ use gpuscope_allocator::{Segment, Settings, Sizer};
 use gpuscope_format::schema::memory_events::Row;
 use gpuscope_format::{Cell, NULL, StrId, word};
 
-use super::device::{Block, Clock, Device, Entry, State};
+use super::device::{Block, Clock, Device, Entries, Entry, State};
 use super::fact;
 use crate::Sink;
 
-/// Returns the state before the first entry, and the entries with what the final state adds to
-/// them: the pool of each segment, and the size of each block that is still there.
-fn rewind(device: &Device, settings: &Settings) -> (State, Vec<(Entry, Option<i64>)>) {
-    let mut state = device.end.clone();
+/// Returns the state before the first entry, and a cell for each entry with what the final state
+/// adds to it: the pool of a segment, the size of a block that is still there, or, for a request
+/// to free, 1 if it stands for the free itself.
+fn rewind(device: &Device, entries: &Entries, settings: &Settings) -> (State, Vec<i64>) {
+    let (mut state, mut added) = (device.end.clone(), vec![NULL; device.history.len()]);
     // PyTorch can be told to leave out an action.
-    let completes = device.entries.iter().any(|entry| entry.action == word::FREE);
-    let mut entries: Vec<_> = device.entries.iter().map(|&entry| (entry, None)).collect();
-    for (entry, size) in entries.iter_mut().rev() {
+    let completes = entries.has(word::FREE);
+    for (&index, added) in device.history.iter().zip(&mut added).rev() {
+        let mut entry = entries.get(index);
         let address = entry.address.unwrap_or_default();
         let pending = || state.blocks.get(&address).is_some_and(|block| block.pending);
         if entry.action == word::FREE_REQUESTED && !completes && !pending() {
-            entry.action = word::FREE;
+            (entry.action, *added) = (word::FREE, 1);
         }
         match entry.action {
             word::ALLOC => {
-                *size = state.blocks.remove(&address).and_then(|block| block.size);
+                *added = state.blocks.remove(&address).and_then(|block| block.size).to_cell();
                 bound_neighbour(&mut state, address, settings);
             }
             word::FREE => {
                 let (requested, stream) = (Some(entry.size), entry.stream);
-                state
-                    .blocks
-                    .insert(address, Block { requested, stream, freed: true, ..Block::default() });
+                let block = Block { requested, stream, freed: true, ..Block::default() };
+                state.blocks.insert(address, block);
             }
             word::FREE_REQUESTED => {
                 state.blocks.entry(address).and_modify(|block| block.pending = false);
             }
             word::SEGMENT_ALLOC | word::SEGMENT_MAP => {
-                entry.pool = entry.pool.or(pool_at(&state, address));
+                *added = pool_at(&state, address).to_cell();
                 state.segments.cut(address, entry.size);
             }
-            word::SEGMENT_FREE | word::SEGMENT_UNMAP => _ = state.segments.add(segment(entry)),
+            word::SEGMENT_FREE | word::SEGMENT_UNMAP => _ = state.segments.add(segment(&entry)),
             _ => {}
         }
     }
-    (state, entries)
+    (state, added)
 }
 
 /// A large block keeps a remainder that is too small to split off. For one that is older than
@@ -151,16 +151,20 @@ impl Events<'_> {
         });
     }
 
-    fn entry(&mut self, entry: &Entry, size: Option<i64>) {
+    /// `added` is the cell that `rewind` gave it.
+    fn entry(&mut self, entry: &Entry, added: Option<i64>) {
         let &Entry { action, stream, pool, stack, .. } = entry;
         let (address, requested) = (entry.address.unwrap_or_default(), Some(entry.size));
         match action {
-            word::ALLOC => {
-                self.alloc(address, Block { size, requested, stream, stack, ..Block::default() })
+            word::ALLOC => self.alloc(
+                address,
+                Block { size: added, requested, stream, stack, ..Block::default() },
+            ),
+            word::FREE_REQUESTED if added.is_none() => self.defer(address, stack),
+            word::FREE_REQUESTED | word::FREE => self.free(address, stack),
+            word::SEGMENT_ALLOC | word::SEGMENT_MAP => {
+                self.grow(segment(&Entry { pool: pool.or(added), ..*entry }), stack)
             }
-            word::FREE_REQUESTED => self.defer(address, stack),
-            word::FREE => self.free(address, stack),
-            word::SEGMENT_ALLOC | word::SEGMENT_MAP => self.grow(segment(entry), stack),
             word::SEGMENT_FREE | word::SEGMENT_UNMAP => self.shrink(segment(entry), stack),
             _ => {
                 let (size_bytes, device_free_bytes) = (requested, entry.address);
@@ -199,11 +203,19 @@ impl Events<'_> {
     }
 }
 
-pub fn write(number: i64, device: &Device, settings: &Settings, clock: Clock, sink: &mut Sink) {
-    let (start, entries) = rewind(device, settings);
+pub fn write(
+    number: i64,
+    device: &Device,
+    entries: &Entries,
+    settings: &Settings,
+    clock: Clock,
+    sink: &mut Sink,
+) {
+    let (start, added) = rewind(device, entries, settings);
+    let history = || device.history.iter().map(|&index| entries.get(index));
     let first_ns = match clock {
         Clock::Unix { first_ns, .. } => {
-            entries.iter().find_map(|e| e.0.time_ns).unwrap_or(first_ns)
+            history().find_map(|entry| entry.time_ns).unwrap_or(first_ns)
         }
         Clock::Index => i64::from(!start.blocks.is_empty() || start.segments.bytes != 0),
     };
@@ -212,9 +224,10 @@ pub fn write(number: i64, device: &Device, settings: &Settings, clock: Clock, si
     let sizer = Sizer::new(settings.clone());
     let mut events = Events { sink, row, state: State::default(), sizer };
     let restated = events.reach(&start);
+    let older = start.blocks.into_values().filter(|block| block.freed).count();
 
     let mut backwards = 0;
-    for (position, (entry, size)) in entries.iter().enumerate() {
+    for (position, (entry, added)) in history().zip(added).enumerate() {
         let time_ns = match clock {
             Clock::Unix { .. } => entry.time_ns.unwrap_or(events.row.time_ns.max(first_ns)),
             Clock::Index => first_ns + position as i64,
@@ -222,11 +235,10 @@ pub fn write(number: i64, device: &Device, settings: &Settings, clock: Clock, si
         // The order of the entries is the allocator's own, and its clock is only approximate.
         backwards += i64::from(time_ns < events.row.time_ns);
         events.row.time_ns = events.row.time_ns.max(time_ns);
-        let completes =
-            |(next, _): &(Entry, _)| (next.action, next.address) == (word::FREE, entry.address);
-        if entry.action != word::FREE_REQUESTED || !entries.get(position + 1).is_some_and(completes)
-        {
-            events.entry(entry, *size);
+        let next = device.history.get(position + 1).map(|&index| entries.get(index));
+        let completes = |next: Entry| (next.action, next.address) == (word::FREE, entry.address);
+        if entry.action != word::FREE_REQUESTED || !next.is_some_and(completes) {
+            events.entry(&entry, Option::from_cell(added));
         }
     }
     let repairs = events.reach(&device.end);
@@ -237,7 +249,7 @@ pub fn write(number: i64, device: &Device, settings: &Settings, clock: Clock, si
     let message = "blocks and segments are older than the snapshot's history, which starts mid-run \
                    or is empty; they appear just before its start";
     sink.note(word::INFO, "snapshot-mid-run", restated, message);
-    let older = start.blocks.values().filter(|block| block.freed).count();
+
     let message =
         "frees are of blocks older than the history, whose sizes follow from their requests";
     sink.note(word::INFO, "snapshot-free-without-alloc", older as i64, message);

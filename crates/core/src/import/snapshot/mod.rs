@@ -8,13 +8,14 @@ mod stacks;
 mod value;
 
 use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use foldhash::HashMap;
 use gpuscope_format::schema::{metadata, ranges};
 use gpuscope_format::word;
 
-use self::device::{Clock, Device};
+use self::device::{Clock, Device, Reader};
+use self::pickle::Pickle;
 use self::value::{Document, Record, Value};
 use crate::{Result, Sink};
 
@@ -58,17 +59,18 @@ pub fn sniff(head: &[u8]) -> bool {
 }
 
 pub fn import(input: impl Read, sink: &mut Sink) -> Result<()> {
-    let read = pickle::read(BufReader::with_capacity(1 << 16, input));
-    let done = read.and_then(|(document, root)| convert(&document, root, sink));
+    let done = convert(BufReader::with_capacity(1 << 16, input), sink);
     sink.control().check()?;
     done.map_err(|problem| sink.error(problem))
 }
 
-fn convert(document: &Document, root: Value, sink: &mut Sink) -> Result<(), Problem> {
+fn convert(input: impl BufRead, sink: &mut Sink) -> Result<(), Problem> {
+    let mut reader = Reader::new(sink);
+    let Pickle { turn: _turn, document, root } = pickle::read(input, &mut reader)?;
     let top = document.record(root)?;
     let (segments, traces) = match (root, top.get("segments"), top.get("device_traces")) {
         // `torch.cuda.memory_snapshot()` gives the segments alone.
-        (Value::List(_), ..) if is_list_of_segments(document, root)? => (root, Value::Nothing),
+        (Value::List(_), ..) if is_list_of_segments(&document, root)? => (root, Value::Nothing),
         (_, segments @ Value::List(_), traces) | (_, segments, traces @ Value::List(_)) => {
             (segments, traces)
         }
@@ -80,32 +82,39 @@ fn convert(document: &Document, root: Value, sink: &mut Sink) -> Result<(), Prob
     }
 
     let mut devices: BTreeMap<i64, Device> = BTreeMap::new();
-    let mut reader = device::Reader::new(document, sink);
+
     for &segment in document.list(segments)? {
         let segment = document.record(segment)?;
         reader.segment(segment, devices.entry(segment.int("device").unwrap_or(0)).or_default())?;
     }
     for (number, &entries) in (0..).zip(traces) {
         for &entry in document.list(entries)? {
-            reader.entry(document.record(entry)?, devices.entry(number).or_default())?;
+            match entry {
+                Value::Entry(index) => devices.entry(number).or_default().history.push(index),
+                Value::Nothing => {}
+                _ => reader.skip()?,
+            }
         }
     }
 
-    let clock = Clock::of(devices.values());
+    let entries = reader.entries;
+    let clock = entries.clock();
     sink.metadata("source", "pytorch_snapshot");
     sink.metadata("clock", if clock == Clock::Index { "index" } else { "unix" });
-    let expands = devices.values().any(Device::expands);
-    let settings = settings::read(document, top.get("allocator_settings"), expands, sink)?;
+    let segments = || devices.values().flat_map(|device| device.end.segments.iter());
+    let expands = segments().any(|segment| segment.expandable) || entries.has(word::SEGMENT_MAP);
+    let settings = settings::read(&document, top.get("allocator_settings"), expands, sink)?;
     fact(sink, "allocator_settings", &settings.to_string(), None);
-    for (&number, device) in &devices {
-        history::write(number, device, &settings, clock, sink);
-    }
     match clock {
-        Clock::Unix { last_ns, .. } => annotations(document, top, last_ns, sink)?,
+        Clock::Unix { last_ns, .. } => annotations(&document, top, last_ns, sink)?,
         Clock::Index => {
             let message = "the snapshot has no times, so each event's position stands in for one";
             sink.note(word::INFO, "no-clock", i64::from(!devices.is_empty()), message);
         }
+    }
+    drop(document);
+    for (number, device) in devices {
+        history::write(number, &device, &entries, &settings, clock, sink);
     }
     Ok(())
 }

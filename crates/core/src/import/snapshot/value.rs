@@ -1,29 +1,31 @@
-//! The data in a pickle, held flat so that sharing costs nothing and nothing recurses.
+//! The data in a pickle. Equal strings and containers are held once, and nothing recurses.
 
 use std::cell::Cell;
 
 use super::Problem;
 
-/// Eight bytes. All but small integers point into the [`Document`].
+pub type IndexSet<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
+
+/// Twelve bytes. All but numbers point into the [`Document`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Value {
     /// `None`, or a number that is out of range.
     Nothing,
-    Small(i32),
-    Large(u32),
-    Float(u32),
+    Int([u8; 8]),
+    Float([u8; 8]),
     Text(u32),
     /// A list, tuple or set.
     List(u32),
     /// Its keys and values alternate.
     Dict(u32),
+    /// A dictionary that was an entry of a history, and is now among the `Entries`.
+    Entry(u32),
 }
 
 #[derive(Debug, Default)]
 pub struct Document {
-    pub(super) numbers: Vec<i64>,
-    pub(super) texts: Vec<Box<str>>,
-    pub(super) containers: Vec<Vec<Value>>,
+    pub(super) texts: IndexSet<Box<str>>,
+    pub(super) containers: IndexSet<Box<[Value]>>,
     /// How many more values may be visited. A pickle can name one huge list from a million
     /// places, so the work of reading it is tied to its own length.
     pub(super) visits_left: Cell<u64>,
@@ -32,22 +34,21 @@ pub struct Document {
 /// A dictionary whose keys are strings.
 #[derive(Clone, Copy)]
 pub struct Record<'a> {
-    document: &'a Document,
-    items: &'a [Value],
+    pub document: &'a Document,
+    pub items: &'a [Value],
 }
 
 impl Document {
     pub fn int(&self, value: Value) -> Option<i64> {
         match value {
-            Value::Small(number) => Some(number.into()),
-            Value::Large(index) => Some(self.numbers[index as usize]),
+            Value::Int(bytes) => Some(i64::from_ne_bytes(bytes)),
             _ => None,
         }
     }
 
     pub fn float(&self, value: Value) -> Option<f64> {
         match value {
-            Value::Float(index) => Some(f64::from_bits(self.numbers[index as usize] as u64)),
+            Value::Float(bytes) => Some(f64::from_be_bytes(bytes)),
             _ => None,
         }
     }

@@ -1,13 +1,11 @@
 //! Why each request failed, and what a replay says would have served it.
 
-use gpuscope_allocator::Settings;
-
 use super::super::sites::Sites;
 use super::super::with_pool_columns;
-use super::candidates;
 use super::failure::{BytesByStack, Cause, Failure};
 use super::recorded::Recorded;
 use super::trials::{PoolTrials, ReplayQuery, Trial};
+use super::{candidates, how_to_apply};
 use crate::{Frame, Result, Trace};
 
 struct Explanation<'a> {
@@ -17,6 +15,8 @@ struct Explanation<'a> {
     fatal: bool,
     /// What the allocator could hold with the device to itself.
     room: Option<u64>,
+    /// What it could hold when the request failed.
+    limit: Option<i64>,
     fix: Option<&'a Trial>,
 }
 
@@ -37,22 +37,16 @@ pub fn explain_oom(
         for (at, failure) in failures.filter(|(_, f)| f.time_ns >= trace.window().start_ns) {
             let room =
                 capacity_bytes.map(|bytes| bytes as u64).or(replayed.pass.recorded.device_bytes);
-            let (cause, fatal) = (failure.cause(room), replayed.pass.fatal() == Some(at));
-            rows.push(Explanation {
-                replayed,
-                failure,
-                cause,
-                fatal,
-                room,
-                fix: fix(replayed, at),
-            });
+            let shown = replayed.pass.recorded.capacity(&replayed.pass.observed).limits.cap;
+            let cap = capacity_bytes.map(|bytes| bytes as u64).or(shown);
+            let limit = failure.device_limit().or(cap).map(|bytes| bytes as i64);
+            let fits = replayed.trials.iter().any(|trial| trial.serves(at));
+            let (cause, fatal) =
+                (failure.cause(room, limit, fits), replayed.pass.fatal() == Some(at));
+            let fix = fix(replayed, at);
+            rows.push(Explanation { replayed, failure, cause, fatal, room, limit, fix });
         }
     }
-    let limit = |row: &Explanation| {
-        let shown = row.replayed.pass.recorded.capacity(&row.replayed.pass.observed).limits.cap;
-        let cap = capacity_bytes.map(|bytes| bytes as u64).or(shown);
-        row.failure.device_limit().or(cap).map(|bytes| bytes as i64)
-    };
     let assumed = |row: &Explanation| {
         row.failure.capped && capacity_bytes.is_none() && row.replayed.pass.recorded.cap.is_none()
     };
@@ -64,7 +58,7 @@ pub fn explain_oom(
         .text("settings", |row| row.fix.map(|fix| fix.config.to_string()))
         .cells("fatal", |row| row.fatal)
         .text("limit", |row| if row.failure.capped { "cap" } else { "device" }.to_owned())
-        .cells("capacity_bytes", limit)
+        .cells("capacity_bytes", |row| row.limit)
         .cells("capacity_assumed", assumed)
         .cells("allocated_bytes", |row| row.failure.levels.allocated)
         .cells("reserved_bytes", |row| row.failure.levels.reserved)
@@ -80,10 +74,10 @@ pub fn explain_oom(
 
 /// The first candidate under which failure `at`, and every request before it, is served.
 fn fix(replayed: &PoolTrials, at: usize) -> Option<&Trial> {
-    let serves = |trial: &&Trial| trial.outcome.served.get(at) == Some(&true);
+    let serves = |trial: &&Trial| trial.serves(at);
     let (own, others) = replayed.trials.split_first()?;
-    // Blocks that are packed afresh flatter every setting. Only that of expandable segments
-    // works by more than the luck of placement, so only it is then believed.
+    // A replay that places old blocks anew favours every setting. Expandable segments alone
+    // help by more than lucky placement, so only they are then trusted.
     let repacked =
         serves(&own) || replayed.pass.recorded.starts_mid_run || replayed.pass.has_totals;
     let expandable = replayed.pass.recorded.settings().is_some_and(|own| own.expandable_segments);
@@ -102,6 +96,10 @@ impl Explanation<'_> {
         Some((used - self.failure.levels.reserved).max(0))
     }
 
+    fn is_oversized(&self) -> bool {
+        self.failure.exceeds(self.limit.max(self.room.map(|room| room as i64)))
+    }
+
     fn advice(&self, sites: &Sites, assumed: bool) -> String {
         let mut sentences = Vec::new();
         if !self.fatal {
@@ -118,18 +116,14 @@ impl Explanation<'_> {
             Some(fix) => sentences.extend(self.confirmed(fix, assumed)),
             None => sentences.extend(self.unfixed(sites)),
         }
-        if self.cause == Cause::Capacity {
+        if self.cause == Cause::Capacity && !self.is_oversized() {
             sentences.extend(self.list("The most is held by", &self.failure.holders, sites));
         }
         sentences.join(" ")
     }
 
     fn confirmed(&self, fix: &Trial, assumed: bool) -> Vec<String> {
-        let variable = Settings::VARIABLES[0];
-        let action = match fix.config.to_string().as_str() {
-            "" => format!("Run with {variable} and {} unset.", Settings::VARIABLES[2]),
-            settings => format!("Set {variable}={settings} and run again."),
-        };
+        let action = how_to_apply(self.replayed, fix).unwrap_or_default();
         let limit = fix.capacity.bytes().map_or(String::new(), |bytes| {
             format!(
                 " within {} {}",
@@ -150,8 +144,8 @@ impl Explanation<'_> {
 
     fn unfixed(&self, sites: &Sites) -> Vec<String> {
         let failure = self.failure;
-        let tried =
-            (!self.replayed.trials.is_empty()).then(|| "No replay served this request.".to_owned());
+        let tried = "No setting is known to serve this request.".to_owned();
+        let tried = Some(tried).filter(|_| !self.replayed.trials.is_empty());
         match self.cause {
             Cause::OutsideAllocator => Vec::new(),
             Cause::Fragmentation => {
@@ -166,6 +160,11 @@ impl Explanation<'_> {
                 let pinners = self.list("It is pinned by blocks from", &failure.pinners, sites);
                 [Some(found), tried, pinners].into_iter().flatten().collect()
             }
+            Cause::Capacity if self.is_oversized() => vec![format!(
+                "This one request, of {}, is more than the allocator could hold even if it were \
+                 empty. Check the shape of that tensor, or compute it in parts.",
+                size(failure.request)
+            )],
             Cause::Capacity => {
                 let (held, request) = (size(failure.levels.allocated), size(failure.request));
                 let mut sentences = vec![format!(
@@ -200,7 +199,7 @@ impl Explanation<'_> {
 }
 
 fn size(bytes: i64) -> String {
-    let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let units = [(60, "EiB"), (50, "PiB"), (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
     let Some((shift, unit)) = units.into_iter().find(|(shift, _)| bytes >> shift > 0) else {
         return format!("{bytes} B");
     };

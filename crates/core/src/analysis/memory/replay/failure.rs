@@ -65,8 +65,9 @@ impl Failure {
         recorded: &Recorded,
         sites: Option<&Sites>,
     ) -> Failure {
-        let request = event.bytes(col::size_bytes).or(event.bytes(col::requested_bytes));
-        let request = request.unwrap_or(0);
+        // A request that fails can be of any size.
+        let sizes = [col::size_bytes, col::requested_bytes].map(|column| event.cell(column));
+        let request = sizes.into_iter().find(|&size| size >= 0).unwrap_or(0);
         let (stream, pool_id) = (event.cell(col::stream), event.cell(col::pool));
         let serves = |region: &&Region| {
             let own = &region.segment;
@@ -85,7 +86,7 @@ impl Failure {
 
         let needed = recorded.needed(request as u64) as i64;
         let device_free = event.bytes(col::device_free_bytes);
-        let over_cap = recorded.cap.is_some_and(|cap| (levels.reserved + needed) as u64 > cap);
+        let over_cap = recorded.cap.is_some_and(|cap| levels.reserved as u64 + needed as u64 > cap);
         let top_stacks = |shares: &mut dyn Iterator<Item = (i64, i64)>| {
             sites.map_or(Vec::new(), |sites| top_stacks(sites, recorded.key.rank, shares))
         };
@@ -117,19 +118,32 @@ impl Failure {
         (!self.capped).then(|| (self.levels.reserved + self.device_free.unwrap_or(0)) as u64)
     }
 
-    /// `room` is what the allocator could hold with the device to itself.
-    pub fn cause(&self, room: Option<u64>) -> Cause {
+    /// Whether the request was more than the allocator could hold, even with nothing else in it.
+    pub fn exceeds(&self, limit: Option<i64>) -> bool {
+        limit.is_some_and(|limit| self.request > limit)
+    }
+
+    /// `room` is what the allocator could hold with the device to itself, and `limit` what it
+    /// could hold then. `replay_fits` says that a replay served the request within that limit.
+    pub fn cause(&self, room: Option<u64>, limit: Option<i64>, replay_fits: bool) -> Cause {
         // No process has all of a device: its context takes some, and is no one else's doing.
         let usable = room.map(|room| room - (room / 50).min(1 << 30));
-        let wanted = (self.levels.reserved + self.needed) as u64;
-        if self.request > 0 && self.own_free >= self.request {
+        let wanted = self.levels.reserved as u64 + self.needed as u64;
+        let unreserved = limit.map_or(0, |limit| (limit - self.levels.reserved).max(0));
+        let suffices = |cached: i64, more: i64| cached > 0 && cached >= self.request - more;
+        let other_free = self.all_free - self.own_free;
+        if self.request > 0 && suffices(self.own_free, 0) {
             Cause::Fragmentation
-        } else if self.request > 0 && self.all_free >= self.request {
+        } else if self.request > 0 && suffices(self.all_free, 0) {
             Cause::OtherPool
         } else if !self.capped && usable.is_some_and(|usable| wanted <= usable) {
             Cause::OutsideAllocator
-        } else {
+        } else if self.request == 0 || !replay_fits && !suffices(self.all_free, unreserved) {
             Cause::Capacity
+        } else if other_free > self.own_free {
+            Cause::OtherPool
+        } else {
+            Cause::Fragmentation
         }
     }
 }

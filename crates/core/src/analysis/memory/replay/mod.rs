@@ -42,7 +42,7 @@ pub fn advise(trace: &Trace, capacity_bytes: Option<i64>, layer: Option<&str>) -
         trials.sort_by_key(|trial| {
             let outcome = &trial.outcome;
             let reached = std::cmp::Reverse(failed_ns(replayed, trial).unwrap_or(i64::MAX));
-            // Packing a history's first blocks afresh flatters every setting but the recorded one.
+            // The upper bound allows for a replay that packs old blocks more tightly than they were.
             (reached, trial.bounds.1, outcome.retries)
         });
         replayed.trials = trials;
@@ -80,7 +80,7 @@ fn pytorch_candidates(own: &Settings, recorded: &Recorded) -> impl Iterator<Item
 
 /// When the job would have died under a trial, if it would have.
 fn failed_ns(replayed: &PoolTrials, trial: &Trial) -> Option<i64> {
-    let fatal = replayed.pass.fatal().filter(|&at| trial.outcome.served.get(at) != Some(&true));
+    let fatal = replayed.pass.fatal().filter(|&at| !trial.serves(at));
     trial.outcome.stopped_ns.or(fatal.map(|at| replayed.pass.observed.failures[at].time_ns))
 }
 
@@ -90,7 +90,31 @@ fn lower_bound(replayed: &PoolTrials) -> i64 {
     let fatal = pass.fatal().map(|at| &pass.observed.failures[at]);
     let live =
         |levels: super::Levels| if pass.has_totals { levels.allocated } else { levels.requested };
-    live(pass.peak).max(fatal.map_or(0, |fatal| live(fatal.levels) + fatal.request))
+    live(pass.peak).max(fatal.map_or(0, |fatal| fatal.request.saturating_add(live(fatal.levels))))
+}
+
+/// How to go from the recorded settings of PyTorch to those of a trial, if they differ.
+///
+/// PyTorch reads only the first of its variables that is set, and a trace tells neither which
+/// that was, nor its options that no replay needs. So this names the changes, and not a new value.
+fn how_to_apply(replayed: &PoolTrials, trial: &Trial) -> Option<String> {
+    let Config::PyTorch(new) = &trial.config else { return None };
+    let (old, new) = (replayed.pass.recorded.settings()?.options(), new.options());
+    let [added, removed] = [(&new, &old), (&old, &new)].map(|(these, those)| {
+        these.iter().filter(|it| !those.contains(it)).cloned().collect::<Vec<_>>().join(",")
+    });
+    let [first, .., last] = Settings::VARIABLES;
+    let variable = format!("{first}, or in {last} if only that is set");
+    Some(match (added.is_empty(), removed.is_empty()) {
+        (true, true) => return None,
+        (false, true) if old.is_empty() => format!(
+            "Set {first}={added}. If the job already sets that variable or {last}, \
+             add this to its options instead."
+        ),
+        (false, true) => format!("Add {added} to the options in {variable}."),
+        (true, false) => format!("Remove {removed} from the options in {variable}."),
+        (false, false) => format!("Replace {removed} with {added} in {variable}."),
+    })
 }
 
 fn note(trial: &Trial) -> Option<String> {
@@ -118,6 +142,7 @@ fn frame(replays: &[PoolTrials]) -> Frame {
         .cells("peak_reserved_low_bytes", |(_, trial)| trial.bounds.0 as i64)
         .cells("peak_reserved_high_bytes", |(_, trial)| trial.bounds.1 as i64)
         .text("note", |(_, trial)| note(trial))
+        .text("advice", |(replayed, trial)| how_to_apply(replayed, trial))
         .text("recorded_settings", |(replayed, _)| {
             replayed.pass.recorded.config.as_ref().map(Config::to_string)
         })

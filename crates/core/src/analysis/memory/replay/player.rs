@@ -175,7 +175,7 @@ impl<A: Allocator> Player<A> {
 
     #[inline]
     fn free(&mut self, slot: u32) {
-        if let Some(block) = self.blocks.get_mut(slot as usize).and_then(Option::pass) {
+        if let Some(block) = self.blocks.get_mut(slot as usize).and_then(Option::take) {
             if self.pending_bytes > 0 && self.pending.remove(&slot) {
                 self.pending_bytes -= self.allocator.size(block);
             }
@@ -262,10 +262,11 @@ impl<A: Allocator> Player<A> {
         self.address = growth.filter(|_| self.plan.follows).map(|event| event.address);
     }
 
-    /// Under other settings the blocks would lie elsewhere, so they are asked for afresh.
+    /// Under other settings the blocks would lie elsewhere, so they are asked for again.
+    /// A private pool stays as it is: a graph needs even its free blocks, whatever the settings.
     fn start(&mut self, start: &Start) {
-        if self.plan.follows {
-            for &(segment, stream, pool, small) in &start.segments {
+        for &(segment, stream, pool, small) in &start.segments {
+            if self.plan.follows || pool != 0 {
                 self.allocator.adopt_segment(segment, stream, pool, small);
             }
         }

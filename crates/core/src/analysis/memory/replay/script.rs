@@ -277,7 +277,7 @@ impl<'a> Script<'a> {
         })
     }
 
-    /// Settles the waiting events as those of a request.
+    /// Attributes the waiting events to a request.
     ///
     /// Releases before it are either the allocator making room, which another allocator might not need
     /// to, or the program's own `empty_cache()`, which every replay must repeat.

@@ -34,6 +34,13 @@ pub(super) struct Trial {
     pub bounds: (u64, u64),
 }
 
+impl Trial {
+    /// Whether it served the recorded failure with this number, and all requests before it.
+    pub fn serves(&self, failure: usize) -> bool {
+        self.outcome.served.get(failure) == Some(&true)
+    }
+}
+
 pub(super) struct PoolTrials {
     pub pass: PassResult,
     /// The share of the recorded addresses, failures and segment events that a replay repeats.

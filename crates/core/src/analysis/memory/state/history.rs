@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::checkpoint_blocks::{CheckpointBlock, CheckpointBlocks};
 use super::pool_state::PoolState;
-use super::walk::{Moment, State, Walk};
+use super::walk::{Moment, Observer, State, Walk};
+use crate::analysis::memory::profile::{PoolProfile, Profiler, earliest_ns};
 use crate::{Error, Result, Trace, Window};
 
 /// Walking this many events takes a few milliseconds, so closer checkpoints gain nothing.
@@ -39,13 +40,14 @@ pub struct History {
     pub before: Vec<(i64, i64)>,
     /// The pools at the window's end, with their peaks inside it, and without their blocks.
     pub pools: Vec<PoolState>,
+    pub(crate) profiles: Vec<PoolProfile>,
 }
 
 impl History {
     /// Only the window matters: choosing ranks or devices does not change a walk.
     pub fn of(trace: &Trace, rank: i64) -> Result<Arc<History>> {
         let owner = if trace.window() == Window::ALL { trace.whole() } else { trace.clone() };
-        owner.cached(&key(rank), || History::read(trace, rank))
+        owner.cached(&key(rank), || History::read(&owner, rank))
     }
 
     /// A history that is at hand without a pass, and that covers the window.
@@ -59,16 +61,20 @@ impl History {
 
     fn read(trace: &Trace, rank: i64) -> Result<History> {
         let start = Moment::before(trace.window().start_ns);
-        let mut walk = Walk::near(trace, rank, &BLOCK_COLUMNS, start);
+        let earliest = Moment::before(earliest_ns(trace, rank)?);
+        let mut walk = Walk::near(trace, rank, &BLOCK_COLUMNS, earliest);
         let most_spare = MOST_SPARE / trace.whole().ranks().len().max(1);
         let mut writer =
             CheckpointWriter { history: History::default(), spacing: LEAST_SPACING, most_spare };
-        writer.run(&mut walk, start)?;
+        writer.run(&mut walk, earliest, &mut ())?;
+        let mut profiler = Profiler::new(trace, rank, walk.pools())?;
+        writer.run(&mut walk, start, &mut profiler)?;
+        profiler.enter_window();
         walk.enter_window()?;
         let before = walk.pools().iter().map(|s| (s.allocations, s.failures)).collect();
-        writer.run(&mut walk, Moment::END)?;
+        writer.run(&mut walk, Moment::END, &mut profiler)?;
         let pools = walk.pools_mut().iter_mut().map(PoolState::without_blocks).collect();
-        Ok(History { before, pools, ..writer.history })
+        Ok(History { before, pools, profiles: profiler.finish()?, ..writer.history })
     }
 
     /// How many checkpoints lie before `moment`.
@@ -91,8 +97,8 @@ impl History {
         Walk::resume(trace, rank, more, from.moment, state)
     }
 
-    fn add_checkpoint(&mut self, walk: &mut Walk) -> Result<()> {
-        let (moment, state) = walk.checkpoint()?;
+    fn add_checkpoint(&mut self, walk: &mut Walk, observer: &mut impl Observer) -> Result<()> {
+        let (moment, state) = walk.checkpoint(observer)?;
         let serial = self.checkpoints.last().map_or(0, |last| last.serial + 1);
         self.checkpoints.push(Checkpoint { moment, serial, state });
         self.saved_blocks.resize_with(walk.pools().len(), CheckpointBlocks::default);
@@ -155,18 +161,18 @@ struct CheckpointWriter {
 }
 
 impl CheckpointWriter {
-    fn run(&mut self, walk: &mut Walk, until: Moment) -> Result<()> {
+    fn run(&mut self, walk: &mut Walk, until: Moment, observer: &mut impl Observer) -> Result<()> {
         loop {
             let last = self.history.checkpoints.last().map_or(0, |point| point.moment.events);
             let due = (last + self.spacing).max(walk.now().events + 1);
-            walk.run(Moment { events: due, ..until }, &mut ())?;
+            walk.run(Moment { events: due, ..until }, observer)?;
             if walk.now().events < due {
                 return Ok(());
             }
             let blocks: usize = walk.pools().iter().map(PoolState::slot_count).sum();
             // Going through a large live set must stay a small part of the work.
             self.spacing = self.spacing.max(16 * blocks as u64);
-            self.history.add_checkpoint(walk)?;
+            self.history.add_checkpoint(walk, observer)?;
             let history = &mut self.history;
             if history.checkpoints.len() > MOST_CHECKPOINTS || history.spare() > self.most_spare {
                 history.thin();

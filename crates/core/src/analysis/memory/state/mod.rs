@@ -7,7 +7,7 @@ mod event;
 mod history;
 mod layout;
 mod pool_state;
-mod slots;
+
 mod stored;
 mod walk;
 

@@ -1,16 +1,18 @@
-//! One layer of one device: its live blocks, its segments and its totals.
+//! One layer of one device, such as PyTorch's pool or the driver: its live blocks, its segments and its totals.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::mem::take;
 
+use foldhash::HashMap;
 use gpuscope_allocator::{Segment, Segments};
-use gpuscope_format::schema::memory_events::col;
-use gpuscope_format::{NULL, StrId, word};
+use gpuscope_format::schema::memory_events::{Row, col};
+use gpuscope_format::{Cell, NULL, StrId, word};
 use serde::{Deserialize, Serialize};
 
 use super::block::{AnomalyCounts, Block, Levels};
 use super::event::Event;
-use super::slots::Slots;
+
 use super::stored;
 use super::walk::{Moment, Observer};
 use crate::Selection;
@@ -31,7 +33,8 @@ pub struct PoolState {
     /// Whether the pool reports its segments itself.
     pub has_segments: bool,
     #[serde(skip)]
-    slots: Slots,
+    /// Positions in `blocks`, by address.
+    slots: HashMap<i64, u32>,
     #[serde(skip)]
     blocks: Vec<Block>,
     #[serde(skip)]
@@ -66,7 +69,7 @@ impl PoolState {
             anomalies: AnomalyCounts::default(),
             segments: Segments::default(),
             has_segments: false,
-            slots: Slots::default(),
+            slots: HashMap::default(),
             blocks: Vec::new(),
             vacant: Vec::new(),
             requested: 0,
@@ -173,7 +176,7 @@ impl PoolState {
     /// Gives such a copy its blocks back, in new slots.
     pub(super) fn restore(&mut self, blocks: impl Iterator<Item = Block>) {
         for (block, slot) in blocks.zip(0..) {
-            self.slots.get_or(block.address, || slot);
+            self.slots.insert(block.address, slot);
             self.blocks.push(Block { slot, ..block });
         }
     }
@@ -183,6 +186,51 @@ impl PoolState {
         let mut blocks: Vec<_> = self.by_slot().into_iter().flatten().copied().collect();
         blocks.sort_unstable_by_key(|block| block.address);
         blocks
+    }
+
+    /// Events that lead from nothing to this state. They have no time.
+    pub fn as_events(&self) -> Vec<Row> {
+        let (device, layer, known) = (self.device, Some(self.layer), Option::<i64>::from_cell);
+        let row =
+            Row { device, layer, total_allocated_bytes: self.reported_allocated, ..Row::default() };
+        let reserved = |pool: i64| match self.layer {
+            word::DRIVER => self.reported_pools.get(&pool).copied(),
+            _ => Some(self.reported_reserved).filter(|&bytes| bytes > 0),
+        };
+        let mut rows = Vec::new();
+        for segment in self.segments.iter().filter(|_| self.has_segments) {
+            let action = if segment.expandable { word::SEGMENT_MAP } else { word::SEGMENT_ALLOC };
+            let (address, size_bytes) = (Some(segment.address), Some(segment.size));
+            let (stream, pool) = (known(segment.stream), known(segment.pool));
+            rows.push(Row { action, address, size_bytes, stream, pool, ..row });
+        }
+        let mut blocks = self.blocks();
+        blocks.sort_by_key(|block| block.start_ns);
+        for block in blocks {
+            let alloc = Row {
+                action: word::ALLOC,
+                address: Some(block.address),
+                size_bytes: Some(block.size),
+                requested_bytes: known(block.requested),
+                stream: known(block.stream),
+                pool: known(block.pool),
+                stack: known(block.stack),
+                thread: known(block.thread),
+                total_reserved_bytes: reserved(block.pool).filter(|_| !block.unsegmented),
+                ..row
+            };
+            rows.push(alloc);
+            rows.extend(block.pending.then_some(Row { action: word::FREE_REQUESTED, ..alloc }));
+        }
+        if self.anonymous > 0 {
+            rows.push(Row { action: word::ALLOC, size_bytes: Some(self.anonymous), ..row });
+        }
+        let pools = self.reported_pools.keys().copied();
+        for pool in pools.chain((self.has_totals() || self.reported_reserved > 0).then_some(NULL)) {
+            let (pool, total_reserved_bytes) = (known(pool), reserved(pool));
+            rows.push(Row { action: word::POOL_RESIZE, pool, total_reserved_bytes, ..row });
+        }
+        rows
     }
 
     /// Whether an allocation would lie in no segment that is known so far.
@@ -242,8 +290,12 @@ impl PoolState {
             self.anonymous += size;
             return;
         }
-        let vacant = || self.vacant.pop().unwrap_or(self.blocks.len() as u32);
-        let (slot, reused_address) = self.slots.get_or(address, vacant);
+        let (slot, reused_address) = match self.slots.entry(address) {
+            Entry::Occupied(entry) => (*entry.get(), true),
+            Entry::Vacant(entry) => {
+                (*entry.insert(self.vacant.pop().unwrap_or(self.blocks.len() as u32)), false)
+            }
+        };
         if reused_address {
             self.reuse_address(slot, start_ns, observer);
         }
@@ -281,13 +333,13 @@ impl PoolState {
     #[inline(always)]
     fn free(&mut self, event: Event, observer: &mut impl Observer) {
         let (address, time_ns) = (event.cell(col::address), event.time_ns());
-        let Some(slot) = self.slots.remove(address) else { return self.free_unknown(event) };
+        let Some(slot) = self.slots.remove(&address) else { return self.free_unknown(event) };
         let block = &mut self.blocks[slot as usize];
         if block.reused_address && block.start_ns == time_ns {
             // The clock could not order this free and the next allocation. It is the old block's.
             block.reused_address = false;
             self.anomalies.reused_addresses -= 1;
-            self.slots.get_or(address, || slot);
+            self.slots.insert(address, slot);
             return;
         }
         self.vacant.push(slot);
@@ -354,7 +406,7 @@ impl PoolState {
     }
 
     fn defer(&mut self, address: i64, observer: &mut impl Observer) {
-        let Some(slot) = self.slots.get(address) else { return };
+        let Some(&slot) = self.slots.get(&address) else { return };
         let block = &mut self.blocks[slot as usize];
         if !std::mem::replace(&mut block.pending, true) {
             self.pending += block.size;

@@ -143,6 +143,13 @@ impl Walk {
         resumed.unwrap_or_else(|| Walk::new(trace, rank, more))
     }
 
+    /// A walk that has come to `moment`.
+    pub fn to(trace: &Trace, rank: i64, more: &[Column], moment: Moment) -> Result<Walk> {
+        let mut walk = Walk::before(trace, rank, more, moment, 1);
+        walk.run(moment, &mut ())?;
+        Ok(walk)
+    }
+
     /// A walk that has come to the start of the window.
     pub fn in_window(trace: &Trace, rank: i64, more: &[Column]) -> Result<Walk> {
         let mut walk = Walk::before(trace, rank, more, Moment::before(trace.window().start_ns), 1);
@@ -156,8 +163,8 @@ impl Walk {
     }
 
     /// Goes past every event of the present time, and copies the state there, less its blocks.
-    pub(super) fn checkpoint(&mut self) -> Result<(Moment, State)> {
-        self.run(Moment::after(self.now.time_ns), &mut ())?;
+    pub(super) fn checkpoint(&mut self, observer: &mut impl Observer) -> Result<(Moment, State)> {
+        self.run(Moment::after(self.now.time_ns), observer)?;
         let State { pools, indices, driver_blocks, .. } = &mut self.state;
         let pools = pools.iter_mut().map(PoolState::without_blocks).collect();
         let (indices, driver_blocks) = (indices.clone(), driver_blocks.clone());
