@@ -274,3 +274,14 @@ def test_every_section_prints_in_every_format(cli, form):
             assert (done.returncode, "--accesses" in done.stderr) == (2, True)
         else:
             assert done.returncode == 0, done.stderr
+
+
+def test_the_rule_on_settings_replays_only_the_start_of_a_long_run(monkeypatch):
+    events, address = [], 0
+    for size in range(100, 140, 2):
+        events += [*block(address, size), ("free", address, size)]
+        address += size
+    monkeypatch.setattr("gpuscope._findings.memory._MOST_REPLAYED", 10)
+    found = job(*events).findings().filter(rule="allocator-settings").row(0, named=True)
+    assert "reserved 1.06 GiB for its first 10 requests" in found["message"]
+    assert found["subject"] == EXPANDABLE

@@ -43,7 +43,7 @@ pub struct Compactor<'a> {
     window_bytes: usize,
     due_bytes: usize,
     start: Option<CompactionPoint>,
-    /// Takes what it needs from before a cut, and gives the operations that it refers to.
+    /// Takes what it needs from before a compaction, and gives the operations that it refers to.
     compact: &'a mut dyn FnMut(&AccessScan, CompactionPoint) -> Vec<OpId>,
 }
 

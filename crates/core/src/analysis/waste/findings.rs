@@ -152,7 +152,7 @@ impl PoolFindings<'_> {
         self.enter_all(Some(scan), object, result);
     }
 
-    /// Finds candidates for the objects that are `ready`, unless their turn came before an earlier cut.
+    /// Finds memory for the objects that are `ready`, unless their turn came before a compaction.
     fn reuse(&mut self, scan: &AccessScan, ready: impl Fn(&Object) -> bool) {
         let due = |it: &&Object| !it.segment && it.named && it.earlier.is_none() && ready(it);
         let mut objects: Vec<_> = self.members(scan).filter(due).collect();
@@ -165,7 +165,7 @@ impl PoolFindings<'_> {
         }
     }
 
-    /// Takes in all that lies before a cut. Gives the operations that it still refers to.
+    /// Applies the rules to all before `cut`. Gives the operations that it still refers to.
     fn compact(&mut self, scan: &AccessScan, cut: CompactionPoint) -> Vec<OpId> {
         self.reuse(scan, |object| object.uses[0] < cut.op && object.end_ns.is_some());
         let mut marks = HashMap::<Group, Vec<Tick>>::default();

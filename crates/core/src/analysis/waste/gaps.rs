@@ -22,7 +22,7 @@ pub struct Gaps {
     pub needed: Range<Tick>,
 }
 
-/// What remains of an object's uses and gaps from before a cut.
+/// What remains of an object's uses and gaps from before a compaction.
 #[derive(Clone, Debug)]
 pub struct CompactedUses {
     /// How many of its `uses` are from then: the last in each stream.
@@ -92,7 +92,7 @@ impl Gaps {
         Some(gaps)
     }
 
-    /// Those that a use before `until` ends. Those from before a cut have a count, but no ticks.
+    /// Those that a use before `until` ends. Compacted ones have a count, but no ticks.
     pub fn until(order: &Order, object: &Object, until: OpId) -> Option<Gaps> {
         let uses = &object.uses[..];
         let first = *uses.first().filter(|&&op| op < until)?;

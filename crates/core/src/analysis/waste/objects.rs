@@ -58,7 +58,7 @@ pub struct Object {
 
 impl Object {
     pub fn add_use(&mut self, order: &Order, op: OpId) {
-        // The gaps before a cut were judged as if all later uses followed them.
+        // The gaps before a compaction were judged as if all later uses followed them.
         if let Some(earlier) = self.earlier.as_deref().filter(|earlier| earlier.has_gaps()) {
             self.likely |= !order.precedes(self.uses[earlier.uses - 1], op);
         }
@@ -139,7 +139,7 @@ impl Objects {
         CompactionPoint { op: order.next(), tick: self.tick + 1 }
     }
 
-    /// Drops the objects that ended before a cut, and the others' uses before it. Gives the
+    /// Drops the objects that ended before a compaction, and the others' uses before it. Gives the
     /// operations that are still needed.
     pub fn forget(&mut self, order: &Order, cut: CompactionPoint) -> Vec<OpId> {
         self.all.retain(|object| object.life.end >= cut.tick);

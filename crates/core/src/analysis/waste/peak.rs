@@ -20,7 +20,7 @@ pub struct LevelTree {
     tree: Vec<i64>,
 }
 
-/// The levels before a cut: the highest from each mark to the next.
+/// The levels before a compaction: the highest from each mark to the next.
 #[derive(Default)]
 pub struct CompactedLevels {
     levels: Vec<(Tick, i64)>,
@@ -29,12 +29,12 @@ pub struct CompactedLevels {
 
 /// The savings of one fix.
 ///
-/// Before a cut, those still to come can only start or end at a few *marks*. So between two marks
+/// Before a compaction, later savings can only start or end at a few *marks*. Between two marks
 /// only the highest level that is left matters, and one saving that leaves as much stands for all.
 #[derive(Default)]
 pub struct Fix {
     savings: Vec<BytesSaved>,
-    /// In order, from tick 0 to the cut.
+    /// In order, from tick 0 to the compaction point.
     marks: Box<[Tick]>,
 }
 

@@ -14,7 +14,7 @@ use super::rules::Finding;
 /// An object gives up after this many candidates of its size turn out to be in concurrent use.
 const MOST_TRIES: usize = 256;
 
-/// An object whose memory is available for reuse. The best fit sorts first, and then what is freed last.
+/// An object whose memory can be reused. The best fit sorts first, and then what is freed last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReuseCandidate {
     requested: i64,

@@ -279,7 +279,7 @@ impl<'a> Script<'a> {
 
     /// Attributes the waiting events to a request.
     ///
-    /// Releases before it are either the allocator making room, which another allocator might not need
+    /// Releases before it are either the allocator making room, which another might not need
     /// to, or the program's own `empty_cache()`, which every replay must repeat.
     #[cold]
     fn attach_activity(

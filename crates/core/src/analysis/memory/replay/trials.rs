@@ -30,7 +30,7 @@ pub(super) struct Trial {
     pub outcome: Outcome,
     /// Why it is only an estimate, if it is.
     pub caveats: Vec<&'static str>,
-    /// The least and the most peak reserved bytes, over the ways of settling those caveats.
+    /// The least and the most peak reserved bytes, over the assumptions that the caveats leave open.
     pub bounds: (u64, u64),
 }
 
@@ -148,7 +148,7 @@ impl ReplayQuery<'_> {
         plans
     }
 
-    /// The recorded settings, played as blindly as any others. It shows how far off a trial can be.
+    /// The recorded settings, replayed without their addresses. It shows how far off a trial can be.
     fn control(&self, PassResult { recorded, .. }: &PassResult) -> Option<Plan> {
         let blind = Plan { follows: false, ..check(recorded, Ties::default())? };
         Some(Plan { role: Role::Trial(Capacity::default()), ..blind })
@@ -186,7 +186,7 @@ impl ReplayQuery<'_> {
         PoolTrials { match_share: check.map(share), trials, pass }
     }
 
-    /// A study for each rank and device.
+    /// The trials of each rank and device.
     pub fn run(&self, trace: &Trace) -> Result<Vec<PoolTrials>> {
         if let Some(bytes @ ..=0) = self.capacity_bytes {
             return Err(Error::Usage(format!("the capacity must be positive, not {bytes} bytes")));

@@ -1,4 +1,4 @@
-//! One layer of one device, such as PyTorch's pool or the driver: its live blocks, its segments and its totals.
+//! One layer of one device, such as PyTorch's pool or the driver: blocks, segments and totals.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
