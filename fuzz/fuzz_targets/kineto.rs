@@ -2,11 +2,11 @@
 
 #![no_main]
 
-use gpuscope_core::import::kineto_in_stretches;
+use gpuscope_core::import::kineto_in_slices;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     gpuscope_fuzz::load(bytes);
-    if let Ok(trace) = kineto_in_stretches(bytes, 8 + bytes.len() % 40) {
+    if let Ok(trace) = kineto_in_slices(bytes, 8 + bytes.len() % 40) {
         gpuscope_fuzz::read_all(&trace);
     }
 });

@@ -38,6 +38,12 @@ def test_every_table_is_filled(sample, write, warnings_of):
     assert rows(trace.devices, "name", "sm_count") == [("Test GPU", 132)]
 
 
+def test_the_api_version_is_not_taken_for_the_drivers(sample, write):
+    text = sample("kineto.json").replace('"schemaVersion": 1', '"cuda_driver_version": 13000')
+    metadata = dict(rows(gpuscope.load(write(text)).metadata, "key", "value"))
+    assert (metadata["cuda_driver_api_version"], metadata.get("driver_version")) == ("13000", None)
+
+
 def test_the_schema_of_2021(write):
     at = '"ts": 1606911006433418'
     trace = gpuscope.load(

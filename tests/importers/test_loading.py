@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 
 import gpuscope
 
-SAMPLES = ["kineto.json", "details.csv", "raw.csv", "smi.csv", "dmon.txt", "dcgmi.txt"]
+SAMPLES = ["kineto.json", "jax.json", "details.csv", "raw.csv", "smi.csv", "dmon.txt", "dcgmi.txt"]
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -79,10 +79,56 @@ def test_many_rows_keep_their_order(database):
 def test_bad_cells_are_counted(database, warnings_of):
     path = database(f"""
         INSERT INTO {KERNELS} (rowid, start, end, demangledName)
-        VALUES (3, 5, NULL, 1), (4, 'x', 9, 1), (1 << 62, 5, 9, 404);
-        CREATE TABLE CUPTI_ACTIVITY_KIND_GRAPH_TRACE AS SELECT 1 AS start
+        VALUES (3, 5, NULL, 1), (4, 'x', 9, 1), (1 << 62, 5, 9, 404)
     """)
-    assert warnings_of(gpuscope.load(path)) == {"bad-time": 2, "no-name": 1, "graphs-not-traced": 1}
+    assert warnings_of(gpuscope.load(path)) == {"bad-time": 2, "no-name": 1}
+
+
+def test_a_graph_that_was_timed_whole_is_busy_time(database, warnings_of):
+    path = database(f"""
+        CREATE TABLE CUPTI_ACTIVITY_KIND_GRAPH_TRACE
+            (start, end, deviceId, streamId, correlationId, globalPid, graphId);
+        INSERT INTO CUPTI_ACTIVITY_KIND_GRAPH_TRACE VALUES
+            (1000, 9000, 0, 7, 4, 100 << 24, 2), (1100000000, 2000000000, 0, 7, 5, 100 << 24, 3);
+        ALTER TABLE {KERNELS} ADD COLUMN graphId DEFAULT 3;
+        UPDATE {KERNELS} SET graphId = 3;
+        DROP TABLE CUPTI_ACTIVITY_KIND_MEMCPY
+    """)
+    trace = gpuscope.load(path, rank=0)
+    # The second launch has its kernel, so it is not listed again.
+    assert rows(trace.kernels, "name", "correlation", "graph") == [
+        ("CUDA graph 2", 4, 2),
+        ("scale(float *)", 5, 3),
+    ]
+    assert trace.gpu_time()["busy_ns"].item() == 900_008_000
+    assert warnings_of(trace) == {"graphs-not-traced": 1}
+
+
+def test_devices_are_numbered_as_their_process_saw_them(database):
+    path = database("""
+        CREATE TABLE TARGET_INFO_CUDA_DEVICE (gpuId, cudaId, pid);
+        INSERT INTO TARGET_INFO_CUDA_DEVICE VALUES (1, 0, 100), (1, 0, 200), (0, 1, 200)
+    """)
+    assert rows(gpuscope.load(path).devices, "rank", "device", "uuid") == [
+        (0, 0, "GPU-bbbb"),
+        (1, 0, "GPU-bbbb"),
+        (1, 1, "GPU-aaaa"),
+    ]
+
+
+def test_each_process_has_its_window(database):
+    assert rows(gpuscope.load(database()).table("coverage"), "rank", "start_ns", "end_ns") == [
+        (0, 5, 2_100_000_000),
+        (1, 100, 1_500_000_000),
+    ]
+
+
+def test_work_that_is_not_cuda_is_never_read_as_empty(database, warnings_of):
+    vulkan = "CREATE TABLE VULKAN_WORKLOAD AS SELECT 1 AS start, 2 AS end;"
+    assert warnings_of(gpuscope.load(database(vulkan))) == {"unread-work": 1}
+    only = f"{vulkan} DROP TABLE {KERNELS}; DROP TABLE CUPTI_ACTIVITY_KIND_MEMCPY"
+    with pytest.raises(gpuscope.ReadError, match="Vulkan"):
+        gpuscope.load(database(only, "graphics"))
 
 
 def test_the_file_and_its_folder_are_left_alone(database, write):

@@ -90,7 +90,7 @@ impl Sink {
     }
 }
 
-/// A finished import: a native trace, and where it is to be placed.
+/// A finished import: a native trace, and the rank and time offset of its rows.
 pub(crate) struct Scratch {
     pub bytes: Arc<dyn Source>,
     pub default_rank: Option<i64>,
@@ -100,7 +100,7 @@ pub(crate) struct Scratch {
 impl Scratch {
     pub fn into_part(self, path: PathBuf) -> Result<Part> {
         let Scratch { default_rank, time_offset_ns, .. } = self;
-        Part::new(path, Box::new(self))?.placed(default_rank, time_offset_ns)
+        Part::new(path, Box::new(self))?.with_defaults(default_rank, time_offset_ns)
     }
 }
 

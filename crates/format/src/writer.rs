@@ -31,6 +31,8 @@ pub struct Writer<W: Write> {
     parked: BTreeMap<Option<i64>, Vec<Batch>>,
     buffered_rows: usize,
     bad_times: i64,
+    /// The first and last time that each rank's sealed rows hold.
+    spans: BTreeMap<Option<i64>, (i64, i64)>,
     error: Option<io::Error>,
 }
 
@@ -54,6 +56,7 @@ impl<W: Write> Writer<W> {
             parked: BTreeMap::new(),
             buffered_rows: 0,
             bad_times: 0,
+            spans: BTreeMap::new(),
             error: None,
         };
         writer.write(&[&MAGIC[..], &VERSION.to_le_bytes()].concat());
@@ -142,6 +145,15 @@ impl<W: Write> Writer<W> {
         self.push(diagnostics::Row { severity, code, count, message });
     }
 
+    /// Adds a row to `coverage` for each rank, from its first event so far to its last.
+    pub fn add_coverage(&mut self) {
+        self.seal_all();
+        for (rank, (start_ns, end_ns)) in std::mem::take(&mut self.spans) {
+            self.set_rank(rank);
+            self.push(schema::coverage::Row { start_ns, end_ns });
+        }
+    }
+
     /// The error that stopped the writing, if there was one.
     pub fn status(&self) -> io::Result<()> {
         match &self.error {
@@ -206,6 +218,10 @@ impl<W: Write> Writer<W> {
                 -limits::TIME_NS <= start && start <= end && end <= limits::TIME_NS
             });
             self.bad_times += (rows - batch.rows) as i64;
+        }
+        if let Some((start, end)) = batch.span() {
+            let span = self.spans.entry(rank).or_insert((start, end));
+            *span = (span.0.min(start), span.1.max(end));
         }
         if self.sorted {
             batch.sort_by_time();

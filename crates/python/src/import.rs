@@ -12,7 +12,7 @@ use crate::trace::{PyPart, PyTrace};
 #[derive(FromPyObject)]
 pub enum PyInput<'py> {
     Part(PyRef<'py, PyPart>),
-    /// A path, its name in messages, and whether it may be passed over.
+    /// A path, its name in messages, and whether it may be skipped.
     File(PathBuf, PathBuf, bool),
 }
 
@@ -50,6 +50,12 @@ pub fn stage_report(
 #[pyfunction]
 pub fn is_report(py: Python<'_>, path: PathBuf) -> bool {
     py.detach(|| import::is_report(&path))
+}
+
+/// Whether a file starts as a record of a process does.
+#[pyfunction]
+pub fn is_trace(py: Python<'_>, path: PathBuf) -> bool {
+    py.detach(|| import::is_trace(&path))
 }
 
 /// The import of a file that has not changed since, if the cache has it.

@@ -75,7 +75,7 @@ mod _core {
         arrow_in::Builder,
         arrow_out::{FrameStream, PyFrame},
         available_cpus, enable_cache,
-        import::{is_report, load, recall, stage_report},
+        import::{is_report, is_trace, load, recall, stage_report},
         is_communication, mask_secrets, period, set_threads, tables,
         trace::{PyPart, PyTrace},
     };

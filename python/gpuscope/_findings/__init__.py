@@ -36,6 +36,12 @@ _SCHEMA = pl.Schema(
 
 def findings(run: Run) -> pl.DataFrame:
     rows = [_row(finding, run.share(finding)) for finding in _found(run)]
+    # Where a rank is a guess, its number alone does not say which process is meant.
+    guessed = run.trace.known_diagnostics().filter(code="rank-assigned")
+    files = dict(guessed.select("rank", "message").iter_rows())
+    for row in rows:
+        if row["rank"] in files:
+            row["message"] = f"{row['message']} {files[row['rank']]}."
     rows.sort(key=_importance)
     return pl.DataFrame(
         [[row.get(name) for name in _SCHEMA] for row in rows], _SCHEMA, orient="row"

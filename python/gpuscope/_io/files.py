@@ -2,14 +2,19 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuscope import _core
 from gpuscope._engine.schema import SCHEMAS
 from gpuscope.errors import ReadError, UsageError
 
 StrPath = str | os.PathLike[str]
+
+_EXPORTS = {".nsys-rep": ".sqlite", ".xplane.pb": ".trace.json.gz"}
+_NUMBERED = re.compile(r"(?i)(rank|worker|node|gpu|step|iter|iteration)[-_]?\d+(_exit)?")
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class Found:
 
 
 def of_one_job(paths: StrPath | Iterable[StrPath]) -> list[Found]:
-    """The files to read as one trace. A folder gives its files or, if it has none, its folders'."""
+    """The files to read as one trace."""
     found: dict[str, Found] = {}
     for pattern in _patterns(paths):
         if not (matches := _matches(pattern)) and glob.escape(str(pattern)) != str(pattern):
@@ -28,21 +33,43 @@ def of_one_job(paths: StrPath | Iterable[StrPath]) -> list[Found]:
                 f"cannot read {pattern}: no such file, and none matches it as a pattern"
             )
         for match in matches or [pattern]:
-            if not (inside := list(_walk(match, every_level=False))):
+            if not (inside := list(_job_files(match))):
                 raise ReadError(f"cannot read {match}: the folder holds no files")
             for path in inside:
                 first = Found(path, optional=path != match and path.is_file())
                 for each in (first, *map(Found, parts(path))):
                     found.setdefault(os.path.realpath(each.path), each)
-    # `nsys stats` leaves its export beside the report, and the two hold the same events.
-    exports = {
-        each.path.with_suffix("") for each in found.values() if each.path.suffix == ".sqlite"
-    }
-    return [
-        each
-        for each in found.values()
-        if each.path.suffix != ".nsys-rep" or each.path.with_suffix("") not in exports
-    ]
+    paths_found = {each.path for each in found.values()}
+    return [each for each in found.values() if _export_of(each.path) not in paths_found]
+
+
+def _export_of(path: Path) -> Path | None:
+    """Where Nsight Systems or JAX leaves a readable file with the same events as this one."""
+    for ending, export in _EXPORTS.items():
+        if path.name.endswith(ending):
+            return path.with_name(path.name.removesuffix(ending) + export)
+    return None
+
+
+def _job_files(path: Path) -> Iterator[Path]:
+    """A folder's files. Its folders count too if they are numbered, or if no file is a trace."""
+    if not path.is_dir():
+        yield path
+        return
+    entries = _entries(path)
+    tables = parquet_tables(path)
+    # A data set may have a metadata.parquet too.
+    exported = set(tables.values()) if tables.keys() - {"metadata"} else set()
+    files = [entry for entry in entries if entry.is_file() and entry not in exported]
+    has_trace = any(map(_core.is_trace, files))
+    if exported:
+        yield path
+    if has_trace or not exported:
+        yield from files
+    for entry in entries:
+        wanted = not (has_trace or exported) or _NUMBERED.fullmatch(entry.name)
+        if wanted and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
+            yield from _job_files(entry)
 
 
 def of_many_jobs(paths: StrPath | Iterable[StrPath], output: Path) -> list[Path]:
@@ -50,7 +77,7 @@ def of_many_jobs(paths: StrPath | Iterable[StrPath], output: Path) -> list[Path]
     patterns, found = _patterns(paths), dict[Path, Path]()
     for pattern in patterns:
         for match in _matches(pattern) or [pattern]:
-            for path in _walk(match, every_level=True, skipped=output.resolve()):
+            for path in _walk(match, skipped=output.resolve()):
                 if not (path.parent.suffix == ".parts" and path.parent.with_suffix("").is_file()):
                     found.setdefault(path.resolve(), path)
     if not found:
@@ -83,20 +110,20 @@ def _matches(pattern: Path) -> list[Path]:
     return list(map(Path, sorted(glob.glob(os.path.expanduser(pattern), recursive=True))))
 
 
-def _walk(path: Path, *, every_level: bool, skipped: Path | None = None) -> Iterator[Path]:
-    if skipped and path.resolve() == skipped:
-        return
-    # Among many jobs, a folder that cannot be read is one that fails, and the rest go on.
-    closed = every_level and not os.access(path, os.R_OK | os.X_OK)
-    if closed or not path.is_dir() or parquet_tables(path):
-        yield path
-        return
-    entries = sorted(
+def _entries(folder: Path) -> list[Path]:
+    return sorted(
         entry
-        for entry in path.iterdir()
+        for entry in folder.iterdir()
         if not entry.name.startswith(".") and not (entry.is_symlink() and entry.is_dir())
     )
-    if not every_level:
-        entries = list(filter(Path.is_file, entries)) or list(filter(Path.is_dir, entries))
-    for entry in entries:
-        yield from _walk(entry, every_level=every_level, skipped=skipped)
+
+
+def _walk(path: Path, skipped: Path) -> Iterator[Path]:
+    if path.resolve() == skipped:
+        return
+    # A folder that cannot be read is one job that fails, and the rest go on.
+    if not os.access(path, os.R_OK | os.X_OK) or not path.is_dir() or parquet_tables(path):
+        yield path
+        return
+    for entry in _entries(path):
+        yield from _walk(entry, skipped)

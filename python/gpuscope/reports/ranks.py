@@ -19,7 +19,7 @@ def summary(trace: Trace) -> Section:
     columns |= {"transfer_ns": "transfer", "late_ns": "late by", "clock_offset_ns": "clock (est.)"}
     columns |= {"peak_allocated_bytes": "peak memory", "energy_j": "energy"}
     try:
-        notes = _verdict(trace.stragglers(), frame)
+        notes = (*_verdict(trace.stragglers(), frame), *_guessed_ranks(trace))
     except MissingDataError as error:
         notes = (str(error),)
     return Section("ranks", "Ranks", frame, columns | {"outlier": "outlier in"}, notes=notes)
@@ -30,7 +30,17 @@ def stragglers(trace: Trace) -> Section:
     columns = {"step": "step", "start_ns": "at", "late_rank": "late rank", "late_ns": "late by"}
     columns |= {"mean_wait_ns": "mean wait", "name": "latest at"}
     title = "Steps that waited longest"
-    return Section("stragglers", title, frame, columns, origin_ns=trace.origin_ns)
+    return Section(
+        "stragglers", title, frame, columns, notes=_guessed_ranks(trace), origin_ns=trace.origin_ns
+    )
+
+
+def _guessed_ranks(trace: Trace) -> tuple[str, ...]:
+    """The files of the latest ranks, where their numbers are a guess."""
+    late = trace.stragglers().group_by("late_rank").agg(pl.sum("late_ns"))
+    ranks = late.filter(pl.col("late_ns") > 0).top_k(_NAMED, by="late_ns")["late_rank"].to_list()
+    guessed = trace.known_diagnostics().filter(pl.col("rank").is_in(ranks), code="rank-assigned")
+    return tuple(guessed["message"] + ".")
 
 
 def _verdict(steps: pl.DataFrame, ranks: pl.DataFrame) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ pub enum Format {
     NcuReport,
 }
 
-const KNOWN: &str = "gpuscope reads its own traces, PyTorch profiler JSON and memory snapshots, Nsight Systems \
+const KNOWN: &str = "gpuscope reads its own traces, PyTorch profiler JSON and memory snapshots, JAX's JSON, Nsight Systems \
                      and Nsight Compute reports and exports, and logs of nvidia-smi and dcgmi";
 
 /// Other things that people hand to a profiler: where their magic is, the magic, and what to say.
@@ -60,6 +60,45 @@ const OTHERS: [(usize, &[u8], &str); 9] = [
 
 pub const NVPROF: &str = "it is a profile from nvprof or the Visual Profiler, which gpuscope does not read; \
                           record the job with `gpuscope record` or Nsight Systems";
+
+/// Text that shows which other profiler wrote a file, and what to say if the file cannot be read.
+const OTHER_PROFILERS: [(&[&str], &str); 3] = [
+    (
+        &["BeginNs", "rocprofiler", "rocpd_", "Kernel_Name"],
+        "it is from AMD's rocprof, which gpuscope does not read; on AMD GPUs, use the PyTorch profiler",
+    ),
+    (
+        &["/stream:all", "\"cat\": \"Op\""],
+        "it is a timeline from TensorFlow 1, which gpuscope does not read; record the job with `gpuscope record`",
+    ),
+    (
+        &["\x12\x09/host:CPU", "\x12\x0d/device:GPU:", "\x12\x0e/host:metadata"],
+        "it is an XPlane file from JAX or TensorFlow; open the .trace.json.gz beside it",
+    ),
+];
+
+fn has_any(head: &[u8], texts: &[&str]) -> bool {
+    texts.iter().any(|text| memchr::memmem::find(head, text.as_bytes()).is_some())
+}
+
+pub fn other_profiler(head: &[u8]) -> Option<&'static str> {
+    OTHER_PROFILERS.iter().find(|(texts, _)| has_any(head, texts)).map(|&(_, cause)| cause)
+}
+
+/// Whether a file starts as a record of a process does, and is not just any JSON, pickle or log.
+pub fn looks_like_trace(head: &[u8]) -> bool {
+    match detect(head) {
+        Ok(Format::Kineto(_)) => has_any(
+            head,
+            &["\"traceEvents\"", "\"ph\"", "\"deviceProperties\"", "\"distributedInfo\""],
+        ),
+        Ok(Format::Snapshot) => has_any(head, &["device_traces", "total_size", "segment_type"]),
+        Ok(Format::Sqlite) => has_any(head, &["StringIds", "CUPTI_ACTIVITY_KIND"]),
+        Ok(Format::NcuCsv) => has_any(head, &["Kernel Name"]),
+        Ok(Format::PowerLog(_)) | Err(_) => false,
+        Ok(_) => true,
+    }
+}
 
 pub fn by_magic(head: &[u8]) -> Option<Format> {
     let magics = [

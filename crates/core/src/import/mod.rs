@@ -3,9 +3,9 @@
 //! An importer reads a [`Source`] into a [`Sink`]. It fails with an `io::Error` that gives only the
 //! cause, and the file's name is added here.
 
+mod cached;
 mod decimal;
 mod detect;
-mod kept;
 mod kineto;
 mod ncu;
 mod notes;
@@ -31,7 +31,7 @@ use crate::sink::Scratch;
 use crate::{Control, Error, Part, Result, Sink, Trace};
 
 pub enum Input {
-    /// `name` is for messages. A file that is `optional` is passed over if its format is unknown.
+    /// `name` is for messages. A file that is `optional` is skipped if it is no trace.
     File {
         path: PathBuf,
         name: PathBuf,
@@ -48,13 +48,17 @@ enum Opened {
     Part(Part),
     /// A log waits for the trace whose clock it will take.
     Log(power::Log),
-    PassedOver(PathBuf, io::Error),
+    Skipped {
+        name: PathBuf,
+        cause: String,
+        holds_work: bool,
+    },
 }
 
 /// Opens the inputs as one trace.
 pub fn load(mut inputs: Vec<Input>, options: &Options, control: &Control) -> Result<Trace> {
     control.expect(inputs.iter().map(Input::size).sum());
-    let (mut parts, mut logs, mut passed_over) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut parts, mut logs, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
     while !inputs.is_empty() {
         // A few at a time: a thread that waits inside one import would otherwise start another.
         let wave = inputs.par_drain(..inputs.len().min(rayon::current_num_threads()));
@@ -62,17 +66,21 @@ pub fn load(mut inputs: Vec<Input>, options: &Options, control: &Control) -> Res
             match opened? {
                 Opened::Part(part) => parts.push(part),
                 Opened::Log(log) => logs.push(log),
-                Opened::PassedOver(path, why) => passed_over.push((path, why)),
+                Opened::Skipped { name, cause, holds_work } => {
+                    skipped.push((!holds_work, name, cause))
+                }
             }
         }
     }
     let only_logs = parts.is_empty();
-    if let Some((path, why)) = passed_over.first() {
+    // Of several that are refused, the error names one that holds GPU work.
+    skipped.sort();
+    if let Some((_, path, why)) = skipped.first() {
         if only_logs && logs.is_empty() {
             return Err(Error::read(path, why));
         }
         let mut sink = Sink::new(path.parent().unwrap_or(path), control);
-        for (path, why) in &passed_over {
+        for (_, path, why) in &skipped {
             sink.diagnostic(
                 word::WARNING,
                 "file-skipped",
@@ -114,12 +122,22 @@ impl Input {
                 if let Some(part) = recall(&name, control) {
                     return control.advance(size).map(|()| Opened::Part(part));
                 }
-                (Source::open(&path, name.clone(), control), kept::key(&name), name, optional)
+                (Source::open(&path, name.clone(), control), cached::key(&name), name, optional)
             }
         };
-        source.and_then(|source| import(source, key)).or_else(|error| match error.kind() {
-            io::ErrorKind::Unsupported if optional => Ok(Opened::PassedOver(name, error)),
-            _ => Err(named(&name, control, error)),
+        let head = source.as_ref().map(|source| source.head.clone()).unwrap_or_default();
+        source.and_then(|source| import(source, key)).or_else(|error| {
+            let is_foreign = error.kind() == io::ErrorKind::Unsupported;
+            // A damaged trace stops the load, since the job would be judged without that rank.
+            let is_stray = is_foreign || !detect::looks_like_trace(&head);
+            let profiler = detect::other_profiler(&head).filter(|_| is_foreign);
+            match named(&name, control, profiler.map_or(error, foreign)) {
+                Error::Read { cause, .. } if optional && is_stray => {
+                    let holds_work = profiler.is_some() || detect::looks_like_trace(&head);
+                    Ok(Opened::Skipped { name, cause, holds_work })
+                }
+                error => Err(error),
+            }
         })
     }
 }
@@ -154,7 +172,7 @@ fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
         Format::Kineto(start) => {
             let mut text = source.text()?;
             io::copy(&mut text.by_ref().take(start as u64), &mut io::sink())?;
-            kineto::import(text, &mut sink, kineto::STRETCH_BYTES)?;
+            kineto::import(text, &mut sink, kineto::SLICE_BYTES)?;
         }
         Format::Snapshot => {
             snapshot::import(source.binary(), &mut sink).map_err(io::Error::other)?
@@ -169,9 +187,9 @@ fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
     }
     let scratch = seal(&source, sink)?;
     // The time that one of NVIDIA's tools took to make this file is not on our clock.
-    let converted = source.is_stand_in();
+    let converted = source.is_converted();
     if let Some(key) = key.filter(|_| converted || worth_keeping(started.elapsed())) {
-        kept::keep(key, &scratch, &source.control);
+        cached::store(key, &scratch, &source.control);
     }
     scratch.into_part(source.name).map(Opened::Part).map_err(io::Error::other)
 }
@@ -184,7 +202,7 @@ fn seal(source: &Source, mut sink: Sink) -> io::Result<Scratch> {
 
 /// The import of a file that has not changed since, if the cache has it.
 pub fn recall(path: &Path, control: &Control) -> Option<Part> {
-    kept::recall(kept::key(path)?, path, control)
+    cached::recall(cached::key(path)?, path, control)
 }
 
 /// Whether a file is a report that only NVIDIA's tools read. [`load`] says why one is unreadable.
@@ -192,6 +210,12 @@ pub fn is_report(path: &Path) -> bool {
     let source = Source::open(path, path.into(), &Control::default());
     let format = source.ok().and_then(|source| detect::by_magic(&source.head));
     matches!(format, Some(Format::NsysReport | Format::NcuReport))
+}
+
+/// Whether a file starts as a record of a process does. Logs of sensors do not.
+pub fn is_trace(path: &Path) -> bool {
+    let source = Source::open(path, path.into(), &Control::default());
+    source.is_ok_and(|source| detect::looks_like_trace(&source.head))
 }
 
 /// Puts a report in `folder` as its tool wants it: unzipped, and with the right extension.
@@ -211,10 +235,10 @@ pub fn stage_report(path: &Path, name: &Path, folder: &Path, control: &Control) 
     stage().map_err(|error| named(name, control, error))
 }
 
-/// Reads Kineto JSON in stretches of any size, so that small inputs cross many of their borders.
+/// Reads Kineto JSON in slices of any size, so that small inputs cross many of their borders.
 #[doc(hidden)]
-pub fn kineto_in_stretches(json: &[u8], stretch_bytes: usize) -> Result<Trace> {
+pub fn kineto_in_slices(json: &[u8], slice_bytes: usize) -> Result<Trace> {
     let mut sink = Sink::new("json", &Control::default());
-    kineto::import(json, &mut sink, stretch_bytes).map_err(|error| sink.error(error))?;
+    kineto::import(json, &mut sink, slice_bytes).map_err(|error| sink.error(error))?;
     Trace::new(vec![sink.finish()?])
 }

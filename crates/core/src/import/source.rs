@@ -79,7 +79,7 @@ impl Source {
     }
 
     /// Whether it was made from the file that it is named after, and is not that file.
-    pub fn is_stand_in(&self) -> bool {
+    pub fn is_converted(&self) -> bool {
         self.path.as_ref().is_some_and(|path| *path != self.name)
     }
 
@@ -132,7 +132,10 @@ impl Source {
                 Part::new(name, Box::new(File::open(self.unpacked()?.path())?))
             }
             Some(path) if *path == name => Part::open(path),
-            _ => Part::new(name, Box::new(Span::new(self.bytes.clone(), self.size, &self.control))),
+            _ => Part::new(
+                name,
+                Box::new(ByteReader::new(self.bytes.clone(), self.size, &self.control)),
+            ),
         };
         part.map_err(io::Error::other)
     }
@@ -152,7 +155,8 @@ impl Source {
     }
 
     fn stream(&self, counted: bool) -> Stream {
-        let stored = Span { counted, ..Span::new(self.bytes.clone(), self.size, &self.control) };
+        let stored =
+            ByteReader { counted, ..ByteReader::new(self.bytes.clone(), self.size, &self.control) };
         let position = stored.position.clone();
         let mut stream: Stream = Box::new(stored);
         for _ in 0..self.gzip_layers {
@@ -175,7 +179,7 @@ fn no_room(error: io::Error) -> io::Error {
 }
 
 /// The first `size` of some bytes, as a stream or at any offset.
-pub struct Span {
+pub struct ByteReader {
     bytes: Arc<dyn Bytes>,
     size: u64,
     position: Arc<AtomicU64>,
@@ -184,13 +188,19 @@ pub struct Span {
     counted: bool,
 }
 
-impl Span {
+impl ByteReader {
     pub fn new(bytes: Arc<dyn Bytes>, size: u64, control: &Control) -> Self {
-        Span { bytes, size, position: Arc::default(), control: control.clone(), counted: false }
+        ByteReader {
+            bytes,
+            size,
+            position: Arc::default(),
+            control: control.clone(),
+            counted: false,
+        }
     }
 }
 
-impl Bytes for Span {
+impl Bytes for ByteReader {
     fn size(&self) -> io::Result<u64> {
         Ok(self.size)
     }
@@ -200,7 +210,7 @@ impl Bytes for Span {
     }
 }
 
-impl Read for Span {
+impl Read for ByteReader {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let position = self.position.load(Relaxed);
         let count = (self.size - position).min(into.len() as u64);

@@ -12,7 +12,7 @@ impl Part {
     }
 
     fn first_rank(&self) -> Option<i64> {
-        self.places.values().map(|place| place.rank).min()
+        self.assignments.values().map(|assigned| assigned.rank).min()
     }
 
     /// What the chunk headers alone show.
@@ -76,7 +76,8 @@ impl Part {
             "{} is corrupt: the chunk at offset {offset} was skipped, because {cause}. {loss}",
             self.name()
         );
-        let rank = self.places.get(&header.rank).map(|place| place.rank).or(self.first_rank());
+        let rank =
+            self.assignments.get(&header.rank).map(|assigned| assigned.rank).or(self.first_rank());
         Diagnostic::new(word::ERROR, rank, "corrupt-chunk", message)
     }
 }

@@ -26,7 +26,7 @@ impl Part {
         let content = headers.fold(Key::of(self.time_offset_ns), |key, header| {
             Key::of((key, header.checksum, header.rows, header.rank, header.earliest_ns))
         });
-        let ranks: Vec<i64> = self.places.values().map(|place| place.rank).collect();
+        let ranks: Vec<i64> = self.assignments.values().map(|assigned| assigned.rank).collect();
         Key::of((self.identity, content, ranks, &self.path))
     }
 }

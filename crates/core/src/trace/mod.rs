@@ -2,10 +2,14 @@
 
 mod batches;
 mod damage;
+mod duplicates;
+mod file_name;
 mod memo;
 mod ordered;
 mod part;
+mod process;
 mod ranks;
+mod runs;
 mod save;
 mod scan;
 mod selection;
@@ -20,8 +24,10 @@ use gpuscope_format::schema::{self, metadata};
 use gpuscope_format::{Projection, Record, StrId, Table, word};
 
 pub use self::batches::Batches;
+use self::duplicates::Duplicates;
 pub use self::ordered::{Ordered, Rows};
 pub use self::part::Part;
+pub(crate) use self::process::UNIX_TIMES_NS;
 pub use self::scan::Scan;
 pub use self::selection::{Selection, Window};
 use crate::cache::Key;
@@ -78,13 +84,33 @@ impl Files {
             self.parts.push(part);
         }
         self.strings.demangle_new();
-        ranks::assign(&mut self.parts, &self.strings, &mut self.opening);
-        for ((index, part), bad) in self.parts.iter().enumerate().skip(first).zip(bad_strings) {
+        let folder = file_name::common_folder(self.parts.iter().map(|part| part.path.as_path()));
+        let all = process::list(&self.parts, &folder, &self.strings);
+        let mut kept: Vec<_> = all.iter().collect();
+        if first == 0 {
+            let duplicates = Duplicates { parts: &self.parts, strings: &self.strings };
+            duplicates.keep_last_snapshots(&mut kept, &mut self.opening);
+            duplicates.drop_copies(&mut kept, &mut self.opening);
+            runs::keep_one_run(&mut kept, &self.parts, &folder, &mut self.opening)?;
+            runs::note_missing_ranks(&kept, &self.strings, &mut self.opening);
+        }
+        ranks::assign(kept, &mut self.parts, &mut self.opening);
+        for process in &all {
+            let part = &mut self.parts[process.part];
+            if !part.assignments.contains_key(&process.declared) {
+                part.left_out.insert(process.declared);
+            }
+        }
+        for (part, bad) in self.parts.split_off(first).into_iter().zip(bad_strings) {
+            if part.assignments.is_empty() && !part.left_out.is_empty() {
+                continue;
+            }
             part.add_damage(&mut self.opening);
             for (position, cause) in bad {
                 let found = part.bad_chunk(&part.index.chunks[position], &cause);
-                lock(&self.bad_chunks).insert((index, position), (found, 1));
+                lock(&self.bad_chunks).insert((self.parts.len(), position), (found, 1));
             }
+            self.parts.push(part);
         }
         Ok(())
     }
@@ -165,14 +191,15 @@ impl Trace {
 
     /// The selected ranks, in order.
     pub fn ranks(&self) -> Vec<i64> {
-        let places = self.files.parts.iter().flat_map(|part| part.places.values());
-        let ranks: BTreeSet<i64> = places.map(|place| place.rank).collect();
+        let assigned = self.files.parts.iter().flat_map(|part| part.assignments.values());
+        let ranks: BTreeSet<i64> = assigned.map(|assigned| assigned.rank).collect();
         ranks.into_iter().filter(|&rank| self.view.selection.has_rank(rank)).collect()
     }
 
     /// The first and last time of any event, cut to the window. It reads no rows.
     pub fn span(&self) -> Option<(i64, i64)> {
-        let spans = schema::ALL.iter().filter_map(|table| self.scan(table, &[]).span());
+        let events = schema::ALL.iter().filter(|&&table| table != schema::coverage::TABLE);
+        let spans = events.filter_map(|table| self.scan(table, &[]).span());
         spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
     }
 
@@ -221,7 +248,9 @@ impl Trace {
     /// The messages about damaged files, as far as reading has found them.
     pub fn damage(&self) -> Vec<String> {
         let all = self.file_diagnostics();
-        let grave = all.iter().filter(|(found, _)| found.severity != word::INFO);
+        let grave = all
+            .iter()
+            .filter(|(found, _)| found.severity != word::INFO && found.code != runs::RANKS_MISSING);
         grave.map(|(found, _)| found.message.clone()).collect()
     }
 
@@ -232,7 +261,9 @@ impl Trace {
         let mut all = self.file_diagnostics();
         for (rank, row) in stored {
             let (code, message) = (self.strings().get(row.code), self.strings().get(row.message));
-            all.add(Diagnostic::new(row.severity, Some(rank), code, message), row.count);
+            if code != runs::RANKS_MISSING {
+                all.add(Diagnostic::new(row.severity, Some(rank), code, message), row.count);
+            }
         }
         // An exported trace already holds the notes that analysing it will add.
         lock(&self.view.notes).iter().for_each(|(found, count)| all.set(found.clone(), count));

@@ -22,9 +22,9 @@ const SYMBOLS: [(&Table, Column); 4] = [
     (stacks::TABLE, stacks::col::function),
 ];
 
-/// Where one of a file's processes stands in the trace.
+/// The rank that one of a file's processes has in the trace.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Place {
+pub(super) struct Assignment {
     pub rank: i64,
     /// Keeps stack ids apart when several files share a rank.
     pub stack_offset: i64,
@@ -36,7 +36,10 @@ pub struct Part {
     pub(super) path: PathBuf,
     pub(super) source: Arc<dyn Source>,
     pub(super) index: Index,
-    pub(super) places: BTreeMap<Option<i64>, Place>,
+    /// By the rank in the file.
+    pub(super) assignments: BTreeMap<Option<i64>, Assignment>,
+    /// The ranks in the file whose rows another file holds too.
+    pub(super) left_out: BTreeSet<Option<i64>>,
     pub(super) time_offset_ns: i64,
     /// Changes whenever the file does. Scratch storage, which nothing else can change, has none.
     pub(super) identity: Option<Key>,
@@ -64,7 +67,8 @@ impl Part {
             path,
             source,
             index,
-            places: BTreeMap::new(),
+            assignments: BTreeMap::new(),
+            left_out: BTreeSet::new(),
             time_offset_ns: 0,
             identity: None,
             string_ids,
@@ -73,7 +77,11 @@ impl Part {
         })
     }
 
-    pub(crate) fn placed(mut self, default_rank: Option<i64>, time_offset_ns: i64) -> Result<Part> {
+    pub(crate) fn with_defaults(
+        mut self,
+        default_rank: Option<i64>,
+        time_offset_ns: i64,
+    ) -> Result<Part> {
         let default_rank = default_rank.filter(|rank| (0..=i32::MAX.into()).contains(rank));
         for Chunk { header, .. } in &mut self.index.chunks {
             header.rank = header.rank.or(default_rank);
@@ -91,7 +99,9 @@ impl Part {
     pub(super) fn row_chunks(&self) -> impl Iterator<Item = (usize, &'static Table, &Chunk)> {
         let chunks = self.index.chunks.iter().enumerate();
         chunks.filter_map(|(position, chunk)| match chunk.header.content {
-            Content::Rows(table) => Some((position, table, chunk)),
+            Content::Rows(table) if !self.left_out.contains(&chunk.header.rank) => {
+                Some((position, table, chunk))
+            }
             _ => None,
         })
     }
@@ -148,14 +158,14 @@ impl Part {
             wanted = wanted.with(metadata::col::key);
         }
         let mut batch = decode_rows(table, &chunk.header, &chunk.body(&*self.source)?, wanted)?;
-        let place = self.places.get(&batch.rank).copied().unwrap_or_default();
-        batch.rank = Some(place.rank);
+        let assigned = self.assignments.get(&batch.rank).copied().unwrap_or_default();
+        batch.rank = Some(assigned.rank);
         let last_time = if wanted.wants_durations() { 0 } else { usize::MAX };
         let times = table.time_columns().map_or(0..0, |(_, end)| 0..end.min(last_time) + 1);
         for (column, (info, cells)) in table.columns.iter().zip(&mut batch.columns).enumerate() {
             match (info.kind, info.name) {
                 (Kind::Str, _) => self.translate(cells, info.required),
-                (_, "stack") => shift(cells, place.stack_offset),
+                (_, "stack") => shift(cells, assigned.stack_offset),
                 _ if times.contains(&column) => shift(cells, self.time_offset_ns),
                 _ => {}
             }

@@ -87,7 +87,7 @@ impl Scan {
         let timeless = self.table.timing() == Timing::Timeless;
         for (index, part) in self.trace.files.parts.iter().enumerate() {
             for (position, _, chunk) in part.row_chunks().filter(|found| found.1 == self.table) {
-                let rank = part.places[&chunk.header.rank].rank;
+                let rank = part.assignments[&chunk.header.rank].rank;
                 let (earliest_ns, latest_ns) = part.span(chunk);
                 if self.rank.is_none_or(|only| only == rank)
                     && self.trace.selection().has_rank(rank)

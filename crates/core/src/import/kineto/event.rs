@@ -13,11 +13,15 @@ pub struct Event<'a> {
     pub tid: Scalar<'a>,
     pub ts: Scalar<'a>,
     pub dur: Scalar<'a>,
-    pub args: Args,
+    pub args: Args<'a>,
 }
 
 #[derive(Debug, Default)]
-pub struct Args {
+pub struct Args<'a> {
+    /// What a metadata event calls its process or thread.
+    pub label: Scalar<'a>,
+    /// XLA's description of a kernel or a copy.
+    pub details: &'a [u8],
     pub device: Option<i64>,
     pub stream: Option<i64>,
     pub correlation: Option<i64>,
@@ -57,21 +61,25 @@ impl<'a> Event<'a> {
     }
 }
 
-impl Args {
-    fn scan(&mut self, scanner: &mut Scanner) -> Scan<()> {
+impl<'a> Args<'a> {
+    fn scan(&mut self, scanner: &mut Scanner<'a>) -> Scan<()> {
         scanner.object(|scanner, key| {
             let field = match key {
                 b"device" | b"Device Id" => &mut self.device,
                 b"stream" => &mut self.stream,
-                b"correlation" => &mut self.correlation,
+                b"correlation" | b"correlation_id" => &mut self.correlation,
                 b"registers per thread" => &mut self.registers,
                 b"shared memory" => &mut self.shared_memory,
-                b"graph id" => &mut self.graph,
+                b"graph id" | b"cuda_graph_id" => &mut self.graph,
                 b"bytes" | b"Bytes" => &mut self.bytes,
                 b"Addr" => &mut self.address,
                 b"Device Type" => &mut self.device_type,
                 b"Total Allocated" => &mut self.total_allocated,
                 b"Total Reserved" => &mut self.total_reserved,
+                b"name" => return scanner.scalar().map(|label| self.label = label),
+                b"kernel_details" | b"memcpy_details" | b"memset_details" => {
+                    return scanner.scalar().map(|details| self.details = details.raw);
+                }
                 b"grid" => return dimensions(scanner, &mut self.grid),
                 b"block" => return dimensions(scanner, &mut self.block),
                 _ => return scanner.skip(),

@@ -1,6 +1,6 @@
 //! Scans a window of `traceEvents` on several threads.
 //!
-//! Each thread starts where an event seems to start. Its work is kept only if the stretch before
+//! Each thread starts where an event seems to start. Its work is kept only if the slice before
 //! it ended exactly there, so the result is that of one scan from the front.
 
 use rayon::prelude::*;
@@ -13,10 +13,10 @@ use crate::import::notes::Note;
 pub const MALFORMED: Note =
     Note::warning("bad-json", "events or fields that are not JSON were skipped");
 
-/// Why a stretch ended.
+/// Why a slice ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Halt {
-    /// It reached the start of the next stretch.
+    /// It reached the start of the next slice.
     Boundary,
     /// It reached the bracket that closes the array.
     Closed,
@@ -24,7 +24,7 @@ pub enum Halt {
     Stopped(Stop),
 }
 
-pub struct Stretch<'a> {
+pub struct Slice<'a> {
     pub rows: Rows<'a>,
     start: usize,
     pub end: usize,
@@ -32,20 +32,20 @@ pub struct Stretch<'a> {
 }
 
 /// Scans as much of `bytes` as it can. `last` says that the file ends with them.
-pub fn scan(bytes: &[u8], last: bool, stretch_bytes: usize) -> Vec<Stretch<'_>> {
+pub fn scan(bytes: &[u8], last: bool, slice_bytes: usize) -> Vec<Slice<'_>> {
     let mut starts = vec![0];
-    while let Some(start) = json::next_event(bytes, starts[starts.len() - 1] + stretch_bytes) {
+    while let Some(start) = json::next_event(bytes, starts[starts.len() - 1] + slice_bytes) {
         starts.push(start);
     }
     starts.push(usize::MAX);
     let guesses: Vec<_> =
-        starts.par_windows(2).map(|ends| stretch(bytes, ends[0], ends[1], last)).collect();
-    let mut kept: Vec<Stretch> = Vec::with_capacity(guesses.len());
+        starts.par_windows(2).map(|ends| slice(bytes, ends[0], ends[1], last)).collect();
+    let mut kept: Vec<Slice> = Vec::with_capacity(guesses.len());
     for (guess, &limit) in guesses.into_iter().zip(&starts[1..]) {
         match kept.last() {
             Some(before) if before.halt != Halt::Boundary => break,
             Some(before) if before.end != guess.start => {
-                kept.push(stretch(bytes, before.end, limit, last))
+                kept.push(slice(bytes, before.end, limit, last))
             }
             _ => kept.push(guess),
         }
@@ -53,7 +53,7 @@ pub fn scan(bytes: &[u8], last: bool, stretch_bytes: usize) -> Vec<Stretch<'_>> 
     kept
 }
 
-fn stretch(bytes: &[u8], start: usize, limit: usize, last: bool) -> Stretch<'_> {
+fn slice(bytes: &[u8], start: usize, limit: usize, last: bool) -> Slice<'_> {
     let mut rows = Rows::default();
     let mut end = start;
     let halt = loop {
@@ -82,7 +82,7 @@ fn stretch(bytes: &[u8], start: usize, limit: usize, last: bool) -> Stretch<'_> 
         }
     };
     rows.drop_untimed();
-    Stretch { rows, start, end, halt }
+    Slice { rows, start, end, halt }
 }
 
 pub struct Scanned<T> {

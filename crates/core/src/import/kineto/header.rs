@@ -21,7 +21,7 @@ pub enum Member {
     },
     Devices(Vec<(devices::Row, String)>),
     /// A key and a value for `metadata`.
-    Fact(&'static str, String),
+    Metadata(&'static str, String),
     Other,
 }
 
@@ -35,9 +35,9 @@ impl Member {
             b"baseTimeNanoseconds" => Member::BaseTime(integer(scanner)?),
             b"distributedInfo" => distributed(scanner)?,
             b"deviceProperties" | b"computeProperties" => Member::Devices(device_list(scanner)?),
-            b"host_name" => Member::Fact("host", text(scanner)?),
-            b"cuda_driver_version" => Member::Fact("driver_version", text(scanner)?),
-            b"cupti_version" => Member::Fact("cupti_version", text(scanner)?),
+            b"host_name" => Member::Metadata("host", text(scanner)?),
+            b"cuda_driver_version" => Member::Metadata("cuda_driver_api_version", text(scanner)?),
+            b"cupti_version" => Member::Metadata("cupti_version", text(scanner)?),
             _ => scanner.skip().map(|()| Member::Other)?,
         };
         if matches!(scanner.peek()?, b',' | b'}') { Ok(member) } else { Err(Stop::Malformed) }

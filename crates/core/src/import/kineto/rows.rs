@@ -6,14 +6,16 @@ use gpuscope_format::schema::{api_calls, copies, kernels, memory_events, ranges}
 use gpuscope_format::{StrId, word};
 
 use super::event::Event;
-use super::scalar::Scalar;
-use crate::Sink;
+use super::xla;
 use crate::import::decimal::scaled;
 use crate::import::notes::{Note, Notes};
 
 const DAY_NS: i64 = 86_400 * 1_000_000_000;
 /// CUPTI reports a start of 0 for work that it failed to time, which then seems to last decades.
 const LONGEST_EVENT_NS: i64 = 365 * DAY_NS;
+
+const NOT_WORK_CATEGORIES: [&[u8]; 5] =
+    [b"cuda_sync", b"cuda_event", b"gpu_user_annotation", b"overhead", b"Trace"];
 
 pub const REPAIRED: Note = Note::warning(
     "repaired-text",
@@ -30,33 +32,47 @@ const BAD_COPY: Note =
     Note::warning("unknown-copy", "copies whose name gives no direction are listed as d2d");
 const BAD_MEMORY: Note =
     Note::warning("bad-memory-event", "memory events with no size were skipped");
-const NOT_WORK: Note = Note::info(
+pub const NOT_WORK: Note = Note::info(
     "not-imported",
-    "waits, profiler overhead and GPU-side copies of annotations are not GPU work, and were left out",
+    "waits, profiler overhead and GPU-side copies of annotations and operators are not GPU work, and were left out",
 );
-const UNKNOWN: Note = Note::info(
+pub const UNKNOWN: Note = Note::info(
     "unknown-event",
     "events of a category or phase that gpuscope has no table for were left out",
 );
 
-enum Row {
+pub enum Row<'a> {
     Kernel(Box<kernels::Row>),
     Copy(Box<copies::Row>),
     Memory(Box<memory_events::Row>),
     Call(api_calls::Row),
     Range(ranges::Row),
+    /// Its table depends on the names of its process and thread.
+    Xla(xla::Event<'a>),
+    ProcessName,
+    ThreadName(Option<i64>),
+    Unknown {
+        on_device: bool,
+    },
 }
 
-impl Row {
-    fn start_ns(&self) -> i64 {
+impl Row<'_> {
+    fn start_ns(&self) -> Option<i64> {
         match self {
-            Row::Kernel(row) => row.start_ns,
-            Row::Copy(row) => row.start_ns,
-            Row::Memory(row) => row.time_ns,
-            Row::Call(row) => row.start_ns,
-            Row::Range(row) => row.start_ns,
+            Row::Kernel(row) => Some(row.start_ns),
+            Row::Copy(row) => Some(row.start_ns),
+            Row::Memory(row) => Some(row.time_ns),
+            Row::Call(row) => Some(row.start_ns),
+            Row::Range(row) => Some(row.start_ns),
+            _ => None,
         }
     }
+}
+
+pub struct Entry<'a> {
+    pub row: Row<'a>,
+    pub name: Cow<'a, str>,
+    pub pid: &'a [u8],
 }
 
 enum Category {
@@ -65,39 +81,52 @@ enum Category {
     Memset,
     Call,
     Range(StrId),
+    Xla,
 }
 
-/// What a stretch of events gave.
+/// What a slice of events gave.
 #[derive(Default)]
 pub struct Rows<'a> {
-    rows: Vec<(Row, Cow<'a, str>)>,
+    pub entries: Vec<Entry<'a>>,
     pub notes: Notes,
     /// The latest start of any row, on the file's own clock.
     pub latest_ns: i64,
-    pub pid: Option<i64>,
 }
 
 impl<'a> Rows<'a> {
     /// `repaired` says that the event could be scanned only by guessing where its strings end.
     pub fn add(&mut self, event: &Event<'a>, mut repaired: bool) {
-        let name = event.name.unwrap_or_default();
+        let mut name = event.name.unwrap_or_default();
         let row = match (event.phase, name.raw) {
             (Some(b'X'), _) => self.span(event, name.raw),
             (Some(b'i' | b'I'), b"[memory]" | b"[OutOfMemory]") => {
                 self.memory(event, name.raw == b"[memory]")
             }
+            (Some(b'M'), key @ (b"process_name" | b"thread_name"))
+                if !event.args.label.is_null() =>
+            {
+                name = event.args.label;
+                Some(if key == b"process_name" {
+                    Row::ProcessName
+                } else {
+                    Row::ThreadName(id(event.tid.raw))
+                })
+            }
+            // JAX ends its list with an empty event.
+            (None, b"") => None,
             // Flows repeat the correlation ids, and the rest only labels the viewer's rows.
             (Some(b's' | b't' | b'f' | b'M' | b'i' | b'I'), _) => None,
-            _ => self.skip(UNKNOWN),
+            _ => Some(unknown(event)),
         };
         if let Some(row) = row {
-            let (mut text, damaged) = name.text();
+            let is_unknown = matches!(row, Row::Unknown { .. });
+            let (mut text, damaged) = if is_unknown { Default::default() } else { name.text() };
             repaired |= damaged;
-            if name.is_null() {
+            if name.is_null() && !is_unknown {
                 self.notes.add(NO_NAME);
                 text = word::ALL[word::UNKNOWN.0 as usize].into();
             }
-            self.rows.push((row, text));
+            self.entries.push(Entry { row, name: text, pid: event.pid.raw });
         }
         self.notes.add_many(REPAIRED, repaired.into());
     }
@@ -105,34 +134,9 @@ impl<'a> Rows<'a> {
     /// Kineto clamps a start that was never taken to 0, which is days before the events beside it.
     pub fn drop_untimed(&mut self) {
         if self.latest_ns > DAY_NS {
-            let count = self.rows.len();
-            self.rows.retain(|(row, _)| row.start_ns() != 0);
-            self.notes.add_many(NO_TIME, (count - self.rows.len()) as i64);
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.rows.is_empty()
-    }
-
-    pub fn write(&self, sink: &mut Sink) {
-        for (row, name) in &self.rows {
-            match row {
-                Row::Kernel(row) => {
-                    let name = sink.intern(name);
-                    sink.push(kernels::Row { name, ..**row });
-                }
-                Row::Call(row) => {
-                    let name = sink.intern(name);
-                    sink.push(api_calls::Row { name, ..*row });
-                }
-                Row::Range(row) => {
-                    let name = sink.intern(name);
-                    sink.push(ranges::Row { name, ..*row });
-                }
-                Row::Copy(row) => sink.push(**row),
-                Row::Memory(row) => sink.push(**row),
-            }
+            let count = self.entries.len();
+            self.entries.retain(|entry| entry.row.start_ns() != Some(0));
+            self.notes.add_many(NO_TIME, (count - self.entries.len()) as i64);
         }
     }
 
@@ -148,18 +152,23 @@ impl<'a> Rows<'a> {
         Some(start)
     }
 
-    fn span(&mut self, event: &Event, name: &[u8]) -> Option<Row> {
-        let category = category(event.category, name).map_err(|why| self.notes.add(why)).ok()?;
+    fn span(&mut self, event: &Event<'a>, name: &[u8]) -> Option<Row<'a>> {
+        if NOT_WORK_CATEGORIES.contains(&event.category) {
+            return self.skip(NOT_WORK);
+        }
+        let Some(category) = category(event.category, name) else { return Some(unknown(event)) };
         let start_ns = self.start(event)?;
-        let end_ns = match scaled(event.dur.raw, 3) {
-            Some(0) if start_ns == 0 => return self.skip(NO_TIME),
+        // XLA leaves out the duration of an instant.
+        let instant = matches!(category, Category::Xla).then_some(0);
+        let end_ns = match scaled(event.dur.raw, 3).or(instant) {
+            Some(0) if start_ns == 0 && instant.is_none() => return self.skip(NO_TIME),
             Some(duration @ 0..LONGEST_EVENT_NS) => start_ns.saturating_add(duration),
             _ => return self.skip(BAD_TIME),
         };
         let args = &event.args;
         let correlation = args.correlation;
-        let device = || args.device.or_else(|| id(event.pid));
-        let stream = || args.stream.or_else(|| id(event.tid));
+        let device = || args.device.or_else(|| id(event.pid.raw));
+        let stream = || args.stream.or_else(|| id(event.tid.raw));
         let graph = args.graph.filter(|&graph| graph != 0);
         let copy = |kind, pageable| {
             let size_bytes = args.bytes.filter(|&bytes| bytes >= 0);
@@ -198,34 +207,38 @@ impl<'a> Rows<'a> {
                     ..Default::default()
                 }))
             }
+            Category::Xla => Row::Xla(xla::Event {
+                start_ns,
+                end_ns,
+                thread: id(event.tid.raw),
+                correlation,
+                graph,
+                details: str::from_utf8(args.details).unwrap_or_default(),
+            }),
             Category::Memset => copy(word::SET, None),
             Category::Copy => {
-                let has = |text: &str| memchr::memmem::find(name, text.as_bytes()).is_some();
-                let kind = direction(has).or_else(|| self.skip(BAD_COPY)).unwrap_or(word::D2D);
-                let known = has("Pinned") || has("(Device -> Device)");
-                copy(kind, if has("Pageable") { Some(true) } else { known.then_some(false) })
+                let kind = direction(name).or_else(|| self.skip(BAD_COPY)).unwrap_or(word::D2D);
+                let known = has(name, "Pinned") || has(name, "(Device -> Device)");
+                copy(kind, if has(name, "Pageable") { Some(true) } else { known.then_some(false) })
             }
-            Category::Call => {
-                self.pid = self.pid.or_else(|| id(event.pid));
-                Row::Call(api_calls::Row {
-                    start_ns,
-                    end_ns,
-                    thread: id(event.tid),
-                    correlation,
-                    ..Default::default()
-                })
-            }
+            Category::Call => Row::Call(api_calls::Row {
+                start_ns,
+                end_ns,
+                thread: id(event.tid.raw),
+                correlation,
+                ..Default::default()
+            }),
             Category::Range(kind) => Row::Range(ranges::Row {
                 start_ns,
                 end_ns,
-                thread: id(event.tid),
+                thread: id(event.tid.raw),
                 kind: Some(kind),
                 ..Default::default()
             }),
         })
     }
 
-    fn memory(&mut self, event: &Event, succeeded: bool) -> Option<Row> {
+    fn memory(&mut self, event: &Event, succeeded: bool) -> Option<Row<'a>> {
         let args = &event.args;
         let time_ns = self.start(event)?;
         let bytes = args.bytes.or_else(|| self.skip(BAD_MEMORY))?;
@@ -241,7 +254,7 @@ impl<'a> Rows<'a> {
             size_bytes: Some(bytes.saturating_abs()),
             device: args.device.filter(|&device| !on_host && device >= 0),
             layer: Some(if on_host { word::HOST } else { word::PYTORCH }),
-            thread: id(event.tid),
+            thread: id(event.tid.raw),
             total_allocated_bytes: args.total_allocated.filter(|&bytes| bytes >= 0),
             total_reserved_bytes: args.total_reserved.filter(|&bytes| bytes >= 0),
             ..Default::default()
@@ -249,8 +262,13 @@ impl<'a> Rows<'a> {
     }
 }
 
-fn category(category: &[u8], name: &[u8]) -> Result<Category, Note> {
-    Ok(match category {
+fn unknown<'a>(event: &Event) -> Row<'a> {
+    let is_work = matches!(category(event.category, b""), Some(Category::Kernel | Category::Copy));
+    Row::Unknown { on_device: is_work || event.args.stream.is_some() }
+}
+
+fn category(category: &[u8], name: &[u8]) -> Option<Category> {
+    Some(match category {
         b"kernel" | b"Kernel" => Category::Kernel,
         b"gpu_memcpy" | b"Memcpy" => Category::Copy,
         b"gpu_memset" | b"Memset" => Category::Memset,
@@ -263,12 +281,12 @@ fn category(category: &[u8], name: &[u8]) -> Result<Category, Note> {
         b"cpu_op" | b"Operator" => Category::Range(word::OPERATOR),
         b"python_function" if name.starts_with(b"nn.Module: ") => Category::Range(word::MODULE),
         b"python_function" => Category::Range(word::PYTHON),
-        b"cuda_sync" | b"gpu_user_annotation" | b"overhead" | b"Trace" => return Err(NOT_WORK),
-        _ => return Err(UNKNOWN),
+        b"" => Category::Xla,
+        _ => return None,
     })
 }
 
-fn direction(has: impl Fn(&str) -> bool) -> Option<StrId> {
+pub fn direction(name: &[u8]) -> Option<StrId> {
     // `A` is a CUDA array, which is on the device. The long forms are ROCm's.
     let spellings: [(StrId, &[&str]); 5] = [
         (word::H2D, &["HtoD", "HtoA", "HostToDevice", "H2D"]),
@@ -279,11 +297,15 @@ fn direction(has: impl Fn(&str) -> bool) -> Option<StrId> {
     ];
     spellings
         .into_iter()
-        .find(|(_, texts)| texts.iter().any(|text| has(text)))
+        .find(|(_, texts)| texts.iter().any(|text| has(name, text)))
         .map(|(kind, _)| kind)
 }
 
+fn has(name: &[u8], text: &str) -> bool {
+    memchr::memmem::find(name, text.as_bytes()).is_some()
+}
+
 /// A `pid` or `tid`: `7`, `"7"` or `"stream 7"`.
-fn id(value: Scalar) -> Option<i64> {
-    scaled(value.raw.strip_prefix(b"stream ").unwrap_or(value.raw), 0)
+pub fn id(value: &[u8]) -> Option<i64> {
+    scaled(value.strip_prefix(b"stream ").unwrap_or(value), 0)
 }

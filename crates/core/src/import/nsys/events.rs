@@ -11,18 +11,23 @@ use super::output::{Output, pid, tid};
 use crate::import::notes::Note;
 
 pub const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
+const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
 const COPIES: &str = "CUPTI_ACTIVITY_KIND_MEMCPY";
 const MEMSETS: &str = "CUPTI_ACTIVITY_KIND_MEMSET";
 const CALLS: &str = "CUPTI_ACTIVITY_KIND_RUNTIME";
 const NVTX: &str = "NVTX_EVENTS";
 const MEMORY: &str = "CUDA_GPU_MEMORY_USAGE_EVENTS";
-pub const TABLES: [&str; 6] = [KERNELS, COPIES, MEMSETS, CALLS, NVTX, MEMORY];
+pub const TABLES: [&str; 7] = [KERNELS, GRAPHS, COPIES, MEMSETS, CALLS, NVTX, MEMORY];
 
 // Values of ENUM_CUDA_MEM_KIND.
 const PAGEABLE: i64 = 0;
 const PINNED: i64 = 1;
 const UNKNOWN_MEMORY: i64 = 7;
 
+const WHOLE_GRAPHS: Note = Note::warning(
+    "graphs-not-traced",
+    "CUDA graphs were timed whole, and each launch is listed as one kernel; give nsys --cuda-graph-trace=node to see inside",
+);
 const BAD_COPY: Note = Note::warning("unknown-copy", "copies of an unknown kind are listed as d2d");
 const NESTED: Note = Note::info(
     "nested-calls",
@@ -53,6 +58,7 @@ fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
         "registersPerThread", "gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ", "staticSharedMemory",
         "dynamicSharedMemory", "graphNodeId", "graphId",
     ];
+    let (has_graphs, mut traced_launches) = (database.has(GRAPHS), HashSet::default());
     database.scan(KERNELS, columns, |row| {
         let [
             start,
@@ -98,7 +104,36 @@ fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
             graph: graph.or(graph_of(node)).filter(|&graph| graph != 0),
             carveout_pct: None,
         };
+        if has_graphs && row.graph.is_some() && correlation.is_some() {
+            traced_launches.insert((process, correlation));
+        }
         out.push(process, row);
+    })?;
+
+    // By default nsys times a graph's launch as a whole, and not the kernels in it.
+    let columns = ["start", "end", "deviceId", "streamId", "correlationId", "globalPid", "graphId"];
+    database.scan(GRAPHS, columns, |row| {
+        let [start, end, device, stream, correlation, process, graph] = row.cells;
+        if !traced_launches.contains(&(process, correlation)) {
+            let name = out
+                .sink
+                .intern(&graph.map_or("CUDA graph".into(), |id| format!("CUDA graph {id}")));
+            let (start_ns, end_ns) = (time(start), time(end));
+            out.notes.add(WHOLE_GRAPHS);
+            out.push(
+                process,
+                kernels::Row {
+                    start_ns,
+                    end_ns,
+                    name,
+                    device,
+                    stream,
+                    correlation,
+                    graph,
+                    ..Default::default()
+                },
+            );
+        }
     })
 }
 

@@ -5,6 +5,7 @@ mod events;
 mod output;
 mod pages;
 
+use std::collections::BTreeMap;
 use std::io;
 
 use gpuscope_format::schema::devices;
@@ -14,14 +15,21 @@ use jiff::civil::DateTime;
 use self::database::Database;
 use self::output::Output;
 use super::detect::NVPROF;
-use super::notes::Note;
 use super::source::Source;
 use crate::Sink;
 
-const WHOLE_GRAPHS: Note = Note::warning(
-    "graphs-not-traced",
-    "the kernels inside these CUDA graph launches were not recorded; give nsys --cuda-graph-trace=node",
-);
+/// Tables of GPU work that gpuscope does not read, each with the name of its interface.
+const OTHER_WORK: [(&str, &str); 9] = [
+    ("OPENCL_WORKLOAD", "OpenCL"),
+    ("OPENGL_WORKLOAD", "OpenGL"),
+    ("VULKAN_WORKLOAD", "Vulkan"),
+    ("DX12_WORKLOAD", "Direct3D 12"),
+    ("WDDM_DMA_PACKET_START_EVENTS", "WDDM"),
+    ("GPU_VIDEO_ENGINE_WORKLOAD", "video"),
+    ("NVVIDEO_ENCODER_API", "NVENC"),
+    ("NVVIDEO_DECODER_API", "NVDEC"),
+    ("CUDLA_API", "cuDLA"),
+];
 
 pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
     let file = source.unpacked()?;
@@ -39,20 +47,49 @@ pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
 
     let mut out = Output::new(&database, sink)?;
     events::import(&database, &mut out)?;
-    let mut graphs = 0;
-    database.scan("CUPTI_ACTIVITY_KIND_GRAPH_TRACE", ["start"], |_| graphs += 1)?;
-    out.notes.add_many(WHOLE_GRAPHS, graphs);
+    report_other_work(&database, &mut out)?;
 
-    let (gpus, facts) = (gpus(&database, out.sink)?, facts(&database)?);
+    let (gpus, metadata) = (gpus(&database, out.sink)?, metadata(&database)?);
+    // Events give a device's number in their process, which CUDA_VISIBLE_DEVICES changes.
+    let mut visible: BTreeMap<i64, BTreeMap<i64, Option<i64>>> = BTreeMap::new();
+    database.scan("TARGET_INFO_CUDA_DEVICE", ["pid", "cudaId", "gpuId"], |row| {
+        if let [Some(pid), Some(device), board] = row.cells {
+            visible.entry(pid).or_default().insert(device, board);
+        }
+    })?;
     out.for_each_process(|sink, pid| {
-        gpus.iter().for_each(|&gpu| sink.push(gpu));
-        facts.iter().for_each(|(key, value)| sink.metadata(key, value));
+        match pid.and_then(|pid| visible.get(&pid)) {
+            Some(boards) => boards.iter().for_each(|(&device, &board)| {
+                let gpu = gpus.iter().find(|gpu| Some(gpu.device) == board);
+                sink.push(devices::Row { device, ..gpu.copied().unwrap_or_default() });
+            }),
+            None => gpus.iter().for_each(|&gpu| sink.push(gpu)),
+        }
+        metadata.iter().for_each(|(key, value)| sink.metadata(key, value));
         if let Some(pid) = pid {
             sink.metadata("pid", &pid.to_string());
         }
     });
     out.finish();
     report_problems(database, sink)
+}
+
+/// Refuses an export whose only GPU work is of another kind than CUDA's, and warns of a mixture.
+fn report_other_work(database: &Database, out: &mut Output) -> io::Result<()> {
+    for (table, interface) in OTHER_WORK {
+        let mut count = 0;
+        database.scan(table, ["start"], |_| count += 1)?;
+        if count > 0 && !out.has_gpu_work {
+            return Err(super::foreign(format!(
+                "its GPU work is {interface}'s ({table}), and gpuscope reads only CUDA's from Nsight Systems"
+            )));
+        } else if count > 0 {
+            let message =
+                format!("{interface} work was left out, so the GPU may seem idler than it was");
+            out.sink.diagnostic(word::WARNING, "unread-work", count, &message);
+        }
+    }
+    Ok(())
 }
 
 fn gpus(database: &Database, sink: &mut Sink) -> io::Result<Vec<devices::Row>> {
@@ -112,20 +149,18 @@ fn gpus(database: &Database, sink: &mut Sink) -> io::Result<Vec<devices::Row>> {
 }
 
 /// The entries of `metadata` that all processes share.
-fn facts(database: &Database) -> io::Result<std::collections::BTreeMap<&'static str, String>> {
-    let mut facts = std::collections::BTreeMap::from([
-        ("source", "nsys".to_owned()),
-        ("clock", "relative".to_owned()),
-    ]);
+fn metadata(database: &Database) -> io::Result<BTreeMap<&'static str, String>> {
+    let mut metadata =
+        BTreeMap::from([("source", "nsys".to_owned()), ("clock", "relative".to_owned())]);
     for table in ["EXPORT_META_DATA", "META_DATA_EXPORT", "TARGET_INFO_SYSTEM_ENV"] {
         database.scan(table, ["$name", "$value"], |row| {
             match row.cells.map(|cell| row.text(cell)) {
                 [Some("EXPORT_PRODUCT_VERSION"), Some(value)] => {
-                    drop(facts.insert("version", value.into()))
+                    drop(metadata.insert("version", value.into()))
                 }
-                [Some("Hostname"), Some(value)] => drop(facts.insert("host", value.into())),
+                [Some("Hostname"), Some(value)] => drop(metadata.insert("host", value.into())),
                 [Some("EXPORT_PARAM_TIME_NORMALIZE"), Some("true")] => {
-                    drop(facts.insert("clock", "unix".into()))
+                    drop(metadata.insert("clock", "unix".into()))
                 }
                 _ => {}
             }
@@ -136,15 +171,15 @@ fn facts(database: &Database) -> io::Result<std::collections::BTreeMap<&'static 
         ["utcEpochNs", "$utcTime", "$localTime"],
         |row| {
             let [unix_ns, utc, local] = row.cells;
-            facts.extend(unix_ns.map(|unix_ns| ("unix_ns", unix_ns.to_string())));
+            metadata.extend(unix_ns.map(|unix_ns| ("unix_ns", unix_ns.to_string())));
             let civil = |cell| row.text(cell)?.parse::<DateTime>().ok();
             let offset = civil(local)
                 .zip(civil(utc))
                 .map(|(local, utc)| local.duration_since(utc).as_secs());
-            facts.extend(offset.map(|seconds| ("utc_offset_s", seconds.to_string())));
+            metadata.extend(offset.map(|seconds| ("utc_offset_s", seconds.to_string())));
         },
     )?;
-    Ok(facts)
+    Ok(metadata)
 }
 
 /// Passes on what Nsight Systems said of its own recording, and what could not be read.

@@ -3,6 +3,7 @@
 use std::io;
 
 use foldhash::HashMap;
+use gpuscope_format::schema::{copies, kernels};
 use gpuscope_format::{Record, StrId, word};
 
 use super::database::Database;
@@ -28,6 +29,7 @@ pub struct Output<'a> {
     next_rank: i64,
     current_pid: Option<i64>,
     rows: u64,
+    pub has_gpu_work: bool,
 }
 
 /// The pid in a `globalPid` or a `globalTid`.
@@ -63,6 +65,7 @@ impl<'a> Output<'a> {
             next_rank,
             current_pid: None,
             rows: 0,
+            has_gpu_work: false,
         };
 
         // Launchers start their ranks in order, so the order of pids is the best guess at it.
@@ -116,6 +119,7 @@ impl<'a> Output<'a> {
         }
         self.sink.push(row);
         self.rows += 1;
+        self.has_gpu_work |= R::TABLE == kernels::TABLE || R::TABLE == copies::TABLE;
     }
 
     pub fn finish(mut self) {
@@ -130,6 +134,7 @@ impl<'a> Output<'a> {
                 "the export holds no CUDA or NVTX events; record with `nsys profile -t cuda,nvtx`",
             ));
         }
+        self.sink.add_coverage();
         self.sink.set_rank(None);
         self.notes.write(self.sink);
     }

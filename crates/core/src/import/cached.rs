@@ -11,7 +11,7 @@ use std::sync::Arc;
 use gpuscope_format::{Cell, Source as Bytes};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::source::Span;
+use super::source::ByteReader;
 use crate::cache::{Cache, Key};
 use crate::sink::Scratch;
 use crate::{Control, Part};
@@ -24,21 +24,17 @@ pub fn key(path: &Path) -> Option<Key> {
     Some(Key::of(("import", path, Key::of_file(&file).ok()?)))
 }
 
-fn hash(mut content: impl Read) -> io::Result<u64> {
-    let (mut hasher, mut block) = (Xxh3::new(), vec![0; 1 << 18]);
-    loop {
-        match content.read(&mut block)? {
-            0 => return Ok(hasher.finish()),
-            count => hasher.update(&block[..count]),
-        }
-    }
+fn hash(content: impl Read) -> io::Result<u64> {
+    let mut hasher = Xxh3::new();
+    io::copy(&mut io::BufReader::with_capacity(1 << 18, content), &mut hasher)?;
+    Ok(hasher.finish())
 }
 
-pub fn keep(key: Key, scratch: &Scratch, control: &Control) -> Option<()> {
+pub fn store(key: Key, scratch: &Scratch, control: &Control) -> Option<()> {
     let (cache, size) = (Cache::find()?, scratch.bytes.size().ok()?);
-    let place =
+    let defaults =
         [scratch.default_rank.to_cell(), scratch.time_offset_ns].map(i64::to_le_bytes).concat();
-    let entry = || Span::new(scratch.bytes.clone(), size, control).chain(&place[..]);
+    let entry = || ByteReader::new(scratch.bytes.clone(), size, control).chain(&defaults[..]);
     let checksum = hash(entry()).ok()?.to_le_bytes();
     cache.store(key, io::BufReader::with_capacity(1 << 20, entry().chain(&checksum[..])), size);
     Some(())
@@ -50,10 +46,11 @@ pub fn recall(key: Key, name: &Path, control: &Control) -> Option<Part> {
     let mut fields = [[0; FIELD_BYTES as usize]; 3];
     file.read_at(size, fields.as_flattened_mut()).ok()?;
     let [rank, time_offset_ns, checksum] = fields.map(i64::from_le_bytes);
-    if hash(Span::new(file.clone(), size + 2 * FIELD_BYTES, control)).ok()? != checksum as u64 {
+    if hash(ByteReader::new(file.clone(), size + 2 * FIELD_BYTES, control)).ok()? != checksum as u64
+    {
         return None;
     }
-    let bytes = Arc::new(Span::new(file, size, control));
+    let bytes = Arc::new(ByteReader::new(file, size, control));
     Scratch { bytes, default_rank: Cell::from_cell(rank), time_offset_ns }
         .into_part(name.into())
         .ok()
