@@ -126,22 +126,25 @@ impl Tally {
 #[derive(Default)]
 struct Tallies {
     all: Vec<(WorkClass, Tally)>,
-    positions: HashMap<WorkClass, usize>,
-    /// The position that each name last had, which spares most hash lookups.
-    latest: ByName<usize>,
+    positions: HashMap<WorkClass, u32>,
+    /// The latest positions of each name's classes, which spare most hash lookups.
+    latest: ByName<[u32; 4]>,
 }
 
 impl Tallies {
     #[inline(always)]
     fn add(&mut self, piece: &ClippedWork, bins: &Bins) {
-        let at = self.latest.get_or(piece.class.name, || usize::MAX);
-        if self.all.get(*at).is_none_or(|known| known.0 != piece.class) {
+        // Runs of one name mostly differ by one size, or in whether they overlap others.
+        let slot =
+            2 * (piece.class.size() as usize % 2) + usize::from(piece.class == piece.class.alone());
+        let at = &mut self.latest.get_or(piece.class.name, || [u32::MAX; 4])[slot];
+        if self.all.get(*at as usize).is_none_or(|known| known.0 != piece.class) {
             *at = *self.positions.entry(piece.class).or_insert_with(|| {
                 self.all.push((piece.class, Tally::default()));
-                self.all.len() - 1
+                self.all.len() as u32 - 1
             });
         }
-        self.all[*at].1.add(piece, bins);
+        self.all[*at as usize].1.add(piece, bins);
     }
 
     fn finish(mut self, users: Vec<RankDevice>, bins: Bins) -> BoardUsage {
@@ -212,7 +215,12 @@ impl UsageScan {
             for (index, work) in same.iter().enumerate() {
                 let next_ns = same.get(index + 1).unwrap_or(work).start_ns;
                 let piece = ClippedWork::new(self.rank, work, self.window);
-                concurrency.add(piece, next_ns, |piece| tallies.add(piece, &self.bins));
+                concurrency.add(
+                    piece,
+                    next_ns,
+                    #[inline(always)]
+                    |piece| tallies.add(piece, &self.bins),
+                );
             }
         }
     }
