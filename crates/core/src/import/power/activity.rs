@@ -57,10 +57,12 @@ impl Busy {
         for batch in scan.rank(rank).batches() {
             for row in batch?.records::<kernels::Row>() {
                 let shares = shares.entry(row.device).or_insert_with(|| vec![0.0; grid.count]);
-                for bin in grid.bin(row.start_ns)..=grid.bin(row.end_ns).min(grid.count - 1) {
+                let (first, last) =
+                    (grid.bin(row.start_ns), grid.bin(row.end_ns).min(grid.count - 1));
+                for (bin, share) in shares[..=last].iter_mut().enumerate().skip(first) {
                     let edge = grid.start_ns + bin as i64 * grid.width_ns;
                     let ns = (row.end_ns - edge).min(grid.width_ns) - (row.start_ns - edge).max(0);
-                    shares[bin] += ns as f64 / grid.width_ns as f64;
+                    *share += ns as f64 / grid.width_ns as f64;
                 }
             }
         }
