@@ -2,6 +2,8 @@
 
 use std::ops::AddAssign;
 
+use nalgebra::{DMatrix, DVector};
+
 use super::attribution::BoardEnergy;
 use super::fit::{Fit, IDLE};
 
@@ -45,10 +47,16 @@ impl AddAssign for Estimate {
 /// Some of a board's work: positions among its entries, each with the part that is meant.
 pub(super) type WorkSubset = [(usize, f64)];
 
+/// The variance of a weighted sum. Most weights are zero.
+fn variance_of(weights: &DVector<f64>, covariance: &DMatrix<f64>) -> f64 {
+    let used = weights.iter().enumerate().filter(|(_, weight)| **weight != 0.0);
+    used.map(|(at, weight)| weight * covariance.column(at).dot(weights)).sum()
+}
+
 impl BoardEnergy {
     /// How many joules the chosen work gains for each watt of each column of the fit.
-    pub fn sensitivity(&self, fit: &Fit, subset: &WorkSubset) -> Vec<f64> {
-        let mut seconds = vec![0.0; fit.covariance.size];
+    pub fn sensitivity(&self, fit: &Fit, subset: &WorkSubset) -> DVector<f64> {
+        let mut seconds = DVector::zeros(fit.covariance.nrows());
         for &(index, part) in subset {
             let (entry, place) = (&self.entries[index], fit.class_columns[index]);
             seconds[IDLE] += part * entry.share;
@@ -82,12 +90,12 @@ impl BoardEnergy {
         let model =
             (MODEL_ERROR * joules).hypot(UNMEASURED_ERROR * sum(|entry| entry.unmeasured_j));
         let margin = |variance: f64| Z_95 * (variance.max(0.0) + model * model).sqrt();
-        let half = margin(fit.covariance.quadratic(&sensitivity) + pooled);
+        let half = margin(variance_of(&sensitivity, &fit.covariance) + pooled);
         let shared =
             subset.iter().filter(|(index, _)| fit.class_columns[*index].own_deviation > 0.0);
         let shared_s: f64 = shared.map(|&(index, part)| part * self.entries[index].seconds).sum();
         let unknown = if pooled > 0.0 { 0.3 * fit.ceiling_w * shared_s } else { 0.0 };
-        let idle_low = fit.idle_w - Z_95 * fit.covariance[IDLE][IDLE].sqrt();
+        let idle_low = fit.idle_w - Z_95 * fit.covariance[(IDLE, IDLE)].sqrt();
         let floor = (idle_low * sensitivity[IDLE]).min(joules) * (1.0 - Z_95 * MODEL_ERROR);
         let ceiling = (fit.ceiling_w * sum(|entry| entry.seconds)).max(joules + Z_95 * model);
         Some(Estimate {
@@ -95,7 +103,9 @@ impl BoardEnergy {
             low_j: (joules - half).max(floor).max(0.0),
             high_j: (joules + half).min(ceiling),
             above_idle_j: sum(|entry| entry.above_idle_j),
-            flat_margin_j: margin(fit.flat_covariance.quadratic(&sensitivity) + unknown * unknown),
+            flat_margin_j: margin(
+                variance_of(&sensitivity, &fit.flat_covariance) + unknown * unknown,
+            ),
         })
     }
 

@@ -1,7 +1,8 @@
 //! Gathers kernels that cannot be told apart into groups whose energy is known.
 
+use nalgebra::DMatrix;
+
 use super::estimate::Z_95;
-use super::fit::matrix::{Matrix, add_scaled};
 
 /// A group stops growing once the fit holds its energy within this part of itself.
 const TIGHT: f64 = 0.1;
@@ -11,7 +12,7 @@ const ANTICORRELATED: f64 = -0.5;
 struct Groups {
     members: Vec<Vec<usize>>,
     joules: Vec<f64>,
-    covariance: Matrix,
+    covariance: DMatrix<f64>,
     /// Whether a group has a member that is not resolved.
     unresolved: Vec<bool>,
 }
@@ -23,22 +24,23 @@ impl Groups {
 
     fn loose(&self, group: usize) -> bool {
         self.unresolved[group]
-            && Z_95 * self.covariance[group][group].sqrt() > TIGHT * self.joules[group]
+            && Z_95 * self.covariance[(group, group)].sqrt() > TIGHT * self.joules[group]
     }
 
     fn correlation(&self, a: usize, b: usize) -> f64 {
-        let product = self.covariance[a][a] * self.covariance[b][b];
-        self.covariance[a][b] / product.sqrt().max(f64::MIN_POSITIVE)
+        let product = self.covariance[(a, a)] * self.covariance[(b, b)];
+        self.covariance[(a, b)] / product.sqrt().max(f64::MIN_POSITIVE)
     }
 
     fn merge(&mut self, into: usize, from: usize) {
         let moved = std::mem::take(&mut self.members[from]);
         self.members[into].extend(moved);
         self.joules[into] += self.joules[from];
-        let row = self.covariance[from].to_vec();
-        add_scaled(&mut self.covariance[into], 1.0, &row);
         for other in 0..self.members.len() {
-            self.covariance[other][into] += self.covariance[other][from];
+            self.covariance[(into, other)] += self.covariance[(from, other)];
+        }
+        for other in 0..self.members.len() {
+            self.covariance[(other, into)] += self.covariance[(other, from)];
         }
     }
 
@@ -52,7 +54,11 @@ impl Groups {
 }
 
 /// Groups of items, given each one's energy, whether it is resolved, and their covariance.
-pub(super) fn gather(joules: Vec<f64>, resolved: &[bool], covariance: Matrix) -> Vec<Vec<usize>> {
+pub(super) fn gather(
+    joules: Vec<f64>,
+    resolved: &[bool],
+    covariance: DMatrix<f64>,
+) -> Vec<Vec<usize>> {
     let members = (0..joules.len()).map(|item| vec![item]).collect();
     let unresolved = resolved.iter().map(|resolved| !resolved).collect();
     let mut groups = Groups { members, joules, covariance, unresolved };
@@ -66,9 +72,9 @@ pub(super) fn gather(joules: Vec<f64>, resolved: &[bool], covariance: Matrix) ->
         while groups.loose(rest) {
             let variance = &groups.covariance;
             let change =
-                |other: usize| (2.0 * variance[rest][other] + variance[other][other], other);
+                |other: usize| (2.0 * variance[(rest, other)] + variance[(other, other)], other);
             match groups.alive().map(change).min_by(|a, b| a.0.total_cmp(&b.0)) {
-                Some((change, other)) if change < -0.05 * variance[rest][rest] => {
+                Some((change, other)) if change < -0.05 * variance[(rest, rest)] => {
                     groups.merge(rest, other)
                 }
                 _ => break,

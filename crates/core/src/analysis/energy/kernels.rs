@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 
 use gpuscope_format::StrId;
+use nalgebra::DMatrix;
 
 use super::attribution::{BoardEnergy, ClassEnergy};
 use super::estimate::Estimate;
-use super::fit::matrix::{Matrix, dot};
+
 use super::{EnergyModel, groups};
 use crate::{Frame, Result, Trace};
 
 /// The names with the most energy are grouped one by one, and the rest as a whole.
 const GROUPED_NAMES: usize = 200;
 
-/// Work on several boards: the positions of its entries in each account.
+/// Work on several boards: the positions of its entries on each board.
 type Positions = BTreeMap<usize, Vec<(usize, f64)>>;
 
 #[derive(Default)]
@@ -43,18 +44,15 @@ fn joined<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Positions {
 }
 
 /// The covariance of the energies of some sets of work.
-fn covariance(energies: &[BoardEnergy], items: &[Positions]) -> Matrix {
-    let mut covariance = Matrix::zeros(items.len());
+fn covariance(energies: &[BoardEnergy], items: &[Positions]) -> DMatrix<f64> {
+    let mut covariance = DMatrix::zeros(items.len(), items.len());
     for (at, energy) in energies.iter().enumerate() {
         let Some(fit) = &energy.fit else { continue };
-        let sensitivity = |(item, positions): (usize, &Positions)| {
-            Some((item, energy.sensitivity(fit, positions.get(&at)?)))
-        };
-        let sensitivities: Vec<_> = items.iter().enumerate().filter_map(sensitivity).collect();
-        for (a, of_a) in &sensitivities {
-            let spread = fit.covariance.times(of_a);
-            sensitivities.iter().for_each(|(b, of_b)| covariance[*a][*b] += dot(&spread, of_b));
-        }
+        let of =
+            |item: &Positions| energy.sensitivity(fit, item.get(&at).map_or(&[], Vec::as_slice));
+        let mut columns = DMatrix::zeros(fit.covariance.nrows(), items.len());
+        items.iter().enumerate().for_each(|(index, item)| columns.set_column(index, &of(item)));
+        covariance += columns.transpose() * (&fit.covariance * columns);
     }
     covariance
 }

@@ -7,12 +7,13 @@
 
 use std::f64::consts::{PI, TAU};
 
+use nalgebra::{DMatrix, DVector, DVectorView};
 use rustfft::FftPlanner;
 use rustfft::num_complex::Complex64;
 
 use super::super::meter::Reading;
 use super::super::series::{Series, quantile};
-use super::matrix::{Matrix, add_scaled, dot};
+use super::regression::inverse;
 use super::response::{Response, STEP, Signal};
 
 /// The resolution at which power is given.
@@ -56,6 +57,10 @@ pub struct AdcSampling {
     locked: Vec<f64>,
     /// By phase, how far the sampled time is ahead of the time so far, in seconds.
     lead: Vec<f64>,
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    DVectorView::from(a).dot(&DVectorView::from(b))
 }
 
 fn interpolate(table: &[f64], place: f64) -> f64 {
@@ -134,7 +139,8 @@ impl Residuals<'_> {
                 // Near a line in the load's own spectrum, any rate can mimic the true one.
                 if level < LINE * broad {
                     let usual = quantile(power.iter().copied(), 0.5)? / std::f64::consts::LN_2;
-                    add_scaled(score, broad / usual.max(1e-200), power);
+                    let factor = broad / usual.max(1e-200);
+                    score.iter_mut().zip(power).for_each(|(sum, power)| *sum += factor * power);
                 }
             }
             parts += broad;
@@ -147,8 +153,8 @@ impl Residuals<'_> {
     }
 
     /// For each reading, what the load's component at each harmonic of the rate adds to it.
-    fn harmonics_seen(&self, hertz: f64) -> Vec<[Complex64; HARMONICS]> {
-        let mut harmonics_seen = vec![[Complex64::ZERO; HARMONICS]; self.readings.len()];
+    fn phasors(&self, hertz: f64) -> Vec<[Complex64; HARMONICS]> {
+        let mut by_reading = vec![[Complex64::ZERO; HARMONICS]; self.readings.len()];
         for harmonic in 0..HARMONICS {
             let turn = TAU * hertz * (harmonic + 1) as f64;
             let within = |cell: usize| turn * (cell as f64 + 0.5) * FINE_STEP;
@@ -167,13 +173,13 @@ impl Residuals<'_> {
                 .unzip();
             let seen =
                 |watts| Signal { start: self.start, watts }.seen(&self.response, self.readings);
-            for (seen_terms, (re, im)) in
-                harmonics_seen.iter_mut().zip(seen(real).into_iter().zip(seen(imaginary)))
+            for (phasors, (re, im)) in
+                by_reading.iter_mut().zip(seen(real).into_iter().zip(seen(imaginary)))
             {
-                seen_terms[harmonic] = Complex64::new(re, im);
+                phasors[harmonic] = Complex64::new(re, im);
             }
         }
-        harmonics_seen
+        by_reading
     }
 
     /// Each reading's weighted mean of `values` over the readings around it.
@@ -199,9 +205,8 @@ impl Residuals<'_> {
     }
 
     /// The phase at each reading, from the fundamental alone.
-    fn rough_phases(&self, harmonics_seen: &[[Complex64; HARMONICS]]) -> Vec<f64> {
-        let products =
-            || harmonics_seen.iter().zip(&self.residuals).map(|(seen_terms, e)| seen_terms[0] * e);
+    fn rough_phases(&self, by_reading: &[[Complex64; HARMONICS]]) -> Vec<f64> {
+        let products = || by_reading.iter().zip(&self.residuals).map(|(phasors, e)| phasors[0] * e);
         let real = self.smoothed(&products().map(|z| z.re).collect::<Vec<_>>());
         let imaginary = self.smoothed(&products().map(|z| z.im).collect::<Vec<_>>());
         let mut last = 0.0;
@@ -217,33 +222,33 @@ impl Residuals<'_> {
         if self.readings.len() < FEWEST_READINGS {
             return None;
         }
-        let mut harmonics_seen = self.harmonics_seen(hertz);
+        let mut by_reading = self.phasors(hertz);
         let power = |harmonics: usize| {
-            let of = |seen_terms: &[Complex64; HARMONICS]| {
-                seen_terms[..harmonics].iter().map(Complex64::norm_sqr).sum()
+            let of = |phasors: &[Complex64; HARMONICS]| {
+                phasors[..harmonics].iter().map(Complex64::norm_sqr).sum()
             };
-            self.smoothed(&harmonics_seen.iter().map(of).collect::<Vec<f64>>())
+            self.smoothed(&by_reading.iter().map(of).collect::<Vec<f64>>())
         };
         let shares = power(1).into_iter().zip(power(HARMONICS)).map(|(first, all)| first / all);
         let locked: Vec<f64> = shares.map(|share| IRREGULAR.contains(&share).into()).collect();
-        for (seen_terms, locked) in harmonics_seen.iter_mut().zip(&locked) {
-            *seen_terms = seen_terms.map(|harmonic| harmonic * locked);
+        for (phasors, locked) in by_reading.iter_mut().zip(&locked) {
+            *phasors = phasors.map(|harmonic| harmonic * locked);
         }
-        let mut phases = self.rough_phases(&harmonics_seen);
+        let mut phases = self.rough_phases(&by_reading);
         let mut shape = [Complex64::ZERO; HARMONICS];
         let mut left = 0.0;
         for _ in 0..5 {
-            let turned = |(seen_terms, phase): (&[Complex64; HARMONICS], &f64)| -> [_; HARMONICS] {
-                std::array::from_fn(|m| seen_terms[m] * Complex64::cis((m + 1) as f64 * phase))
+            let turned = |(phasors, phase): (&[Complex64; HARMONICS], &f64)| -> [_; HARMONICS] {
+                std::array::from_fn(|m| phasors[m] * Complex64::cis((m + 1) as f64 * phase))
             };
-            let turned: Vec<_> = harmonics_seen.iter().zip(&phases).map(turned).collect();
+            let turned: Vec<_> = by_reading.iter().zip(&phases).map(turned).collect();
             shape = self.best_shape(&turned);
             let (mut gradients, mut curvature) = (Vec::new(), Vec::new());
             left = 0.0;
-            for ((seen_terms, residual), weight) in
+            for ((phasors, residual), weight) in
                 turned.iter().zip(&self.residuals).zip(self.weights)
             {
-                let terms = || (1..).zip(seen_terms.iter().zip(&shape).map(|(z, c)| z * c));
+                let terms = || (1..).zip(phasors.iter().zip(&shape).map(|(z, c)| z * c));
                 let error = residual - terms().map(|(_, term)| term.re).sum::<f64>();
                 let slope: f64 = terms().map(|(m, term)| -f64::from(m) * term.im).sum();
                 gradients.push(slope * error);
@@ -265,17 +270,18 @@ impl Residuals<'_> {
     }
 
     /// The Fourier coefficients of the ADC's sampling window, by least squares.
-    fn best_shape(&self, harmonics_seen: &[[Complex64; HARMONICS]]) -> [Complex64; HARMONICS] {
-        let (mut normal, mut gradient) = (Matrix::zeros(2 * HARMONICS), [0.0; 2 * HARMONICS]);
-        for ((seen_terms, residual), weight) in
-            harmonics_seen.iter().zip(&self.residuals).zip(self.weights)
+    fn best_shape(&self, by_reading: &[[Complex64; HARMONICS]]) -> [Complex64; HARMONICS] {
+        let (mut normal, mut gradient) =
+            (DMatrix::identity(2 * HARMONICS, 2 * HARMONICS), DVector::zeros(2 * HARMONICS));
+        for ((phasors, residual), weight) in
+            by_reading.iter().zip(&self.residuals).zip(self.weights)
         {
-            let row: Vec<f64> = seen_terms.iter().flat_map(|z| [z.re, -z.im]).collect();
-            normal.add_outer(*weight, &row);
-            add_scaled(&mut gradient, weight * residual, &row);
+            let row =
+                DVector::from_iterator(2 * HARMONICS, phasors.iter().flat_map(|z| [z.re, -z.im]));
+            normal.ger(*weight, &row, &row, 1.0);
+            gradient.axpy(weight * residual, &row, 1.0);
         }
-        (0..2 * HARMONICS).for_each(|index| normal[index][index] += 1.0);
-        let found = normal.inverse().times(&gradient);
+        let found = inverse(normal) * gradient;
         let opening = |m: usize| {
             let angle = PI * OPEN * (m + 1) as f64;
             angle.sin() / angle

@@ -4,7 +4,7 @@
 
 use std::f64::consts::{PI, SQRT_2};
 
-use super::matrix::{Matrix, add_scaled};
+use nalgebra::{DMatrix, DVector};
 
 const MOST_SWEEPS: usize = 12;
 /// Further than this many deviations out, a normal tail is as good as exponential.
@@ -28,13 +28,17 @@ fn truncated(low: f64, high: f64) -> (f64, f64) {
 }
 
 /// The mean within `0..=ceilings[i]`, given the mean and covariance with no bounds.
-pub fn mean(mut mean: Vec<f64>, mut covariance: Matrix, ceilings: &[f64]) -> Vec<f64> {
+pub fn mean(
+    mut mean: DVector<f64>,
+    mut covariance: DMatrix<f64>,
+    ceilings: &[f64],
+) -> DVector<f64> {
     // Each bound is stood in for by a Gaussian factor: a precision, and that times a mean.
     let mut factors = vec![(0.0, 0.0); mean.len()];
     for _ in 0..MOST_SWEEPS {
         let mut largest_move: f64 = 0.0;
         for (index, factor) in factors.iter_mut().enumerate() {
-            let variance = covariance[index][index];
+            let variance = covariance[(index, index)];
             let precision = 1.0 / variance - factor.0;
             if !(precision.is_finite() && precision > 0.0) {
                 continue;
@@ -49,9 +53,9 @@ pub fn mean(mut mean: Vec<f64>, mut covariance: Matrix, ceilings: &[f64]) -> Vec
             let (more_precision, more_shift) = (new.0 - factor.0, new.1 - factor.1);
             let divisor = 1.0 + more_precision * variance;
             let step = (more_shift - more_precision * mean[index]) / divisor;
-            let column = covariance[index].to_vec();
-            add_scaled(&mut mean, step, &column);
-            covariance.add_outer(-more_precision / divisor, &column);
+            let column = covariance.column(index).into_owned();
+            mean.axpy(step, &column, 1.0);
+            covariance.ger(-more_precision / divisor, &column, &column, 1.0);
             *factor = new;
             largest_move = largest_move.max((step * variance / deviation).abs());
         }
@@ -59,7 +63,7 @@ pub fn mean(mut mean: Vec<f64>, mut covariance: Matrix, ceilings: &[f64]) -> Vec
             break;
         }
     }
-    mean.iter().zip(ceilings).map(|(value, &ceiling)| value.max(0.0).min(ceiling)).collect()
+    mean.map_with_location(|index, _, value| value.max(0.0).min(ceilings[index]))
 }
 
 #[cfg(test)]
@@ -68,29 +72,27 @@ mod tests {
 
     #[test]
     fn agrees_with_summing_over_a_grid() {
-        let mut covariance = Matrix::zeros(2);
-        covariance.add_outer(1.0, &[3.0, -2.5]);
-        covariance.add_outer(1.0, &[0.5, 1.0]);
-        let (centre, ceilings, precision) = ([-1.0, 4.5], [6.0, 5.0], covariance.inverse());
-        let (mut mass, mut sums) = (0.0, [0.0; 2]);
+        let covariance = DMatrix::from_row_slice(2, 2, &[9.25, -7.0, -7.0, 7.25]);
+        let precision = super::super::regression::inverse(covariance.clone());
+        let (centre, ceilings) = (DVector::from_vec(vec![-1.0, 4.5]), [6.0, 5.0]);
+        let (mut mass, mut sums) = (0.0, DVector::zeros(2));
         for cell in 0..300 * 300 {
             let steps = [cell / 300, cell % 300];
-            let point = [0, 1].map(|axis| (f64::from(steps[axis]) + 0.5) / 300.0 * ceilings[axis]);
-            let offset = [point[0] - centre[0], point[1] - centre[1]];
-            let weight = (-precision.quadratic(&offset) / 2.0).exp();
+            let point = DVector::from_fn(2, |axis, _| {
+                (f64::from(steps[axis]) + 0.5) / 300.0 * ceilings[axis]
+            });
+            let offset = &point - &centre;
+            let weight = (-offset.dot(&(&precision * &offset)) / 2.0).exp();
             mass += weight;
-            add_scaled(&mut sums, weight, &point);
+            sums += weight * point;
         }
-        for (found, sum) in mean(centre.to_vec(), covariance, &ceilings).into_iter().zip(sums) {
-            assert!((found - sum / mass).abs() < 0.03, "{found} against {}", sum / mass);
-        }
+        assert!((mean(centre, covariance, &ceilings) - sums / mass).amax() < 0.03);
     }
 
     #[test]
     fn a_mean_far_outside_ends_just_inside() {
-        let mut covariance = Matrix::zeros(1);
-        covariance[0][0] = 1.0;
-        assert!((mean(vec![-50.0], covariance.clone(), &[10.0])[0] - 0.02).abs() < 1e-3);
-        assert!((mean(vec![60.0], covariance, &[10.0])[0] - 9.98).abs() < 1e-3);
+        let of = |centre| mean(DVector::repeat(1, centre), DMatrix::identity(1, 1), &[10.0])[0];
+        assert!((of(-50.0) - 0.02).abs() < 1e-3);
+        assert!((of(60.0) - 9.98).abs() < 1e-3);
     }
 }

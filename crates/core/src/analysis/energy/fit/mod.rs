@@ -6,20 +6,21 @@
 mod adc_sampling;
 mod bounded;
 mod design;
-pub mod matrix;
+
 mod prior;
 mod regression;
 mod response;
 
 use gpuscope_format::word;
+use nalgebra::DMatrix;
 
 use self::adc_sampling::{FINE_STEP, Residuals};
 pub use self::design::AWAKE_S;
 use self::design::{WindowDesign, rasterize};
-use self::matrix::Matrix;
+
 pub use self::prior::{ClassColumn, IDLE};
 use self::prior::{Levels, Prior};
-use self::regression::{Noise, Row, Solution};
+use self::regression::{Noise, Row, Solution, inverse};
 use self::response::Observed;
 pub use self::response::Response;
 use super::fit_windows::{FitWindow, GridFills};
@@ -63,8 +64,8 @@ pub struct Fit {
     /// For each bin, how much more work draws at its clock than at the usual one.
     pub gains: Vec<f64>,
     /// Of the columns: under the prior, and knowing only the bounds.
-    pub covariance: Matrix,
-    pub flat_covariance: Matrix,
+    pub covariance: DMatrix<f64>,
+    pub flat_covariance: DMatrix<f64>,
     pub response: Response,
     pub adc_hz: Option<f64>,
     pub residual_w: f64,
@@ -151,7 +152,7 @@ impl Fitter<'_> {
             duties[IDLE] = 1.0;
             let blur = (meter.interval + self.response.age()) / length;
             let noise = Noise::Mean { relative: (0.2 * blur.min(1.0)).hypot(0.01) };
-            Some(Row { duties, watts: period.joules? / length, noise })
+            Some(Row { duties: duties.into(), watts: period.joules? / length, noise })
         };
         periods.iter().zip(seconds).filter_map(row).collect()
     }
@@ -163,7 +164,7 @@ impl Fitter<'_> {
             let duties = design.duties(&self.response, &self.prior);
             rows.extend(duties.into_iter().zip(&design.readings).map(|(duties, reading)| {
                 let noise = Noise::Reading { block: (reading.time / block_s) as i64 as u32 };
-                Row { duties, watts: reading.watts, noise }
+                Row { duties: duties.into(), watts: reading.watts, noise }
             }));
         }
         rows.append(&mut self.period_rows());
@@ -282,8 +283,8 @@ pub fn fit(input: &FitInput, control: &Control) -> Result<Fit> {
         watts: prior.by_class(&solution.powers),
         class_columns: prior.class_columns.clone(),
         gains: periods.iter().map(|period| fitter.period_gain(period)).collect(),
-        covariance: solution.information.plus(&prior.precision).inverse(),
-        flat_covariance: solution.information.plus(&prior.flat_precision).inverse(),
+        covariance: inverse(&solution.information + &prior.precision),
+        flat_covariance: inverse(&solution.information + &prior.flat_precision),
         response: fitter.response,
         adc_hz: designs.iter().find_map(|design| Some(design.adc.as_ref()?.hertz)),
         residual_w: solution.residual_w,

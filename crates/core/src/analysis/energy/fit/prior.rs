@@ -1,11 +1,12 @@
 //! The Gaussian prior on each class's power.
 
 use gpuscope_format::word;
+use nalgebra::{DMatrix, DVector};
 
 use super::super::fit_windows::GridFills;
 use super::super::overlap::WorkClass;
 use super::super::usage::Usage;
-use super::matrix::Matrix;
+use super::regression::inverse;
 
 /// The classes that ran longest get a power each. The rest share one.
 const MOST_COLUMNS: usize = 190;
@@ -45,11 +46,11 @@ pub struct Levels {
 
 pub struct Prior {
     pub class_columns: Vec<ClassColumn>,
-    pub mean: Vec<f64>,
+    pub mean: DVector<f64>,
     pub ceilings: Vec<f64>,
-    pub precision: Matrix,
+    pub precision: DMatrix<f64>,
     /// The precision of a prior that has only the bounds.
-    pub flat_precision: Matrix,
+    pub flat_precision: DMatrix<f64>,
 }
 
 /// The power expected of a class, as a part of a full-size kernel's, and how wrong that may be.
@@ -92,7 +93,8 @@ impl Prior {
         }
 
         let size = columns.len();
-        let (mut covariance, mut flat_precision) = (Matrix::zeros(size), Matrix::zeros(size));
+        let (mut covariance, mut flat_precision) =
+            (DMatrix::zeros(size, size), DMatrix::zeros(size, size));
         let of = |column: usize| columns[column].map_or((1.0, 1.0), |index| activities[index]);
         let class = |column: usize| columns[column].map(|index| classes[index].0);
         for a in POOL..size {
@@ -101,23 +103,23 @@ impl Prior {
                 if class(a).map(|class| class.name) == class(b).map(|class| class.name) {
                     sum += OF_NAME * OF_NAME * of(a).1 * of(b).1;
                 }
-                covariance[a][b] = sum * room * room;
+                covariance[(a, b)] = sum * room * room;
             }
             let overlapping = class(a).is_some_and(|class| class != class.alone());
             let own = OF_CLASS * if overlapping { 2.0 } else { 1.0 };
-            covariance[a][a] += (own * of(a).1 * room).powi(2);
-            flat_precision[a][a] = (BOUNDS_ALONE * room).powi(-2);
+            covariance[(a, a)] += (own * of(a).1 * room).powi(2);
+            flat_precision[(a, a)] = (BOUNDS_ALONE * room).powi(-2);
         }
-        covariance[IDLE][IDLE] = levels.idle_deviation.powi(2);
-        flat_precision[IDLE][IDLE] = (BOUNDS_ALONE * levels.ceiling_w).powi(-2);
-        let mut mean: Vec<f64> = (0..size).map(|column| typical * of(column).0).collect();
+        covariance[(IDLE, IDLE)] = levels.idle_deviation.powi(2);
+        flat_precision[(IDLE, IDLE)] = (BOUNDS_ALONE * levels.ceiling_w).powi(-2);
+        let mut mean = DVector::from_fn(size, |column, _| typical * of(column).0);
         mean[IDLE] = levels.idle_w;
-        let precision = covariance.inverse();
+        let precision = inverse(covariance);
         Prior { class_columns, mean, ceilings: vec![room; size], precision, flat_precision }
     }
 
     /// Each class's power above idle, given the power of each column.
-    pub fn by_class(&self, powers: &[f64]) -> Vec<f64> {
+    pub fn by_class(&self, powers: &DVector<f64>) -> Vec<f64> {
         self.class_columns.iter().map(|place| place.scale * powers[place.column]).collect()
     }
 }

@@ -1,8 +1,10 @@
 //! Fits the powers to the readings, with errors that are uneven, correlated and partly systematic.
 
+use nalgebra::{Cholesky, DMatrix, DVector};
+
 use super::super::series::quantile;
 use super::bounded;
-use super::matrix::{Matrix, add_scaled, dot};
+
 use super::prior::{IDLE, Prior};
 
 /// An error of this part of the power above idle is allowed to line up with any one pattern in
@@ -17,7 +19,7 @@ const OUTLIER: f64 = 2.5;
 
 /// One measurement of power.
 pub struct Row {
-    pub duties: Vec<f64>,
+    pub duties: DVector<f64>,
     pub watts: f64,
     pub noise: Noise,
 }
@@ -31,12 +33,12 @@ pub enum Noise {
 }
 
 pub struct Solution {
-    pub powers: Vec<f64>,
-    /// What the rows tell, as a precision.
-    pub information: Matrix,
+    pub powers: DVector<f64>,
+    /// The Fisher information of the rows.
+    pub information: DMatrix<f64>,
     /// For each row, one over the variance of its noise.
     pub weights: Vec<f64>,
-    /// How many of the powers the rows decide.
+    /// The effective degrees of freedom of the fit.
     freedom: f64,
     /// The root mean square of the readings' residuals.
     pub residual_w: f64,
@@ -47,7 +49,8 @@ pub struct Solution {
 impl Solution {
     /// Where to start from: the prior alone.
     pub fn unfitted(prior: &Prior) -> Solution {
-        let (powers, information) = (prior.mean.clone(), Matrix::zeros(prior.mean.len()));
+        let (powers, information) =
+            (prior.mean.clone(), DMatrix::zeros(prior.mean.len(), prior.mean.len()));
         Solution {
             powers,
             information,
@@ -77,7 +80,7 @@ impl Error<'_> {
 fn errors<'a>(rows: &'a [Row], last: &Solution) -> Vec<Error<'a>> {
     let idle = last.powers[IDLE];
     let error = |row: &'a Row| {
-        let fitted = dot(&row.duties, &last.powers);
+        let fitted = row.duties.dot(&last.powers);
         Error {
             row,
             dynamic: (fitted - idle).max(0.0),
@@ -129,38 +132,47 @@ fn correlation(errors: &[Error]) -> (f64, f64) {
     ((excess / total).clamp(LEAST_DRIFT * LEAST_DRIFT, 1.0), (1.0 + next) / (1.0 - next))
 }
 
+/// The inverse of a symmetric positive definite matrix.
+pub fn inverse(matrix: DMatrix<f64>) -> DMatrix<f64> {
+    // Rounding can take a pivot of a nearly singular matrix below zero.
+    let pivot = (1e-13 * matrix.diagonal().amax()).max(f64::MIN_POSITIVE);
+    Cholesky::new_with_substitute(matrix, pivot).expect("the substitute is positive").inverse()
+}
+
 /// One round: weighs the rows by their errors under the `last` solution, and solves again.
 pub fn solve(rows: &[Row], prior: &Prior, last: &Solution) -> Solution {
     let errors = errors(rows, last);
     let (drift, inflation) = correlation(&errors);
     let repeats = (rows.len() as f64).min(SYSTEMATIC_READINGS);
     let size = prior.mean.len();
-    let (mut information, mut gradient) = (Matrix::zeros(size), vec![0.0; size]);
+    let (mut information, mut gradient) = (DMatrix::zeros(size, size), DVector::zeros(size));
     for block in blocks(&errors) {
-        let (mut along, mut along_watts, mut curvature) = (vec![0.0; size], 0.0, 1.0 / drift);
-        for Error { row, dynamic, variance, .. } in block {
-            let weight = (variance * inflation + repeats * (SYSTEMATIC * dynamic).powi(2)).recip();
-            information.add_outer(weight, &row.duties);
-            add_scaled(&mut gradient, weight * row.watts, &row.duties);
-            add_scaled(&mut along, weight * dynamic, &row.duties);
-            along_watts += weight * dynamic * row.watts;
-            curvature += weight * dynamic * dynamic;
-        }
+        // Each row is divided by the deviation of its noise.
+        let whitened = |of: &dyn Fn(&Error) -> f64| {
+            let variance =
+                |e: &Error| e.variance * inflation + repeats * (SYSTEMATIC * e.dynamic).powi(2);
+            DVector::from_iterator(block.len(), block.iter().map(|e| of(e) / variance(e).sqrt()))
+        };
+        let (scales, watts, dynamic) =
+            (whitened(&|_| 1.0), whitened(&|e| e.row.watts), whitened(&|e| e.dynamic));
+        let duties =
+            DMatrix::from_fn(size, block.len(), |at, row| block[row].row.duties[at] * scales[row]);
+        information.gemm(1.0, &duties, &duties.transpose(), 1.0);
         // The block's own drift is integrated out.
-        information.add_outer(-1.0 / curvature, &along);
-        add_scaled(&mut gradient, -along_watts / curvature, &along);
+        let (along, curvature) = (&duties * &dynamic, 1.0 / drift + dynamic.norm_squared());
+        information.ger(-1.0 / curvature, &along, &along, 1.0);
+        gradient += duties * &watts - along * (dynamic.dot(&watts) / curvature);
     }
-    // What the rows say more faintly than the bounds do is more likely an artefact than a fact.
-    // This fades it out, and leaves what they say clearly almost as it is.
-    let fade = information.times_transposed(&information.plus(&prior.flat_precision).inverse());
-    let (information, mut gradient) = (fade.times_transposed(&information), fade.times(&gradient));
-    add_scaled(&mut gradient, 1.0, &prior.precision.times(&prior.mean));
-    let covariance = information.plus(&prior.precision).inverse();
-    let freedom = covariance.trace_with(&information);
-    let powers = bounded::mean(covariance.times(&gradient), covariance, &prior.ceilings);
+    // Information weaker than that of the bounds is more likely an artefact than a fact. This
+    // shrinks it towards zero, and leaves strong information almost as it is.
+    let fade = &information * inverse(&information + &prior.flat_precision);
+    let gradient = &fade * gradient + &prior.precision * &prior.mean;
+    let information = fade * information;
+    let covariance = inverse(&information + &prior.precision);
+    let freedom = covariance.dot(&information);
+    let powers = bounded::mean(&covariance * gradient, covariance, &prior.ceilings);
     let readings = || errors.iter().filter(|error| error.is_reading());
-    let squares: f64 =
-        readings().map(|e| (e.row.watts - dot(&e.row.duties, &powers)).powi(2)).sum();
+    let squares: f64 = readings().map(|e| (e.row.watts - e.row.duties.dot(&powers)).powi(2)).sum();
     let residual_w = (squares / readings().count().max(1) as f64).sqrt();
     let level = |q| quantile(readings().map(|error| error.dynamic), q).unwrap_or(0.0);
     let explained_w = (level(0.75) - level(0.25)) / 1.35;
