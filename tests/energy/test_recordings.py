@@ -8,7 +8,6 @@ of six operations. `truth.json` has the joules per call of those that ran unthro
 import json
 from pathlib import Path
 
-
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
