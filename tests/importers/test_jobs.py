@@ -290,6 +290,24 @@ def test_a_job_may_run_its_programs_in_turn(facts, record):
     assert gpuscope.load(path).ranks == [0, 1]
 
 
+def test_recordings_made_side_by_side_are_two_runs(record):
+    assert gpuscope.load([record(f"t-{pid}.bin", 0, pid=pid) for pid in (70, 71)]).ranks == [0, 1]
+    with pytest.raises(gpuscope.ReadError, match="2 different runs"):
+        gpuscope.load([record("batch-8.bin", 0, pid=70), record("batch-16.bin", 0, pid=71)])
+
+
+def test_a_profiler_that_took_over_from_a_recording_shares_its_rank(write, tmp_path):
+    start = BASE_NS + (START_US - SECOND_US) * 1000
+    gpuscope.from_frames(
+        kernels={"start_ns": [start], "end_ns": [start + 9], "name": ["gemm"]},
+        ranges={"start_ns": [start], "end_ns": [start + 10**10], "name": ["train"]},
+        metadata={"key": ["pid"], "value": ["100"]},
+    ).save(tmp_path / "t.bin")
+    write(timeline(events(100), 0), "window.json")
+    trace = gpuscope.load(tmp_path)
+    assert (trace.ranks, trace.row_counts()["kernels"]) == ([0], 1 + 2 * STEPS)
+
+
 def test_each_host_may_have_a_launch_of_its_own(record, tmp_path):
     for rank, host in enumerate("ab"):
         record(f"{host}.bin", rank, pid=1, host=host, run_id=host, world_size=2)

@@ -113,11 +113,11 @@ impl<'a> Duplicates<'a> {
             });
             let (severity, extent) =
                 if has_more { (word::WARNING, "some of its") } else { (word::INFO, "its") };
+            let original =
+                if same.len() > 1 || copy.shares_file { "other files" } else { &first.name.text };
             let message = format!(
-                "{} was left out, as a copy: {extent} events are in {}{}",
-                copy.name.text,
-                first.name.text,
-                if same.len() > 1 { " and other files" } else { "" }
+                "{} was left out, as a copy: {extent} events are in {original}",
+                copy.name.text
             );
             notes.set(Diagnostic::new(severity, None, "copy-skipped", message), 1);
             processes.retain(|process| !std::ptr::eq(*process, copy));

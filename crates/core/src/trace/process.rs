@@ -31,13 +31,14 @@ pub struct Process {
     pub tables: u32,
     pub events: u64,
     pub span: Option<(i64, i64)>,
+    pub kernel_span: Option<(i64, i64)>,
     /// From its first event to its last in any of the files, in Unix time.
     pub lifetime: Option<(i64, i64)>,
     /// Whether gpuscope recorded it.
     pub native: bool,
     pub snapshot: bool,
     pub host: Option<StrId>,
-    pub pid: Option<StrId>,
+    pub pid: Option<i64>,
     pub command: Option<StrId>,
     pub run_id: Option<StrId>,
     pub world_size: Option<i64>,
@@ -85,7 +86,7 @@ impl Process {
         let text = row.value.map_or("", |value| strings.get(value));
         match strings.get(row.key) {
             "host" => self.host = row.value,
-            "pid" => self.pid = row.value,
+            "pid" => self.pid = text.parse().ok(),
             "command" => self.command = row.value,
             "run_id" => self.run_id = row.value,
             "world_size" => self.world_size = text.parse().ok(),
@@ -124,6 +125,9 @@ pub fn list(parts: &[Part], folder: &Path, strings: &Strings) -> Vec<Process> {
                 if table.time_columns().is_some() {
                     let span = part.span(chunk);
                     process.span = Some(hull(process.span.unwrap_or(span), span));
+                    if table == kernels::TABLE {
+                        process.kernel_span = Some(hull(process.kernel_span.unwrap_or(span), span));
+                    }
                 }
             } else if table == metadata::TABLE
                 && let Ok(batch) = part.decode(table, chunk, Projection::ALL, None)

@@ -29,7 +29,11 @@ fn can_share_rank(a: &Process, b: &Process, event_tables: u32) -> bool {
         Some(_) => a.has_pid_of(b),
         None => agree(a.stated(), b.stated()),
     };
-    a.tables & b.tables & event_tables == 0 || same && gap_ns(a.span, b.span) >= Some(0)
+    // A recording goes on without kernels once the job's own profiler has taken over.
+    let both_have_memory = a.fills(memory_events::TABLE) && b.fills(memory_events::TABLE);
+    let in_turn = gap_ns(a.span, b.span) >= Some(0)
+        || !both_have_memory && gap_ns(a.kernel_span, b.kernel_span) >= Some(0);
+    a.tables & b.tables & event_tables == 0 || same && in_turn
 }
 
 /// Assigns the processes that have no rank yet, and names the file wherever its rank is a guess.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use gpuscope_format::word;
 
-use super::file_name::{FileName, HOST_WORDS, PROCESS_WORDS};
+use super::file_name::{HOST_WORDS, PROCESS_WORDS};
 use super::part::Part;
 use super::process::{Process, agree, differ, gap_ns};
 use crate::diagnostics::{Diagnostic, Diagnostics};
@@ -28,10 +28,12 @@ fn recording(path: &Path) -> PathBuf {
 
 /// Whether something shows that two processes did not run as one job.
 fn from_different_runs(a: &Process, b: &Process, parts: &[Part]) -> bool {
+    let (path_a, path_b) = (&parts[a.part].path, &parts[b.part].path);
     // A timeline, a snapshot and a sensors-only recording are views that may be taken apart.
     let same_kind = match (a.has_gpu_work(), b.has_gpu_work()) {
         (false, false) => a.native && b.native || a.snapshot && b.snapshot,
-        (first, second) => first && second || a.native && b.native && a.declared.is_some(),
+        (true, true) => true,
+        _ => a.native && b.native && recording(path_a) == recording(path_b),
     };
     if !same_kind || a.part == b.part || agree(a.run_id, b.run_id) {
         return false;
@@ -39,7 +41,6 @@ fn from_different_runs(a: &Process, b: &Process, parts: &[Part]) -> bool {
     if differ(a.world_size, b.world_size) {
         return true;
     }
-    let (path_a, path_b) = (&parts[a.part].path, &parts[b.part].path);
     let gap = gap_ns(a.lifetime, b.lifetime);
     let apart = |by_ns| gap.is_some_and(|gap| gap > by_ns);
     let other_rank = differ(a.stated(), b.stated());
@@ -57,9 +58,12 @@ fn from_different_runs(a: &Process, b: &Process, parts: &[Part]) -> bool {
             let later = if a.lifetime < b.lifetime { path_b } else { path_a };
             apart(0) && recording(later) == *later
         } else {
-            // A pattern such as `%h-%p.bin` gives names that differ only in the host and in numbers.
-            let template = |path| FileName::new(&recording(path), Path::new("")).template;
-            apart(0) || agree(a.host, b.host) && template(path_a) != template(path_b)
+            // On one host, only `%p` in the path gives the processes of a job files of their own.
+            let has_pid = |process: &Process| {
+                process.name.numbers.iter().any(|&(_, number)| Some(number) == process.pid)
+            };
+            let alike = agree(a.host, b.host) && a.declared == b.declared;
+            apart(0) || alike && !(has_pid(a) && has_pid(b))
         };
     }
     let local_ranks = a.declared.is_none() && a.name.differs_in(&b.name, HOST_WORDS);
