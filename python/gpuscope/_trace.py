@@ -183,15 +183,31 @@ class Trace:
     # Time
 
     def iterations(self) -> pl.DataFrame:
-        """A row for each iteration of the job's loop, found with no annotations.
+        """A row for each step of the job's loop, on each rank and device.
 
-        The loop comes from the order of the kernels or, where there are none, from the power.
-        `energy_j` is measured. An aperiodic job has no rows, and a diagnostic says so.
+        The job's own marks give the steps, or else the order of its kernels, or else its power.
+        `kernel_count` and `gpu_ns` are of the work that the step launched, on any thread. `warmup`
+        marks slow first steps. An aperiodic job has no rows, and a diagnostic says so.
         """
         return self._handle.timed("iterations")
 
+    def step_summary(self) -> pl.DataFrame:
+        """A row for each rank, device and phase: the `count` of its steps after warm-up.
+
+        The other figures are of one step. `gpu_ns` is the time for which its work ran, and
+        `idle_ns` the time for which the GPU waited. `startup_ns` is the time before these steps.
+        """
+        return self._handle.timed("step_summary")
+
+    def step_breakdown(self) -> pl.DataFrame:
+        """A row for each part of the mean step of `step_summary`, with its `time_ns`.
+
+        Where `kind` is `gpu`, `name` is a category of work. Where it is `waiting`, it is a cause.
+        """
+        return self._handle.timed("step_breakdown")
+
     def kernel_summary(self) -> pl.DataFrame:
-        """A row for each kernel name: its count, and statistics of its durations.
+        """A row for each kernel name: its count, statistics of its durations, and its `category`.
 
         The median is exact. `stddev_ns` divides by n - 1, and is null for a single run.
         """
@@ -221,19 +237,20 @@ class Trace:
         """A row for each rank and device: how its wall time divides.
 
         The span runs from the first kernel or copy to the last. `busy_ns` is the time when any
-        of them ran, `comm_ns` when an NCCL kernel ran, `compute_ns` when another kernel ran,
-        `overlap_ns` when both did, and `copy_ns` when a copy or memset ran.
+        of them ran, `comm_ns` when a collective ran, `compute_ns` when another kernel ran,
+        `overlap_ns` when both did, and `copy_ns` when a copy or memset ran. `unknown_ns` was not
+        recorded or not timed, and is left out of `span_ns`.
         """
-        return self._handle.timed("gpu_time")
+        return self._handle.timed("gpu_time", False)
 
     def idle_causes(self) -> pl.DataFrame:
         """A row for each rank, device and `cause` of idle time. They add up to `idle_ns`.
 
-        The cause is `host`, `sync`, `copy`, `launch`, `profiler` or `unknown`. Where the host had
-        waited for the GPU, each `call` that it waited in has a row, which `wait_count` counts.
-        `max_ns` is the cause's largest part of one gap, and `max_start_ns` that gap's start.
+        The cause is `host`, `sync`, `copy`, `launch`, `other_gpu`, `profiler` or `unknown`. Where
+        the host had waited for the GPU, each `call` that it waited in has a row, which `wait_count`
+        counts. `max_ns` is the cause's largest part of one gap, and `max_start_ns` its start.
         """
-        return self._handle.timed("idle_causes")
+        return self._handle.timed("idle_causes", False)
 
     def launch_delays(self) -> pl.DataFrame:
         """A row for each kernel name: the time from the return of its launch call to its start.
@@ -276,18 +293,17 @@ class Trace:
     def stragglers(self) -> pl.DataFrame:
         """A row for each step: the rank that the others waited for, and for how long.
 
-        Steps are the ranges named like `step` or `ProfilerStep#3`, or else the detected
-        iterations. Where there are neither, each collective is a step. `name` is the collective
-        at which `late_rank` was latest. Times are on the lowest rank's clock.
+        Steps are the lowest rank's `iterations`, on its clock. Where it has none, each collective
+        is a step. `name` is the collective at which `late_rank` was latest.
         """
-        return self._handle.timed("stragglers", ranks.step_edges(self))
+        return self._handle.timed("stragglers", False)
 
     def rank_steps(self) -> pl.DataFrame:
         """A row for each step and rank: how long it waited, and how late it came when last.
 
         The steps are those of `stragglers`.
         """
-        return self._handle.timed("rank_steps", ranks.step_edges(self))
+        return self._handle.timed("rank_steps", False)
 
     # Memory. These describe each device's main pool, such as "pytorch", or else the "driver".
     # `layer` chooses another. Where they take a `time_ns`, the default is each device's peak.
@@ -477,8 +493,9 @@ class Trace:
         """A row for each piece of advice, the most important first.
 
         The order is by `severity` (`error`, `warning`, `info`), and then by `saving_share`: the
-        estimated saving as a part of the run's own peak memory, time or energy. Findings with no
-        estimate come last. `message` has the evidence, and `fix` what to do.
+        estimated saving as a part of the peak memory, a step's time or the energy. Findings with no
+        estimate come last. `message` has the evidence, and `fix` what to do. A saving of time is
+        that of one GPU, and takes the mean step from `step_ns` to `fixed_step_ns`.
 
         `roofs` is as for `roofline`. `quick` leaves out the rules that need passes of their own.
         """

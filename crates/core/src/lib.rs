@@ -12,6 +12,7 @@ mod error;
 pub mod export;
 mod frame;
 pub mod import;
+pub mod model;
 mod output;
 mod sink;
 mod strings;

@@ -1,11 +1,9 @@
 //! Every analysis that gives a frame, by the name that Python asks for.
 
+use gpuscope_core::analysis::time::{self, batches, summary};
 use gpuscope_core::analysis::waste::{self, Search};
-use gpuscope_core::analysis::{
-    self, batches, energy, gpu_time, idle, iterations, memory, range_work, ranks, summary,
-    transfers,
-};
-use gpuscope_core::{Trace, Window, export, view};
+use gpuscope_core::analysis::{self, energy, memory, ranks};
+use gpuscope_core::{Trace, Window, export, model, view};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -41,23 +39,26 @@ analyses! {
     trace;
     // Results that depend only on the trace and on the arguments are cached.
     true: {
-        iterations() => iterations::iterations(trace);
+        iterations() => time::iterations(trace);
+        step_summary() => time::step_summary(trace);
+        step_breakdown() => time::step_breakdown(trace);
+        steady_kernels() => time::steady_kernels(trace);
         kernel_summary() => summary::kernels(trace);
         api_summary() => summary::api_calls(trace);
         copy_summary() => summary::copies(trace);
-        range_summary() => range_work::range_summary(trace);
-        gpu_time() => gpu_time::gpu_time(trace);
-        idle_causes() => idle::idle_causes(trace);
-        launch_bound() => idle::launch_bound(trace);
-        launch_delays() => idle::launch_delays(trace);
-        host_copies() => transfers::host_copies(trace);
-        surrounded_kernels() => transfers::surrounded_kernels(trace);
+        range_summary() => time::range_summary(trace);
+        gpu_time(steady: bool) => time::gpu_time(trace, steady);
+        idle_causes(steady: bool) => time::idle_causes(trace, steady);
+        launch_bound() => time::launch_bound(trace);
+        launch_delays() => time::launch_delays(trace);
+        host_copies() => time::host_copies(trace);
+        surrounded_kernels() => time::surrounded_kernels(trace);
         batches(edges: batches::Edges) => batches::batches(trace, &edges);
         range_batches(edges: batches::Edges) => batches::range_batches(trace, &edges);
 
         rank_waits() => ranks::waits(trace);
-        stragglers(edges: Option<Vec<i64>>) => ranks::stragglers(trace, edges.as_deref());
-        rank_steps(edges: Option<Vec<i64>>) => ranks::rank_steps(trace, edges.as_deref());
+        stragglers(by_collective: bool) => ranks::stragglers(trace, by_collective);
+        rank_steps(by_collective: bool) => ranks::rank_steps(trace, by_collective);
 
         memory_summary(layer: Layer) => memory::summary(trace, layer);
         memory_at(time: Option<i64>, layer: Layer) => memory::memory_at(trace, time, layer);
@@ -94,6 +95,7 @@ analyses! {
         diagnostics(complete: bool) =>
             if complete { analysis::diagnostics(trace) } else { trace.diagnostics_so_far() };
         events_before_window() => memory::events_before_window(trace);
+        coverage() => model::coverage(trace);
         call_sites() => memory::call_sites(trace);
         time_stacks() => export::time_stacks(trace);
         timeline(buckets: i64, start: Option<i64>, end: Option<i64>, table: Option<&str>) =>

@@ -10,6 +10,7 @@ mod trace;
 
 use std::num::NonZero;
 
+use gpuscope_core::model::Category;
 use gpuscope_core::{analysis, cache, threads};
 use gpuscope_format::{Kind, schema};
 use pyo3::prelude::*;
@@ -49,14 +50,14 @@ fn enable_cache(build: &str, least_ms: u64) {
 }
 
 #[pyfunction]
-fn is_communication(name: &str) -> bool {
-    analysis::gpu_time::is_communication(name)
+fn category(kernel: &str) -> String {
+    Category::of_kernel(kernel).name()
 }
 
 /// The period of `(seconds, watts)` readings in the order of time, if they have one.
 #[pyfunction]
 fn period(py: Python<'_>, readings: Vec<(f64, f64)>) -> Option<f64> {
-    py.detach(|| Some(analysis::iterations::rhythm(&readings)?.period))
+    py.detach(|| Some(analysis::energy::power_period(&readings)?.period))
 }
 
 /// `text` with each password, token and key masked.
@@ -74,9 +75,9 @@ mod _core {
         abort::exit_on_abort,
         arrow_in::Builder,
         arrow_out::{FrameStream, PyFrame},
-        available_cpus, enable_cache,
+        available_cpus, category, enable_cache,
         import::{is_report, is_trace, load, recall, stage_report},
-        is_communication, mask_secrets, period, set_threads, tables,
+        mask_secrets, period, set_threads, tables,
         trace::{PyPart, PyTrace},
     };
 }

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from gpuscope._trace import Trace
 
 _TIMES = ("busy_ns", "idle_ns", "compute_ns", "comm_ns", "overlap_ns")
-STEP_NAMES = r"(?i)^(profiler|train(ing)?[_ ]?)?(step|iter|iteration)([#_ ]?\d+)?$"
 # An outlier is this many robust standard deviations from the median rank, and this share of it.
 _OUTLIER_DEVIATIONS = 5
 _OUTLIER_SHARE = 0.05
@@ -33,25 +32,6 @@ def rank_summary(trace: "Trace") -> pl.DataFrame:
     flags = [pl.when(_stands_out(column)).then(pl.lit(name)) for name, column in figures.items()]
     outlier = pl.concat_str(flags, separator=", ", ignore_nulls=True).replace("", None)
     return frame.with_columns(outlier=outlier)
-
-
-def step_edges(trace: "Trace") -> list[int] | None:
-    if len(trace.ranks) < 2:
-        return None
-    working = trace.gpu_time().filter(pl.col("comm_ns") > 0)
-    if working.is_empty():
-        return None
-    first = trace.select(rank=working["rank"][0])
-    marked = first.ranges.filter(pl.col("name").str.contains(STEP_NAMES))
-    steps = marked.select("start_ns", "end_ns").collect()
-    if steps.is_empty():
-        with suppress(MissingDataError):
-            steps = first.iterations()
-    if steps.is_empty():
-        return None
-    # The GPU runs behind the host, so the last step's collectives may start after its range.
-    end_ns = max(int(working["end_ns"][0]), *steps["end_ns"])
-    return [*steps["start_ns"].unique().sort(), end_ns]
 
 
 def _stands_out(column: str) -> pl.Expr:

@@ -4,9 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from statistics import median
 
-import polars as pl
-
-from gpuscope._analysis.ranks import STEP_NAMES
 from gpuscope._diff.run import Run
 
 # Launch counts within this ratio are taken to be the same.
@@ -14,8 +11,6 @@ _ALIKE = 1.1
 # Runs with neither loops nor marks differ in length if this many names were launched more often
 # in one exact ratio, and this part of all launches in about that ratio.
 _FEWEST_NAMES, _LEAST_PART = 3, 0.9
-# Marked steps stand for a loop if they take its time, within this ratio.
-_COVERING = 1.3
 
 Counts = dict[str, float]
 
@@ -37,15 +32,6 @@ def _ratios(above: Counts, below: Counts) -> list[float]:
 
 def alike(ratio: float) -> bool:
     return 1 / _ALIKE < ratio < _ALIKE
-
-
-def _marked_steps(run: Run) -> tuple[float, float]:
-    """The steps that a rank marked, as PyTorch's profiler does, and the time of one."""
-    steps = run.ranges.filter(pl.col("name").str.contains(STEP_NAMES))
-    sums = pl.sum("count"), pl.col("total_ns").cast(pl.Float64).sum()
-    stems = steps.group_by(pl.col("name").str.replace(r"\d+$", "")).agg(sums).drop("name")
-    count, total_ns = max(stems.rows(), default=(0, 0))
-    return count / max(run.gpu_time["rank"].n_unique(), 1), total_ns / (count or 1)
 
 
 def _of_power(before: Run, after: Run) -> tuple[float, float] | None:
@@ -81,30 +67,15 @@ def lengths(before: Run, after: Run, renamed: Mapping[str, str]) -> tuple[float,
     if each_0 or each_1:
         found = _ratios(totals_0, each_0 or each_1), _ratios(totals_1, each_1 or each_0)
         return (median(found[0]), median(found[1])) if all(found) else None
-    if (first := _marked_steps(before)[0]) and (second := _marked_steps(after)[0]):
-        return first, second
     return _of_launches(totals_0, totals_1)
-
-
-def _steps_in_iteration(run: Run) -> float | None:
-    """By its marks. The detected loop may be a layer within a step, or span several steps."""
-    steps, step_ns = _marked_steps(run)
-    if not (run.loop and run.iterations and steps > 1 and step_ns):
-        return None
-    counted, timed = steps / run.iterations, run.loop.period_ns / step_ns
-    whole = round(counted) if counted >= 1 else 1 / round(1 / counted)
-    return whole if alike(counted / whole) and 1 / _COVERING < timed / whole < _COVERING else None
 
 
 def periods(before: Run, after: Run, renamed: Mapping[str, str]) -> tuple[float, float]:
     """How many common iterations make one of each run's own.
 
-    Marked steps decide it. Without them: a kernel that joins every tenth step makes the detected
-    loop ten times as long. Then no kernel keeps its count, while a change within a step leaves
-    some as they were.
+    With no marks, a kernel that joins every tenth step makes the detected loop ten times as long.
+    Then no kernel keeps its count, while a change within a step leaves some as they were.
     """
-    if (first := _steps_in_iteration(before)) and (second := _steps_in_iteration(after)):
-        return first, second
     if before.iterations == after.iterations:
         return 1, 1
     ratios = _ratios(_counts(after, {})[1], _counts(before, renamed)[1])

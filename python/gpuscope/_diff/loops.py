@@ -13,8 +13,6 @@ from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError
 
 _BATCHES = 10
-# With this many iterations, the first tenth is taken for warm-up, but no more than this many.
-_WARM_UP = 5
 # With this many, a run is measured well without the rest of a longer one.
 _FEWEST_TO_CUT = 20
 _LEAST_SHARE = 0.5
@@ -82,10 +80,10 @@ def _loop(found: pl.DataFrame, busy_ns: float, most: int | None) -> Loop | None:
         return None
     count = pl.len().over(GPU_KEY).cast(pl.Int64)
     used = count.clip(upper_bound=most) if most else count
-    tenth = ((used + 9) // 10).clip(upper_bound=_WARM_UP)
-    warm_up = pl.when(used >= _WARM_UP).then(tenth).otherwise(0)
     # The last iteration ends with its last kernel, and so lacks the pause before the next.
-    steady = found.filter(pl.col("iteration").is_between(warm_up, used - 2))
+    steady = found.filter(~pl.col("warmup"), pl.col("iteration") <= used - 2)
+    if steady.is_empty():
+        return None
     batches = min(_BATCHES, *steady.group_by(GPU_KEY).len()["len"])
     steady = steady.with_columns(batch=1 + pl.int_range(pl.len()).over(GPU_KEY) * batches // count)
     gpus = found.n_unique(GPU_KEY)

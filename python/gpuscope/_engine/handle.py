@@ -75,6 +75,8 @@ class Handle:
             raise UsageError(f"no table is named {name!r}: choose from {', '.join(SCHEMAS)}")
         if name == "diagnostics":
             return lazy_frame(SCHEMAS[name], lambda _: [self.diagnostics(complete=True)])
+        if name == "coverage":
+            return lazy_frame(SCHEMAS[name], lambda _: [self.frame("coverage")])
         return self.lazy(
             SCHEMAS[name],
             lambda asked: self.core.table(name, asked.columns, asked.start_ns, asked.end_ns),

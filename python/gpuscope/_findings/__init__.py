@@ -30,12 +30,13 @@ _SCHEMA = pl.Schema(
         "saving_share": pl.Float64(),
         **dict.fromkeys(["fix", "topic"], pl.String()),
         **dict.fromkeys(["rank", "device", "start_ns", "end_ns"], pl.Int64()),
+        **dict.fromkeys(["step_ns", "fixed_step_ns"], pl.Int64()),
     }
 )
 
 
 def findings(run: Run) -> pl.DataFrame:
-    rows = [_row(finding, run.share(finding)) for finding in _found(run)]
+    rows = [_row(run, finding) for finding in _found(run)]
     # Where a rank is a guess, its number alone does not say which process is meant.
     guessed = run.trace.known_diagnostics().filter(code="rank-assigned")
     files = dict(guessed.select("rank", "message").iter_rows())
@@ -54,19 +55,23 @@ def _found(run: Run) -> Iterator[Finding]:
             yield from module.find(run)
 
 
-def _row(finding: Finding, share: float | None) -> dict[str, object]:
+def _row(run: Run, finding: Finding) -> dict[str, object]:
+    share = run.share(finding)
     row = asdict(finding) | {"saving_share": share}
     if (saving := finding.saving) is None:
         # What has no saving comes last, and the order is by severity.
         return row | {"severity": "info"}
     for part, value in (("", saving.value), ("low_", saving.low), ("high_", saving.high)):
+        value /= run.gpus if saving.unit == "ns" else 1
         number = float(value) if saving.unit == "j" else min(round(value), 2**63 - 1)
         row[f"saving_{part}{saving.unit}"] = number
+    if saving.unit == "ns" and share and finding.scope != "startup" and (step_ns := run.step_ns):
+        row |= {"step_ns": round(step_ns), "fixed_step_ns": round(step_ns * (1 - share))}
     usual = "warning" if (share or 0) >= WARNING_SHARE else "info"
     return row | {"severity": finding.severity or usual}
 
 
 def _importance(row: dict[str, object]) -> tuple[int, bool, float]:
     share = row["saving_share"]
-    known = share if isinstance(share, float) else 0.0
+    known = share if isinstance(share, float) and row["scope"] != "startup" else 0.0
     return SEVERITIES.index(row["severity"]), row["saving"] is None, -known

@@ -9,9 +9,7 @@ from gpuscope._findings.finding import Finding, Saving
 from gpuscope._findings.run import (
     FEWEST_REPEATS,
     WARNING_SHARE,
-    WORTH_SHARE,
     Run,
-    graded,
     largest,
     total,
 )
@@ -29,26 +27,20 @@ _DIRECTIONS = {"h2d": "to the GPU", "d2h": "to the host"}
 
 
 def find(run: Run) -> Iterator[Finding]:
-    if run.quick or not run.timed:
-        return
-    copy_ns = total(run.gpu_time, "copy_ns")
-    if not copy_ns or copy_ns <= WORTH_SHARE * run.work_ns:
+    if not run.timed:
         return
     for finding in _around_launches(run):
-        yield from graded(finding, run.share_of_work(finding))
-    for finding in _pageable(run):
-        shares = [run.share(finding) or 0]
-        # Those of the loop count for as much as they would in a long run.
-        if shares[0] < WARNING_SHARE and run.work_ns < total(run.gpu_time, "span_ns"):
-            shares += [run.loop.share(repeated) or 0 for repeated in _pageable(run.loop)]
-        yield from graded(finding, max(shares))
+        yield from run.worthwhile(finding)
+    repeated = [one for finding in _pageable(run, steady=True) for one in run.worthwhile(finding)]
+    yield from repeated
+    for finding in () if repeated else _pageable(run, steady=False):
+        yield from run.worthwhile(finding, WARNING_SHARE)
 
 
 def _around_launches(run: Run) -> Iterator[Finding]:
     launches = dict(run.trace.kernel_summary().select("name", "count").iter_rows())
-    for (name,), rows in run.trace._handle.frame("surrounded_kernels").group_by(
-        "name", maintain_order=True
-    ):
+    surrounded = run.frame("surrounded_kernels").filter("steady")
+    for (name,), rows in surrounded.group_by("name", maintain_order=True):
         bursts, copies, moved, copy_ns, exposed_ns, kernel_ns = (
             total(rows, column)
             for column in (
@@ -97,17 +89,15 @@ def _around_launches(run: Run) -> Iterator[Finding]:
 def _pinned_rate(run: Run) -> tuple[float, bool]:
     """The rate of pinned copies, and whether it was measured in this run."""
     long = pl.col("size_bytes") >= pl.col("count") * _LONG_COPY_BYTES
-    pinned = run.trace._handle.frame("host_copies").filter(
-        ~pl.col("pageable"), long, pl.col("total_ns") > 0
-    )
+    pinned = run.frame("host_copies").filter(~pl.col("pageable"), long, pl.col("total_ns") > 0)
     if pinned.height:
         return total(pinned, "size_bytes") / total(pinned, "total_ns") * 1e9, True
     return run.link_bytes_per_s, False
 
 
-def _pageable(run: Run) -> Iterator[Finding]:
+def _pageable(run: Run, steady: bool) -> Iterator[Finding]:
     sized = pl.col("size_bytes") > 0, pl.col("total_ns") > 0
-    slow = run.trace._handle.frame("host_copies").filter("pageable", *sized)
+    slow = run.frame("host_copies").filter("pageable", *sized, steady=steady)
     if slow.is_empty():
         return
     count, moved, copy_ns, exposed_ns = (
@@ -126,13 +116,15 @@ def _pageable(run: Run) -> Iterator[Finding]:
     yield Finding(
         "pageable-copies",
         "time",
-        f"copies {ways}",
+        f"copies {ways}" + ("" if steady else ", outside the steps"),
         f"{count:,.0f} {'copy' if count == 1 else 'copies'} of pageable memory moved {size(moved)} "
         f"in {duration(copy_ns)}, at {rate(moved / copy_ns * 1e9)}. Pinned copies "
         + (f"reach {rate(pinned)} here." if measured else f"usually reach about {rate(pinned)}."),
         "Pin the host's buffers, with cudaMallocHost or cudaHostRegister. In PyTorch, use "
         "pin_memory=True and .to(device, non_blocking=True), which also lets copies overlap work.",
         Saving("ns", saved(pinned), saved(pinned * (0.8 if measured else 0.5)), most_ns),
+        None if steady else "info",
+        scope="steps" if steady else "startup",
         rank=example["rank"],
         start_ns=example["start_ns"],
         end_ns=example["end_ns"],

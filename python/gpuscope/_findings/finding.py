@@ -36,7 +36,9 @@ class Finding:
     """By default, it follows from the saving's share of the run."""
     rank: int | None = None
     device: int | None = None
-    """Where the evidence is. Savings of time and energy are still summed over all GPUs."""
+    """Where the evidence is. A rule sums savings of time and energy over all GPUs."""
     start_ns: int | None = None
     end_ns: int | None = None
     """A span that shows the evidence well."""
+    scope: Literal["steps", "run", "startup"] = "steps"
+    """What a saving of time was summed over: the steady state, the whole run, or the rest."""

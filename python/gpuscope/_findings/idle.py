@@ -12,7 +12,6 @@ from gpuscope._findings.run import (
     STALLED_SHARE,
     WORTH_SHARE,
     Run,
-    graded,
     largest,
     total,
 )
@@ -34,29 +33,33 @@ Lost = Callable[[float], str]
 
 
 def find(run: Run) -> Iterator[Finding]:
-    if run.quick or not run.timed:
+    times = run.gpu_time
+    if not run.timed or total(times, "idle_ns") <= WORTH_SHARE * total(times, "span_ns"):
         return
-    if total(run.gpu_time, "idle_ns") <= WORTH_SHARE * total(run.gpu_time, "span_ns"):
-        return
-    trace, times = run.loop.trace, run.loop.gpu_time
-    causes, span_ns = trace.idle_causes(), total(times, "span_ns")
-    part = "the run" if run.loop is run else "the job's loop"
 
     def lost(idle_ns: float) -> str:
-        return f"{duration(idle_ns)}, {percent(idle_ns / span_ns)} of {part}"
+        share = idle_ns / total(times, "span_ns")
+        if run.step_ns:
+            return f"{duration(share * run.step_ns)} a step, {percent(share)} of it"
+        return f"{duration(idle_ns / run.gpus)}, {percent(share)} of the run"
 
-    if span_ns > 0:
-        found = (*_syncs(trace, causes, lost), *_launches(trace, lost))
-        for finding in (*found, *_host(trace, causes, total(times, "busy_ns"), lost)):
-            # A short recording is mostly start-up, but a long run is mostly its loop.
-            yield from graded(finding, run.loop.share(finding), STALLED_SHARE)
+    trace, causes = run.trace, run.idle_causes
+    found = (*_syncs(trace, causes, lost), *_launches(run, lost))
+    for finding in (*found, *_host(trace, causes, total(times, "busy_ns"), lost)):
+        yield from run.worthwhile(finding, STALLED_SHARE)
 
 
-def _inside(trace: "Trace", rank: int, time_ns: int, thread: int | None = None) -> str:
-    """The innermost named range and the outermost operator that were open, as a phrase."""
-    now = trace.select(start_ns=time_ns, end_ns=time_ns + 1, rank=rank).ranges
-    now = now if thread is None else now.filter(thread=thread)
-    ranges = now.sort("start_ns", pl.col("end_ns").neg()).select("name", "kind").collect()
+def _inside(
+    trace: "Trace", rank: int, start_ns: int, end_ns: int, thread: int | None = None
+) -> str:
+    """The outermost operator and the innermost named range that hold a span, as a phrase."""
+    slack_ns = (end_ns - start_ns) // 10
+    first_ns, last_ns = start_ns + slack_ns, end_ns - slack_ns
+    held = trace.select(start_ns=first_ns, end_ns=first_ns + 1, rank=rank).ranges
+    long = pl.col("end_ns") - pl.col("start_ns") >= end_ns - start_ns - slack_ns
+    held = held.filter(pl.col("end_ns") >= last_ns, long)
+    held = held if thread is None else held.filter(thread=thread)
+    ranges = held.sort("start_ns", pl.col("end_ns").neg()).select("name", "kind").collect()
     operators = ranges.filter(kind="operator")["name"].head(1)
     marked = ranges.filter(pl.col("kind").fill_null("annotation") == "annotation")["name"].tail(1)
     return "".join(f", in {name[:100]}" for name in (*operators, *marked))
@@ -67,7 +70,7 @@ def _place_of_wait(trace: "Trace", row: dict[str, Any]) -> str:
     near = trace.select(start_ns=before_ns - _LOOK_BACK_NS, end_ns=before_ns + 1, rank=row["rank"])
     calls = near.api_calls.filter(name=row["call"]).top_k(1, by="start_ns")
     for start_ns, end_ns, thread in calls.select("start_ns", "end_ns", "thread").collect().rows():
-        return _inside(trace, row["rank"], (start_ns + end_ns) // 2, thread)
+        return _inside(trace, row["rank"], start_ns, end_ns, thread)
     return ""
 
 
@@ -102,21 +105,21 @@ def _syncs(trace: "Trace", causes: pl.DataFrame, lost: Lost) -> Iterator[Finding
     )
 
 
-def _launches(trace: "Trace", lost: Lost) -> Iterator[Finding]:
-    stretches = trace._handle.frame("launch_bound")
-    count, busy_ns, idle_ns = (total(stretches, key) for key in ("count", "busy_ns", "idle_ns"))
+def _launches(run: Run, lost: Lost) -> Iterator[Finding]:
+    windows = run.frame("launch_bound")
+    count, busy_ns, idle_ns = (total(windows, key) for key in ("count", "busy_ns", "idle_ns"))
     saved_ns = idle_ns - count * _GRAPH_GAP_NS
     if saved_ns <= idle_ns / 4:
         return
-    worst = largest(stretches, "idle_ns")
-    place = _inside(trace, worst["rank"], (worst["start_ns"] + worst["end_ns"]) // 2)
+    worst = largest(windows, "idle_ns")
+    place = _inside(run.trace, worst["rank"], worst["start_ns"], worst["end_ns"])
     yield Finding(
         "launch-bound",
         "time",
-        "stretches of short kernels",
+        "short kernels",
         f"{count:,.0f} kernels and copies ran for {duration(busy_ns / count)} each, with "
         f"{duration(idle_ns / count)} between them while the host launched the next. The gaps add "
-        f"up to {lost(idle_ns)}. The worst stretch lasts "
+        f"up to {lost(idle_ns)}. The worst run of them lasts "
         f"{duration(worst['end_ns'] - worst['start_ns'])}{place}.",
         "Launch fewer, larger kernels: use a larger batch, fuse them (torch.compile, a fused "
         "optimizer), or capture the loop in a CUDA graph.",
@@ -149,7 +152,7 @@ def _host(trace: "Trace", causes: pl.DataFrame, busy_ns: float, lost: Lost) -> I
         "work on the host",
         f"In {total(gaps, 'gap_count'):,.0f} pauses the host was busy with something else, and the "
         f"GPU idled for {lost(idle_ns)}. The longest is {duration(longest_ns)}"
-        f"{_inside(trace, worst['rank'], start_ns + longest_ns // 2)}.",
+        f"{_inside(trace, worst['rank'], start_ns, start_ns + longest_ns)}.",
         "Do that work while the GPU runs: load and prepare data in other processes (num_workers, "
         "prefetching), and log or save in the background. A CPU profiler shows what it is.",
         Saving("ns", max(hidden_ns, repeated_ns / 2), hidden_ns / 2, idle_ns),

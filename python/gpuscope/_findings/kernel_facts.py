@@ -27,17 +27,13 @@ _TENSOR_PCT = 10
 _ENOUGH_WARPS = 32
 # Matrix kernels reread tiles from L2, and trade occupancy for registers, on purpose.
 _TILED = re.compile(r"(?i)gemm|nvjet|cutlass|cudnn|xmma|fmha|flash|cublas|triton_tem")
-# Beside NCCL's: the collectives of NVSHMEM, DeepEP, PyTorch and the engines for inference.
-_COLLECTIVE = re.compile(
-    r"(?i)nvshmem|deep_ep|cross_device_reduce|(shot|multimem|custom)_?all_?(reduce|gather)"
-)
 
 Row = dict[str, Any]
 
 
 def waits_for_ranks(name: str) -> bool:
     """Such a kernel is small by design, and its time is mostly that of other GPUs."""
-    return _core.is_communication(name) or bool(_COLLECTIVE.search(name))
+    return _core.category(name) == "communication"
 
 
 def fill(shape: Row) -> float:
@@ -52,7 +48,7 @@ def fill(shape: Row) -> float:
 
 
 @dataclass(frozen=True)
-class Company:
+class Concurrency:
     """How launches with small grids share the GPU."""
 
     exposed: float
@@ -65,12 +61,12 @@ class Company:
 class Kernel:
     name: str
     total_ns: float | None
-    """Of all its launches, less any part that other kernels hide."""
+    """Of its launches in the steady state, less any part that other kernels hide."""
     shapes: list[Row]
     """Rows of `occupancy()`."""
     counted: Row
     """Its row of `roofline()`. With no counters, every value is `None`."""
-    company: Company
+    concurrency: Concurrency
     kept_bytes: int
     """How much of its data may have been in L2 when it was counted."""
 
@@ -124,15 +120,15 @@ class Kernel:
         return Finding(rule, "kernel", self.name, message, fix, saving, severity)
 
 
-def _company(small_ns: float, summed_ns: float, wall_ns: float) -> Company:
+def _concurrency(small_ns: float, summed_ns: float, wall_ns: float) -> Concurrency:
     """Overlap is taken to hide small grids first: behind large ones, and then each other."""
     hidden_ns = summed_ns - wall_ns
     if hidden_ns <= 0 or wall_ns <= 0:
-        return Company(1, 1)
+        return Concurrency(1, 1)
     if (own_ns := small_ns - hidden_ns) <= 0:
-        return Company(0, 1)
+        return Concurrency(0, 1)
     behind_ns = min(hidden_ns, summed_ns - small_ns)
-    return Company(own_ns / small_ns * summed_ns / wall_ns, (small_ns - behind_ns) / own_ns)
+    return Concurrency(own_ns / small_ns * summed_ns / wall_ns, (small_ns - behind_ns) / own_ns)
 
 
 def _kept_bytes(run: Run) -> int:
@@ -143,16 +139,16 @@ def _kept_bytes(run: Run) -> int:
 
 
 def kernels(run: Run) -> Iterator[Kernel]:
-    summary = run.trace.kernel_summary().select("name", pl.col("total_ns").cast(pl.Float64))
-    timed = {name: ns for name, ns in summary.iter_rows() if not _core.is_communication(name)}
+    summary = run.frame("steady_kernels").select("name", pl.col("total_ns").cast(pl.Float64))
+    timed = {name: ns for name, ns in summary.iter_rows() if not waits_for_ranks(name)}
     shapes: dict[str, list[Row]] = {}
-    small_ns = 0
+    small_ns = 0.0
     for shape in () if run.quick else run.trace.occupancy().iter_rows(named=True):
         shapes.setdefault(shape["name"], []).append(shape)
-        if shape["name"] in timed and fill(shape) < SMALL_FILL:
-            small_ns += shape["total_ns"] or 0
+        if timed.get(shape["name"]) and fill(shape) < SMALL_FILL:
+            small_ns += min(shape["total_ns"] or 0, timed[shape["name"]])
     summed_ns, wall_ns = sum(timed.values()), total(run.gpu_time, "compute_ns")
-    company = _company(small_ns, summed_ns, wall_ns)
+    concurrency = _concurrency(small_ns, summed_ns, wall_ns)
     # Kernels that run side by side save less than their own time.
     exposed = min(wall_ns / summed_ns, 1) if summed_ns else 1
     every = {name: ns * exposed for name, ns in timed.items()}
@@ -163,6 +159,6 @@ def kernels(run: Run) -> Iterator[Kernel]:
         every.setdefault(name, row["mean_ns"] and row["count"] * row["mean_ns"])
     unknown, kept_bytes = dict.fromkeys(counted.columns), _kept_bytes(run) if rows else 0
     for name, total_ns in every.items():
-        if not waits_for_ranks(name):
+        if total_ns != 0 and not waits_for_ranks(name):
             row = rows.get(name, unknown)
-            yield Kernel(name, total_ns, shapes.get(name, []), row, company, kept_bytes)
+            yield Kernel(name, total_ns, shapes.get(name, []), row, concurrency, kept_bytes)

@@ -16,7 +16,7 @@ from gpuscope._findings.kernel_facts import (
     kernels,
 )
 from gpuscope._findings.pointers import HOST_FIX, host_pointers
-from gpuscope._findings.run import WORTH_SHARE, Run, graded
+from gpuscope._findings.run import WORTH_SHARE, Run
 
 RULES = (
     "kernel-reads-host-memory",
@@ -46,7 +46,7 @@ def find(run: Run) -> Iterator[Finding]:
         if finding.saving is None:
             yield finding
         elif finding.saving.value >= worth_ns:
-            yield from graded(finding, run.share_of_work(finding), WORTH_SHARE / 10)
+            yield from run.worthwhile(finding, WORTH_SHARE / 10)
 
     rules = (_host_memory, _few_blocks, _rereads, _low_occupancy, _low_achieved, _bandwidth)
     for kernel in every:
@@ -89,7 +89,7 @@ def _occupancy(shape: Row) -> str:
 
 
 def _few_blocks(kernel: Kernel) -> Finding | None:
-    exposed, abreast = kernel.company.exposed, kernel.company.abreast
+    exposed, abreast = kernel.concurrency.exposed, kernel.concurrency.abreast
     small = [
         (kernel.part_of(shape) * exposed, shape)
         for shape in kernel.shapes

@@ -6,7 +6,7 @@ import polars as pl
 
 from gpuscope._common.units import duration, energy, percent, power
 from gpuscope._findings.finding import Finding, Saving
-from gpuscope._findings.run import Run, graded, total
+from gpuscope._findings.run import Run, total
 
 RULES = ("idle-energy",)
 
@@ -15,16 +15,13 @@ _IDLE_SHARE = 0.2
 
 def find(run: Run) -> Iterator[Finding]:
     for finding in _idle_energy(run) if run.timed and run.has_sensors else ():
-        yield from graded(finding, run.share(finding))
+        yield from run.worthwhile(finding)
 
 
 def _idle_energy(run: Run) -> Iterator[Finding]:
-    def idles(part: Run) -> bool:
-        return total(part.gpu_time, "idle_ns") > _IDLE_SHARE * total(part.gpu_time, "span_ns")
-
-    if not (idles(run) and idles(run.loop)):
+    if total(run.gpu_time, "idle_ns") <= _IDLE_SHARE * total(run.gpu_time, "span_ns"):
         return
-    gaps = run.loop.gpu_time.select("rank", "device", "idle_ns")
+    gaps = run.gpu_time.select("rank", "device", "idle_ns")
     boards = run.energy.join(gaps, ["rank", "device"], nulls_equal=True)
     resting_j = pl.col("idle_ns") * pl.col("idle_power_w") / 1e9
     boards = boards.drop_nulls(["idle_power_w", "idle_j"]).with_columns(

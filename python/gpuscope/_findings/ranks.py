@@ -6,7 +6,7 @@ import polars as pl
 
 from gpuscope._common.units import counted, duration
 from gpuscope._findings.finding import Finding, Saving
-from gpuscope._findings.run import FEWEST_REPEATS, STALLED_SHARE, Run, graded, largest, total
+from gpuscope._findings.run import FEWEST_REPEATS, STALLED_SHARE, Run, largest, total
 
 RULES = ("late-rank",)
 
@@ -18,9 +18,9 @@ _NAMED = 3
 def find(run: Run) -> Iterator[Finding]:
     if not run.timed or len(run.trace.ranks) < 2 or not total(run.gpu_time, "comm_ns"):
         return
-    steps, noun = run.trace.stragglers(), "step"
+    steps, noun = run.trace.stragglers().filter(~pl.col("warmup")), "step"
     if steps.height <= FEWEST_REPEATS:
-        steps, noun = run.trace._handle.frame("stragglers", None), "collective"
+        steps, noun = run.frame("stragglers", True).filter(~pl.col("warmup")), "collective"
     # The worst may be a single event, such as a slow start or a checkpoint.
     repeated = steps.filter(pl.col("late_ns") > 0).sort("late_ns", "step", descending=True).slice(1)
     if repeated.height < FEWEST_REPEATS:
@@ -28,13 +28,13 @@ def find(run: Run) -> Iterator[Finding]:
     blamed = repeated.group_by("late_rank").agg(pl.len(), pl.sum("late_ns"))
     blamed = blamed.sort("late_ns", "late_rank", descending=[True, False])
     rank, count, its_ns = blamed.row(0)
-    waits = run.trace._handle.frame("rank_waits")
+    waits = run.frame("rank_waits")
     own = waits.row(by_predicate=pl.col("rank") == rank, named=True)
     error_ns = max(own["clock_error_ns"], waits.select(pl.median("clock_error_ns")).item())
     if own["late_ns"] <= _CLOCK_ERRORS * error_ns * own["late_count"]:
         return
 
-    times = run.loop.gpu_time.group_by("rank").agg(
+    times = run.gpu_time.group_by("rank").agg(
         pl.sum("compute_ns", "idle_ns", "span_ns"),
         exposed_ns=(pl.col("comm_ns") - pl.col("overlap_ns")).sum(),
     )
@@ -72,7 +72,7 @@ def find(run: Run) -> Iterator[Finding]:
         start_ns=worst["start_ns"] + own["clock_offset_ns"],
         end_ns=worst["end_ns"] + own["clock_offset_ns"],
     )
-    yield from graded(finding, run.share_of_work(finding), STALLED_SHARE)
+    yield from run.worthwhile(finding, STALLED_SHARE)
 
 
 def _cause(rank: int, more: dict[str, float]) -> tuple[str, str]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +19,6 @@ WORTH_SHARE = 0.02
 STALLED_SHARE = 0.04
 """Every job waits a little, so waiting needs more."""
 FEWEST_REPEATS = 3
-_FEWEST_ITERATIONS = 4
-# Up to this many kernels after the loop, beyond those of two iterations, only finish the job.
-_LAST_KERNELS = 32
 # What pinned copies reach over PCIe 3, 4 and 5, by the major compute capability that brought each.
 _PINNED_BYTES_PER_S = {0: 12e9, 8: 25e9, 9: 50e9}
 
@@ -37,13 +33,6 @@ def largest(frame: pl.DataFrame, column: str) -> dict[str, Any]:
     return frame.row(frame[column].arg_max() or 0, named=True)
 
 
-def graded(finding: Finding, share: float | None, least: float = WORTH_SHARE) -> Iterator[Finding]:
-    """The finding, if this share of some part of the run is enough, and as a warning if large."""
-    if share is not None and share >= least:
-        warns = share >= WARNING_SHARE and finding.severity is None
-        yield replace(finding, severity="warning") if warns else finding
-
-
 class Run:
     """A trace, and the totals that savings are measured against."""
 
@@ -52,7 +41,7 @@ class Run:
     ) -> None:
         self.trace = trace
         self.quick = quick
-        """Rules may use only the analyses that `gpuscope report` shows."""
+        """Leave out the rules that need passes of their own."""
         self._roofs = roofs
 
     @cached_property
@@ -72,38 +61,38 @@ class Run:
     def roofline(self) -> pl.DataFrame:
         return self.trace.roofline(self._roofs)
 
+    def frame(self, analysis: str, *arguments: object) -> pl.DataFrame:
+        return self.trace._handle.frame(analysis, *arguments)
+
+    @cached_property
+    def idle_causes(self) -> pl.DataFrame:
+        """Those of the steady state: the steps after warm-up, or all of a job with no steps."""
+        return self.frame("idle_causes", True)
+
     @cached_property
     def gpu_time(self) -> pl.DataFrame:
-        """Without the time that the collector took to read counters."""
-        times = self.trace.gpu_time()
-        if self.quick or not self.has_counters:
-            return times
-        ours = self.trace.idle_causes().filter(cause="profiler")
-        ours = ours.group_by("rank", "device").agg(ours=pl.sum("idle_ns"))
-        times = times.join(ours, ["rank", "device"], "left", nulls_equal=True)
+        """That of the steady state, without the time that the collector took to read counters."""
+        ours = self.idle_causes.filter(cause="profiler").select("rank", "device", ours="idle_ns")
+        times = self.frame("gpu_time", True).join(
+            ours, ["rank", "device"], "left", nulls_equal=True
+        )
         return times.with_columns(pl.col("span_ns", "idle_ns") - pl.col("ours").fill_null(0))
 
     @cached_property
-    def loop(self) -> "Run":
-        """The job's loop after its first iteration, since every job is slow to start.
-
-        It ends where `--separate-energy` began to delay launches.
-        """
-        if self.quick:
-            return self
-        paced = self.trace.metadata.filter(key="paced_from_ns")
-        end_ns = paced.select(pl.col("value").cast(pl.Int64, strict=False).min()).collect().item()
-        trace = self.trace if end_ns is None else self.trace.select(end_ns=end_ns)
-        trace = _after_start(trace)
-        return self if trace is self.trace else Run(trace, self.quick)
+    def gpus(self) -> int:
+        """How many GPUs a saving of time is spread over. One that barely works does not count."""
+        spans = self.gpu_time["span_ns"]
+        if spans.len():
+            return int((spans >= spans.top_k(1).item() // 10).sum())
+        places = self.trace.sensors.select("rank", "device").unique()
+        return places.collect(engine="streaming").height or 1
 
     @cached_property
-    def work_ns(self) -> float:
-        """The GPUs' spans, less their idle time outside the loop."""
-        span_ns, idle_ns = total(self.gpu_time, "span_ns"), total(self.gpu_time, "idle_ns")
-        if idle_ns <= WORTH_SHARE * span_ns:
-            return span_ns
-        return span_ns - idle_ns + min(total(self.loop.gpu_time, "idle_ns"), idle_ns)
+    def step_ns(self) -> float | None:
+        """The mean step, over all GPUs and phases."""
+        mean = (pl.col("count") * pl.col("mean_ns")).sum() / pl.sum("count")
+        step_ns: float | None = self.frame("step_summary").select(mean.fill_nan(None)).item()
+        return step_ns
 
     @cached_property
     def link_bytes_per_s(self) -> float:
@@ -120,7 +109,7 @@ class Run:
         return self.trace.energy_summary()
 
     def share(self, finding: Finding) -> float | None:
-        """A saving as a part of the run's own peak, time or energy."""
+        """A saving as a part of the peak memory, a step's time or the run's energy."""
         if finding.saving is None:
             return None
         try:
@@ -129,11 +118,10 @@ class Run:
             return None
         return min(finding.saving.value / whole, 1.0) if whole else None
 
-    def share_of_work(self, finding: Finding) -> float | None:
-        """A saving of time as a part of `work_ns`, which a long run would be made of."""
-        if finding.saving and self.work_ns:
-            return finding.saving.value / self.work_ns
-        return self.share(finding)
+    def worthwhile(self, finding: Finding, least: float = WORTH_SHARE) -> Iterator[Finding]:
+        """The finding, if its saving is at least this share."""
+        if (self.share(finding) or 0) >= least:
+            yield finding
 
     def _whole(self, unit: str, finding: Finding) -> float | None:
         if unit == "bytes":
@@ -145,30 +133,12 @@ class Run:
         if unit == "j":
             return total(self.energy, "total_j")
         if self.gpu_time.height:
-            return total(self.gpu_time, "span_ns")
+            times = self.gpu_time if finding.scope == "steps" else self.frame("gpu_time", False)
+            return total(times, "span_ns")
         if finding.topic == "kernel":
             return float((self.roofline["count"] * self.roofline["mean_ns"]).sum())
         start_ns, end_ns = self.trace.span_ns or (0, 0)
-        gpus = self.trace.sensors.select("rank", "device").unique().collect(engine="streaming")
-        return (end_ns - start_ns) * gpus.height
-
-
-def _after_start(trace: "Trace") -> "Trace":
-    place = ("rank", "device")
-    try:
-        steps = trace.iterations().filter(pl.len().over(place) >= _FEWEST_ITERATIONS)
-    except MissingDataError:
-        return trace
-    later = steps.filter(pl.col("start_ns") > pl.min("start_ns").over(place))
-    outside_ns = total(trace.gpu_time(), "busy_ns") - total(steps, "gpu_ns")
-    # What repeats most may be a small part of the job, such as the filling of its arrays.
-    if later.is_empty() or total(steps, "duration_ns") < outside_ns:
-        return trace
-    start_ns, end_ns = later.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
-    last = total(trace.select(start_ns=end_ns).kernel_summary(), "count")
-    usual = 2 * total(steps, "kernel_count") / steps.height + _LAST_KERNELS
-    goes_on = last > usual * steps.n_unique(list(place))
-    return trace.select(start_ns=start_ns, end_ns=None if goes_on else end_ns)
+        return (end_ns - start_ns) * self.gpus
 
 
 def largest_peak(memory: pl.DataFrame) -> int | None:

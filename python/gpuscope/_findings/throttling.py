@@ -71,7 +71,7 @@ def _all_states(run: Run) -> Iterator[pl.DataFrame]:
     for start_ns in range(first_ns, last_ns + 1, step_ns):
         part = run.trace.select(start_ns=start_ns, end_ns=min(start_ns + step_ns, last_ns + 1))
         if (readings := part.sensors.filter(wanted).collect()).height:
-            yield _states(readings, run.gpu_time)
+            yield _states(readings, run.frame("gpu_time", False))
 
 
 def _with_causes(states: pl.DataFrame) -> pl.DataFrame:
@@ -107,7 +107,7 @@ def find(run: Run) -> Iterator[Finding]:
     states = pl.concat(parts).join(rated, _PLACE, "left").sort(*_PLACE, "start_ns")
     states = _with_causes(states)
     held = states.drop_nulls("why").join(
-        run.gpu_time.select(*_PLACE, "busy_ns"), _PLACE, "left", nulls_equal=True
+        run.frame("gpu_time", False).select(*_PLACE, "busy_ns"), _PLACE, "left", nulls_equal=True
     )
     # A low clock costs nothing while nothing runs.
     working = (pl.col("busy_ns") / pl.sum("ns").over(_PLACE)).clip(0, 1).fill_null(1).fill_nan(1)
@@ -156,4 +156,5 @@ def _finding(why: str, held: pl.DataFrame, several: bool) -> Iterator[Finding]:
         device=device,
         start_ns=worst["start_ns"],
         end_ns=worst["end_ns"],
+        scope="run",
     )

@@ -1,19 +1,11 @@
 //! Analyses. Each sees only tables, and streams over them in bounded memory.
 
-pub mod batches;
-mod calls;
 pub mod energy;
-pub mod gpu_time;
-pub mod idle;
-pub mod iterations;
-mod median;
 pub mod memory;
-pub mod range_work;
+mod pass;
 pub mod ranks;
-pub mod summary;
-pub mod transfers;
+pub mod time;
 pub mod waste;
-pub mod work;
 
 use gpuscope_format::schema;
 
@@ -24,6 +16,7 @@ use crate::{Frame, Result, Trace};
 pub fn diagnostics(trace: &Trace) -> Result<Frame> {
     trace.cached("audit", || {
         schema::ALL.iter().try_for_each(|table| trace.scan(table, &[]).count().map(drop))?;
+        pass::ranks(trace)?;
         memory::audit(trace)?;
         energy::audit(trace)
     })?;

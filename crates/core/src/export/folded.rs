@@ -5,7 +5,7 @@ use gpuscope_format::schema::{copies, kernels};
 use gpuscope_format::{StrId, word};
 use rayon::prelude::*;
 
-use crate::analysis::range_work;
+use crate::model::{self, Launch};
 use crate::{Frame, Result, Trace};
 
 /// A row for each rank and distinct `stack` of ranges over a kernel or a copy, with its `weight`
@@ -17,7 +17,7 @@ pub fn time_stacks(trace: &Trace) -> Result<Frame> {
     let of_rank = |rank| {
         let mut totals: HashMap<(bool, Vec<StrId>), i64> = HashMap::default();
         let mut key = (false, Vec::new());
-        range_work::for_each(trace, rank, |work, ranges, _| {
+        model::for_each(trace, rank, |&Launch { work, ranges, .. }| {
             key.0 = work.is_kernel;
             key.1.clear();
             key.1.extend(ranges.iter().chain([&work.name]));

@@ -149,6 +149,14 @@ impl Trace {
         Trace { view: self.whole.clone(), ..self.clone() }
     }
 
+    /// This trace with the rows of every device, whichever it selects.
+    pub fn with_all_devices(&self) -> Trace {
+        match &self.view.selection {
+            Selection { devices: None, .. } => self.clone(),
+            some => self.whole().select(Selection { devices: None, ..some.clone() }),
+        }
+    }
+
     /// This trace, with its scans reporting to `control`.
     pub fn with_control(&self, control: &Control) -> Trace {
         Trace { control: control.clone(), ..self.clone() }

@@ -131,6 +131,11 @@ impl Scan {
         (start <= end).then_some((start, end))
     }
 
+    /// The file, the earliest start and the latest end of each chunk. It reads no rows.
+    pub fn chunk_spans(&self) -> impl Iterator<Item = (usize, i64, i64)> + use<> {
+        self.plan().into_iter().map(|chunk| (chunk.part, chunk.earliest_ns, chunk.latest_ns))
+    }
+
     /// Reads one chunk, and keeps its selected rows. Gives `None` if none is left.
     pub(super) fn read(&self, planned: &Planned) -> Result<Option<Batch>> {
         self.trace.control.advance(planned.bytes.into())?;

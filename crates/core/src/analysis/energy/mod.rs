@@ -5,7 +5,7 @@
 //! those, and `attribution` divides the measured energy in the proportions of the fit.
 
 mod attribution;
-pub(crate) mod boards;
+mod boards;
 mod estimate;
 mod fit;
 mod fit_windows;
@@ -13,12 +13,14 @@ mod groups;
 mod idle_power;
 mod kernels;
 mod measured;
-pub(crate) mod meter;
+mod meter;
 mod metered_bins;
 mod overlap;
+mod power_period;
 mod ranges;
 mod sensors;
-pub(crate) mod series;
+mod series;
+mod steps;
 mod summary;
 mod usage;
 
@@ -29,15 +31,19 @@ use gpuscope_format::{schema, word};
 use rayon::prelude::*;
 
 use self::attribution::{BoardAnalysis, BoardEnergy};
+pub(crate) use self::boards::sharing;
 use self::boards::{BoardGroup, note};
 use self::estimate::Estimate;
 pub(crate) use self::fit::Response;
 pub use self::kernels::kernel_energy;
 pub use self::measured::{power_timeline, sensor_summary};
+pub use self::power_period::power_period;
 pub use self::ranges::range_energy;
 use self::series::TimeOrigin;
+pub(crate) use self::steps::StepMeter;
 pub use self::summary::energy_summary;
 pub use self::usage::{BoardUsage, UsageScan};
+use super::pass;
 use crate::{Error, Result, Trace, Window};
 
 const HOW_TO_RECORD: &str = "Record with `gpuscope record`, or load a power log with the trace: \
@@ -71,7 +77,7 @@ fn board_energies(trace: &Trace, ranks: Vec<i64>) -> Result<Vec<BoardEnergy>> {
     let mut energies = Vec::new();
     let mut by_board = vec![Vec::new(); group.boards.len()];
     for &rank in &group.ranks {
-        for usage in usage::of_rank(trace, rank)?.iter() {
+        for usage in &pass::of_rank(trace, rank)?.usage {
             match group.board_of(usage.users[0]) {
                 Some(board) => by_board[board].push(usage.clone()),
                 None => energies.push(BoardEnergy::unmetered(Vec::new(), &usage.classes)),

@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use gpuscope_format::{NULL, StrId};
 
 use super::boards::RankDevice;
-use crate::analysis::work::{Work, WorkStream};
+use crate::model::{Work, WorkStream};
 use crate::{Result, Selection, Trace, Window};
 
 /// Work that is taken to draw one power: a name, at one size, with one degree of overlap.

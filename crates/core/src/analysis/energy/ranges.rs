@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::estimate::Estimate;
 use super::overlap::WorkClass;
 use super::{EnergyModel, require_power};
-use crate::analysis::range_work;
+use crate::analysis::pass;
 use crate::{ByName, Frame, Result, Trace};
 
 /// The nanoseconds of each class that ran, as if all ran alone.
@@ -18,23 +18,23 @@ type NsByClass = HashMap<WorkClass, f64>;
 /// A range takes a part of each class's energy, by its part of the class's time.
 pub fn range_energy(trace: &Trace) -> Result<Frame> {
     require_power(trace)?;
-    let ranks = range_work::launched(trace)?;
+    let ranks = pass::ranks(trace)?;
     let mut by_range = ByName::<Option<NsByClass>>::default();
-    for work in ranks.iter() {
+    for (rank, work) in ranks.iter().map(|found| (found.rank, &found.ranges)) {
         for (name, launched) in work.by_range.entries() {
-            match (by_range.get_or(*name, || Some(NsByClass::default())), &launched.ns_by_sort) {
+            match (by_range.get_or(*name, || Some(NsByClass::default())), &launched.ns_by_class) {
                 (Some(by_class), Some(times)) => {
-                    for (&sort, &ns) in times {
-                        let class = WorkClass::of(work.rank, &work.sorts[sort as usize]);
+                    for (&class, &ns) in times {
+                        let class = WorkClass::of(rank, &work.classes[class as usize]);
                         *by_class.entry(class).or_default() += ns as f64;
                     }
                 }
                 (by_class, _) => *by_class = None,
             }
         }
-        let unpriced = work.by_range.entries().iter().filter(|found| found.1.ns_by_sort.is_none());
+        let unpriced = work.by_range.entries().iter().filter(|found| found.1.ns_by_class.is_none());
         let message = "range names came after too many others, and have no energy of their own";
-        trace.note(word::INFO, work.rank, "range-energy-limit", unpriced.count() as i64, message);
+        trace.note(word::INFO, rank, "range-energy-limit", unpriced.count() as i64, message);
     }
 
     let mut rows: Vec<(StrId, Option<Estimate>)> = Vec::new();

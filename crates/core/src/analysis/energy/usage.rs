@@ -1,13 +1,11 @@
 //! How long each class of work ran in each of a few hundred time bins.
 
-use std::sync::Arc;
-
 use foldhash::HashMap;
 use gpuscope_format::schema::{copies, kernels};
 
 use super::boards::RankDevice;
 use super::overlap::{self, ClippedWork, Concurrency, WorkClass};
-use crate::analysis::work::{Work, WorkStream};
+use crate::model::Work;
 use crate::{ByName, Result, Scan, Trace, Window};
 
 const MOST_BINS: i64 = 256;
@@ -232,20 +230,4 @@ impl UsageScan {
         };
         self.devices.into_iter().map(finish).collect()
     }
-}
-
-/// The usage of each device of a rank.
-pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Vec<BoardUsage>>> {
-    const SLICE: usize = 1024;
-    let Some(mut scan) = UsageScan::new(trace, rank) else { return Ok(Arc::default()) };
-    let (mut stream, mut works) = (WorkStream::new(trace, rank, false), Vec::new());
-    while let Some(work) = stream.next_work()? {
-        works.push(work);
-        if works.len() == SLICE {
-            scan.add(&works);
-            works.clear();
-        }
-    }
-    scan.add(&works);
-    Ok(Arc::new(scan.finish()))
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use gpuscope_format::schema::kernels::{self, col};
 use gpuscope_format::{Batch, Cell, StrId, word};
 
-use crate::analysis::gpu_time::is_communication;
+use crate::model::Category;
 use crate::{ByName, Result, Rows, Scan, Trace};
 
 /// How many collectives apart two recordings may begin.
@@ -102,6 +102,10 @@ pub struct Matcher {
     queues: Vec<Queue>,
     seen: ByName<()>,
     matched: i64,
+}
+
+fn is_communication(name: &str) -> bool {
+    Category::of_kernel(name) == Category::Communication
 }
 
 fn kernels_named(trace: &Trace, wanted: impl Fn(StrId, &str) -> bool) -> Scan {

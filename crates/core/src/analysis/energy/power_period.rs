@@ -7,7 +7,7 @@
 use rustfft::FftPlanner;
 use rustfft::num_complex::Complex64;
 
-use crate::analysis::energy::series::{Series, quantile};
+use super::series::{Series, quantile};
 
 const MOST_READINGS: usize = 1 << 14;
 const FEWEST_READINGS: usize = 24;
@@ -26,7 +26,7 @@ const LEAST_SWING: f64 = 0.004;
 
 /// A period, and the time in which the job ran, all in seconds.
 #[derive(Clone, Copy, Debug)]
-pub struct Rhythm {
+pub struct PowerPeriod {
     pub period: f64,
     pub start: f64,
     pub end: f64,
@@ -108,8 +108,8 @@ impl Readings<'_> {
     }
 }
 
-/// The rhythm of readings of `(seconds, watts)` in the order of time, if they have one.
-pub fn rhythm(points: &[(f64, f64)]) -> Option<Rhythm> {
+/// The period of readings of `(seconds, watts)` in the order of time, if they have one.
+pub fn power_period(points: &[(f64, f64)]) -> Option<PowerPeriod> {
     let level = |q| quantile(points.iter().map(|point| point.1), q);
     let (low, high) = (level(0.02)?, level(0.95)?);
     let busy = |point: &(f64, f64)| low > 0.7 * high || point.1 > (low + high) / 2.0;
@@ -143,5 +143,5 @@ pub fn rhythm(points: &[(f64, f64)]) -> Option<Rhythm> {
     let mut parts = (2..=8).rev().map(|count| best.1 / f64::from(count));
     let part = parts.find(|&part| part >= 2.0 * interval && good(readings.score(part)));
     let period = part.unwrap_or(best.1);
-    Some(Rhythm { period, start: active[0].0, end: active[active.len() - 1].0 })
+    Some(PowerPeriod { period, start: active[0].0, end: active[active.len() - 1].0 })
 }

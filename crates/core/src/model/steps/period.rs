@@ -5,10 +5,9 @@
 
 use std::ops::Range;
 
-use foldhash::HashMap;
-use gpuscope_format::StrId;
+use foldhash::{HashMap, HashSet};
 
-use crate::analysis::energy::series::quantile;
+use super::sequence::{Item, hint};
 
 /// The least part of the work that must be in regular iterations.
 const LEAST_SCORE: f64 = 0.55;
@@ -30,22 +29,21 @@ const MORE_ALIKE: f64 = 4.0;
 const FEWEST_PAIRS: usize = 12;
 const MOST_PAIRS: usize = 2 * MOST_REPEATS;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Launch {
-    pub name: StrId,
-    pub start_ns: i64,
-    pub end_ns: i64,
-}
+/// A transformer's layer has at most this many attention kernels, and matmuls.
+const LAYER_ATTENTIONS: u32 = 2;
+const LAYER_MATMULS: usize = 16;
 
 /// An iteration has `launches` kernels, and starts `lead` of them before each `every`th `anchor`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Loop {
-    pub anchor: StrId,
+    pub anchor: u32,
     pub every: usize,
     pub lead: usize,
     pub launches: usize,
     /// The start of one of those anchors, which tells them from the ones between.
     pub anchor_ns: i64,
+    /// The start of the launches in which it was found.
+    pub from_ns: i64,
 }
 
 struct Candidate {
@@ -59,22 +57,22 @@ struct Candidate {
 }
 
 struct Sequence<'a> {
-    launches: &'a [Launch],
+    launches: &'a [Item],
     /// The time that the launches before each position took.
     elapsed_ns: Vec<f64>,
     /// Each name's positions, the rarest name first.
-    names: Vec<(StrId, Vec<usize>)>,
+    names: Vec<(u32, Vec<usize>)>,
 }
 
 impl Sequence<'_> {
-    fn candidate(&self, (anchor, all): &(StrId, Vec<usize>), every: usize) -> Option<Candidate> {
+    fn candidate(&self, (anchor, all): &(u32, Vec<usize>), every: usize) -> Option<Candidate> {
         let marks: Vec<usize> = all.iter().copied().step_by(every).collect();
         let mut lengths: Vec<usize> = marks.windows(2).map(|pair| pair[1] - pair[0]).collect();
         let count = Some(lengths.len()).filter(|&count| count >= 2)?;
         let launches = *lengths.select_nth_unstable(count / 2).1;
         let slack = (TOLERANCE * launches as f64) as usize;
         // Enough runs of any kernel are evenly spread, so those must match name for name.
-        let names = |pair: &[usize]| self.launches[pair[0]..pair[1]].iter().map(|one| one.name);
+        let names = |pair: &[usize]| self.launches[pair[0]..pair[1]].iter().map(|one| one.key);
         let steady = marks.windows(2).filter(|pair| match every {
             1 => launches.abs_diff(pair[1] - pair[0]) <= slack,
             _ => names(pair).eq(names(&marks[count / 2..])),
@@ -89,7 +87,8 @@ impl Sequence<'_> {
         let by_time = regular_ns / (self.elapsed_ns[total] - regular_ns / regular.len() as f64);
         let score = (regular.len() as f64 / count as f64).min(by_launches).min(by_time);
         let anchor_ns = self.launches[*regular.first()?].start_ns;
-        let found = Loop { anchor: *anchor, every, lead: 0, launches, anchor_ns };
+        let from_ns = self.launches[0].start_ns;
+        let found = Loop { anchor: *anchor, every, lead: 0, launches, anchor_ns, from_ns };
         (regular.len() >= 2 && score >= LEAST_SCORE).then(|| Candidate {
             found,
             outside: self.outside(&marks),
@@ -111,9 +110,9 @@ impl Sequence<'_> {
                 times.fold((0.0, 0.0), |sums, (a, b)| (sums.0 + (a - b).abs(), sums.1 + a + b));
             apart / total
         };
-        let found: Vec<f64> = pairs.take(MOST_PAIRS).map(between).collect();
-        let enough = found.len() >= FEWEST_PAIRS.max(lag);
-        quantile(found, 0.75).filter(|_| enough)
+        let mut found: Vec<f64> = pairs.take(MOST_PAIRS).map(between).collect();
+        found.sort_by(f64::total_cmp);
+        (found.len() >= FEWEST_PAIRS.max(lag)).then(|| found[(found.len() - 1) * 3 / 4])
     }
 
     /// The loop whose phases the turns of this one are, as when each phase of a step ends in a
@@ -129,6 +128,24 @@ impl Sequence<'_> {
         let found =
             Loop { every: every * phases, launches: launches * phases, anchor_ns, ..short.found };
         Some(Candidate { found, marks, regular, ..*short })
+    }
+
+    fn turn(&self, candidate: &Candidate) -> &[Item] {
+        let first = candidate.regular[candidate.regular.len() / 2];
+        &self.launches[first..self.launches.len().min(first + candidate.found.launches)]
+    }
+
+    /// Whether a turn has the kernels of one transformer layer, while the model has others too.
+    fn is_layer(&self, candidate: &Candidate) -> bool {
+        let turn = self.turn(candidate);
+        let attentions: u32 = turn.iter().map(|item| item.attentions).sum();
+        let matmuls = turn.iter().filter(|item| item.has(hint::COMPUTE)).count();
+        let keys: HashSet<u32> = turn.iter().map(|item| item.key).collect();
+        let mut others = self.names.iter().filter(|name| !keys.contains(&name.0));
+        (1..=LAYER_ATTENTIONS).contains(&attentions)
+            && (2..=LAYER_MATMULS).contains(&matmuls)
+            && !turn.iter().any(|item| item.has(hint::LOSS | hint::SAMPLING | hint::OPTIMIZER))
+            && others.any(|name| self.launches[name.1[0]].has(hint::COMPUTE | hint::EMBEDDING))
     }
 
     fn outside(&self, marks: &[usize]) -> f64 {
@@ -174,18 +191,18 @@ impl Sequence<'_> {
             return length - pauses[0].1;
         }
         let last = regular[regular.len() - 1];
-        let repeats = |&at: &usize| launches[at].name == launches[at - length].name;
+        let repeats = |&at: &usize| launches[at].key == launches[at - length].key;
         let further = (last + length..launches.len()).take_while(repeats).count();
         (length - further % length) % length
     }
 }
 
 /// The shortest loop that holds nearly all the work. `whole` says that these are all the launches.
-pub(super) fn find(launches: &[Launch], whole: bool) -> Option<Loop> {
-    let mut positions = HashMap::<StrId, Vec<usize>>::default();
+pub(super) fn find(launches: &[Item], whole: bool) -> Option<Loop> {
+    let mut positions = HashMap::<u32, Vec<usize>>::default();
     let mut elapsed_ns = vec![0.0];
     for (at, launch) in launches.iter().enumerate() {
-        positions.entry(launch.name).or_default().push(at);
+        positions.entry(launch.key).or_default().push(at);
         elapsed_ns.push(elapsed_ns[at] + (launch.end_ns - launch.start_ns).max(1) as f64);
     }
     let mut names: Vec<_> = positions.into_iter().collect();
@@ -196,7 +213,7 @@ pub(super) fn find(launches: &[Launch], whole: bool) -> Option<Loop> {
     let lasting = |at: &[usize]| at.len() > 2 && 3 * (at[at.len() - 1] - at[0]) >= launches.len();
     let mut anchors: Vec<_> = sequence.names.iter().filter(|name| lasting(&name.1)).collect();
     anchors.dedup_by_key(|name| name.1.len());
-    let alike = |name: &(StrId, Vec<usize>)| {
+    let alike = |name: &(u32, Vec<usize>)| {
         sequence.names.iter().filter(|other| other.1.len() == name.1.len()).count()
     };
     anchors.sort_by_cached_key(|name| usize::MAX - alike(name));
@@ -209,6 +226,12 @@ pub(super) fn find(launches: &[Launch], whole: bool) -> Option<Loop> {
             (2..=MOST_REPEATS).filter_map(|every| sequence.candidate(anchor, every)).find(settled)
         };
         candidates.extend(anchors.iter().copied().take(REPEATED_ANCHORS).find_map(repeated));
+    }
+    // A step is never a layer, however little of the time lies outside the layers.
+    candidates.retain(|candidate| !sequence.is_layer(candidate));
+    let has_loss = |one: &Candidate| sequence.turn(one).iter().any(|item| item.has(hint::LOSS));
+    if candidates.iter().any(has_loss) {
+        candidates.retain(has_loss);
     }
     let best = candidates.iter().map(|candidate| candidate.score).reduce(f64::max)?;
     candidates.retain(|candidate| candidate.score >= 0.75 * best);

@@ -1,15 +1,13 @@
 //! What copies between the host and the GPU cost, and which kernels they surround.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use gpuscope_format::schema::{copies, kernels};
-use gpuscope_format::{Batch, StrId, word};
-use rayon::prelude::*;
+use gpuscope_format::{StrId, word};
 
-use super::work::Union;
+use crate::analysis::pass;
 use crate::frame::Builder;
-use crate::{ByName, Frame, Result, Rows, Trace};
+use crate::model::{Union, Work};
+use crate::{ByName, Frame, Result, Trace};
 
 /// Copies surround a burst of kernels only if it has no more than this many.
 const MOST_KERNELS: i64 = 8;
@@ -59,23 +57,32 @@ struct Bursts {
 }
 
 /// A copy's kind, and whether the host's memory was pageable.
-type Sort = (StrId, Option<bool>);
+type Route = (StrId, Option<bool>);
 
-#[derive(Default)]
-struct Gpu {
-    by_sort: BTreeMap<Sort, Volume>,
+#[derive(Clone, Default)]
+pub(super) struct Transfers {
+    by_route: BTreeMap<Route, Volume>,
     by_kernel: ByName<Bursts>,
     burst: Burst,
     /// Those since the last kernel. They belong to the next burst.
     uploads: Volume,
     /// The last copy, unless a kernel has started since. That kernel may hide some of it.
-    pending: Option<(Sort, Volume)>,
+    pending: Option<(Route, Volume)>,
     busy: Union,
 }
 
-impl Gpu {
-    #[inline]
-    fn kernel(&mut self, row: &kernels::Row) {
+impl Transfers {
+    #[inline(always)]
+    pub fn add(&mut self, work: &Work) {
+        if work.is_kernel {
+            self.kernel(work);
+        } else if [word::H2D, word::D2H].contains(&work.name) {
+            self.copy(work);
+        }
+    }
+
+    #[inline(always)]
+    fn kernel(&mut self, row: &Work) {
         if self.pending.is_some() {
             self.settle(row.start_ns);
             self.next_burst();
@@ -87,27 +94,25 @@ impl Gpu {
         self.busy.add(row.start_ns, row.end_ns);
     }
 
-    fn copy(&mut self, row: &copies::Row) {
+    fn copy(&mut self, row: &Work) {
         self.settle(i64::MAX);
-        let before_ns = self.busy.total_ns;
-        self.busy.add(row.start_ns, row.end_ns);
         let one = Volume {
             count: 1,
             pageable_count: i64::from(row.pageable == Some(true)),
-            size_bytes: row.size_bytes.unwrap_or(0).max(0),
+            size_bytes: row.size_bytes.max(0),
             total_ns: row.end_ns - row.start_ns,
-            upload_ns: if row.kind == word::H2D { row.end_ns - row.start_ns } else { 0 },
-            exposed_ns: self.busy.total_ns - before_ns,
+            upload_ns: if row.name == word::H2D { row.end_ns - row.start_ns } else { 0 },
+            exposed_ns: self.busy.add(row.start_ns, row.end_ns),
             longest: (row.start_ns, row.end_ns),
         };
-        self.pending = Some(((row.kind, row.pageable), one));
+        self.pending = Some(((row.name, row.pageable), one));
     }
 
     fn settle(&mut self, hidden_from_ns: i64) {
-        let Some((sort, mut one)) = self.pending.take() else { return };
+        let Some((route, mut one)) = self.pending.take() else { return };
         one.exposed_ns -= one.longest.1.saturating_sub(hidden_from_ns).clamp(0, one.exposed_ns);
-        self.by_sort.entry(sort).or_default().add(one);
-        if sort.0 == word::H2D { &mut self.uploads } else { &mut self.burst.copies }.add(one);
+        self.by_route.entry(route).or_default().add(one);
+        if route.0 == word::H2D { &mut self.uploads } else { &mut self.burst.copies }.add(one);
     }
 
     fn next_burst(&mut self) {
@@ -123,40 +128,17 @@ impl Gpu {
     }
 }
 
-fn of_rank(trace: &Trace, rank: i64) -> Result<Vec<Placed>> {
-    use copies::col::{device, end_ns, kind, pageable, size_bytes};
-    let scan = trace.scan(copies::TABLE, &[end_ns, kind, size_bytes, device, pageable]);
-    let crosses = |batch: &Batch, row| [word::H2D, word::D2H].contains(&batch.get(kind, row));
-    let mut copies: Rows<copies::Row> = scan.filter(crosses).ordered(rank).rows();
-    if copies.next_start()?.is_none() {
-        return Ok(Vec::new());
-    }
-    let columns = [kernels::col::end_ns, kernels::col::name, kernels::col::device];
-    let mut kernels: Rows<kernels::Row> = trace.scan(kernels::TABLE, &columns).ordered(rank).rows();
-    let mut gpus: BTreeMap<Option<i64>, Gpu> = BTreeMap::new();
-    loop {
-        let copy = copies.next_until(i64::MAX)?;
-        while let Some(row) = kernels.next_until(copy.map_or(i64::MAX, |row| row.start_ns))? {
-            gpus.entry(row.device).or_default().kernel(&row);
+/// Each GPU's copies with its rank, and whether they are those of the steady state.
+fn finished(trace: &Trace) -> Result<Vec<(i64, bool, Transfers)>> {
+    let mut found = Vec::new();
+    for (rank, gpu) in pass::gpus(&pass::ranks(trace)?) {
+        for (steady, mut transfers) in [false, true].into_iter().zip(gpu.transfers.clone()) {
+            transfers.settle(i64::MAX);
+            transfers.next_burst();
+            found.push((rank, steady, transfers));
         }
-        let Some(row) = copy else { break };
-        gpus.entry(row.device).or_default().copy(&row);
     }
-    for gpu in gpus.values_mut() {
-        gpu.settle(i64::MAX);
-        gpu.next_burst();
-    }
-    Ok(gpus.into_values().map(|gpu| (rank, gpu)).collect())
-}
-
-/// A GPU with its rank.
-type Placed = (i64, Gpu);
-
-fn gpus(trace: &Trace) -> Result<Arc<Vec<Placed>>> {
-    trace.memo("transfers", || {
-        let each = trace.ranks().into_par_iter().map(|rank| of_rank(trace, rank));
-        Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
-    })
+    Ok(found)
 }
 
 fn with_volume<R>(frame: Builder<'_, R>, volume: impl Fn(&R) -> Volume) -> Frame {
@@ -175,11 +157,12 @@ fn with_volume<R>(frame: Builder<'_, R>, volume: impl Fn(&R) -> Volume) -> Frame
 /// A row for each GPU, direction and sort of host memory. The span is the longest copy's.
 pub fn host_copies(trace: &Trace) -> Result<Frame> {
     let mut rows = Vec::new();
-    for (rank, gpu) in gpus(trace)?.iter() {
-        rows.extend(gpu.by_sort.iter().map(|(&sort, &volume)| (*rank, sort, volume)));
+    for (rank, steady, gpu) in finished(trace)? {
+        rows.extend(gpu.by_route.iter().map(|(&route, &volume)| (rank, route, volume, steady)));
     }
     let frame = Frame::of(&rows)
         .cells("rank", |row| row.0)
+        .cells("steady", |row| row.3)
         .cells("kind", |row| row.1.0)
         .cells("pageable", |row| row.1.1);
     Ok(with_volume(frame, |row| row.2))
@@ -188,11 +171,14 @@ pub fn host_copies(trace: &Trace) -> Result<Frame> {
 /// A row for each GPU and each kernel that was the longest of some short burst between copies.
 pub fn surrounded_kernels(trace: &Trace) -> Result<Frame> {
     let mut rows = Vec::new();
-    for (rank, gpu) in gpus(trace)?.iter() {
-        rows.extend(gpu.by_kernel.entries().iter().map(|&(name, bursts)| (*rank, name, bursts)));
+    for (rank, steady, gpu) in finished(trace)? {
+        rows.extend(
+            gpu.by_kernel.entries().iter().map(|&(name, bursts)| (rank, name, bursts, steady)),
+        );
     }
     let frame = Frame::of(&rows)
         .cells("rank", |row| row.0)
+        .cells("steady", |row| row.3)
         .cells("name", |row| row.1)
         .cells("burst_count", |row| row.2.count)
         .cells("kernel_ns", |row| row.2.kernel_ns);

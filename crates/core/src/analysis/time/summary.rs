@@ -6,6 +6,7 @@ use gpuscope_format::schema::{api_calls, copies, kernels};
 use gpuscope_format::{Batch, Cell, Column, StrId, Table};
 
 use super::median::{Histogram, Outcome, Probe, Search};
+use crate::model::Category;
 use crate::{ByName, Frame, Result, Scan, Trace};
 
 /// How many numbers each thread holds, over all names, in a pass that narrows the medians.
@@ -132,7 +133,11 @@ pub fn by_name(trace: &Trace, table: &'static Table, key: Column) -> Result<Fram
 }
 
 pub fn kernels(trace: &Trace) -> Result<Frame> {
-    by_name(trace, kernels::TABLE, kernels::col::name)
+    let mut frame = by_name(trace, kernels::TABLE, kernels::col::name)?;
+    let category = |name: &StrId| Category::of_kernel(trace.strings().get(*name)).name();
+    let names = frame.column::<StrId>("name");
+    frame.columns.extend(Frame::of(&names).text("category", category).done().columns);
+    Ok(frame)
 }
 
 pub fn api_calls(trace: &Trace) -> Result<Frame> {

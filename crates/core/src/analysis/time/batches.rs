@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 use gpuscope_format::StrId;
 use rayon::prelude::*;
 
-use super::range_work::for_each;
-use super::work::{Union, Work, WorkStream};
+use crate::model::{Launch, Union, Work, WorkStream, for_each};
 use crate::{ByName, Frame, Result, Trace};
 
 /// Of a name's launches, where no times divide them. It must be even.
@@ -93,14 +92,12 @@ fn of_work(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
 
 fn of_ranges(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
     let mut devices = BTreeMap::<_, (_, ByName<(Union, Series)>)>::new();
-    for_each(trace, rank, |work, names, _| {
+    for_each(trace, rank, |&Launch { work, ranges: names, .. }| {
         let new = || (edges.get(&(rank, work.device)), Default::default());
         let (edges, ranges) = devices.entry(work.device).or_insert_with(new);
         for &name in names.iter() {
             let (busy, series) = ranges.get_or(name, Default::default);
-            let earlier_ns = busy.total_ns;
-            busy.add(work.start_ns, work.end_ns);
-            series.add(*edges, work, busy.total_ns.saturating_sub(earlier_ns));
+            series.add(*edges, work, busy.add(work.start_ns, work.end_ns));
         }
     })?;
     let names = devices.into_values().flat_map(|(_, ranges)| ranges.into_entries());

@@ -1,0 +1,76 @@
+//! The one pass over each rank's launches. An analysis subscribes by being a field of `Tallies`.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::energy::{BoardUsage, UsageScan, has_sensors};
+use super::time::{Gpu, KernelTimes, RangeScan, RangeWork};
+use crate::model::{self, Launch, Step, Subscriber, Work};
+use crate::{Result, Trace};
+
+struct Tallies<'a> {
+    trace: &'a Trace,
+    steps: &'a [Step],
+    gpus: Vec<Option<Gpu>>,
+    kernels: KernelTimes,
+    ranges: RangeScan,
+    usage: Option<UsageScan>,
+}
+
+impl Subscriber for Tallies<'_> {
+    #[inline(always)]
+    fn add(&mut self, launch: &Launch) {
+        if self.gpus.len() <= launch.gpu {
+            self.gpus.resize_with(launch.gpu + 1, || None);
+        }
+        let new = || Gpu::new(self.trace.window(), launch.work);
+        self.gpus[launch.gpu].get_or_insert_with(new).add(launch, self.steps);
+        self.kernels.add(launch);
+        self.ranges.add(launch);
+    }
+
+    fn add_slice(&mut self, slice: &[Work]) {
+        self.usage.iter_mut().for_each(|usage| usage.add(slice));
+    }
+}
+
+/// What the pass found for one rank.
+pub(super) struct Rank {
+    pub rank: i64,
+    pub steps: Arc<Vec<Step>>,
+    /// In order of their numbers.
+    pub gpus: Vec<Gpu>,
+    pub kernels: KernelTimes,
+    pub ranges: RangeWork,
+    pub usage: Vec<BoardUsage>,
+}
+
+pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
+    trace.memo(&format!("pass {rank}"), || {
+        let steps = model::steps(trace, rank)?;
+        let mut tallies = Tallies {
+            trace,
+            steps: &steps,
+            gpus: Vec::new(),
+            kernels: KernelTimes::default(),
+            ranges: RangeScan::new(trace, has_sensors(trace)),
+            usage: UsageScan::new(trace, rank),
+        };
+        model::scan(trace, rank, &mut tallies)?;
+        let Tallies { gpus, kernels, ranges, usage, .. } = tallies;
+        let mut gpus: Vec<Gpu> = gpus.into_iter().flatten().collect();
+        gpus.sort_by_key(|gpu| gpu.device);
+        let (ranges, usage) = (ranges.finish(), usage.map_or_else(Vec::new, UsageScan::finish));
+        Ok(Rank { rank, steps, gpus, kernels, ranges, usage })
+    })
+}
+
+pub(super) fn ranks(trace: &Trace) -> Result<Vec<Arc<Rank>>> {
+    trace.ranks().into_par_iter().map(|rank| of_rank(trace, rank)).collect()
+}
+
+/// Each GPU of some ranks, with its rank.
+pub(super) fn gpus(ranks: &[Arc<Rank>]) -> impl Iterator<Item = (i64, &Gpu)> {
+    ranks.iter().flat_map(|found| found.gpus.iter().map(|gpu| (found.rank, gpu)))
+}

@@ -1,0 +1,150 @@
+//! How each GPU's time divides into computing, communicating and idling.
+
+use super::ByPhase;
+use super::idle::{Causes, Gap};
+use super::launch_bound::LaunchBound;
+use super::step_times::StepTimes;
+use super::transfers::Transfers;
+use crate::analysis::pass;
+use crate::model::{Category, Launch, Phase, Step, Union, Work};
+use crate::{Frame, Result, Trace, Window};
+
+/// Lengths of wall time, so that work which overlaps counts once.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Times {
+    pub busy_ns: i64,
+    pub unknown_ns: i64,
+    kernel_ns: i64,
+    compute_ns: i64,
+    comm_ns: i64,
+    copy_ns: i64,
+    /// The part of `busy_ns` that each category has, communication apart. Of overlapping work,
+    /// the first to start has the overlap.
+    category_ns: [i64; Category::ALL.len()],
+}
+
+impl Times {
+    /// Communication has only the time that nothing else hides, so these add up to `busy_ns`.
+    pub fn of_category(&self, category: Category) -> i64 {
+        match category {
+            Category::Communication => (self.busy_ns - self.category_ns.iter().sum::<i64>()).max(0),
+            _ => self.category_ns[category as usize],
+        }
+    }
+}
+
+#[derive(Default)]
+struct Unions {
+    busy: Union,
+    kernels: Union,
+    compute: Union,
+    comm: Union,
+    copies: Union,
+    all_but_comm: Union,
+}
+
+/// The tallies of one device of one rank.
+pub(in crate::analysis) struct Gpu {
+    pub device: Option<i64>,
+    window: Window,
+    pub(super) start_ns: i64,
+    unions: Unions,
+    /// The step and the phase of the work that ends last.
+    last: (Option<usize>, Option<Phase>),
+    pub(super) times: ByPhase<Times>,
+    pub(super) causes: Causes,
+    pub(super) launch_bound: LaunchBound,
+    /// Those outside the steady state, and those in it.
+    pub(super) transfers: [Transfers; 2],
+    pub steps: StepTimes,
+}
+
+impl Gpu {
+    pub fn new(window: Window, first: &Work) -> Gpu {
+        let (unions, last, times, causes, launch_bound, transfers, steps) = Default::default();
+        let (device, start_ns) = (first.device, first.start_ns.max(window.start_ns));
+        Gpu {
+            device,
+            window,
+            start_ns,
+            unions,
+            last,
+            times,
+            causes,
+            launch_bound,
+            transfers,
+            steps,
+        }
+    }
+
+    pub fn communicates(&self) -> bool {
+        self.unions.comm.end_ns > i64::MIN
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, launch: &Launch, steps: &[Step]) {
+        let Launch { work, category, phase, step, .. } = *launch;
+        let mut launch_gap_ns = 0;
+        if launch.gap_ns > launch.unknown_ns {
+            let start_ns = work.start_ns - launch.gap_ns;
+            // A gap between two steps divides where the host went from one to the other.
+            let edge =
+                || step.map(|at| steps[at].start_ns).or(self.last.0.map(|at| steps[at].end_ns));
+            let edge_ns = if self.last.1 == phase { i64::MIN } else { edge().unwrap_or(i64::MIN) };
+            let end_ns = work.start_ns - launch.unknown_ns;
+            let gap = Gap { start_ns, end_ns, edge_ns, phases: [self.last.1, phase] };
+            launch_gap_ns = self.causes.add(gap, launch);
+        }
+        self.steps.add(launch, steps);
+
+        let (start, end) =
+            (work.start_ns.max(self.window.start_ns), work.end_ns.min(self.window.end_ns));
+        let (unions, times) = (&mut self.unions, self.times.get_mut(phase));
+        if end >= unions.busy.end_ns {
+            self.last = (step, phase);
+        }
+        let busy_ns = unions.busy.add(start, end);
+        times.busy_ns += busy_ns;
+        times.unknown_ns += launch.unknown_ns;
+        if category == Category::Communication {
+            times.comm_ns += unions.comm.add(start, end);
+        } else {
+            times.category_ns[category as usize] += unions.all_but_comm.add(start, end);
+            match work.is_kernel {
+                true => times.compute_ns += unions.compute.add(start, end),
+                false => times.copy_ns += unions.copies.add(start, end),
+            }
+        }
+        if work.is_kernel {
+            times.kernel_ns += unions.kernels.add(start, end);
+        }
+        if phase.is_some() {
+            self.launch_bound.add(work, busy_ns, launch_gap_ns);
+        }
+        self.transfers[usize::from(phase.is_some())].add(work);
+    }
+}
+
+/// A row for each rank and device: of its whole run, or of its `steady` state.
+pub fn gpu_time(trace: &Trace, steady: bool) -> Result<Frame> {
+    let ranks = pass::ranks(trace)?;
+    let rows: Vec<_> = pass::gpus(&ranks).collect();
+    let sum =
+        |gpu: &Gpu, get: fn(&Times) -> i64| gpu.times.within(steady).iter().map(get).sum::<i64>();
+    let idle_ns =
+        |gpu: &Gpu| gpu.causes.within(steady).iter().map(|row| row.1.idle_ns).sum::<i64>();
+    Ok(Frame::of(&rows)
+        .cells("rank", |row| row.0)
+        .cells("device", |row| row.1.device)
+        .cells("start_ns", |row| row.1.start_ns)
+        .cells("end_ns", |row| row.1.unions.busy.end_ns)
+        .cells("span_ns", |row| sum(row.1, |t| t.busy_ns) + idle_ns(row.1))
+        .cells("busy_ns", |row| sum(row.1, |t| t.busy_ns))
+        .cells("idle_ns", |row| idle_ns(row.1))
+        .cells("compute_ns", |row| sum(row.1, |t| t.compute_ns))
+        .cells("comm_ns", |row| sum(row.1, |t| t.comm_ns))
+        .cells("overlap_ns", |row| sum(row.1, |t| t.compute_ns - (t.kernel_ns - t.comm_ns)))
+        .cells("copy_ns", |row| sum(row.1, |t| t.copy_ns))
+        .cells("unknown_ns", |row| sum(row.1, |t| t.unknown_ns))
+        .done())
+}

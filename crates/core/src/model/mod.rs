@@ -1,0 +1,17 @@
+//! The model of a job. Each concept is defined here once, and analyses take it from here.
+
+mod calls;
+mod category;
+mod coverage;
+mod launches;
+mod ranges;
+mod steps;
+mod work;
+
+pub use self::calls::{Call, Role, SKEW_NS, Wait};
+pub use self::category::Category;
+pub use self::coverage::{coverage, windows};
+pub use self::launches::{Launch, Subscriber, for_each, scan};
+pub use self::ranges::{NameSet, Names};
+pub use self::steps::{Phase, Step, steps};
+pub use self::work::{Union, Work, WorkStream};

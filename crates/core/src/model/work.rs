@@ -1,0 +1,113 @@
+//! Kernels and copies together, in the order that they started.
+
+use gpuscope_format::schema::{copies, kernels};
+use gpuscope_format::{StrId, Table};
+
+use crate::{Result, Rows, Trace};
+
+/// This much work fits in a core's cache.
+const SLICE: usize = 2048;
+
+/// A kernel, a copy or a memset.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Work {
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// A kernel's name, or a copy's kind.
+    pub name: StrId,
+    pub is_kernel: bool,
+    pub device: Option<i64>,
+    /// Null unless the stream was made with `correlated`.
+    pub correlation: Option<i64>,
+    /// Of a copy. Its size is 0 if unknown.
+    pub size_bytes: i64,
+    pub pageable: Option<bool>,
+}
+
+pub struct WorkStream {
+    kernels: Rows<kernels::Row>,
+    copies: Rows<copies::Row>,
+}
+
+impl WorkStream {
+    pub fn new(trace: &Trace, rank: i64, correlated: bool) -> Self {
+        let rows = |table: &'static Table, name| {
+            let wanted = ["end_ns", name, "device", "size_bytes", "pageable"]
+                .into_iter()
+                .chain(correlated.then_some("correlation"));
+            let columns: Vec<_> = wanted.filter_map(|name| table.column(name)).collect();
+            trace.scan(table, &columns).ordered(rank)
+        };
+        WorkStream {
+            kernels: rows(kernels::TABLE, "name").rows(),
+            copies: rows(copies::TABLE, "kind").rows(),
+        }
+    }
+
+    /// When the next work starts, or `i64::MAX` at the end.
+    #[inline(always)]
+    pub fn next_start(&mut self) -> Result<i64> {
+        let next_copy = self.copies.next_start()?.unwrap_or(i64::MAX);
+        Ok(self.kernels.next_start()?.map_or(next_copy, |start| start.min(next_copy)))
+    }
+
+    #[inline(always)]
+    pub fn next_work(&mut self) -> Result<Option<Work>> {
+        let next_copy = self.copies.next_start()?.unwrap_or(i64::MAX);
+        if let Some(row) = self.kernels.next_until(next_copy)? {
+            let kernels::Row { start_ns, end_ns, name, device, correlation, .. } = row;
+            let (is_kernel, size_bytes, pageable) = (true, 0, None);
+            return Ok(Some(Work {
+                start_ns,
+                end_ns,
+                name,
+                is_kernel,
+                device,
+                correlation,
+                size_bytes,
+                pageable,
+            }));
+        }
+        Ok(self.copies.next_until(i64::MAX)?.map(|row| {
+            let copies::Row { start_ns, end_ns, kind, device, correlation, pageable, .. } = row;
+            let (name, is_kernel, size_bytes) = (kind, false, row.size_bytes.unwrap_or(0));
+            Work { start_ns, end_ns, name, is_kernel, device, correlation, size_bytes, pageable }
+        }))
+    }
+
+    /// Fills `slice` with the next work, and says whether there was any.
+    pub fn next_slice(&mut self, slice: &mut Vec<Work>) -> Result<bool> {
+        slice.clear();
+        while slice.len() < SLICE
+            && let Some(work) = self.next_work()?
+        {
+            slice.push(work);
+        }
+        Ok(!slice.is_empty())
+    }
+}
+
+/// The length of a union of intervals that arrive in the order of their starts.
+#[derive(Clone, Copy, Debug)]
+pub struct Union {
+    pub total_ns: i64,
+    /// The latest end so far.
+    pub end_ns: i64,
+}
+
+impl Default for Union {
+    fn default() -> Self {
+        Union { total_ns: 0, end_ns: i64::MIN }
+    }
+}
+
+impl Union {
+    /// Gives the length that the interval added.
+    #[inline]
+    pub fn add(&mut self, start_ns: i64, end_ns: i64) -> i64 {
+        let added_ns = (end_ns - start_ns.max(self.end_ns)).max(0);
+        self.total_ns += added_ns;
+        self.end_ns = self.end_ns.max(end_ns);
+        added_ns
+    }
+}
