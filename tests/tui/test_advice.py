@@ -20,7 +20,7 @@ def stalled():
 async def test_each_finding_leads_to_its_evidence(explore):
     async with explore(stalled().trace()) as user:
         assert "the host was busy with something else" in user.screen
-        assert "[bold]<b>\\x1b[31m漢字" in user.line_with("too-few-blocks")
+        assert "[bold]<b>\\x1b[31m漢" in user.line_with("too-few-blocks")
         await user.press("enter")
         view = user.app.page.view
         assert user.app.page.TITLE == "Timeline"

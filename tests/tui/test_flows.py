@@ -16,7 +16,8 @@ MIB = 1 << 20
 async def test_the_overview_leads_from_a_call_site_to_its_source(explore, trace):
     async with explore(trace) as user:
         assert "800 MiB at the peak" in user.screen
-        assert "656 ms of 986 ms" in user.screen
+        assert user.lines[1].startswith(" Steps  ")
+        assert "50.0 ms matmul" in user.screen
         assert "No loss or damage" in user.screen
         await user.pilot.double_click(offset=user.place_of("train.py:6"))
         await user.settle()

@@ -10,7 +10,7 @@ from textual.containers import Container, Horizontal
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError, MissingDataError, Trace
-from gpuscope.reports import findings, headlines, info, series
+from gpuscope.reports import findings, headlines, info, series, steps
 from gpuscope.reports.memory import instant
 from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Section, with_share
@@ -22,6 +22,7 @@ from gpuscope.tui.pages.kernels import show_kernels
 from gpuscope.tui.scope import Scope, Span
 from gpuscope.tui.widgets.drawing import Paragraphs
 from gpuscope.tui.widgets.listing import Listing
+from gpuscope.tui.widgets.stacked import Stacked
 from gpuscope.tui.widgets.table import Table
 from gpuscope.tui.widgets.tile import Tile
 
@@ -81,6 +82,7 @@ class OverviewPage(Page):
 
     def __init__(self) -> None:
         super().__init__()
+        self._steps, self._breakdown = Paragraphs(most_rows=3), Stacked("A step")
         self._tiles = {topic: Tile(topic) for topic in headlines.BY_TOPIC}
         self._findings = Table("Fix first", id="findings")
         self._kernels = Table("Kernels")
@@ -89,10 +91,11 @@ class OverviewPage(Page):
         self._found: list[tuple[str, str]] = []
 
     def body(self) -> Iterable[Widget]:
-        yield Horizontal(*self._tiles.values(), id="tiles")
-        yield self._findings
-        yield Container(self._kernels, self._sites, id="causes")
-        yield self._health
+        tiles, causes = (
+            Horizontal(*self._tiles.values(), id="tiles"),
+            Container(self._kernels, self._sites, id="causes"),
+        )
+        return self._steps, self._breakdown, tiles, self._findings, causes, self._health
 
     def load(self) -> None:
         scope = self.scope
@@ -110,11 +113,23 @@ class OverviewPage(Page):
             return None
 
         self._check_health()
+        self.fill(
+            self._steps,
+            lambda: [scope.ask(steps.summary), scope.ask(steps.breakdown)],
+            self._show_steps,
+        )
         for tile in self._tiles.values():
             self._fill_tile(tile)
         show_kernels(self, self._kernels, self._kernels_shown, _KERNELS)
         self.fill(self._sites, sites, self._show_sites)
         self.fill(self._findings, ranked, self._show_findings)
+
+    def _show_steps(self, sections: list[Section]) -> None:
+        summary, breakdown = sections
+        self._steps.display = self._breakdown.display = bool(breakdown.stacks)
+        self._steps.show([(f"Steps  {' '.join(summary.summary)}", "foreground")])
+        self._breakdown.heading = breakdown.title
+        self._breakdown.show(breakdown)
 
     def _show_findings(self, section: Section) -> None:
         first = self._findings.notice is not None
@@ -133,7 +148,8 @@ class OverviewPage(Page):
             self.screen.set_focus(self._findings)
 
     def on_resize(self) -> None:
-        self._findings.most_rows = max(self.app.size.height // 3, 5)
+        self._findings.most_rows = max(self.app.size.height // 3 - 1, 5)
+        self._steps.most_rows = max(self.app.size.height // 13, 1)
         self._health.most_rows = 1 + max(self.app.size.height // 8, 2)
 
     def _fill_tile(self, tile: Tile) -> None:

@@ -36,4 +36,4 @@ class Stacked(Drawing):
             if width_of(legend[-1] + entry) > width:
                 legend.append([])
             legend[-1] += entry
-        return [bar, *legend][:height]
+        return [bar, *filter(None, legend)][:height]

@@ -55,7 +55,7 @@ class Tile(Drawing, can_focus=True):
             f" {headline.figure} ", "error" if headline.alarming else self.topic, "bold"
         )
         lines = [[figure, Segment(cut(headline.meaning, width - figure.cell_length - 1))]]
-        details = [*headline.details, "", ""][:2]
+        details = [*headline.details, "", ""][: min(2, height - 1 - bool(self._curves))]
         lines += [[self.styled(f" {cut(detail, width - 2)}", "quiet")] for detail in details]
         if self._curves and self._curves.layers and height > len(lines):
             lines += [[]] * (height > 8)

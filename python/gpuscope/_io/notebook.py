@@ -71,8 +71,17 @@ def _facts(trace: "Trace") -> Iterator[tuple[str, str]]:
 
 
 def _time(trace: "Trace") -> Iterator[tuple[str, str]]:
-    busy_ns, span_ns = trace.gpu_time().select(pl.mean("busy_ns", "span_ns")).row(0)
-    if span_ns:
+    phases = trace.step_summary().group_by("phase", maintain_order=True)
+    steps = phases.agg(pl.max("count"), pl.mean("mean_ns", "gpu_ns")).rows()
+    for phase, count, mean_ns, gpu_ns in steps:
+        busy = f", {units.percent(gpu_ns / mean_ns)} busy" if gpu_ns and mean_ns else ""
+        yield (
+            f"{phase or ''} steps".strip().capitalize(),
+            f"{count:,} of {units.duration(mean_ns)}{busy}",
+        )
+    known_ns = (pl.col("span_ns") - pl.col("unknown_ns").fill_null(0)).mean()
+    span_ns, busy_ns = trace.gpu_time().select(known_ns, pl.mean("busy_ns")).row(0)
+    if span_ns and not steps:
         yield "Time", f"{units.percent(busy_ns / span_ns)} busy over {units.duration(span_ns)}"
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuscope import MissingDataError, Trace
 from gpuscope._common.concurrent import side_by_side
-from gpuscope.reports import energy, findings, info, performance, ranks, time
+from gpuscope.reports import energy, findings, info, performance, ranks, steps, time
 from gpuscope.reports.memory import instant, replay, run
 from gpuscope.reports.section import Section
 
@@ -81,5 +81,5 @@ def report(trace: Trace) -> list[Section]:
     """Every section that the trace has data for, and a note on each kind that it lacks."""
     energies, times = side_by_side(lambda: _energy(trace), lambda: [*_listed(trace, TIME)])
     memories, across = _memory(trace), _listed(trace, RANKS if len(trace.ranks) > 1 else {})
-    first = findings.ranked(trace, 3), info.run(trace), time.gpu_time(trace)
-    return [*first, *times, *memories, *energies, *across]
+    first = steps.summary(trace), steps.breakdown(trace), findings.ranked(trace, 3)
+    return [*first, info.run(trace), time.gpu_time(trace), *times, *memories, *energies, *across]

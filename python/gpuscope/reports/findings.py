@@ -5,13 +5,9 @@ from collections.abc import Iterator
 import polars as pl
 
 from gpuscope import Trace
-from gpuscope.reports import text
+from gpuscope.reports import steps, text
 from gpuscope.reports.section import Row, Section
 from gpuscope.reports.time import is_distorted
-
-NOTHING = "No rule found anything worth fixing."
-
-_LEFT_OUT = "the rules leave out start-up and lone pauses"
 
 
 def _saving(row: Row) -> tuple[str, str, str]:
@@ -24,7 +20,7 @@ def _saving(row: Row) -> tuple[str, str, str]:
     effect, least, most = (text.cell(f"saving_{unit}", value) for value in values)
     interval = text.pair(least, "to", most) * (least != most)
     in_full = effect + f" ({least} to {most})" * (least != most)
-    if (fixed_ns := row.get("fixed_step_ns")) is not None and likely:
+    if (fixed_ns := row["fixed_step_ns"]) is not None and likely:
         step_ns = row["step_ns"]
         ends = (step_ns - (step_ns - fixed_ns) * end / likely for end in (high, low))
         best, worst = (text.duration(max(end_ns, 0)) for end_ns in ends)
@@ -38,29 +34,24 @@ def _unchecked(trace: Trace, found: pl.DataFrame) -> Iterator[str]:
     if is_distorted(trace):
         yield "The rules on time and energy were left out, since --accesses distorts timings."
         return
-    times = trace.gpu_time()
-    if times.is_empty():
+    if not (shares := steps.shares(trace)):
         if found.is_empty():
             yield "There is no timeline of kernels here, so the rules on waiting could not run."
         return
 
-    def is_most(column: str) -> bool:
-        part, whole = times.select(pl.col(column, "span_ns").cast(pl.Float64).sum()).row(0)
-        return bool(part > whole / 2)
-
-    if is_most("compute_ns"):
+    waiting = {name: share for name, share in shares.items() if name.startswith("waiting")}
+    if sum(waiting.values()) + shares.get("copy", 0) < 0.5:
         if trace.devices.select(pl.max("sm_count")).collect().item() is None:
             yield "The trace does not describe its GPU, so launch shapes were not checked."
         if trace.roofline().is_empty():
             yield "Kernels take most of the time. To see what limits each, record with --counters."
     elif "time" in found["topic"]:
         return
-    elif is_most("copy_ns"):
+    elif shares.get("copy", 0) > 0.5:
         yield "Copies take most of the time. `gpuscope kernels --section copies` lists them."
-    elif is_most("idle_ns"):
-        cause = trace.idle_causes().group_by("cause").agg(pl.sum("idle_ns"))
-        unknown = cause.top_k(1, by=["idle_ns", "cause"])["cause"][0] == "unknown"
-        why = "the trace does not show why" if unknown else _LEFT_OUT
+    elif sum(waiting.values()) > 0.5:
+        unknown = next(iter(waiting)).endswith("(unknown)")
+        why = "the trace does not show why" if unknown else "no rule explains it"
         yield f"The GPU was mostly idle, but {why}. `gpuscope kernels --section idle` has more."
 
 
@@ -75,7 +66,14 @@ def ranked(trace: Trace, top: int = 20, *, roofs: str | None = None) -> Section:
         "interval": "interval",
     }
     columns |= {"saving_share": "share", "subject": "subject"}
-    notes = [NOTHING] * frame.is_empty() + [*_unchecked(trace, frame)]
+    notes = [*_unchecked(trace, frame)]
+    if frame.is_empty():
+        largest = ", ".join(
+            f"{share:.0%} {name}" for name, share in [*steps.shares(trace).items()][:3]
+        )
+        notes.insert(
+            0, "No rule found a known problem." + f" The time goes to: {largest}." * bool(largest)
+        )
     prose = {"message": "evidence", "fix": "fix"}
     frame = frame.hstack(savings)
     return Section("findings", "Fix first", frame, columns, top, tuple(notes), prose=prose)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from gpuscope import MissingDataError, Trace
-from gpuscope.reports import text
+from gpuscope.reports import steps, text
 from gpuscope.reports.energy import summary as energy_summary
 from gpuscope.reports.section import Row
 from gpuscope.reports.time import HOW_TO_RECORD, is_distorted
@@ -27,16 +27,30 @@ def _timed(trace: Trace, figure: str, meaning: str, details: list[str]) -> Headl
 
 
 def time(trace: Trace) -> Headline:
+    for step in steps.phases(trace)[:1]:
+        busy = text.percent(
+            step["gpu_ns"] / step["mean_ns"]
+            if step["gpu_ns"] is not None and step["mean_ns"]
+            else None
+        )
+        details = [
+            f"{busy} busy",
+            text.counted(step["count"], f"{step['phase'] or ''} step".strip()),
+        ]
+        return _timed(trace, text.duration(step["mean_ns"]), "a step", details)
     times = trace.gpu_time()
     if times.is_empty():
         raise MissingDataError(f"There are no kernels or copies here. {HOW_TO_RECORD}")
-    span_ns, busy_ns, copy_ns = times.select(pl.mean("span_ns", "busy_ns", "copy_ns")).row(0)
+    known_ns = (pl.col("span_ns") - pl.col("unknown_ns").fill_null(0)).mean()
+    span_ns, busy_ns, copy_ns = times.select(known_ns, pl.mean("busy_ns", "copy_ns")).row(0)
     details = [f"{text.duration(busy_ns)} of {text.duration(span_ns)}"]
     if times.height > 1:
         details.append(f"mean of {times.height:,} GPUs")
     elif copy_ns:
         details.append(f"{text.duration(copy_ns)} in copies")
-    return _timed(trace, text.percent(busy_ns / span_ns if span_ns else None), "busy", details)
+    return _timed(
+        trace, text.percent(busy_ns / span_ns if span_ns else None), "of the run busy", details
+    )
 
 
 def fullest_first(trace: Trace) -> pl.DataFrame:
@@ -77,6 +91,16 @@ def memory(trace: Trace) -> Headline:
 def energy(trace: Trace) -> Headline:
     summary = energy_summary(trace).frame.drop_nulls("total_j")
     total_j = float(summary["total_j"].sum())
+    for step in steps.phases(trace)[:1]:
+        if step["energy_j"] is not None:
+            watts = text.power(step["energy_j"] / max(step["mean_ns"], 1) * 1e9)
+            details = [f"{watts} in a step", f"{text.energy(total_j)} in the whole run"]
+            return _timed(
+                trace,
+                text.energy(step["energy_j"]),
+                "a step" + " a GPU" * (step["gpus"] > 1),
+                details,
+            )
     watts = f"{text.power(summary.select(pl.mean('mean_power_w')).item())} mean"
     details = [watts + (f" on {summary.height:,} GPUs" if summary.height > 1 else "")]
     if total_j and not summary["idle_j"].has_nulls():

@@ -34,7 +34,7 @@ class StackedBar(NamedTuple):
 
     title: str
     unit: str
-    """A column's name that implies the unit, such as `time_ns`."""
+    """A column's name that implies the unit, such as `size_bytes`."""
     parts: list[tuple[str, float, str]]
     """Each part's label, size and colour: `hue0` to `hue7`, or `quiet`."""
 

@@ -37,6 +37,8 @@ def gpu_time(trace: Trace) -> Section:
     columns = {"rank": "rank", "device": "device", "span_ns": "span", "busy_ns": "busy"}
     columns |= {"busy_share": "share", "idle_ns": "idle", "compute_ns": "compute"}
     columns |= {"copy_ns": "copies"}
+    if frame["unknown_ns"].sum():
+        columns |= {"unknown_ns": "not recorded"}
     if (frame["comm_ns"] > 0).any():
         columns |= {"comm_ns": "comm", "overlap_ns": "overlap"}
     notes = if_empty(frame, "kernels or copies")
