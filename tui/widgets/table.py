@@ -19,7 +19,7 @@ from gpuscope.tui.widgets.listing import Listing
 
 _NOTE_ROWS = 3
 _WIDEST_PROSE = 140
-_NAMES = ("name", "function", "label", "site")
+_NAMES = ("name", "function", "label")
 
 
 class Table(Listing):
@@ -179,6 +179,8 @@ class Table(Listing):
         shown = self.section.cell(column.name, value)
         if column.name in _NAMES:
             shown = text.abridged(shown, column.width)
+        elif column.name == "site" and len(shown) > column.width:
+            shown = text.short_site(shown)
         shown = text.fit(shown, column.width, right=column.numeric)
         line = [self.styled(f" {shown} ", self.color_of(column.name, row))]
         if column.bar:

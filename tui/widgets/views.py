@@ -22,6 +22,7 @@ class TabBar(Horizontal):
         self.names = list(names)
         self._tabs = Tabs(*(Tab(name, id=f"tab{n}") for n, name in enumerate(self.names)))
         self._tabs.can_focus, self._caption = False, Label(markup=False)
+        self._tabs.styles.width = sum(len(name) + 2 for name in self.names)
         super().__init__(self._tabs, self._caption, id=id)
 
     @property

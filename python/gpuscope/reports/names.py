@@ -59,7 +59,9 @@ def distinct_names(names: Iterable[str]) -> dict[str, str]:
         for name, label in labels.items():
             groups[label].append(name)
         for group in (group for group in groups.values() if len(group) > 1):
-            columns = zip(*(re.findall(r"\w+|$", name) for name in group), strict=False)
+            # A namespace tells names apart only if nothing else does.
+            texts = (f"{_NAMESPACES.sub('', name)} {name}" for name in group)
+            columns = zip(*(re.findall(r"\w+|$", words) for words in texts), strict=False)
             differing = next((words for words in columns if len(set(words)) > 1), ())
             for name, word in zip(group, differing, strict=False):
                 labels[name] += f" [{word}]" if word else ""
