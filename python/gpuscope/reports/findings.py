@@ -59,13 +59,8 @@ def ranked(trace: Trace, top: int = 20, *, roofs: str | None = None) -> Section:
     frame = trace.findings(roofs=roofs)
     schema = dict.fromkeys(["saving", "estimate", "interval"], pl.String)
     savings = pl.DataFrame(map(_saving, frame.iter_rows(named=True)), schema, orient="row")
-    columns = {
-        "severity": "severity",
-        "rule": "rule",
-        "estimate": "est. saving",
-        "interval": "interval",
-    }
-    columns |= {"saving_share": "share", "subject": "subject"}
+    columns = {"severity": "severity", "rule": "rule", "estimate": "est. saving"}
+    columns |= {"saving_share": "share", "interval": "interval", "subject": "subject"}
     notes = [*_unchecked(trace, frame)]
     if frame.is_empty():
         largest = ", ".join(

@@ -65,6 +65,10 @@ def _natural_widths(grid: _Grid) -> list[int]:
     return [max(map(cell_len, column)) for column in zip(grid.headings, *grid.rows, strict=True)]
 
 
+def _overflow(grid: _Grid, room: int) -> int:
+    return sum(_natural_widths(grid)) + len(_GAP) * (len(grid.headings) - 1) - room
+
+
 def _widths(grid: _Grid, room: int) -> list[int]:
     """Numbers are never cut. The widest text is cut until the table fits."""
     widths = _natural_widths(grid)
@@ -97,8 +101,10 @@ def as_text(section: Section, width: int, top: int | None = None) -> Text:
         lines = [lines[0] + body[0][min(len(section.title), _TITLE_WIDTH - 1) :], *body[1:]]
     if grid.rows:
         leads = list(section.prose.values())
-        if leads and sum(_natural_widths(grid)) + len(_GAP) * (len(grid.headings) - 1) > width:
-            # The last column joins the sentences, so that no other is cut.
+        while (
+            leads and len(grid.numeric) > 1 and not grid.numeric[-1] and _overflow(grid, width) > 0
+        ):
+            # The last columns of text join the sentences, so that no other is cut.
             leads.insert(0, grid.headings.pop())
             grid.numeric.pop()
             grid.prose = [
@@ -109,7 +115,7 @@ def as_text(section: Section, width: int, top: int | None = None) -> Text:
         for row, sentences in zip(grid.rows, grid.prose, strict=True):
             lines.append(Text(_line(row, widths, grid.numeric), "yellow" if sentences else ""))
             for heading, words in zip(leads, sentences, strict=True):
-                lines += wrapped(f"{heading.capitalize()}: {words}", "", _GAP * 2)
+                lines += wrapped(f"{heading.capitalize()}: {words}", "", _GAP * 2) * bool(words)
     for note in grid.notes:
         lines += wrapped(note, "italic")
     return Text("\n").join(lines)
