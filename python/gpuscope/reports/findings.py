@@ -40,7 +40,7 @@ def _unchecked(trace: Trace, found: pl.DataFrame) -> Iterator[str]:
         return
 
     waiting = {name: share for name, share in shares.items() if name.startswith("waiting")}
-    if sum(waiting.values()) + shares.get("copy", 0) < 0.5:
+    if sum(waiting.values()) + shares.get("copy", 0) + shares.get("communication", 0) < 0.5:
         if trace.devices.select(pl.max("sm_count")).collect().item() is None:
             yield "The trace does not describe its GPU, so launch shapes were not checked."
         if trace.roofline().is_empty():
