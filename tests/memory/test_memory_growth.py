@@ -118,6 +118,14 @@ def test_buffers_that_a_library_takes_once_are_no_leak(job):
     assert leaks(job.trace()) == []
 
 
+def test_each_step_has_its_own_peak():
+    job = Job(marked=True)
+    for step in job.loop(9):
+        job.free([job.alloc("scratch", (9 - step) * MIB)])
+    peaks = job.trace().iterations()["peak_allocated_bytes"].to_list()
+    assert peaks == [(48 + 12 + 9 - step) * MIB for step in range(9)]
+
+
 def test_a_public_trace_with_a_kv_cache(shared):
     trace = gpuscope.load(shared / "data/public/operators/qwen_h100.json.gz")
     assert (leaks(trace), trace.memory_growth().height) == ([], 0)

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::schema::{kernels, operations};
 use rayon::prelude::*;
@@ -15,7 +15,7 @@ use super::passes::Passes;
 use super::sites::Sites;
 use super::state::{Block, History, Moment, Observer, PoolState, Walk};
 use super::summary::{PoolSummary, pool_summaries};
-use super::{PoolKey, cut_short, ends_early, step_edges, with_pool_columns};
+use super::{PoolKey, cut_short, ends_early, with_pool_columns};
 use crate::{Frame, Result, Scan, Trace, Window};
 
 /// A site that grows with fewer blocks is making them larger.
@@ -76,7 +76,7 @@ pub(crate) struct GrowingSite {
     /// Those of the parts that start at these times.
     floors: Vec<i64>,
     starts: Vec<i64>,
-    by_steps: bool,
+
     /// Its blocks at the pool's last allocation, the oldest first.
     pub kept: Vec<Block>,
 }
@@ -96,14 +96,21 @@ impl GrowingSite {
         (seconds > 0.0).then(|| (self.last_bytes() - self.floors[1]) as f64 / seconds)
     }
 
-    /// Whether blocks, the oldest first, were left behind all through the run. Those of the first
-    /// part may be the program's setup, and those of the last may still be in use.
+    /// Whether one call stack left some of these blocks, the oldest first, all through the run.
+    /// Those of the first part may be the program's setup, and those of the last still in use.
     pub fn accumulates(&self, blocks: &[Block]) -> bool {
-        let part = |block: &Block| self.starts.partition_point(|&start| start <= block.start_ns);
-        let parts = blocks.chunk_by(|a, b| part(a) == part(b)).map(|run| part(&run[0]));
-        let inner = parts.filter(|part| (2..self.starts.len()).contains(part)).count();
-        are_many(blocks)
-            && inner >= self.starts.len() / 2 - usize::from(self.by_steps && self.starts.len() > 5)
+        let mut parts_by_stack = HashMap::<_, Vec<_>>::default();
+        for block in blocks {
+            let part = self.starts.partition_point(|&start| start <= block.start_ns);
+            let parts = parts_by_stack.entry(block.stack).or_default();
+            if (2..self.starts.len()).contains(&part) && parts.last() != Some(&part) {
+                parts.push(part);
+            }
+        }
+        let is_steady = |parts: &Vec<usize>| {
+            parts.len() >= self.starts.len() / 2 && parts.windows(2).all(|two| two[1] - two[0] <= 2)
+        };
+        are_many(blocks) && parts_by_stack.values().any(is_steady)
     }
 }
 
@@ -169,7 +176,7 @@ impl PoolRun<'_> {
         let last_alloc = Moment::after(profile.last_alloc_ns);
         let (Floors { starts, sites: mut climbing }, passes, walk) = match &profile.floors {
             Some(floors) => (floors.clone(), None, None),
-            None if !step_edges(trace, rank)?.is_empty() || self.allocations < PARTS as i64 => {
+            None if !history.step_edges.is_empty() || self.allocations < PARTS as i64 => {
                 return Ok(Vec::new());
             }
             None => {
@@ -197,16 +204,20 @@ impl PoolRun<'_> {
         for found in &climbing {
             let site = sites.number(rank, found.stack);
             let Some(kept) = by_site.get(&site) else { continue };
+            // The last part also holds the tensors of the step that is under way.
+            let added = &kept[kept.partition_point(|block| is_early(&block))..];
+            let older = added.partition_point(|block| Some(&block.start_ns) < starts.last());
+            let added = if older > 0 { &added[..older] } else { added };
             // A program that exits or fails lets go of all that it holds, leaks included.
             let others = by_site.iter().filter(|(other, _)| site.is_none() || **other != site);
             let setup = &mut others.flat_map(|(_, blocks)| blocks.iter().take_while(is_early));
-            let given_back = mostly_freed(&mut kept.iter().skip_while(is_early))
+            let given_back = mostly_freed(&mut added.iter())
                 && !(end.failures > 0 || complete && mostly_freed(setup));
             let mut floors = found.floors[..starts.len()].to_vec();
             let held = kept.iter().map(|block| block.size).sum();
             floors[starts.len() - 1] = floors[starts.len() - 1].min(held);
-            let (key, starts, by_steps) = (self.key, starts.clone(), passes.is_none());
-            let found = GrowingSite { key, site, floors, starts, by_steps, kept: Vec::new() };
+            let (key, starts) = (self.key, starts.clone());
+            let found = GrowingSite { key, site, floors, starts, kept: Vec::new() };
             let in_loop = match &passes {
                 // Without stacks, only steps tell a loop from the layers of one pass.
                 Some(_)

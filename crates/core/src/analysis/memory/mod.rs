@@ -22,7 +22,6 @@ mod summary;
 mod timeline;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{Cell, StrId, word};
@@ -73,11 +72,6 @@ pub(super) fn each_rank<R: Send>(
 ) -> Result<Vec<R>> {
     let ranks: Vec<_> = trace.ranks().into_par_iter().map(&rows).collect::<Result<_>>()?;
     Ok(ranks.into_iter().flatten().collect())
-}
-
-/// When each step starts on the host, and when the last one ends. Empty if no steps are known.
-fn step_edges(_trace: &Trace, _rank: i64) -> Result<Arc<[i64]>> {
-    Ok(Arc::default())
 }
 
 /// Whether the selection ends before the trace does.

@@ -8,11 +8,11 @@ use gpuscope_format::schema::ranges;
 use gpuscope_format::{NULL, StrId, word};
 use serde::{Deserialize, Serialize};
 
+use super::PoolKey;
 use super::floors::{FloorTracker, Floors};
 use super::open_ranges::OpenRanges;
 use super::sites::Sites;
 use super::state::{Block, Event, Observer, PoolState};
-use super::{PoolKey, step_edges};
 use crate::{ByName, Result, Rows, Trace};
 
 /// Allocated bytes in the ranges of one name: those of the one that peaked highest, and the sum
@@ -50,7 +50,7 @@ pub struct PoolProfile {
 pub struct Profiler<'a> {
     trace: &'a Trace,
     rank: i64,
-    edges: Arc<[i64]>,
+    edges: &'a [i64],
     sites: Option<Arc<Sites>>,
     pools: Vec<PoolProfiler>,
     error: Option<crate::Error>,
@@ -123,11 +123,10 @@ impl PoolProfiler {
 }
 
 impl<'a> Profiler<'a> {
-    /// `pools` are those that the walk already has.
-    pub fn new(trace: &'a Trace, rank: i64, pools: &[PoolState]) -> Result<Self> {
-        let edges = step_edges(trace, rank)?;
+    /// `edges` are those of the steps, and `pools` those that the walk already has.
+    pub fn new(trace: &'a Trace, rank: i64, edges: &'a [i64], pools: &[PoolState]) -> Result<Self> {
         let sites =
-            FloorTracker::has_enough(&edges).then(|| Sites::of(&trace.whole())).transpose()?;
+            FloorTracker::has_enough(edges).then(|| Sites::of(&trace.whole())).transpose()?;
         let mut profiler = Profiler { trace, rank, edges, sites, pools: Vec::new(), error: None };
         pools.iter().for_each(|pool| profiler.add(pool, Some(pool.levels().allocated)));
         Ok(profiler)
@@ -136,8 +135,7 @@ impl<'a> Profiler<'a> {
     #[cold]
     fn add(&mut self, pool: &PoolState, level: Option<i64>) {
         let key = PoolKey::of(self.rank, pool);
-        let floors =
-            self.sites.clone().map(|it| FloorTracker::by_steps(it, key, pool, &self.edges));
+        let floors = self.sites.clone().map(|it| FloorTracker::by_steps(it, key, pool, self.edges));
         self.pools.push(PoolProfiler {
             key,
             profile: PoolProfile::default(),
@@ -180,7 +178,7 @@ impl<'a> Profiler<'a> {
     pub fn finish(self) -> Result<Vec<PoolProfile>> {
         self.error.map_or(Ok(()), Err)?;
         let finish = |mut pool: PoolProfiler| {
-            pool.advance(i64::MAX, &self.edges)?;
+            pool.advance(i64::MAX, self.edges)?;
             let ranges = pool.totals.entries().iter().map(|(name, it)| (name.0, *it)).collect();
             Ok(PoolProfile {
                 ranges,
@@ -200,7 +198,7 @@ impl Observer for Profiler<'_> {
         }
         let own = &mut self.pools[pool.index];
         if event.time_ns() >= own.due_ns
-            && let Err(error) = own.advance(event.time_ns(), &self.edges)
+            && let Err(error) = own.advance(event.time_ns(), self.edges)
         {
             (own.ranges, self.error) = (None, Some(error));
         }

@@ -10,7 +10,7 @@ use super::open_ranges::OpenRanges;
 use super::profile::{RangeTotals, earliest_ns};
 use super::state::{DeviceUsage, History, Ledger, Levels, Moment, PoolState, Walk};
 use super::summary::{PoolSummary, pool_summaries};
-use super::{PoolKey, step_edges, with_pool_columns};
+use super::{PoolKey, with_pool_columns};
 use crate::{ByName, Error, Frame, Ordered, Result, Trace};
 
 /// A range, and what a pool did during it.
@@ -235,11 +235,15 @@ pub fn peaks_between(
     let same = |other: Option<i64>| device.zip(other).is_none_or(|(one, other)| one == other);
     summaries.retain(|summary| summary.key.rank == rank && same(summary.key.device));
     let [summary] = &summaries[..] else { return Ok(None) };
-    if *step_edges(trace, rank)? == *edges_ns {
-        return Ok(Some(History::of(trace, rank)?.profiles[summary.index].step_peaks.clone()));
-    }
-    let mut sweep = Sweep::new(trace, summary, edges_ns.first().copied().unwrap_or(i64::MIN))?;
-    let mut peaks = Vec::new();
+    let history = History::of(trace, rank)?;
+    let first = history.step_edges.partition_point(|edge_ns| Some(edge_ns) < edges_ns.first());
+    let shared = history.step_edges[first..].iter().zip(edges_ns).take_while(|(a, b)| a == b);
+    let known = shared.count().saturating_sub(1);
+    let step_peaks = &history.profiles[summary.index].step_peaks;
+    let mut peaks: Vec<_> = step_peaks.iter().skip(first).take(known).copied().collect();
+    let edges_ns = &edges_ns[known..];
+    let [start_ns, _, ..] = *edges_ns else { return Ok(Some(peaks)) };
+    let mut sweep = Sweep::new(trace, summary, start_ns)?;
     let ended =
         &mut |_: &Sweep, range: RangeLevels| peaks.push(range.exit.map(|_| range.peak.allocated));
     for span in edges_ns.windows(2) {

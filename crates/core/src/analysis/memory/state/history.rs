@@ -41,6 +41,8 @@ pub struct History {
     /// The pools at the window's end, with their peaks inside it, and without their blocks.
     pub pools: Vec<PoolState>,
     pub(crate) profiles: Vec<PoolProfile>,
+    /// When each step starts on the host, and when the last one ends.
+    pub step_edges: Vec<i64>,
 }
 
 impl History {
@@ -67,14 +69,17 @@ impl History {
         let mut writer =
             CheckpointWriter { history: History::default(), spacing: LEAST_SPACING, most_spare };
         writer.run(&mut walk, earliest, &mut ())?;
-        let mut profiler = Profiler::new(trace, rank, walk.pools())?;
+        let steps = crate::model::steps(trace, rank)?;
+        let starts = steps.iter().map(|step| step.start_ns);
+        let step_edges: Vec<_> = starts.chain(steps.last().map(|last| last.end_ns)).collect();
+        let mut profiler = Profiler::new(trace, rank, &step_edges, walk.pools())?;
         writer.run(&mut walk, start, &mut profiler)?;
         profiler.enter_window();
         walk.enter_window()?;
         let before = walk.pools().iter().map(|s| (s.allocations, s.failures)).collect();
         writer.run(&mut walk, Moment::END, &mut profiler)?;
         let pools = walk.pools_mut().iter_mut().map(PoolState::without_blocks).collect();
-        Ok(History { before, pools, profiles: profiler.finish()?, ..writer.history })
+        Ok(History { before, pools, profiles: profiler.finish()?, step_edges, ..writer.history })
     }
 
     /// How many checkpoints lie before `moment`.
