@@ -149,6 +149,11 @@ class Trace:
         return self.table("coverage")
 
     @property
+    def graph_nodes(self) -> pl.LazyFrame:
+        """A row for each node of a CUDA graph, with the time and the thread of its capture."""
+        return self.table("graph_nodes")
+
+    @property
     def stacks(self) -> pl.LazyFrame:
         """A row for each frame of each call stack."""
         return self.table("stacks")

@@ -236,7 +236,7 @@ impl<W: Write> Job<W> {
                 stream: Some(7),
                 correlation,
                 pageable: Some(false),
-                graph: None,
+                ..Default::default()
             });
         }
     }
@@ -251,8 +251,8 @@ impl<W: Write> Job<W> {
                 end_ns,
                 name,
                 thread: THREAD,
-                depth: None,
                 kind,
+                ..Default::default()
             });
         }
     }

@@ -62,6 +62,7 @@ tables! {
         shared_memory_bytes: Option<i64>,
         graph: Option<i64>,
         carveout_pct: Option<i64>,
+        node: Option<i64>,
     }
 
     /// Copies and memsets.
@@ -75,6 +76,7 @@ tables! {
         correlation: Option<i64>,
         pageable: Option<bool>,
         graph: Option<i64>,
+        node: Option<i64>,
     }
 
     /// Calls to the CUDA runtime and driver.
@@ -94,6 +96,12 @@ tables! {
         thread: Option<i64>,
         depth: Option<i64>,
         kind: Option<StrId>,
+        shapes: Option<StrId>,
+        dtypes: Option<StrId>,
+        arguments: Option<StrId>,
+        sequence: Option<i64>,
+        stack: Option<i64>,
+        sampled: Option<bool>,
     }
 
     /// Allocations, frees and failures, in the driver and in the pools above it.
@@ -179,5 +187,12 @@ tables! {
     14 coverage {
         start_ns: i64,
         end_ns: i64,
+    }
+
+    /// When, and on which thread, each node of a CUDA graph was captured.
+    15 graph_nodes {
+        time_ns: i64,
+        node: i64,
+        thread: Option<i64>,
     }
 }

@@ -103,7 +103,7 @@ impl Operation {
                 stream,
                 correlation,
                 pageable,
-                graph: None,
+                ..Default::default()
             }),
         }
     }

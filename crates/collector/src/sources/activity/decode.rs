@@ -157,6 +157,7 @@ impl Decoder {
                     i64::from(record.static_shared()?) + i64::from(record.dynamic_shared()?),
                 ),
                 graph: nonzero(record.graph()?),
+                node: None,
                 // The cache preference that was asked for is in the low bits.
                 carveout_pct: match (record.has_carveout()?, record.cache_config()? & 0xf) {
                     (1.., _) => Some(record.carveout()?.into()).filter(|&share| share <= 100),
@@ -205,6 +206,7 @@ impl Decoder {
             correlation: nonzero(correlation),
             pageable: known.then_some(pageable),
             graph: nonzero(graph),
+            node: None,
         });
         Some(())
     }

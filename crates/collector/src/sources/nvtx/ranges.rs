@@ -103,6 +103,7 @@ impl Pairing {
                 thread: Some(thread),
                 depth: None,
                 kind,
+                ..Default::default()
             };
             if let Some(row) = self.pair(event, row) {
                 out.range(row);

@@ -183,6 +183,7 @@ impl<'a> Rows<'a> {
                 correlation,
                 pageable,
                 graph,
+                node: None,
             }))
         };
         Some(match category {

@@ -94,6 +94,7 @@ impl Event<'_> {
             correlation,
             pageable: (pageable || !sides.contains(&None)).then_some(pageable),
             graph,
+            node: None,
         }))
     }
 }

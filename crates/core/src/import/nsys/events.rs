@@ -103,6 +103,7 @@ fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
             shared_memory_bytes: fixed.and_then(|fixed| fixed.checked_add(dynamic.unwrap_or(0))),
             graph: graph.or(graph_of(node)).filter(|&graph| graph != 0),
             carveout_pct: None,
+            node: node.filter(|&node| node != 0),
         };
         if has_graphs && row.graph.is_some() && correlation.is_some() {
             traced_launches.insert((process, correlation));
@@ -187,6 +188,7 @@ fn read_copies(database: &Database, out: &mut Output) -> io::Result<()> {
                 correlation,
                 pageable,
                 graph,
+                node: node.filter(|&node| node != 0),
             },
         );
     })
@@ -218,6 +220,7 @@ fn read_memsets(database: &Database, out: &mut Output) -> io::Result<()> {
                 correlation,
                 pageable: None,
                 graph,
+                node: node.filter(|&node| node != 0),
             },
         );
     })
@@ -314,8 +317,8 @@ fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
                 end_ns: time(end),
                 name,
                 thread,
-                depth: None,
                 kind: Some(word::ANNOTATION),
+                ..Default::default()
             };
             if end.is_some() { out.push(global, row) } else { unended.push((global, row)) }
         },
