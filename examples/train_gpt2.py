@@ -13,8 +13,8 @@ from torch.nn import functional
 
 import gpuscope
 
-VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 50304, 1024, 768, 12, 12
-BATCH, STEPS = 16, 160
+VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 50257, 1024, 768, 12, 12
+BATCH, STEPS = 16, 120
 
 
 class Block(nn.Module):
@@ -36,13 +36,15 @@ class Block(nn.Module):
 class GPT2(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.words = nn.Parameter(0.02 * torch.randn(VOCABULARY, WIDTH))
+        self.words = nn.Embedding(VOCABULARY, WIDTH)
         self.positions = nn.Parameter(0.01 * torch.randn(CONTEXT, WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.words.weight = self.head.weight
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.blocks(functional.embedding(tokens, self.words) + self.positions)
-        return functional.linear(x, self.words)
+        x = self.blocks(self.words(tokens) + self.positions)
+        return self.head(self.norm(x))
 
 
 def main() -> None:
