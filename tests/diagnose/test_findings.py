@@ -535,3 +535,30 @@ def test_a_narrow_terminal_cuts_no_rule_and_no_saving(tmp_path, cli, monkeypatch
 def test_every_rule_is_in_the_manual():
     page = (ROOT / "docs/findings.md").read_text()
     assert [rule for rule in RULES if f"`{rule}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "unsaid"),
+    [
+        ("solve(double*)", "__launch_bounds__", "library"),
+        ("void at::native::index_kernel<4>(long)", "library's kernel", "maxrregcount"),
+        ("triton_red_fused_sum_3", "library's kernel", "maxrregcount"),
+    ],
+)
+def test_only_the_users_own_kernels_are_to_be_edited(name, said, unsaid):
+    job = loop(lambda job: job.launch(MS, name, registers=200))
+    fix = job.trace().findings().filter(rule="low-occupancy")["fix"].item()
+    assert said in fix
+    assert unsaid not in fix
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "unsaid"),
+    [("solve", "cudaMallocHost", "pin_memory"), ("at::native::add", "pin_memory", "cudaMalloc")],
+)
+def test_a_fix_is_in_the_jobs_own_terms(name, said, unsaid):
+    job = loop(lambda job: (job.copy("h2d", 64 * MIB), job.launch(MS, name)))
+    fixes = " ".join(job.trace().findings().filter(pl.col("rule").str.contains("copies"))["fix"])
+    assert said in fixes
+    assert unsaid not in fixes
+    assert "OpenMP" not in fixes

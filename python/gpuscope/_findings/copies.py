@@ -6,6 +6,7 @@ import polars as pl
 
 from gpuscope._common.units import duration, number, rate, size
 from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.kernel_facts import is_offloaded
 from gpuscope._findings.run import (
     FEWEST_REPEATS,
     WARNING_SHARE,
@@ -62,10 +63,9 @@ def _around_launches(run: Run) -> Iterator[Finding]:
         pinned_ns = moved / _pinned_rate(run)[0] * 1e9 if moved else exposed_ns
         once_ns = min(pinned_ns, exposed_ns) * rows.height / bursts
         saved_ns, way = exposed_ns - once_ns, "between the host and the GPU"
-        fix = (
-            "Keep the data on the GPU: copy it in before the loop, and out after it. In OpenMP, "
-            "use `target enter data`; in OpenACC, a `data` region."
-        )
+        fix = "Keep the data on the GPU: copy it in before the loop, and out after it."
+        if is_offloaded(name):
+            fix += " In OpenMP, use `target enter data`; in OpenACC, a `data` region."
         if not _BOTH_WAYS <= (up := total(rows, "upload_ns") / copy_ns) <= 1 - _BOTH_WAYS:
             # Each may be of new data, which kernels can only hide.
             saved_ns = min(saved_ns, kernel_ns)
@@ -120,8 +120,10 @@ def _pageable(run: Run, steady: bool) -> Iterator[Finding]:
         f"{count:,.0f} {'copy' if count == 1 else 'copies'} of pageable memory moved {size(moved)} "
         f"in {duration(copy_ns)}, at {rate(moved / copy_ns * 1e9)}. Pinned copies "
         + (f"reach {rate(pinned)} here." if measured else f"usually reach about {rate(pinned)}."),
-        "Pin the host's buffers, with cudaMallocHost or cudaHostRegister. In PyTorch, use "
-        "pin_memory=True and .to(device, non_blocking=True), which also lets copies overlap work.",
+        "Use pin_memory=True and .to(device, non_blocking=True), which also lets copies overlap "
+        "work."
+        if run.is_pytorch
+        else "Pin the host's buffers, with cudaMallocHost or cudaHostRegister.",
         Saving("ns", saved(pinned), saved(pinned * (0.8 if measured else 0.5)), most_ns),
         None if steady else "info",
         scope="steps" if steady else "startup",

@@ -27,6 +27,24 @@ _TENSOR_PCT = 10
 _ENOUGH_WARPS = 32
 # Matrix kernels reread tiles from L2, and trade occupancy for registers, on purpose.
 _TILED = re.compile(r"(?i)gemm|nvjet|cutlass|cudnn|xmma|fmha|flash|cublas|triton_tem")
+_FROM_A_LIBRARY = re.compile(
+    r"\b(at|c10|cub|thrust|cutlass|cudnn|cublas\w*|cusparse|cusolver|flash|flashinfer|vllm|xla)::"
+    r"|^(void )?(triton_|nvjet|cudnn|cublas|cutlass|cupy_|fmha|sm\d+_xmma|Cijk_)"
+    r"|^(volta|turing|ampere|hopper)_"
+)
+# How compilers name the kernels of OpenMP's and OpenACC's regions.
+_OFFLOADED = re.compile(r"__omp_offloading|^nvkernel_|\$_omp_fn|\$ck_L\d|_\d+_gpu\b")
+# The user cannot edit a library's kernel.
+_OTHER_KERNEL = (
+    "This is a library's kernel, so change what it is given: contiguous inputs, another shape or "
+    "another type may select a better one. So may a newer version of the library."
+)
+_FIXES_FROM_OUTSIDE = {
+    "too-few-blocks": "This is a library's kernel, so give it more work in each call: use a larger "
+    "batch, or join several calls into one.",
+    "cache-rereads": _OTHER_KERNEL,
+    "low-occupancy": _OTHER_KERNEL,
+}
 
 Row = dict[str, Any]
 
@@ -34,6 +52,10 @@ Row = dict[str, Any]
 def waits_for_ranks(name: str) -> bool:
     """Such a kernel is small by design, and its time is mostly that of other GPUs."""
     return _core.category(name) == "communication"
+
+
+def is_offloaded(name: str) -> bool:
+    return bool(_OFFLOADED.search(name))
 
 
 def fill(shape: Row) -> float:
@@ -116,6 +138,8 @@ class Kernel:
     ) -> Finding:
         """`shares` is the saving as parts of the kernel's time."""
         ns = self.total_ns
+        if _FROM_A_LIBRARY.search(self.name):
+            fix = _FIXES_FROM_OUTSIDE.get(rule, fix)
         saving = Saving("ns", shares.value * ns, shares.low * ns, shares.high * ns) if ns else None
         return Finding(rule, "kernel", self.name, message, fix, saving, severity)
 

@@ -13,6 +13,7 @@ from gpuscope._findings.kernel_facts import (
     Kernel,
     Row,
     fill,
+    is_offloaded,
     kernels,
 )
 from gpuscope._findings.pointers import HOST_FIX, host_pointers
@@ -113,8 +114,8 @@ def _few_blocks(kernel: Kernel) -> Finding | None:
         "too-few-blocks",
         f"It launches {grid}.",
         f"Spread the work over at least {sms * (shape['blocks_per_sm'] or 1):,} blocks: give each "
-        "thread less, make the inner loops parallel too (in OpenMP, `collapse`), or use a larger "
-        "batch.",
+        "thread less, make the inner loops parallel too"
+        + (" with `collapse`." if is_offloaded(kernel.name) else ", or use a larger batch."),
         Saving("ns", likely, low, high),
     )
 

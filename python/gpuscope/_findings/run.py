@@ -19,6 +19,7 @@ WORTH_SHARE = 0.02
 STALLED_SHARE = 0.04
 """Every job waits a little, so waiting needs more."""
 FEWEST_REPEATS = 3
+_PYTORCH_KERNEL = r"\b(at::|c10::|triton_(poi|red|per|tem)_)"
 # What pinned copies reach over PCIe 3, 4 and 5, by the major compute capability that brought each.
 _PINNED_BYTES_PER_S = {0: 12e9, 8: 25e9, 9: 50e9}
 
@@ -56,6 +57,13 @@ class Run:
     @cached_property
     def has_sensors(self) -> bool:
         return self.trace._handle.has("sensors")
+
+    @cached_property
+    def is_pytorch(self) -> bool:
+        """Whether a fix may speak of PyTorch."""
+        if self.trace.metadata.filter(key="source", value="kineto").collect().height:
+            return True
+        return self.trace.kernel_summary()["name"].str.contains(_PYTORCH_KERNEL).any()
 
     @cached_property
     def roofline(self) -> pl.DataFrame:
