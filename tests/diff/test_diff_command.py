@@ -88,3 +88,9 @@ def test_what_people_and_scripts_get(cli, pair):
     tables = json.loads(cli("diff", *pair, "--format=json").stdout)
     assert tables["changes"] == gpuscope.diff(*pair).to_dicts()
     assert [row["name"] for row in tables["appeared"]] == ["=new\x1b[0m"]
+
+
+def test_a_change_that_a_wide_noise_may_hide_is_not_called_unchanged(cli):
+    lines = cli("diff", BEFORE, AFTER).stdout.splitlines()
+    assert next(line for line in lines if line.startswith("idle time")).endswith("within noise")
+    assert next(line for line in lines if line.startswith("peak memory")).endswith("unchanged")

@@ -48,7 +48,7 @@ async def test_views_sorting_and_export(explore, trace, earlier, tmp_path, monke
     async with explore(trace, size=(160, 45), **against(earlier)) as user:
         assert "gemm" not in user.screen
         await user.press("t")
-        assert "unchanged" in user.line_with("gemm")
+        assert "within noise" in user.line_with("gemm")
         await user.press("s", "s", "r")
         assert "vanished" in user.lines[user.row_of("amount") + 1]
         await user.press("enter")

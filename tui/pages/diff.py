@@ -39,7 +39,7 @@ _VIEWS = {
 _PAGES = {"kernel": "Kernels", "call_site": "Memory", "range": "Timeline", "copy": "Timeline"}
 # The column that each one of text is sorted by.
 _ORDERS = {"by": "change_share", "amount": "run_share", "was": "before", "is": "after"}
-_COLUMNS = ("by amount was what label", "verdict by amount was is within what label")
+_COLUMNS = ("by amount was what label", "outcome by amount was is within what label")
 _WIDE = 120
 
 
@@ -70,7 +70,7 @@ class _Changes(Table):
 
     def color_of(self, column: str, row: Row) -> str | None:
         color = _COLORS.get(row["verdict"], "quiet")
-        return color if color == "quiet" or column in ("by", "amount", "verdict") else None
+        return color if color == "quiet" or column in ("by", "amount", "outcome") else None
 
     async def action_inspect(self) -> None:
         if row := self.row:
@@ -87,11 +87,11 @@ def _headline(row: Row) -> Headline:
         return Headline("?", "unknown", [from_to])
     per = "at the peak" if row["metric"] == "peak_bytes" else f"per {row['per']}"
     details = [from_to, ", ".join(filter(None, [per, changes.within(row)]))]
-    return Headline(changes.by(row), row["verdict"], details, row["verdict"] == "worse")
+    return Headline(changes.by(row), changes.verdict(row), details, row["verdict"] == "worse")
 
 
 def _explanation(row: Row) -> str:
-    words = f"From {changes.from_to(row)}: {row['verdict']}"
+    words = f"From {changes.from_to(row)}: {changes.verdict(row)}"
     if row["verdict"] == "unknown":
         return f"{words}, as one run did not record it, or distorted it."
     if row["verdict"] not in ("appeared", "vanished"):

@@ -18,6 +18,7 @@ _TOP = 20
 # The iterations from which `diff` compares the same ones in both runs.
 _CUT_FROM = 20
 _LONGER = 1.1
+_NARROW = 0.05
 _METRICS = {
     "wall_ns": "wall time",
     "gpu_ns": "GPU time",
@@ -32,6 +33,7 @@ _SHORT = {"kernel": "time", "copy": "time", "call_site": "memory"}
 _HEADING = len("change")
 _FIGURES = ("by", "amount", "was", "is", "within")
 _HEADINGS = {"by": "change", "was": "before", "is": "after", "within": "noise", "label": "name"}
+_HEADINGS |= {"outcome": "verdict"}
 
 
 def quantity(row: Row, column: str) -> str:
@@ -53,6 +55,12 @@ def within(row: Row) -> str:
         return ""
     share = row["noise"] / row["before"]
     return f"±{share:.1%}" if share < 0.0995 else f"±{share:,.0%}"
+
+
+def verdict(row: Row) -> str:
+    """A change that a wide noise may hide is not called unchanged."""
+    wide = row["verdict"] == "unchanged" and row["noise"] > _NARROW * row["before"]
+    return "within noise" if wide else str(row["verdict"])
 
 
 def what(row: Row) -> str:
@@ -92,9 +100,9 @@ def with_words(
         outside = looped and row["per"] == "run" and not row["metric"].endswith("bytes")
         mark = "*" * outside + "/launch" * (looped and row["per"] == "launch")
         amounts = (quantity(row, column) for column in ("change", "before", "after"))
-        return by(row), *amounts, within(row), what(row) + mark, subject(row)
+        return by(row), *amounts, within(row), verdict(row), what(row) + mark, subject(row)
 
-    schema = dict.fromkeys([*_FIGURES, "what", "label"], pl.String)
+    schema = dict.fromkeys([*_FIGURES, "outcome", "what", "label"], pl.String)
     shown = found.head(top or found.height)
     frame = pl.DataFrame(map(words, shown.iter_rows(named=True)), schema, orient="row")
     frame = frame.vstack(frame.clear(found.height - shown.height))
@@ -173,20 +181,20 @@ def _totals(found: pl.DataFrame) -> pl.DataFrame:
     return found.filter(kind="run").sort(order)
 
 
-def _one_sided(found: pl.DataFrame, verdict: str) -> pl.DataFrame:
-    return found.filter(verdict=verdict).unique(["kind", "name"], keep="first", maintain_order=True)
+def _one_sided(found: pl.DataFrame, side: str) -> pl.DataFrame:
+    return found.filter(verdict=side).unique(["kind", "name"], keep="first", maintain_order=True)
 
 
 def for_scripts(found: pl.DataFrame) -> list[Section]:
     parts = {"changes": found, "totals": _totals(found)}
-    parts |= {verdict: _one_sided(found, verdict) for verdict in ("appeared", "vanished")}
+    parts |= {side: _one_sided(found, side) for side in ("appeared", "vanished")}
     return [Section(key, key.capitalize(), frame) for key, frame in parts.items()]
 
 
 def for_people(
     found: pl.DataFrame, notes: Sequence[str], *, everything: bool, top: int | None
 ) -> list[Section]:
-    totals = table("totals", "Totals", with_words(_totals(found)), "what was is by within verdict")
+    totals = table("totals", "Totals", with_words(_totals(found)), "what was is by within outcome")
     remarks = [basis(found), *notes]
     if not totals.frame.is_empty():
         totals, remarks = replace(totals, notes=tuple(remarks)), []
@@ -194,12 +202,12 @@ def for_people(
     rows = with_words(
         found if everything else found.filter(REAL), found, _TOP if top is None else top
     )
-    shown = f"by amount was within {'verdict' * everything} what label"
+    shown = f"by amount was within {'outcome' * everything} what label"
     ranked = table("changes", "Changes, causes first", rows, shown, _TOP)
     remarks += [NOTHING] * found.filter(REAL).is_empty()
     remarks += [OUTSIDE] * rows["what"].str.ends_with("*").any()
     sections = [totals, replace(ranked, notes=tuple(remarks))]
-    for verdict, figure in (("appeared", "is"), ("vanished", "was")):
-        rows = with_words(_one_sided(found, verdict), found, _TOP // 2 if top is None else top)
-        sections.append(table(verdict, verdict.title(), rows, f"{figure} what label", _TOP // 2))
+    for side, figure in (("appeared", "is"), ("vanished", "was")):
+        rows = with_words(_one_sided(found, side), found, _TOP // 2 if top is None else top)
+        sections.append(table(side, side.title(), rows, f"{figure} what label", _TOP // 2))
     return sections
