@@ -25,7 +25,7 @@ def test_the_usual_report_ends_with_what_to_fix(cli, path):
     out = cli("memory", path).stdout
     assert out.endswith(cli("memory", path, "--waste").stdout)
     assert "3 operations each use their own slice of 9.38 KiB, of up to 3.12 KiB." in out
-    assert "hungriest kernel" in out
+    assert "largest working set" in out
     assert "\x1b" not in out
 
 

@@ -101,7 +101,8 @@ impl Row {
     }
 
     pub fn absorb(&mut self, mut other: Row) {
-        if other.weight() > self.weight() {
+        // Of equals the oldest stands, in whatever order they come.
+        if (other.weight(), self.start_ns) > (self.weight(), other.start_ns) {
             std::mem::swap(self, &mut other);
         }
         self.count += other.count;
