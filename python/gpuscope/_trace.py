@@ -154,6 +154,11 @@ class Trace:
         return self.table("graph_nodes")
 
     @property
+    def host_samples(self) -> pl.LazyFrame:
+        """A row for each run of equal samples of a thread that feeds the GPU."""
+        return self.table("host_samples")
+
+    @property
     def stacks(self) -> pl.LazyFrame:
         """A row for each frame of each call stack."""
         return self.table("stacks")

@@ -195,4 +195,15 @@ tables! {
         node: i64,
         thread: Option<i64>,
     }
+
+    /// What the threads that feed the GPU were doing: runs of equal samples, and calls that held them.
+    16 host_samples {
+        start_ns: i64,
+        end_ns: i64,
+        thread: i64,
+        state: Option<StrId>,
+        stack: Option<i64>,
+        gil_thread: Option<i64>,
+        gil_stack: Option<i64>,
+    }
 }
