@@ -149,6 +149,16 @@ class Trace:
         return self.table("coverage")
 
     @property
+    def collective_calls(self) -> pl.LazyFrame:
+        """A row for each collective, send or receive that a process asked for."""
+        return self.table("collective_calls")
+
+    @property
+    def communicators(self) -> pl.LazyFrame:
+        """A row for each communicator, or process group, of each process."""
+        return self.table("communicators")
+
+    @property
     def graph_nodes(self) -> pl.LazyFrame:
         """A row for each node of a CUDA graph, with the time and the thread of its capture."""
         return self.table("graph_nodes")

@@ -206,4 +206,31 @@ tables! {
         gil_thread: Option<i64>,
         gil_stack: Option<i64>,
     }
+
+    /// The collectives, sends and receives that a process asked for.
+    17 collective_calls {
+        time_ns: i64,
+        kind: StrId,
+        communicator: Option<StrId>,
+        sequence: Option<i64>,
+        size_bytes: Option<i64>,
+        peer_rank: Option<i64>,
+        peer_position: Option<i64>,
+        thread: Option<i64>,
+        correlation: Option<i64>,
+        started: Option<bool>,
+        finished: Option<bool>,
+        stack: Option<i64>,
+    }
+
+    /// The communicators, or process groups, that a process belongs to.
+    18 communicators {
+        communicator: Option<StrId>,
+        description: Option<StrId>,
+        size: Option<i64>,
+        members: Option<StrId>,
+        position: Option<i64>,
+        local_id: Option<i64>,
+        last_finished: Option<i64>,
+    }
 }
