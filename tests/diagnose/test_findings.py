@@ -363,7 +363,8 @@ def ranks(late, buckets=1, idles=False):
 def test_a_late_rank_is_named_and_its_lateness_counts_once_a_step(buckets, idles):
     row = ranks(lambda _, rank: (rank == 2) * 1500 * US, buckets, idles).row(0, named=True)
     assert (row["subject"], row["rank"], row["severity"]) == ("rank 2", 2, "warning")
-    assert row["saving_ns"] == pytest.approx(4 * 12 * 1500 * US, rel=0.1)
+    assert row["saving_ns"] == pytest.approx(12 * 1500 * US, rel=0.1)
+    assert row["step_ns"] - row["fixed_step_ns"] == pytest.approx(1500 * US, rel=0.1)
     assert ("GPU idles" if idles else "kernels take") in row["message"]
 
 
@@ -380,7 +381,7 @@ def test_time_memory_and_energy_are_ranked_together():
     memory = memory.with_columns(device=0, layer=pl.lit("pytorch"))
     trace = job.trace(memory_events=memory, sensors=sensors(12))
     assert check_order(trace.findings()) == ["out-of-memory", "waiting-on-host", "idle-energy"]
-    assert check_order(trace.findings(quick=True)) == ["out-of-memory", "idle-energy"]
+    assert check_order(trace.findings(quick=True)) == check_order(trace.findings())
 
 
 def test_allocator_settings_come_from_a_replay():

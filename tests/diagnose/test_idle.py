@@ -31,6 +31,8 @@ def random_job(seed):
             work.append((start, stop, kind, device, known))
         if name in WAITS and rng.random() < 0.8:
             end = max(end, free[device] + rng.choice([-US, US]))
+        # The launches of work that has lost its correlation would pass for untimed ones.
+        name = "cudaMemset" if work and name == "cudaLaunchKernel" and known is None else name
         calls.append((now, end, name, rng.choices([1, 2], [9, 1])[0], number))
         now = end
     frame = pl.DataFrame(
@@ -60,33 +62,47 @@ def last_wait(calls, launch):
 
 def naive_causes(calls, work):
     found, leads = Counter(), {}
-    for index, (start, _, kind, device, number) in enumerate(work):
-        dry = max((w[1] for w in work[:index] if w[3] == device), default=start)
-        if (gap := start - dry) <= 0:
+    for index, (start, _, _, device, number) in enumerate(work):
+        dry = now = max((w[1] for w in work[:index] if w[3] == device), default=start)
+        others = max((w[1] for w in work[:index] if w[3] != device), default=-1)
+        if start <= dry:
             continue
+
+        def charge(cause, ns, least=1, name=None, device=device):
+            nonlocal now
+            if ns >= least:
+                found[device, cause, name] += ns
+                now += ns
+
+        def until(time, start=start):
+            return max(min(time, start) - now, 0)  # noqa: B023
+
         call = None if number is None else calls[number]
-        late = min(max(call[0] - dry, 0), gap) if call else 0
-        waited = 0
-        if late:
+        if call and call[0] > dry and (new := last_wait(calls, call)):
             wait, left = leads.get(device, (None, 0))
-            new = last_wait(calls, call)
-            if new and new != wait and new[0] <= dry <= new[1] + 100 * US * ("cpy" not in new[2]):
+            if new != wait and new[0] <= dry <= new[1] + 100 * US * ("cpy" not in new[2]):
                 wait, left = new, new[1] - new[0]
-            waited = min(gap, left)
+            if new[0] < others:
+                charge("other_gpu", until(min(new[1], others)), 100 * US)
+            if waited := min(until(call[1] if start - call[1] >= 100 * US else start), left):
+                charge(WAITS[wait[2]], waited, name=None if "counters" in wait[2] else wait[2])
             leads[device] = wait, left - waited
-            if waited:
-                found[device, WAITS[wait[2]], None if "counters" in wait[2] else wait[2]] += waited
-        before = max(late - waited, 0)
-        after = gap - waited - before
+            if "cpy" in new[2]:
+                charge("copy", until(new[1]) - until(new[0]), 25 * US)
+        if call:
+            charge("host", until(call[0]), 500 * US)
+            if "cpy" in call[2]:
+                charge("copy", until(call[1]) - until(call[0]), 25 * US)
+        queued = max(call[1], dry) if call else dry
         if call and "counters" in call[2]:
-            slow = "profiler"
-        elif call and call[1] > dry:
-            slow = "launch" if kind in "ab" else "copy"
-        else:
-            slow = "unknown"
-        found[device, "host" if before >= 500 * US else "launch", None] += before
-        found[device, slow if after >= 100 * US else "launch", None] += after
-    return +found
+            charge("profiler", start - now, 100 * US)
+        elif start - max(queued, now) >= 100 * US:
+            charge("launch", until(queued))
+            charge(
+                "other_gpu" if call and others > (queued + start) // 2 else "unknown", start - now
+            )
+        charge("launch", start - now)
+    return found
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -95,10 +111,23 @@ def test_causes_equal_a_naive_version_and_add_up(seed):
     causes = trace.idle_causes()
     rows = causes.select("device", "cause", "call", "idle_ns").rows()
     assert {row[:3]: row[3] for row in rows} == naive_causes(calls, work)
-    assert causes["cause"].n_unique() == 6
+    assert causes["cause"].n_unique() == 7
     for part in (trace, trace.select(start_ns=20 * MS, end_ns=70 * MS)):
         sums = part.idle_causes().group_by("device").agg(pl.sum("idle_ns")).sort("device")
         assert sums.equals(part.gpu_time().select("device", "idle_ns"))
+
+
+def test_time_in_which_the_host_copies_is_not_a_launch_gap():
+    job = Job()
+    for _ in range(40):
+        job.launch(5 * US)
+        job.work(20 * US)
+        # Pageable memory is staged by the host, with the GPU idle.
+        job.call("cudaMemcpyAsync", job.now + 90 * US)
+    trace = job.trace()
+    causes = dict(trace.idle_causes().select("cause", "idle_ns").rows())
+    assert causes["copy"] == 39 * 90 * US
+    assert causes["launch"] < 39 * 25 * US
 
 
 def test_launch_delays_equal_a_join():

@@ -45,9 +45,13 @@ impl Batch {
 
     /// The given rows, in the given order.
     pub fn take(&self, rows: &[usize]) -> Batch {
+        // They are nearly always in long runs, which are quicker to copy whole.
+        let runs: Vec<_> =
+            rows.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
         let pick = |cells: &Vec<i64>| match cells.is_empty() {
             true => Vec::new(),
-            false => rows.iter().map(|&row| cells[row]).collect(),
+            false if 8 * runs.len() > rows.len() => rows.iter().map(|&row| cells[row]).collect(),
+            false => runs.iter().map(|run| &cells[run.clone()]).collect::<Vec<_>>().concat(),
         };
         Batch { rows: rows.len(), columns: self.columns.iter().map(pick).collect(), ..*self }
     }

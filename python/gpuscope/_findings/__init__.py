@@ -37,6 +37,13 @@ _SCHEMA = pl.Schema(
 
 def findings(run: Run) -> pl.DataFrame:
     rows = [_row(run, finding) for finding in _found(run)]
+    if run.timed and (rest := run.after_steps):
+        known, later = {row["rule"] for row in rows}, (_row(rest, one) for one in idle.find(rest))
+        rows += [
+            row | {"subject": f"{row['subject']}, after the main loop"}
+            for row in later
+            if row["rule"] not in known
+        ]
     # Where a rank is a guess, its number alone does not say which process is meant.
     guessed = run.trace.known_diagnostics().filter(code="rank-assigned")
     files = dict(guessed.select("rank", "message").iter_rows())

@@ -40,7 +40,7 @@ def find(run: Run) -> Iterator[Finding]:
 
 def _around_launches(run: Run) -> Iterator[Finding]:
     launches = dict(run.trace.kernel_summary().select("name", "count").iter_rows())
-    surrounded = run.frame("surrounded_kernels").filter("steady")
+    surrounded = run.frame("surrounded_kernels")
     for (name,), rows in surrounded.group_by("name", maintain_order=True):
         bursts, copies, moved, copy_ns, exposed_ns, kernel_ns = (
             total(rows, column)
@@ -71,7 +71,7 @@ def _around_launches(run: Run) -> Iterator[Finding]:
             saved_ns = min(saved_ns, kernel_ns)
             way = "mostly " * (0 < up < 1) + _DIRECTIONS["h2d" if up > 0.5 else "d2h"]
             fix += " If it is new each time, copy it on a second stream while the kernel runs."
-        example = largest(rows, "exposed_ns")
+        example, steady = largest(rows, "exposed_ns"), total(rows, "steady_count") / bursts
         yield Finding(
             "copies-around-every-launch",
             "time",
@@ -79,7 +79,7 @@ def _around_launches(run: Run) -> Iterator[Finding]:
             f"Each of {bursts:,.0f} launches comes with {each} {way}. "
             f"They move {size(moved or None)} and take {duration(copy_ns)}{times}.",
             fix,
-            Saving("ns", saved_ns, saved_ns / 2, exposed_ns),
+            Saving("ns", steady * saved_ns, steady * saved_ns / 2, steady * exposed_ns),
             rank=example["rank"],
             start_ns=example["start_ns"],
             end_ns=example["end_ns"],

@@ -20,6 +20,8 @@ STALLED_SHARE = 0.04
 """Every job waits a little, so waiting needs more."""
 FEWEST_REPEATS = 3
 _PYTORCH_KERNEL = r"\b(at::|c10::|triton_(poi|red|per|tem)_)"
+# Up to this many kernels after the loop, beyond those of two steps, only finish the job.
+_LAST_KERNELS = 32
 # What pinned copies reach over PCIe 3, 4 and 5, by the major compute capability that brought each.
 _PINNED_BYTES_PER_S = {0: 12e9, 8: 25e9, 9: 50e9}
 
@@ -101,6 +103,17 @@ class Run:
         mean = (pl.col("count") * pl.col("mean_ns")).sum() / pl.sum("count")
         step_ns: float | None = self.frame("step_summary").select(mean.fill_nan(None)).item()
         return step_ns
+
+    @cached_property
+    def after_steps(self) -> "Run | None":
+        """The rest of the run, if the job goes on to other work after its last step."""
+        steps = self.frame("step_summary")
+        if steps.is_empty():
+            return None
+        rest = self.trace.select(start_ns=steps.select(pl.max("end_ns")).item())
+        usual = 2 * total(steps, "kernel_count") + _LAST_KERNELS * steps.height
+        goes_on = total(rest.kernel_summary(), "count") > usual
+        return Run(rest, self.quick) if goes_on else None
 
     @cached_property
     def link_bytes_per_s(self) -> float:

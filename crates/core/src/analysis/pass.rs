@@ -19,19 +19,19 @@ struct Tallies<'a> {
 }
 
 impl Subscriber for Tallies<'_> {
-    #[inline(always)]
     fn add(&mut self, launch: &Launch) {
-        if self.gpus.len() <= launch.gpu {
-            self.gpus.resize_with(launch.gpu + 1, || None);
-        }
-        let new = || Gpu::new(self.trace.window(), launch.work);
-        self.gpus[launch.gpu].get_or_insert_with(new).add(launch, self.steps);
-        self.kernels.add(launch);
-        self.ranges.add(launch);
+        self.add_all(std::slice::from_ref(launch), &[*launch.work]);
     }
 
-    fn add_slice(&mut self, slice: &[Work]) {
-        self.usage.iter_mut().for_each(|usage| usage.add(slice));
+    fn add_all(&mut self, launches: &[Launch], work: &[Work]) {
+        for same in launches.chunk_by(|a, b| a.gpu == b.gpu) {
+            self.gpus.resize_with(self.gpus.len().max(same[0].gpu + 1), || None);
+            let new = || Gpu::new(self.trace.window(), same[0].work);
+            self.gpus[same[0].gpu].get_or_insert_with(new).add_all(same, self.steps);
+        }
+        self.kernels.add_all(launches, work);
+        self.ranges.add_all(launches, work);
+        self.usage.iter_mut().for_each(|usage| usage.add(work));
     }
 }
 

@@ -17,7 +17,7 @@ pub fn time_stacks(trace: &Trace) -> Result<Frame> {
     let of_rank = |rank| {
         let mut totals: HashMap<(bool, Vec<StrId>), i64> = HashMap::default();
         let mut key = (false, Vec::new());
-        model::for_each(trace, rank, |&Launch { work, ranges, .. }| {
+        model::for_each(trace, rank, |&Launch { work, ref ranges, .. }| {
             key.0 = work.is_kernel;
             key.1.clear();
             key.1.extend(ranges.iter().chain([&work.name]));

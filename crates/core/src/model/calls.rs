@@ -1,5 +1,6 @@
 //! The host's calls to CUDA, remembered until the work that they launched has started.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
@@ -19,6 +20,8 @@ pub(super) const QUEUE_NS: i64 = 10_000_000_000;
 const REMEMBERED: usize = 1 << 17;
 /// The search for a launch with no work goes back over this many calls at most.
 const SEARCHED: usize = 1 << 12;
+/// Calls are read this many at a time.
+const READ_AHEAD: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
@@ -64,6 +67,7 @@ impl Wait {
     }
 }
 
+#[derive(Clone)]
 pub struct Call {
     pub start_ns: i64,
     pub end_ns: i64,
@@ -73,11 +77,13 @@ pub struct Call {
     /// With no correlation to go by, it is only the last call to submit work before this began.
     /// That is right, or nearly, for work that an idle GPU was waiting for.
     pub guessed: bool,
+    pub thread: Option<i64>,
+    /// Its correlation.
+    pub id: i64,
     pub(super) ranges: Names,
-    id: i64,
     /// Whether it launched work that has not been seen yet.
-    pending: bool,
-    matched: bool,
+    pending: Cell<bool>,
+    matched: Cell<bool>,
 }
 
 #[derive(Default)]
@@ -109,7 +115,6 @@ impl Thread {
 
 pub(super) struct Calls<'a> {
     trace: &'a Trace,
-    coming: Rows<api_calls::Row>,
     pub ranges: OpenRanges,
     roles: ByName<Role>,
     /// That of the last call, and the others.
@@ -118,25 +123,32 @@ pub(super) struct Calls<'a> {
     /// By correlation. Those climb, and work runs in about the order of its calls,
     /// so both ends of this are nearly always one step from where they were.
     recent: VecDeque<Call>,
-    last_found: usize,
+    last_found: Cell<usize>,
     guesses: VecDeque<Call>,
     /// Whether any work so far had a correlation.
     correlated: bool,
     /// While a graph is captured, kernels are launched and do not run.
     captures: bool,
+    /// The work of earlier calls may lie before the window.
+    from_ns: i64,
     forgotten_untimed: i64,
 }
 
+/// A rank's calls, in order, from a little before the trace's window.
+pub(super) fn rows(trace: &Trace, rank: i64) -> Rows<api_calls::Row> {
+    let scan =
+        trace.scan(api_calls::TABLE, &[col::end_ns, col::name, col::thread, col::correlation]);
+    scan.window(trace.window().widened(QUEUE_NS)).ordered(rank).rows()
+}
+
 impl<'a> Calls<'a> {
-    pub fn new(trace: &'a Trace, rank: i64, ranges: OpenRanges) -> Self {
-        let columns = [col::end_ns, col::name, col::thread, col::correlation];
-        let scan = trace.scan(api_calls::TABLE, &columns).window(trace.window().widened(QUEUE_NS));
+    pub fn new(trace: &'a Trace, ranges: OpenRanges) -> Self {
         let captures = |text: &str| text.contains("GraphLaunch") || text.contains("BeginCapture");
         let (roles, thread, threads, recent, guesses) = Default::default();
         Calls {
-            coming: scan.ordered(rank).rows(),
+            from_ns: trace.window().start_ns,
             captures: trace.strings().iter().any(|text| text.len() < 64 && captures(text)),
-            last_found: 0,
+            last_found: Cell::new(0),
             correlated: false,
             forgotten_untimed: 0,
             trace,
@@ -149,18 +161,25 @@ impl<'a> Calls<'a> {
         }
     }
 
-    /// Reads the calls that may have launched `work`.
-    #[inline(always)]
-    pub fn advance(&mut self, work: &Work) -> Result<()> {
-        self.correlated |= work.correlation.is_some();
-        while let Some(row) = self.coming.next_until(work.start_ns + SKEW_NS)? {
-            self.add(&row, work.start_ns)?;
+    /// Reads the calls that may have launched some of `work`, and says how much of it they cover.
+    pub fn read(&mut self, rows: &mut Rows<api_calls::Row>, work: &[Work]) -> Result<usize> {
+        self.correlated = self.correlated || work.iter().any(|work| work.correlation.is_some());
+        loop {
+            while self.guesses.get(1).is_some_and(|next| next.start_ns <= work[0].start_ns) {
+                self.guesses.pop_front();
+            }
+            for row in rows.take_until(work[work.len() - 1].start_ns + SKEW_NS, READ_AHEAD)? {
+                self.add(&row)?;
+            }
+            let next_ns = rows.next_start()?.unwrap_or(i64::MAX);
+            if let covered @ 1.. = work.partition_point(|work| work.start_ns + SKEW_NS < next_ns) {
+                return Ok(covered);
+            }
         }
-        Ok(())
     }
 
     #[inline(always)]
-    fn add(&mut self, row: &api_calls::Row, now_ns: i64) -> Result<()> {
+    fn add(&mut self, row: &api_calls::Row) -> Result<()> {
         let api_calls::Row { start_ns, end_ns, name, thread, correlation } = *row;
         let role = *self.roles.get_or(name, || Role::of(self.trace.strings().get(name)));
         if self.thread.id != thread {
@@ -174,33 +193,27 @@ impl<'a> Calls<'a> {
             return Ok(());
         }
         if let Some(Ok(at)) = outer.map(|id| self.search(id)) {
-            self.recent[at].pending = false;
+            self.recent[at].pending.set(false);
         }
         self.thread.last = correlation.map(|id| (id, end_ns));
         let launches = role == Role::Graph || (role == Role::Kernel && !self.captures);
-        let guessed = !self.correlated || correlation.is_none();
-        let mut call = |id, guessed| -> Result<Call> {
-            Ok(Call {
-                wait: self.thread.wait.clone(),
-                ranges: self.ranges.at(start_ns, thread)?,
-                pending: launches && outer.is_none() && start_ns >= self.trace.window().start_ns,
-                matched: false,
-                start_ns,
-                end_ns,
-                role,
-                guessed,
-                id,
-            })
+        let call = Call {
+            wait: self.thread.wait.clone(),
+            ranges: self.ranges.at(start_ns, thread)?,
+            pending: (launches && outer.is_none() && start_ns >= self.from_ns).into(),
+            matched: false.into(),
+            guessed: false,
+            id: correlation.unwrap_or_default(),
+            start_ns,
+            end_ns,
+            role,
+            thread,
         };
-        if guessed && !matches!(role, Role::Sync | Role::Other) {
-            let guess = call(0, true)?;
-            if start_ns <= now_ns {
-                self.guesses.clear();
-            }
-            self.guesses.push_back(guess);
+        if !(self.correlated && correlation.is_some()) && !matches!(role, Role::Sync | Role::Other)
+        {
+            self.guesses.push_back(Call { guessed: true, ..call.clone() });
         }
-        if let Some(id) = correlation.filter(|_| role != Role::Sync) {
-            let call = call(id, false)?;
+        if correlation.is_some() && role != Role::Sync {
             self.remember(call);
         }
         self.thread.note(row, role);
@@ -210,9 +223,9 @@ impl<'a> Calls<'a> {
     #[inline(always)]
     fn remember(&mut self, call: Call) {
         if self.recent.len() == REMEMBERED {
-            self.forgotten_untimed += i64::from(self.recent[0].pending);
+            self.forgotten_untimed += i64::from(self.recent[0].pending.get());
             self.recent.pop_front();
-            self.last_found = self.last_found.saturating_sub(1);
+            self.last_found.update(|at| at.saturating_sub(1));
         }
         if self.recent.back().is_none_or(|last| last.id < call.id) {
             return self.recent.push_back(call);
@@ -228,67 +241,65 @@ impl<'a> Calls<'a> {
         self.recent.binary_search_by_key(&id, |call| call.id)
     }
 
-    /// Looks for the call of `work`, and says whether it was found. `call` then gives it.
     #[inline(always)]
-    pub fn find(&mut self, work: &Work) -> bool {
-        let found = work.correlation.and_then(|id| {
-            let is_at = |at: &usize| self.recent.get(*at).is_some_and(|call| call.id == id);
-            let near = [1, 0, 2, 3].map(|ahead| self.last_found + ahead);
-            near.into_iter().find(is_at).or_else(|| self.search(id).ok())
-        });
-        if let Some(at) = found {
-            let call = &mut self.recent[at];
-            (call.pending, call.matched, self.last_found) = (false, true, at);
-        } else {
-            while self.guesses.get(1).is_some_and(|next| next.start_ns <= work.start_ns) {
-                self.guesses.pop_front();
-            }
-        }
-        found.is_some()
+    pub fn find(&self, work: &Work) -> Option<&Call> {
+        let (id, last) = (work.correlation?, self.last_found.get());
+        let at =
+            |at: usize| self.recent.get(at).filter(|call| call.id == id).map(|call| (at, call));
+        let further =
+            || at(last + 2).or_else(|| at(last + 3)).or_else(|| at(self.search(id).ok()?));
+        let (at, call) = at(last + 1).or_else(|| at(last)).or_else(further)?;
+        self.last_found.set(at);
+        call.pending.set(false);
+        call.matched.set(true);
+        Some(call)
     }
 
-    #[inline(always)]
-    pub fn call(&self, work: &Work, found: bool) -> Option<&Call> {
-        match found {
-            true => Some(&self.recent[self.last_found]),
-            false => self.guesses.front().filter(|call| call.start_ns <= work.start_ns),
-        }
+    pub fn guess(&self, work: &Work) -> Option<&Call> {
+        let after = self.guesses.partition_point(|call| call.start_ns <= work.start_ns);
+        self.guesses.get(after.checked_sub(1)?)
     }
 
     /// Whether work whose call is missing was launched before the first call that is known.
-    pub fn precedes_all(&mut self, work: &Work) -> Result<bool> {
-        let any = !self.recent.is_empty() || self.coming.next_start()?.is_some();
-        let first = self.recent.front().map_or(i64::MAX, |call| call.id);
-        Ok(any && work.correlation.is_some_and(|id| 0 < id && id < first))
+    pub fn precedes_all(&self, work: &Work, more_to_come: bool) -> bool {
+        let first = self.recent.front().map(|call| call.id).or(more_to_come.then_some(i64::MAX));
+        work.correlation.zip(first).is_some_and(|(id, first)| 0 < id && id < first)
     }
 
     /// When the first of the launches began that came just before the call last found, and whose
     /// work is neither behind us nor `ahead`.
-    #[inline]
+    #[inline(always)]
     pub fn untimed_since(&self, ahead: &[Work]) -> Option<i64> {
-        let before_ns = self.recent[self.last_found].start_ns;
-        let earlier = (0..self.last_found).rev().take(SEARCHED).map(|at| &self.recent[at]);
-        let unmatched = earlier.take_while(|call| !call.matched);
-        let pending = unmatched.filter(|call| call.pending && call.end_ns <= before_ns);
+        let last = self.last_found.get();
+        if self.recent.get(last.checked_sub(1)?)?.matched.get() {
+            return None;
+        }
+        let earlier = self.recent.range(..last).rev().take(SEARCHED);
+        let unmatched = earlier.take_while(|call| !call.matched.get());
+        let is_due = |call: &&Call| call.pending.get() && call.end_ns <= self.recent[last].start_ns;
         let never = |call: &&Call| ahead.iter().all(|work| work.correlation != Some(call.id));
-        pending.take_while(never).last().map(|call| call.start_ns)
+        unmatched.filter(is_due).take_while(never).last().map(|call| call.start_ns)
     }
 
     /// At the end, the launches whose work the trace lacks. The very last may just have been cut
     /// off, so one counts only if its thread then waited for the GPU, or later work was timed.
-    pub fn untimed_count(&mut self, end_ns: i64) -> Result<i64> {
+    pub fn untimed_count(&mut self, mut rows: Rows<api_calls::Row>, end_ns: i64) -> Result<i64> {
         if !self.correlated {
             return Ok(0);
         }
-        while let Some(row) = self.coming.next_until(end_ns)? {
-            self.add(&row, end_ns)?;
+        while let Some(row) = rows.next_until(end_ns)? {
+            self.add(&row)?;
+            self.guesses.clear();
         }
         let waits = self.threads.values().chain([&self.thread]).filter_map(|one| one.wait.as_ref());
-        let timed = self.recent.iter().filter(|call| call.matched).map(|call| call.start_ns);
+        let timed = self.recent.iter().filter(|call| call.matched.get()).map(|call| call.start_ns);
         // In a part of the trace, the work of the last calls lies after its end.
-        let waited = waits.filter(|wait| wait.end_ns < end_ns).map(|wait| wait.start_ns);
+        let waited = waits
+            .filter(|wait| wait.role == Role::Sync && wait.end_ns < end_ns)
+            .map(|wait| wait.start_ns);
         let last_ns = waited.chain(timed.filter(|_| end_ns == i64::MAX)).max().unwrap_or(i64::MIN);
-        let untimed = self.recent.iter().filter(|call| call.pending && call.start_ns < last_ns);
+        let untimed =
+            self.recent.iter().filter(|call| call.pending.get() && call.start_ns < last_ns);
         Ok(self.forgotten_untimed + untimed.count() as i64)
     }
 }

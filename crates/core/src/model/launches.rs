@@ -2,12 +2,12 @@
 
 use gpuscope_format::word;
 
-use super::calls::{Call, Calls};
+use super::calls::{self, Call, Calls};
 use super::ranges::{MAX_DEPTH, Names, OpenRanges};
 use super::steps::{Phase, Step, steps, unpaced_until};
-use super::work::{Union, Work, WorkStream};
+use super::work::{Work, WorkStream};
 use super::{Category, windows};
-use crate::{ByName, Result, Trace};
+use crate::{ByName, Result, Trace, Window};
 
 /// Work that was launched but not timed would not fit in a shorter gap.
 const SHORTEST_WORK_NS: i64 = 2_000;
@@ -20,15 +20,16 @@ pub struct Launch<'a> {
     /// When the host launched it, as far as that is known.
     pub launched_ns: i64,
     /// Work whose call is unknown takes the annotations that were open when it started.
-    pub ranges: &'a Names,
+    pub ranges: Names,
     /// The position of the step that launched it, among `steps`.
     pub step: Option<usize>,
     /// Set for the steady state: the steps after warm-up, or the whole of a job with no steps.
     pub phase: Option<Phase>,
     /// The position of its device among the rank's, in the order that they first ran work.
     pub gpu: usize,
-    /// The work on each of those devices so far, without this.
-    pub busy: &'a [Union],
+    /// When the earlier work on its device ends, and that on the rank's others, or `i64::MIN`.
+    pub since_ns: i64,
+    pub others_until_ns: i64,
     /// The time since its device last ran anything. It is 0 for the device's first work.
     pub gap_ns: i64,
     /// The end of that gap which was not recorded, or in which work ran that was not timed.
@@ -41,8 +42,12 @@ pub struct Launch<'a> {
 pub trait Subscriber {
     fn add(&mut self, launch: &Launch);
 
-    /// The same work again, without the join, a slice at a time.
-    fn add_slice(&mut self, _: &[Work]) {}
+    /// Takes a few hundred launches, and their work alone. A loop for each tally is far quicker
+    /// than one loop that feeds them all.
+    #[inline(never)]
+    fn add_all(&mut self, launches: &[Launch], _: &[Work]) {
+        launches.iter().for_each(|launch| self.add(launch));
+    }
 
     /// Whether it has seen enough.
     fn is_done(&self) -> bool {
@@ -65,6 +70,110 @@ pub fn scan(trace: &Trace, rank: i64, subscriber: &mut impl Subscriber) -> Resul
     join(trace, rank, Some(&steps(trace, rank)?), subscriber)
 }
 
+/// What the join carries from one piece of work to the next.
+struct Join<'a> {
+    trace: &'a Trace,
+    rank: i64,
+    steps: &'a [Step],
+    wants_ranges: bool,
+    windows: Vec<Window>,
+    unpaced_ns: i64,
+    /// Each device, and when its work so far ends.
+    devices: Vec<(Option<i64>, i64)>,
+    categories: ByName<Category>,
+    ranges_on_gpu: Option<OpenRanges>,
+    last_launched_ns: Option<i64>,
+    step_at: usize,
+    window_at: usize,
+}
+
+impl Join<'_> {
+    /// When work whose call is missing was launched, and the ranges that it belongs to.
+    #[cold]
+    fn without_call(&mut self, work: &Work, precedes_all: bool) -> Result<(i64, Names)> {
+        if precedes_all && self.last_launched_ns.is_none() {
+            return Ok((i64::MIN, Names::default()));
+        }
+        let new = || OpenRanges::new(self.trace, self.rank, self.wants_ranges);
+        let ranges = self.ranges_on_gpu.get_or_insert_with(new).at(work.start_ns, None)?;
+        Ok((self.last_launched_ns.unwrap_or(work.start_ns), ranges))
+    }
+
+    #[inline(always)]
+    fn step(&mut self, launched_ns: i64) -> (Option<usize>, Option<Phase>) {
+        let holding = |at: usize| self.steps.get(at).filter(|step| step.holds(launched_ns));
+        if holding(self.step_at).is_none() {
+            self.step_at = self.steps.partition_point(|step| step.end_ns <= launched_ns);
+        }
+        let steady = self.steps.is_empty() && launched_ns < self.unpaced_ns;
+        match holding(self.step_at) {
+            Some(step) => (Some(self.step_at), step.is_steady().then_some(step.phase)),
+            None => (None, steady.then_some(Phase::Unlabelled)),
+        }
+    }
+
+    /// Joins the first of `ahead`. The work after them all starts at `after_ns`.
+    #[inline(always)]
+    fn launch<'a>(
+        &mut self,
+        ahead: &'a [Work],
+        after_ns: i64,
+        calls: &'a Calls,
+        more_calls: bool,
+    ) -> Result<Launch<'a>> {
+        let (work, known) = (&ahead[0], calls.find(&ahead[0]));
+        let gpu =
+            self.devices.iter().position(|known| known.0 == work.device).unwrap_or_else(|| {
+                self.devices.push((work.device, i64::MIN));
+                self.devices.len() - 1
+            });
+        let since_ns = std::mem::replace(&mut self.devices[gpu].1, i64::MIN);
+        let others_until_ns = self.devices.iter().fold(i64::MIN, |until, one| until.max(one.1));
+        self.devices[gpu].1 = since_ns.max(work.end_ns);
+        let gap_ns = if since_ns == i64::MIN { 0 } else { (work.start_ns - since_ns).max(0) };
+
+        while self
+            .windows
+            .get(self.window_at + 1)
+            .is_some_and(|next| next.start_ns <= work.start_ns)
+        {
+            self.window_at += 1;
+        }
+        let unknown_ns = if self.window_at > 0 && since_ns < self.windows[self.window_at].start_ns {
+            gap_ns
+        } else if known.is_some() && gap_ns >= SHORTEST_WORK_NS {
+            calls.untimed_since(ahead).map_or(0, |ns| (work.start_ns - ns).clamp(0, gap_ns))
+        } else {
+            0
+        };
+        let (launched_ns, ranges) = match known {
+            Some(call) => (*self.last_launched_ns.insert(call.start_ns), call.ranges.clone()),
+            None => self.without_call(work, calls.precedes_all(work, more_calls))?,
+        };
+        let (step, phase) = self.step(launched_ns);
+        let category = *self.categories.get_or(work.name, || match work.is_kernel {
+            true => Category::of_kernel(self.trace.strings().get(work.name)),
+            false => Category::Copy,
+        });
+        let next_ns = ahead.get(1).map_or(after_ns, |next| next.start_ns);
+        Ok(Launch {
+            call: known.or_else(|| calls.guess(work)),
+            alone: since_ns.max(others_until_ns) <= work.start_ns && work.end_ns <= next_ns,
+            work,
+            category,
+            launched_ns,
+            ranges,
+            step,
+            phase,
+            gpu,
+            since_ns,
+            others_until_ns,
+            gap_ns,
+            unknown_ns,
+        })
+    }
+}
+
 /// The search for steps runs this without them, and needs no ranges.
 pub(super) fn join(
     trace: &Trace,
@@ -73,108 +182,51 @@ pub(super) fn join(
     subscriber: &mut impl Subscriber,
 ) -> Result<()> {
     // A launch for a device that is not selected must not pass for one that has no work.
-    let all = trace.with_all_devices();
-    let selected = trace.selection().devices.as_ref();
-    let is_selected = |work: &Work| selected.zip(work.device).is_none_or(|(s, d)| s.contains(&d));
-    let (complete, steps) = (steps.is_some(), steps.unwrap_or_default());
-    let (windows, unpaced_ns) = (windows(trace, rank)?, unpaced_until(trace, rank)?);
-    let mut calls = Calls::new(&all, rank, OpenRanges::new(&all, rank, complete));
-    let (mut stream, mut slice) = (WorkStream::new(&all, rank, true), Vec::new());
-    let (mut devices, mut busy) = (Vec::new(), Vec::<Union>::new());
-    let (mut categories, mut ranges_on_gpu) = (ByName::default(), None);
-    let (mut last_launched_ns, mut latest_ns, mut step_at, mut window_at) = (None, i64::MIN, 0, 0);
-
+    let (all, complete) = (&trace.with_all_devices(), steps.is_some());
+    let mut join = Join {
+        trace: all,
+        rank,
+        steps: steps.unwrap_or_default(),
+        wants_ranges: complete,
+        windows: windows(trace, rank)?,
+        unpaced_ns: unpaced_until(trace, rank)?,
+        devices: Vec::new(),
+        categories: ByName::default(),
+        ranges_on_gpu: None,
+        last_launched_ns: None,
+        step_at: 0,
+        window_at: 0,
+    };
+    let (mut rows, mut calls) =
+        (calls::rows(all, rank), Calls::new(all, OpenRanges::new(all, rank, complete)));
+    let (mut stream, mut slice) = (WorkStream::new(all, rank, true), Vec::new());
     while !subscriber.is_done() && stream.next_slice(&mut slice)? {
-        let after_ns = stream.next_start()?;
-        for (index, work) in slice.iter().enumerate() {
-            calls.advance(work)?;
-            let found = calls.find(work);
-            let gpu = devices.iter().position(|&known| known == work.device).unwrap_or_else(|| {
-                devices.push(work.device);
-                busy.push(Union::default());
-                devices.len() - 1
-            });
-            let since_ns = Some(busy[gpu].end_ns).filter(|&ns| ns != i64::MIN).unwrap_or(i64::MAX);
-            let gap_ns = work.start_ns.saturating_sub(since_ns).max(0);
-
-            while windows.get(window_at + 1).is_some_and(|next| next.start_ns <= work.start_ns) {
-                window_at += 1;
+        trace.control().check()?;
+        let (mut ahead, after_ns) = (&slice[..], stream.next_start()?);
+        while !ahead.is_empty() {
+            let (count, more_calls) = (calls.read(&mut rows, ahead)?, rows.next_start()?.is_some());
+            let mut launches = Vec::with_capacity(count);
+            for at in 0..count {
+                launches.push(join.launch(&ahead[at..], after_ns, &calls, more_calls)?);
             }
-            let unknown_ns = if window_at > 0 && since_ns < windows[window_at].start_ns {
-                gap_ns
-            } else if found && gap_ns >= SHORTEST_WORK_NS {
-                let untimed_ns = calls.untimed_since(&slice[index..]);
-                untimed_ns.map_or(0, |ns| (work.start_ns - ns).clamp(0, gap_ns))
+            if let Some(devices) = &trace.selection().devices {
+                launches.retain(|one| one.work.device.is_none_or(|own| devices.contains(&own)));
+                subscriber
+                    .add_all(&launches, &launches.iter().map(|one| *one.work).collect::<Vec<_>>());
             } else {
-                0
-            };
-
-            let before_all = !found && last_launched_ns.is_none() && calls.precedes_all(work)?;
-            let (call, unlaunched) = (calls.call(work, found), Names::default);
-            let known = call.filter(|_| found);
-            last_launched_ns = known.map(|call| call.start_ns).or(last_launched_ns);
-            let launched_ns =
-                last_launched_ns.unwrap_or(if before_all { i64::MIN } else { work.start_ns });
-            let has = |at: usize| steps.get(at).is_some_and(|step| step.holds(launched_ns));
-            if !has(step_at) {
-                step_at = steps.partition_point(|step| step.end_ns <= launched_ns);
+                subscriber.add_all(&launches, &ahead[..count]);
             }
-            let step = has(step_at).then_some(step_at);
-            let phase = match step.map(|at| &steps[at]) {
-                Some(step) => step.is_steady().then_some(step.phase),
-                None => (steps.is_empty() && launched_ns < unpaced_ns).then_some(Phase::Unlabelled),
-            };
-
-            let at_start;
-            let ranges = match known {
-                Some(call) => &call.ranges,
-                None if before_all => {
-                    at_start = unlaunched();
-                    &at_start
-                }
-                None => {
-                    let open =
-                        ranges_on_gpu.get_or_insert_with(|| OpenRanges::new(&all, rank, complete));
-                    at_start = open.at(work.start_ns, None)?;
-                    &at_start
-                }
-            };
-            let category = *categories.get_or(work.name, || match work.is_kernel {
-                true => Category::of_kernel(trace.strings().get(work.name)),
-                false => Category::Copy,
-            });
-            let next_ns = slice.get(index + 1).map_or(after_ns, |next| next.start_ns);
-            if is_selected(work) {
-                subscriber.add(&Launch {
-                    phase,
-                    alone: latest_ns <= work.start_ns && work.end_ns <= next_ns,
-                    busy: &busy,
-                    work,
-                    category,
-                    call,
-                    launched_ns,
-                    ranges,
-                    step,
-                    gpu,
-                    gap_ns,
-                    unknown_ns,
-                });
-            }
-            busy[gpu].add(work.start_ns, work.end_ns);
-            latest_ns = latest_ns.max(work.end_ns);
+            ahead = &ahead[count..];
         }
-        if selected.is_some() {
-            slice.retain(is_selected);
-        }
-        subscriber.add_slice(&slice);
     }
     if complete {
         let message = format!("ranges nested over {MAX_DEPTH} deep were given no GPU work");
-        let too_deep = calls.ranges.too_deep.max(ranges_on_gpu.map_or(0, |open| open.too_deep));
+        let too_deep =
+            calls.ranges.too_deep.max(join.ranges_on_gpu.map_or(0, |open| open.too_deep));
         trace.note(word::WARNING, rank, "range-depth", too_deep, &message);
         let message = "launches of kernels or CUDA graphs have no GPU work in the trace. \
                        The time in which they ran is unknown, and counts as neither busy nor idle";
-        let untimed = calls.untimed_count(trace.window().end_ns)?;
+        let untimed = calls.untimed_count(rows, trace.window().end_ns)?;
         trace.note(word::WARNING, rank, "untimed-launches", untimed, message);
     }
     Ok(())

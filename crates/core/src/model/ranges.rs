@@ -11,7 +11,7 @@ use gpuscope_format::schema::ranges::{self, col};
 use gpuscope_format::{StrId, word};
 
 use super::calls::QUEUE_NS;
-use crate::{Result, Rows, Trace, Window};
+use crate::{ByName, Result, Rows, Trace, Window};
 
 /// Beyond this depth on one thread, further ranges get no work.
 pub(super) const MAX_DEPTH: usize = 1024;
@@ -56,6 +56,8 @@ struct Open {
     name: StrId,
     start_ns: i64,
     end_ns: i64,
+    /// The earliest end of this range and those around it.
+    first_end_ns: i64,
     annotation: bool,
 }
 
@@ -70,6 +72,29 @@ struct Thread {
 }
 
 impl Thread {
+    #[inline(always)]
+    fn first_end_ns(&self) -> i64 {
+        self.open.last().map_or(i64::MAX, |last| last.first_end_ns)
+    }
+
+    #[inline(always)]
+    fn close(&mut self, time_ns: i64) {
+        while self.open.pop_if(|last| last.end_ns <= time_ns).is_some() {}
+        let mut kept = self.open.len();
+        // Ranges need not nest.
+        if self.first_end_ns() <= time_ns {
+            kept = self.open.partition_point(|range| range.first_end_ns > time_ns);
+            let mut first_end_ns = i64::MAX;
+            self.open.retain_mut(|range| {
+                let stays = range.end_ns > time_ns;
+                first_end_ns = first_end_ns.min(if stays { range.end_ns } else { i64::MAX });
+                range.first_end_ns = first_end_ns;
+                stays
+            });
+        }
+        self.names.truncate(kept + 1);
+    }
+
     fn annotations(&self) -> impl Iterator<Item = &Open> {
         self.open.iter().filter(|range| range.annotation)
     }
@@ -80,12 +105,26 @@ struct Lists {
     empty: Names,
     /// By the address of the outer names, which the entry keeps in use, and the name inside them.
     nested: HashMap<(*const Vec<StrId>, StrId), [Names; 2]>,
+    /// The entry that each name last had, which spares most hash lookups.
+    latest: ByName<[Names; 2]>,
     seen: NameSet,
 }
 
 impl Lists {
-    #[inline]
+    #[inline(always)]
     fn nested(&mut self, outer: &Names, name: StrId) -> Names {
+        if let Some([_, names]) = self.latest.get(name).filter(|last| Rc::ptr_eq(&last[0], outer)) {
+            return names.clone();
+        }
+        let names = self.look_up(outer, name);
+        if self.latest.entries().len() < MOST_SHARED {
+            let entry = [outer.clone(), names.clone()];
+            *self.latest.get_or(name, || entry.clone()) = entry.clone();
+        }
+        names
+    }
+
+    fn look_up(&mut self, outer: &Names, name: StrId) -> Names {
         if let Some([_, names]) = self.nested.get(&(Rc::as_ptr(outer), name)) {
             return names.clone();
         }
@@ -104,12 +143,12 @@ impl Lists {
         names.into()
     }
 
-    #[inline]
+    #[inline(always)]
     fn of(&mut self, inherited: &[StrId], Thread { open, names, .. }: &mut Thread) -> Names {
         if inherited.len() + open.len() > SHARED_DEPTH {
             return self.distinct(inherited.iter().copied().chain(open.iter().map(|one| one.name)));
         }
-        if names.first().is_none_or(|first| **first != *inherited) {
+        if names.first().is_none_or(|first| !first.iter().eq(inherited)) {
             let outermost = self.empty.clone();
             *names = vec![inherited.iter().fold(outermost, |outer, &n| self.nested(&outer, n))];
         }
@@ -145,29 +184,30 @@ impl OpenRanges {
     }
 
     /// Gives the time at which the next range opens or closes.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, time_ns: i64) -> Result<i64> {
-        let mut until_ns = i64::MAX;
-        self.threads.retain_mut(|Thread { open, names, .. }| {
-            if let Some(first) = open.iter().position(|range| range.end_ns <= time_ns) {
-                open.retain(|range| range.end_ns > time_ns);
-                names.truncate(first + 1);
-            }
-            until_ns = open.iter().fold(until_ns, |until, range| until.min(range.end_ns));
-            !open.is_empty()
-        });
+        let (mut until_ns, mut any_empty) = (i64::MAX, false);
+        for thread in &mut self.threads {
+            thread.close(time_ns);
+            until_ns = until_ns.min(thread.first_end_ns());
+            any_empty |= thread.open.is_empty();
+        }
+        if any_empty && self.threads.len() > 1 {
+            self.threads.retain(|thread| !thread.open.is_empty());
+        }
         while let Some(row) = self.rows.next_until(time_ns)? {
             let ranges::Row { name, start_ns, end_ns, kind, thread: id, .. } = row;
             if end_ns > time_ns {
-                let index =
-                    self.threads.iter().position(|thread| thread.id == id).unwrap_or_else(|| {
-                        self.threads.push(Thread { id, ..Thread::default() });
-                        self.threads.len() - 1
-                    });
+                let index = self.threads.iter().position(|thread| thread.id == id);
+                let index = index.unwrap_or_else(|| {
+                    self.threads.push(Thread { id, ..Thread::default() });
+                    self.threads.len() - 1
+                });
                 let annotation = kind.is_none_or(|kind| kind == word::ANNOTATION);
+                let first_end_ns = self.threads[index].first_end_ns().min(end_ns);
                 match &mut self.threads[index].open {
                     open if open.len() == MAX_DEPTH => self.too_deep += 1,
-                    open => open.push(Open { name, start_ns, end_ns, annotation }),
+                    open => open.push(Open { name, start_ns, end_ns, first_end_ns, annotation }),
                 }
                 until_ns = until_ns.min(end_ns);
             }
@@ -176,19 +216,18 @@ impl OpenRanges {
     }
 
     /// The ranges that a launch on this thread belongs to.
-    #[inline]
+    #[inline(always)]
     pub fn at(&mut self, time_ns: i64, thread: Option<i64>) -> Result<Names> {
-        if self.last.0 == thread && time_ns < self.last.1 {
-            return Ok(self.last.2.clone());
+        if self.last.0 != thread || time_ns >= self.last.1 {
+            let until_ns = self.advance(time_ns)?;
+            let own = self.threads.iter().position(|open| open.id.is_some() && open.id == thread);
+            self.inherited.clear();
+            if self.threads.len() > usize::from(own.is_some()) {
+                self.inherit(own);
+            }
+            let own = own.map_or(&mut self.bare, |own| &mut self.threads[own]);
+            self.last = (thread, until_ns, self.lists.of(&self.inherited, own));
         }
-        let until_ns = self.advance(time_ns)?;
-        let own = self.threads.iter().position(|open| open.id.is_some() && open.id == thread);
-        self.inherited.clear();
-        if self.threads.len() > usize::from(own.is_some()) {
-            self.inherit(own);
-        }
-        let own = own.map_or(&mut self.bare, |own| &mut self.threads[own]);
-        self.last = (thread, until_ns, self.lists.of(&self.inherited, own));
         Ok(self.last.2.clone())
     }
 

@@ -6,7 +6,7 @@ use gpuscope_format::{StrId, Table};
 use crate::{Result, Rows, Trace};
 
 /// This much work fits in a core's cache.
-const SLICE: usize = 2048;
+const SLICE: usize = 512;
 
 /// A kernel, a copy or a memset.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,6 +22,25 @@ pub struct Work {
     /// Of a copy. Its size is 0 if unknown.
     pub size_bytes: i64,
     pub pageable: Option<bool>,
+}
+
+impl From<kernels::Row> for Work {
+    #[inline(always)]
+    fn from(
+        kernels::Row { start_ns, end_ns, name, device, correlation, .. }: kernels::Row,
+    ) -> Work {
+        let (is_kernel, size_bytes, pageable) = (true, 0, None);
+        Work { start_ns, end_ns, name, is_kernel, device, correlation, size_bytes, pageable }
+    }
+}
+
+impl From<copies::Row> for Work {
+    #[inline(always)]
+    fn from(row: copies::Row) -> Work {
+        let copies::Row { start_ns, end_ns, device, correlation, pageable, .. } = row;
+        let (name, is_kernel, size_bytes) = (row.kind, false, row.size_bytes.unwrap_or(0));
+        Work { start_ns, end_ns, name, is_kernel, device, correlation, size_bytes, pageable }
+    }
 }
 
 pub struct WorkStream {
@@ -54,25 +73,10 @@ impl WorkStream {
     #[inline(always)]
     pub fn next_work(&mut self) -> Result<Option<Work>> {
         let next_copy = self.copies.next_start()?.unwrap_or(i64::MAX);
-        if let Some(row) = self.kernels.next_until(next_copy)? {
-            let kernels::Row { start_ns, end_ns, name, device, correlation, .. } = row;
-            let (is_kernel, size_bytes, pageable) = (true, 0, None);
-            return Ok(Some(Work {
-                start_ns,
-                end_ns,
-                name,
-                is_kernel,
-                device,
-                correlation,
-                size_bytes,
-                pageable,
-            }));
-        }
-        Ok(self.copies.next_until(i64::MAX)?.map(|row| {
-            let copies::Row { start_ns, end_ns, kind, device, correlation, pageable, .. } = row;
-            let (name, is_kernel, size_bytes) = (kind, false, row.size_bytes.unwrap_or(0));
-            Work { start_ns, end_ns, name, is_kernel, device, correlation, size_bytes, pageable }
-        }))
+        Ok(match self.kernels.next_until(next_copy)? {
+            Some(row) => Some(row.into()),
+            None => self.copies.next_until(i64::MAX)?.map(Work::from),
+        })
     }
 
     /// Fills `slice` with the next work, and says whether there was any.
@@ -82,6 +86,8 @@ impl WorkStream {
             && let Some(work) = self.next_work()?
         {
             slice.push(work);
+            let next_copy = self.copies.next_start()?.unwrap_or(i64::MAX);
+            slice.extend(self.kernels.take_until(next_copy, SLICE - slice.len())?.map(Work::from));
         }
         Ok(!slice.is_empty())
     }

@@ -132,6 +132,16 @@ impl<R: Record> Rows<R> {
         Ok(self.batch.columns[0].get(self.row).copied())
     }
 
+    /// Up to `most` of the next rows that start at or before `time_ns`, as far as one batch goes.
+    #[inline(always)]
+    pub fn take_until(&mut self, time_ns: i64, most: usize) -> Result<impl Iterator<Item = R>> {
+        self.next_start()?;
+        let (batch, first) = (&self.batch, self.row);
+        let starts = &batch.columns[0][first..batch.rows.min(first + most)];
+        self.row += starts.partition_point(|&start| start <= time_ns);
+        Ok((first..self.row).map(move |row| R::read(batch, row)))
+    }
+
     /// The next row, if it starts at or before `time_ns`.
     #[inline(always)]
     pub fn next_until(&mut self, time_ns: i64) -> Result<Option<R>> {

@@ -21,6 +21,8 @@ pub struct Scan {
     window: Window,
     rank: Option<i64>,
     demangle: bool,
+    /// Only one chunk in this many is read.
+    stride: usize,
     filter: Option<Arc<Filter>>,
 }
 
@@ -47,6 +49,7 @@ impl Scan {
             wanted,
             rank: None,
             demangle: true,
+            stride: 1,
             filter: None,
         }
     }
@@ -59,6 +62,11 @@ impl Scan {
     /// This window in place of the trace's own. It may be wider.
     pub fn window(self, window: Window) -> Scan {
         Scan { window, ..self }
+    }
+
+    /// Only one chunk in every `stride`.
+    pub fn sample(self, stride: usize) -> Scan {
+        Scan { stride, ..self }
     }
 
     /// Only the rows for which `keep(batch, row)` holds. It runs on the thread that decodes them.
@@ -107,7 +115,7 @@ impl Scan {
             }
         }
         plan.sort_by_key(|chunk| chunk.rank);
-        plan
+        plan.into_iter().step_by(self.stride).collect()
     }
 
     /// The plan, with its size announced to whoever watches the progress.

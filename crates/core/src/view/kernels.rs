@@ -1,13 +1,12 @@
 //! How each kernel's runs differ: in duration, and in the shape of their launch.
 
 use std::cmp::Reverse;
-use std::hash::Hash;
 
 use foldhash::HashMap;
 use gpuscope_format::schema::kernels::{TABLE, col};
 use gpuscope_format::{Batch, Column, StrId};
 
-use crate::{Frame, Result, Scan, Trace};
+use crate::{ByName, Frame, Result, Trace};
 
 /// Durations that agree in this many leading bits share a bin, which is 1.6% to 3.1% wide.
 const BIN_BITS: u32 = 6;
@@ -37,21 +36,43 @@ impl Tally {
     }
 }
 
-/// The runs of each kernel, grouped by `key`.
-fn tally<K: Eq + Hash + Send>(
-    scan: Scan,
-    key: impl Fn(&Batch, usize) -> K + Sync,
-) -> Result<Vec<((StrId, K), Tally)>> {
-    let add = |tallies: &mut HashMap<_, Tally>, batch: &Batch| {
-        for (row, &total_ns) in batch.column(col::end_ns).iter().enumerate() {
-            let group = (batch.get(col::name, row), key(batch, row));
-            tallies.entry(group).or_default().add(Tally { count: 1, total_ns });
+/// The tallies of one kernel. It usually runs as it did the last time, which spares a lookup.
+struct Tallies<K> {
+    last: (K, Tally),
+    earlier: HashMap<K, Tally>,
+}
+
+/// The runs of each kernel, grouped by a key from the values of `columns`.
+fn tally<const N: usize>(
+    trace: &Trace,
+    columns: [Column; N],
+    key: impl Fn([i64; N]) -> [i64; N] + Sync,
+) -> Result<Vec<((StrId, [i64; N]), Tally)>> {
+    let add = |names: &mut ByName<Tallies<[i64; N]>>, batch: &Batch| {
+        let columns = columns.map(|column| &batch.column(column)[..batch.rows]);
+        for (row, &total_ns) in batch.column(col::end_ns)[..batch.rows].iter().enumerate() {
+            let key = key(std::array::from_fn(|at| columns[at][row]));
+            let new = || Tallies { last: (key, Tally::default()), earlier: HashMap::default() };
+            let Tallies { last, earlier } = names.get_or(batch.get(col::name, row), new);
+            if (0..N).fold(0, |differs, at| differs | (key[at] ^ last.0[at])) != 0 {
+                let (key, tally) = std::mem::replace(last, (key, Tally::default()));
+                earlier.entry(key).or_default().add(tally);
+            }
+            last.1.add(Tally { count: 1, total_ns });
         }
     };
-    let merge = |tallies: &mut HashMap<_, Tally>, more: HashMap<_, _>| {
-        more.into_iter().for_each(|(group, tally)| tallies.entry(group).or_default().add(tally));
+    let merge = |own: &mut Tallies<_>, more: Tallies<_>| {
+        let more = more.earlier.into_iter().chain([more.last]);
+        more.for_each(|(key, tally)| own.earlier.entry(key).or_default().add(tally));
     };
-    Ok(scan.durations().fold(HashMap::default, add, merge)?.into_iter().collect())
+    let scan = trace.scan(TABLE, &[&columns[..], &[col::name]].concat()).durations();
+    let names = scan.fold(ByName::default, add, |all, more| all.merge(more, merge))?;
+    let rows =
+        names.into_entries().into_iter().flat_map(|(name, Tallies { last, mut earlier })| {
+            earlier.entry(last.0).or_default().add(last.1);
+            earlier.into_iter().map(move |(key, tally)| ((name, key), tally))
+        });
+    Ok(rows.collect())
 }
 
 /// One less than the width of a duration's bin.
@@ -61,15 +82,12 @@ fn spare_bits(duration_ns: i64) -> i64 {
 
 /// A row for each kernel name and each bin of durations that holds a run of it.
 pub fn duration_histogram(trace: &Trace) -> Result<Frame> {
-    let mut rows = tally(trace.scan(TABLE, &[col::name]), |batch, row| {
-        let duration_ns = batch.column(col::end_ns)[row];
-        duration_ns & !spare_bits(duration_ns)
-    })?;
+    let mut rows = tally(trace, [col::end_ns], |[ns]| [ns & !spare_bits(ns)])?;
     rows.sort_unstable_by_key(|row| row.0);
     Ok(Frame::of(&rows)
         .cells("name", |((name, _), _)| *name)
-        .cells("low_ns", |((_, low_ns), _)| *low_ns)
-        .cells("high_ns", |((_, low_ns), _)| low_ns | spare_bits(*low_ns))
+        .cells("low_ns", |((_, [low_ns]), _)| *low_ns)
+        .cells("high_ns", |((_, [low_ns]), _)| low_ns | spare_bits(*low_ns))
         .cells("count", |(_, tally)| tally.count)
         .cells("total_ns", |(_, tally)| tally.total_ns)
         .done())
@@ -77,8 +95,7 @@ pub fn duration_histogram(trace: &Trace) -> Result<Frame> {
 
 /// A row for each kernel name and each way that it was launched, longest total first.
 pub fn launch_shapes(trace: &Trace) -> Result<Frame> {
-    let scan = trace.scan(TABLE, &[&SHAPE[..], &[col::name]].concat());
-    let mut rows = tally(scan, |batch, row| SHAPE.map(|column| batch.column(column)[row]))?;
+    let mut rows = tally(trace, SHAPE, |shape| shape)?;
     rows.sort_unstable_by_key(|(group, tally)| (Reverse(tally.total_ns), *group));
     let mut frame = Frame::of(&rows).cells("name", |((name, _), _)| *name);
     for (index, column) in SHAPE.into_iter().enumerate() {

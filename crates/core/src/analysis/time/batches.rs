@@ -92,7 +92,7 @@ fn of_work(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
 
 fn of_ranges(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
     let mut devices = BTreeMap::<_, (_, ByName<(Union, Series)>)>::new();
-    for_each(trace, rank, |&Launch { work, ranges: names, .. }| {
+    for_each(trace, rank, |&Launch { work, ranges: ref names, .. }| {
         let new = || (edges.get(&(rank, work.device)), Default::default());
         let (edges, ranges) = devices.entry(work.device).or_insert_with(new);
         for &name in names.iter() {

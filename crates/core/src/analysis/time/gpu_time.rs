@@ -54,8 +54,7 @@ pub(in crate::analysis) struct Gpu {
     pub(super) times: ByPhase<Times>,
     pub(super) causes: Causes,
     pub(super) launch_bound: LaunchBound,
-    /// Those outside the steady state, and those in it.
-    pub(super) transfers: [Transfers; 2],
+    pub(super) transfers: Transfers,
     pub steps: StepTimes,
 }
 
@@ -81,8 +80,14 @@ impl Gpu {
         self.unions.comm.end_ns > i64::MIN
     }
 
+    pub fn add_all(&mut self, launches: &[Launch], steps: &[Step]) {
+        launches.iter().for_each(|launch| self.add(launch, steps));
+        launches.iter().for_each(|launch| self.steps.add(launch, steps));
+        launches.iter().for_each(|launch| self.transfers.add(launch.work, launch.phase.is_some()));
+    }
+
     #[inline(always)]
-    pub fn add(&mut self, launch: &Launch, steps: &[Step]) {
+    fn add(&mut self, launch: &Launch, steps: &[Step]) {
         let Launch { work, category, phase, step, .. } = *launch;
         let mut launch_gap_ns = 0;
         if launch.gap_ns > launch.unknown_ns {
@@ -95,7 +100,6 @@ impl Gpu {
             let gap = Gap { start_ns, end_ns, edge_ns, phases: [self.last.1, phase] };
             launch_gap_ns = self.causes.add(gap, launch);
         }
-        self.steps.add(launch, steps);
 
         let (start, end) =
             (work.start_ns.max(self.window.start_ns), work.end_ns.min(self.window.end_ns));
@@ -121,7 +125,6 @@ impl Gpu {
         if phase.is_some() {
             self.launch_bound.add(work, busy_ns, launch_gap_ns);
         }
-        self.transfers[usize::from(phase.is_some())].add(work);
     }
 }
 

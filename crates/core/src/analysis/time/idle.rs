@@ -48,6 +48,11 @@ pub(super) struct Tally {
 }
 
 impl Tally {
+    #[inline(always)]
+    fn of(start_ns: i64, ns: i64, wait_count: i64) -> Tally {
+        Tally { idle_ns: ns, gap_count: 1, wait_count, max_ns: ns, max_start_ns: start_ns }
+    }
+
     #[inline]
     fn add(&mut self, more: &Tally) {
         self.idle_ns += more.idle_ns;
@@ -95,14 +100,7 @@ impl Causes {
                     Cause::Launch => self.launch.get_mut(phase),
                     _ => self.others.get_mut(phase).entry(key).or_default(),
                 };
-                let (wait_count, max_start_ns) = (std::mem::take(&mut wait_count), gap.start_ns);
-                tally.add(&Tally {
-                    idle_ns: ns,
-                    gap_count: 1,
-                    wait_count,
-                    max_ns: ns,
-                    max_start_ns,
-                });
+                tally.add(&Tally::of(gap.start_ns, ns, std::mem::take(&mut wait_count)));
                 gap.start_ns += ns;
             }
         }
@@ -111,7 +109,18 @@ impl Causes {
     /// Takes the gap before a launch. Gives the part that quicker launches would remove, unless
     /// that is too long to be their usual cost, or the host was well ahead.
     #[inline(always)]
-    pub fn add(&mut self, mut gap: Gap, launch: &Launch) -> i64 {
+    pub fn add(&mut self, gap: Gap, launch: &Launch) -> i64 {
+        let (start_ns, gap_ns) = (gap.start_ns, gap.end_ns - gap.start_ns);
+        // Nearly always, the work was queued and followed at once.
+        let queued = launch.call.filter(|call| call.end_ns <= start_ns);
+        if let Some(call) = queued.filter(|_| gap_ns < SHORT_NS && gap.edge_ns <= start_ns) {
+            self.launch.get_mut(gap.phases[1]).add(&Tally::of(start_ns, gap_ns, 0));
+            return if call.end_ns + SKEW_NS < start_ns { 0 } else { gap_ns };
+        }
+        self.divide(gap, launch)
+    }
+
+    fn divide(&mut self, mut gap: Gap, launch: &Launch) -> i64 {
         let (start_ns, gap_ns) = (gap.start_ns, gap.end_ns - gap.start_ns);
         let waited_ns = match launch.call {
             Some(call) if call.end_ns > start_ns => self.charge_host(&mut gap, call, launch),
@@ -124,7 +133,7 @@ impl Causes {
             && left_ns >= SHORT_NS
             && (counted || gap.end_ns - queued_ns >= SHORT_NS)
         {
-            let (before_ns, others_ns) = (gap.until(queued_ns), others_until(launch));
+            let (before_ns, others_ns) = (gap.until(queued_ns), launch.others_until_ns);
             let cause = match () {
                 _ if counted => Cause::Profiler,
                 _ if launch.call.is_some() && others_ns > queued_ns.midpoint(gap.end_ns) => {
@@ -149,7 +158,7 @@ impl Causes {
     fn charge_host(&mut self, gap: &mut Gap, call: &Call, launch: &Launch) -> i64 {
         let mut later_ns = 0;
         if let Some(&wait) = call.wait.as_deref().filter(|_| call.start_ns > gap.start_ns) {
-            let others_ns = others_until(launch);
+            let others_ns = launch.others_until_ns;
             let is_new = self.lost_lead.is_none_or(|(known, _)| known != wait);
             // The clocks differ, so a sync may seem to return before the work that it waited for.
             let slack_ns = if wait.role == Role::Copy { 0 } else { SHORT_NS };
@@ -214,12 +223,6 @@ impl Causes {
         }
         all.into_iter().filter(|row| row.1.idle_ns > 0).collect()
     }
-}
-
-/// When the work that the process has given its other GPUs so far ends.
-fn others_until(launch: &Launch) -> i64 {
-    let others = launch.busy.iter().enumerate().filter(|(gpu, _)| *gpu != launch.gpu);
-    others.map(|(_, busy)| busy.end_ns).max().unwrap_or(i64::MIN)
 }
 
 /// A row for each rank, device, cause and waiting call. Their times add up to the idle time.

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use gpuscope_format::StrId;
 
 use crate::analysis::pass;
-use crate::model::Launch;
+use crate::model::{Launch, Subscriber};
 use crate::{ByName, Frame, Result, Trace};
 
 #[derive(Clone, Copy)]
@@ -37,9 +37,9 @@ impl Tally {
 #[derive(Default)]
 pub(in crate::analysis) struct KernelTimes(ByName<Tally>);
 
-impl KernelTimes {
+impl Subscriber for KernelTimes {
     #[inline(always)]
-    pub fn add(&mut self, &Launch { work, call, phase, .. }: &Launch) {
+    fn add(&mut self, &Launch { work, call, phase, .. }: &Launch) {
         if !work.is_kernel {
             return;
         }

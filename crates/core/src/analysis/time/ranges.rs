@@ -8,7 +8,7 @@ use gpuscope_format::schema::{copies, kernels, ranges};
 
 use super::summary;
 use crate::analysis::pass;
-use crate::model::{Launch, NameSet, Names, Union, Work};
+use crate::model::{Launch, NameSet, Names, Subscriber, Union, Work};
 use crate::{ByName, Frame, Result, Trace, Window};
 
 /// A job that numbers its ranges has endless names. Once this many times by class are held,
@@ -134,8 +134,17 @@ impl RangeScan {
         RangeScan { classes: ByName::default(), tally, window: trace.window(), by_class }
     }
 
+    pub fn finish(mut self) -> RangeWork {
+        for mut class in self.classes.into_entries().into_iter().flat_map(|(_, classes)| classes) {
+            self.tally.enter(&mut class, &Names::default());
+        }
+        self.tally.found
+    }
+}
+
+impl Subscriber for RangeScan {
     #[inline(always)]
-    pub fn add(&mut self, &Launch { work, ranges: names, alone, .. }: &Launch) {
+    fn add(&mut self, &Launch { work, ranges: ref names, alone, .. }: &Launch) {
         if names.is_empty() {
             return;
         }
@@ -165,13 +174,6 @@ impl RangeScan {
             true => totals.alone_ns = totals.alone_ns.wrapping_add(total_ns),
             false => names.iter().for_each(|&name| self.tally.launched(name).add_overlapping(work)),
         }
-    }
-
-    pub fn finish(mut self) -> RangeWork {
-        for mut class in self.classes.into_entries().into_iter().flat_map(|(_, classes)| classes) {
-            self.tally.enter(&mut class, &Names::default());
-        }
-        self.tally.found
     }
 }
 

@@ -58,10 +58,15 @@ impl StepTimes {
             tally.untimed |= unknown && partly && now_ns - launch.unknown_ns < steps[at].end_ns;
         }
         if let Some(at) = launch.step {
-            let since_ns = launch.busy[launch.gpu].end_ns.min(now_ns);
+            // Before the first work that was recorded, only the host's own delay is known.
+            let first =
+                launch.since_ns == i64::MIN || (unknown && launch.unknown_ns == launch.gap_ns);
+            let delay_ns = if first { (now_ns - launch.launched_ns).max(0) } else { 0 };
+            let start_ns =
+                (steps[at].start_ns + delay_ns).clamp(launch.since_ns.min(now_ns), now_ns);
             self.tallies[at]
                 .get_or_insert(Tally {
-                    start_ns: steps[at].start_ns.clamp(since_ns, now_ns),
+                    start_ns,
                     last_kernel_end_ns: i64::MIN,
                     followed_ns: i64::MAX,
                     busy: Union::default(),

@@ -196,6 +196,7 @@ pub fn step_summary(trace: &Trace) -> Result<Frame> {
             .cells("idle_ns", |row| row.gpu.map(|_| waiting_ns(row)))
             .cells("kernel_count", |row| row.mean(|step| Some(step.work?.0)))
             .cells("startup_ns", startup_ns)
+            .cells("end_ns", |row| row.chosen.iter().map(|&at| row.steps.rows[at].end_ns).max())
             .cells("energy_j", |row| mean(row.chosen.iter().map(|&at| row.steps.joules[at])))
             .cells("tokens", |row| row.mean(|step| step.step.tokens.map(i64::from)))
             .done()

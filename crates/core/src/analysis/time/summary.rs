@@ -5,40 +5,44 @@ use std::cmp::Reverse;
 use gpuscope_format::schema::{api_calls, copies, kernels};
 use gpuscope_format::{Batch, Cell, Column, StrId, Table};
 
-use super::median::{Histogram, Outcome, Probe, Search};
+use super::median::{Interval, Probe};
 use crate::model::Category;
 use crate::{ByName, Frame, Result, Scan, Trace};
 
-/// How many numbers each thread holds, over all names, in a pass that narrows the medians.
-const PROBE_BUDGET: u64 = 1 << 21;
+/// How many numbers the threads hold together, over all names, to find the medians.
+const BUDGET: u64 = 1 << 23;
+/// The sample that says where they lie has up to this many rows.
+const SAMPLE: u64 = 1 << 22;
+/// A name that the sample lacks has its values listed, up to this many.
+const RARE: u64 = 1 << 10;
 /// With `Scan::durations`, the place of `end_ns`.
 const DURATION: Column = 1;
 
 /// Sums are exact, so the result does not depend on the order of the chunks.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 struct Durations {
     count: u64,
     total: u128,
     squares: u128,
     min: u64,
     max: u64,
-    histogram: Histogram,
+    probe: Probe,
     median: Option<f64>,
 }
 
 impl Durations {
-    fn new() -> Self {
-        Durations { min: u64::MAX, ..Default::default() }
+    fn new(probe: Probe) -> Self {
+        Durations { count: 0, total: 0, squares: 0, min: u64::MAX, max: 0, probe, median: None }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, duration: u64) {
         self.count += 1;
         self.total += u128::from(duration);
         self.squares = self.squares.saturating_add(u128::from(duration).pow(2));
         self.min = self.min.min(duration);
         self.max = self.max.max(duration);
-        self.histogram.add(duration);
+        self.probe.add(duration);
     }
 
     fn merge(&mut self, other: Durations) {
@@ -47,7 +51,7 @@ impl Durations {
         self.squares = self.squares.saturating_add(other.squares);
         self.min = self.min.min(other.min);
         self.max = self.max.max(other.max);
-        self.histogram.merge(&other.histogram);
+        self.probe.merge(other.probe);
     }
 
     fn mean(&self) -> f64 {
@@ -72,53 +76,70 @@ fn named_durations(batch: &Batch, key: Column) -> impl Iterator<Item = (StrId, u
     pairs.map(|(&name, &duration)| (StrId::from_cell(name), duration as u64))
 }
 
-fn find_medians(scan: &Scan, key: Column, groups: &mut ByName<Durations>) -> Result<()> {
-    let mut searches: Vec<(StrId, Search)> = Vec::new();
-    for (name, group) in groups.entries_mut() {
-        if group.count <= 2 || group.min == group.max {
-            group.median = Some((group.min as f64 + group.max as f64) / 2.0);
-        } else {
-            searches.extend(group.histogram.search().map(|search| (name, search)));
-        }
-    }
-    while !searches.is_empty() {
-        let budget = (PROBE_BUDGET / searches.len() as u64).clamp(64, 1 << 18);
-        let new =
-            || searches.iter().map(|&(name, search)| (name, Probe::new(search, budget))).collect();
-        let add = |probes: &mut ByName<Probe>, batch: &Batch| {
-            for (name, duration) in named_durations(batch, key) {
-                if let Some(probe) = probes.get_mut(name) {
-                    probe.add(duration);
-                }
+/// One pass, which probes each name's interval. Other names get `unlisted`, or are left out.
+fn pass(
+    scan: &Scan,
+    key: Column,
+    intervals: &ByName<Interval>,
+    unlisted: Option<Interval>,
+) -> Result<ByName<Durations>> {
+    let costs =
+        |most: u64| intervals.entries().iter().map(|one| one.1.cost().min(most)).sum::<u64>();
+    let fits = |&most: &u64| costs(most) <= BUDGET / rayon::current_num_threads() as u64;
+    let most = (6..=20).rev().map(|bits| 1 << bits).find(fits).unwrap_or(1 << 6);
+    let add = |groups: &mut ByName<Durations>, batch: &Batch| {
+        for (name, duration) in named_durations(batch, key) {
+            if let Some(group) = groups.get_mut(name) {
+                group.add(duration);
+            } else if let Some(probe) = (intervals.get(name).map(|&own| Probe::new(own, most)))
+                .or_else(|| Some(Probe::new(unlisted?, u64::MAX)))
+            {
+                groups.get_or(name, || Durations::new(probe)).add(duration);
             }
+        }
+    };
+    scan.fold(ByName::default, add, |all, more| all.merge(more, Durations::merge))
+}
+
+fn durations(scan: &Scan, key: Column) -> Result<Vec<(StrId, Durations)>> {
+    let (stride, mut intervals) = (scan.most_rows().div_ceil(SAMPLE), ByName::default());
+    if stride > 1 {
+        let add = |values: &mut ByName<Vec<u64>>, batch: &Batch| {
+            named_durations(batch, key)
+                .for_each(|(name, ns)| values.get_or(name, Vec::new).push(ns));
         };
-        let probes = scan.fold(new, add, |all, more| all.merge(more, Probe::merge))?;
-        searches.clear();
-        for (name, probe) in probes.into_entries() {
-            match probe.finish() {
-                Outcome::Median(median) => {
-                    groups.get_or(name, Durations::new).median = Some(median)
-                }
-                Outcome::Narrowed(search) => searches.push((name, search)),
-                Outcome::Lost => {}
+        let merge = |all: &mut ByName<Vec<u64>>, more| all.merge(more, Vec::extend);
+        let sample =
+            scan.clone().sample(stride.max(16) as usize).fold(ByName::default, add, merge)?;
+        let around = |(name, mut values): (_, Vec<u64>)| {
+            (name, Interval::around_median(&mut values, stride.max(16)))
+        };
+        intervals = sample.into_entries().into_iter().map(around).collect();
+    }
+    let mut unlisted = Some(Interval::all(if stride > 1 { RARE } else { SAMPLE }));
+    let mut rows = Vec::new();
+    while unlisted.is_some() || !intervals.entries().is_empty() {
+        let found = pass(scan, key, &std::mem::take(&mut intervals), unlisted.take())?;
+        for (name, mut group) in found.into_entries() {
+            match group.probe.finish(group.count, group.min, group.max) {
+                Ok(median) => rows.push((
+                    name,
+                    Durations {
+                        median: Some(median),
+                        probe: Probe::new(Interval::all(0), 1),
+                        ..group
+                    },
+                )),
+                Err(narrower) => _ = intervals.get_or(name, || narrower),
             }
         }
     }
-    Ok(())
+    Ok(rows)
 }
 
 /// A row for each value of the column `key` of a table of intervals, the longest total first.
 pub fn by_name(trace: &Trace, table: &'static Table, key: Column) -> Result<Frame> {
-    let scan = trace.scan(table, &[key]).durations();
-    let add = |groups: &mut ByName<Durations>, batch: &Batch| {
-        for (name, duration) in named_durations(batch, key) {
-            groups.get_or(name, Durations::new).add(duration);
-        }
-    };
-    let mut groups =
-        scan.fold(ByName::default, add, |all, more| all.merge(more, Durations::merge))?;
-    find_medians(&scan, key, &mut groups)?;
-    let mut rows = groups.into_entries();
+    let mut rows = durations(&trace.scan(table, &[key]).durations(), key)?;
     rows.sort_by_key(|(name, group)| (Reverse(group.total), trace.strings().get(*name)));
     Ok(Frame::of(&rows)
         .cells(table.columns[key].name, |row| row.0)

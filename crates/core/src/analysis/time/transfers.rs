@@ -46,18 +46,20 @@ struct Burst {
     kernel_ns: i64,
     /// The duration and the name of its longest kernel.
     main: Option<(i64, StrId)>,
+    steady: bool,
     copies: Volume,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Bursts {
     count: i64,
+    steady_count: i64,
     kernel_ns: i64,
     copies: Volume,
 }
 
-/// A copy's kind, and whether the host's memory was pageable.
-type Route = (StrId, Option<bool>);
+/// A copy's kind, whether the host's memory was pageable, and whether it is in the steady state.
+type Route = (StrId, Option<bool>, bool);
 
 #[derive(Clone, Default)]
 pub(super) struct Transfers {
@@ -73,11 +75,12 @@ pub(super) struct Transfers {
 
 impl Transfers {
     #[inline(always)]
-    pub fn add(&mut self, work: &Work) {
+    pub fn add(&mut self, work: &Work, steady: bool) {
         if work.is_kernel {
             self.kernel(work);
+            self.burst.steady = steady;
         } else if [word::H2D, word::D2H].contains(&work.name) {
-            self.copy(work);
+            self.copy(work, steady);
         }
     }
 
@@ -94,7 +97,7 @@ impl Transfers {
         self.busy.add(row.start_ns, row.end_ns);
     }
 
-    fn copy(&mut self, row: &Work) {
+    fn copy(&mut self, row: &Work, steady: bool) {
         self.settle(i64::MAX);
         let one = Volume {
             count: 1,
@@ -105,7 +108,7 @@ impl Transfers {
             exposed_ns: self.busy.add(row.start_ns, row.end_ns),
             longest: (row.start_ns, row.end_ns),
         };
-        self.pending = Some(((row.name, row.pageable), one));
+        self.pending = Some(((row.name, row.pageable, steady), one));
     }
 
     fn settle(&mut self, hidden_from_ns: i64) {
@@ -117,28 +120,27 @@ impl Transfers {
 
     fn next_burst(&mut self) {
         let next = Burst { copies: std::mem::take(&mut self.uploads), ..Burst::default() };
-        let Burst { kernel_count, kernel_ns, main, copies } =
+        let Burst { kernel_count, kernel_ns, main, steady, copies } =
             std::mem::replace(&mut self.burst, next);
         if let Some((_, name)) = main.filter(|_| kernel_count <= MOST_KERNELS && copies.count > 0) {
             let bursts = self.by_kernel.get_or(name, Bursts::default);
             bursts.count += 1;
+            bursts.steady_count += i64::from(steady);
             bursts.kernel_ns = bursts.kernel_ns.saturating_add(kernel_ns);
             bursts.copies.add(copies);
         }
     }
 }
 
-/// Each GPU's copies with its rank, and whether they are those of the steady state.
-fn finished(trace: &Trace) -> Result<Vec<(i64, bool, Transfers)>> {
-    let mut found = Vec::new();
-    for (rank, gpu) in pass::gpus(&pass::ranks(trace)?) {
-        for (steady, mut transfers) in [false, true].into_iter().zip(gpu.transfers.clone()) {
-            transfers.settle(i64::MAX);
-            transfers.next_burst();
-            found.push((rank, steady, transfers));
-        }
-    }
-    Ok(found)
+/// Each GPU's copies, with its rank.
+fn finished(trace: &Trace) -> Result<Vec<(i64, Transfers)>> {
+    let finish = |(rank, gpu): (i64, &super::Gpu)| {
+        let mut transfers = gpu.transfers.clone();
+        transfers.settle(i64::MAX);
+        transfers.next_burst();
+        (rank, transfers)
+    };
+    Ok(pass::gpus(&pass::ranks(trace)?).map(finish).collect())
 }
 
 fn with_volume<R>(frame: Builder<'_, R>, volume: impl Fn(&R) -> Volume) -> Frame {
@@ -157,12 +159,12 @@ fn with_volume<R>(frame: Builder<'_, R>, volume: impl Fn(&R) -> Volume) -> Frame
 /// A row for each GPU, direction and sort of host memory. The span is the longest copy's.
 pub fn host_copies(trace: &Trace) -> Result<Frame> {
     let mut rows = Vec::new();
-    for (rank, steady, gpu) in finished(trace)? {
-        rows.extend(gpu.by_route.iter().map(|(&route, &volume)| (rank, route, volume, steady)));
+    for (rank, gpu) in finished(trace)? {
+        rows.extend(gpu.by_route.iter().map(|(&route, &volume)| (rank, route, volume)));
     }
     let frame = Frame::of(&rows)
         .cells("rank", |row| row.0)
-        .cells("steady", |row| row.3)
+        .cells("steady", |row| row.1.2)
         .cells("kind", |row| row.1.0)
         .cells("pageable", |row| row.1.1);
     Ok(with_volume(frame, |row| row.2))
@@ -171,14 +173,12 @@ pub fn host_copies(trace: &Trace) -> Result<Frame> {
 /// A row for each GPU and each kernel that was the longest of some short burst between copies.
 pub fn surrounded_kernels(trace: &Trace) -> Result<Frame> {
     let mut rows = Vec::new();
-    for (rank, steady, gpu) in finished(trace)? {
-        rows.extend(
-            gpu.by_kernel.entries().iter().map(|&(name, bursts)| (rank, name, bursts, steady)),
-        );
+    for (rank, gpu) in finished(trace)? {
+        rows.extend(gpu.by_kernel.entries().iter().map(|&(name, bursts)| (rank, name, bursts)));
     }
     let frame = Frame::of(&rows)
         .cells("rank", |row| row.0)
-        .cells("steady", |row| row.3)
+        .cells("steady_count", |row| row.2.steady_count)
         .cells("name", |row| row.1)
         .cells("burst_count", |row| row.2.count)
         .cells("kernel_ns", |row| row.2.kernel_ns);
