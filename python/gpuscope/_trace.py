@@ -259,7 +259,7 @@ class Trace:
         The span runs from the first kernel or copy to the last. `busy_ns` is the time when any
         of them ran, `comm_ns` when a collective ran, `compute_ns` when another kernel ran,
         `overlap_ns` when both did, and `copy_ns` when a copy or memset ran. `unknown_ns` was not
-        recorded or not timed, and is left out of `span_ns`.
+        recorded or not timed, and is neither busy nor idle.
         """
         return self._handle.timed("gpu_time", False)
 

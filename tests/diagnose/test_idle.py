@@ -31,8 +31,6 @@ def random_job(seed):
             work.append((start, stop, kind, device, known))
         if name in WAITS and rng.random() < 0.8:
             end = max(end, free[device] + rng.choice([-US, US]))
-        # The launches of work that has lost its correlation would pass for untimed ones.
-        name = "cudaMemset" if work and name == "cudaLaunchKernel" and known is None else name
         calls.append((now, end, name, rng.choices([1, 2], [9, 1])[0], number))
         now = end
     frame = pl.DataFrame(

@@ -80,8 +80,10 @@ def _loop(found: pl.DataFrame, busy_ns: float, most: int | None) -> Loop | None:
         return None
     count = pl.len().over(GPU_KEY).cast(pl.Int64)
     used = count.clip(upper_bound=most) if most else count
-    # The last iteration ends with its last kernel, and so lacks the pause before the next.
-    steady = found.filter(~pl.col("warmup"), pl.col("iteration") <= used - 2)
+    # A last iteration that ends with its last kernel lacks the pause before the next.
+    usual = pl.col("duration_ns") >= pl.median("duration_ns").over(GPU_KEY)
+    whole = usual | (pl.col("iteration") < count - 1)
+    steady = found.filter(~pl.col("warmup"), whole, pl.col("iteration") < used)
     if steady.is_empty():
         return None
     batches = min(_BATCHES, *steady.group_by(GPU_KEY).len()["len"])

@@ -12,7 +12,7 @@ import polars as pl
 from gpuscope import _core
 from gpuscope._analysis.kernels.gpus import WARP_THREADS
 from gpuscope._findings.finding import Finding, Saving, Severity
-from gpuscope._findings.run import Run, total
+from gpuscope._findings.run import WORTH_SHARE, Run, total
 
 STREAM_SHARE = 0.93
 """The share of the data sheet's bandwidth that a plain stream reaches."""
@@ -167,7 +167,9 @@ def kernels(run: Run) -> Iterator[Kernel]:
     timed = {name: ns for name, ns in summary.iter_rows() if not waits_for_ranks(name)}
     shapes: dict[str, list[Row]] = {}
     small_ns = 0.0
-    for shape in () if run.quick else run.trace.occupancy().iter_rows(named=True):
+    # Launch shapes take a pass of their own, and matter only if some kernel is worth a finding.
+    worth = run.has_counters or max(timed.values(), default=0) >= WORTH_SHARE * sum(timed.values())
+    for shape in () if run.quick or not worth else run.trace.occupancy().iter_rows(named=True):
         shapes.setdefault(shape["name"], []).append(shape)
         if timed.get(shape["name"]) and fill(shape) < SMALL_FILL:
             small_ns += min(shape["total_ns"] or 0, timed[shape["name"]])

@@ -81,12 +81,13 @@ class Run:
 
     @cached_property
     def gpu_time(self) -> pl.DataFrame:
-        """That of the steady state, without the time that the collector took to read counters."""
+        """That of the steady state, less the time that is unknown or went to reading counters."""
         ours = self.idle_causes.filter(cause="profiler").select("rank", "device", ours="idle_ns")
         times = self.frame("gpu_time", True).join(
             ours, ["rank", "device"], "left", nulls_equal=True
         )
-        return times.with_columns(pl.col("span_ns", "idle_ns") - pl.col("ours").fill_null(0))
+        idle_ns = pl.col("idle_ns") - pl.col("ours").fill_null(0)
+        return times.with_columns(idle_ns=idle_ns, span_ns=pl.col("busy_ns") + idle_ns)
 
     @cached_property
     def gpus(self) -> int:
@@ -155,7 +156,7 @@ class Run:
             return total(self.energy, "total_j")
         if self.gpu_time.height:
             times = self.gpu_time if finding.scope == "steps" else self.frame("gpu_time", False)
-            return total(times, "span_ns")
+            return total(times, "busy_ns") + total(times, "idle_ns")
         if finding.topic == "kernel":
             return float((self.roofline["count"] * self.roofline["mean_ns"]).sum())
         start_ns, end_ns = self.trace.span_ns or (0, 0)

@@ -55,7 +55,8 @@ def _states(readings: pl.DataFrame, times: pl.DataFrame) -> pl.DataFrame:
     )
     states = states.join(times, _PLACE, "left", nulls_equal=True)
     states = states.filter(pl.col("time_ns").is_between("start_ns", "end_ns").fill_null(True))
-    use = pl.coalesce(pl.col("used") / 100, pl.col("busy_ns") / pl.col("span_ns")).fill_nan(None)
+    busy = pl.col("busy_ns") / (pl.col("busy_ns") + pl.col("idle_ns"))
+    use = pl.coalesce(pl.col("used") / 100, busy).fill_nan(None)
     return states.group_by(
         *_PLACE,
         clock=pl.when(pl.col("clock") > 0).then(pl.col("clock").round()),

@@ -62,6 +62,7 @@ def _listed(trace: Trace, entries: Mapping[str, Entry]) -> Iterator[Section]:
 
 
 def _energy(trace: Trace) -> list[Section]:
+    trace.gpu_time()
     try:
         totals = energy.summary(trace)
     except MissingDataError as error:
@@ -79,7 +80,14 @@ def _memory(trace: Trace) -> list[Section]:
 
 def report(trace: Trace) -> list[Section]:
     """Every section that the trace has data for, and a note on each kind that it lacks."""
-    energies, times = side_by_side(lambda: _energy(trace), lambda: [*_listed(trace, TIME)])
-    memories, across = _memory(trace), _listed(trace, RANKS if len(trace.ranks) > 1 else {})
+
+    def summaries() -> list[Section]:
+        trace.kernel_summary()
+        trace.api_summary()
+        return _memory(trace)
+
+    # Energy needs the pass over the launches, which keeps one thread busy. The rest reuses both.
+    energies, memories = side_by_side(lambda: _energy(trace), summaries)
+    times, across = _listed(trace, TIME), _listed(trace, RANKS if len(trace.ranks) > 1 else {})
     first = steps.summary(trace), steps.breakdown(trace), findings.ranked(trace, 3)
     return [*first, info.run(trace), time.gpu_time(trace), *times, *memories, *energies, *across]

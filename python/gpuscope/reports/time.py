@@ -32,7 +32,7 @@ def _summary(key: str, title: str, frame: pl.DataFrame, columns: dict[str, str])
 
 
 def gpu_time(trace: Trace) -> Section:
-    busy = (pl.col("busy_ns") / pl.col("span_ns")).fill_nan(None)
+    busy = (pl.col("busy_ns") / (pl.col("busy_ns") + pl.col("idle_ns"))).fill_nan(None)
     frame = trace.gpu_time().with_columns(busy_share=busy)
     columns = {"rank": "rank", "device": "device", "span_ns": "span", "busy_ns": "busy"}
     columns |= {"busy_share": "share", "idle_ns": "idle", "compute_ns": "compute"}

@@ -20,6 +20,8 @@ pub(super) const QUEUE_NS: i64 = 10_000_000_000;
 const REMEMBERED: usize = 1 << 17;
 /// The search for a launch with no work goes back over this many calls at most.
 const SEARCHED: usize = 1 << 12;
+/// Work runs within about this many places of the order of its calls.
+const NEAR: usize = 256;
 /// Calls are read this many at a time.
 const READ_AHEAD: usize = 1 << 10;
 
@@ -164,6 +166,12 @@ impl<'a> Calls<'a> {
     /// Reads the calls that may have launched some of `work`, and says how much of it they cover.
     pub fn read(&mut self, rows: &mut Rows<api_calls::Row>, work: &[Work]) -> Result<usize> {
         self.correlated = self.correlated || work.iter().any(|work| work.correlation.is_some());
+        // Only a graph's launch can have more work to come, and a short queue stays in the CPU's cache.
+        let is_done = |call: &&Call| call.role != Role::Graph && call.matched.get();
+        let behind = self.last_found.get().saturating_sub(NEAR);
+        let done = self.recent.range(..behind).take_while(is_done).count();
+        self.recent.drain(..done);
+        self.last_found.update(|at| at - done);
         loop {
             while self.guesses.get(1).is_some_and(|next| next.start_ns <= work[0].start_ns) {
                 self.guesses.pop_front();
@@ -260,8 +268,13 @@ impl<'a> Calls<'a> {
         self.guesses.get(after.checked_sub(1)?)
     }
 
-    /// Whether work whose call is missing was launched before the first call that is known.
-    pub fn precedes_all(&self, work: &Work, more_to_come: bool) -> bool {
+    /// Takes work whose call is missing, and says whether it was launched before all that are known.
+    #[cold]
+    pub fn add_unmatched(&self, work: &Work, more_to_come: bool) -> bool {
+        // Some profilers lose the correlation, and then this is the work of a launch that has none.
+        let near = self.recent.iter().skip(self.last_found.get()).take(NEAR);
+        let mut launched = near.filter(|call| call.pending.get() && call.start_ns <= work.start_ns);
+        launched.next().inspect(|call| call.pending.set(false));
         let first = self.recent.front().map(|call| call.id).or(more_to_come.then_some(i64::MAX));
         work.correlation.zip(first).is_some_and(|(id, first)| 0 < id && id < first)
     }

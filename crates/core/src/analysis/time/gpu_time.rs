@@ -141,7 +141,7 @@ pub fn gpu_time(trace: &Trace, steady: bool) -> Result<Frame> {
         .cells("device", |row| row.1.device)
         .cells("start_ns", |row| row.1.start_ns)
         .cells("end_ns", |row| row.1.unions.busy.end_ns)
-        .cells("span_ns", |row| sum(row.1, |t| t.busy_ns) + idle_ns(row.1))
+        .cells("span_ns", |row| sum(row.1, |t| t.busy_ns + t.unknown_ns) + idle_ns(row.1))
         .cells("busy_ns", |row| sum(row.1, |t| t.busy_ns))
         .cells("idle_ns", |row| idle_ns(row.1))
         .cells("compute_ns", |row| sum(row.1, |t| t.compute_ns))

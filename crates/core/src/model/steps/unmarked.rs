@@ -50,7 +50,9 @@ fn ends_with(items: &[Item], hint: u8) -> Option<Rule> {
         median(turns().map(|turn| turn[turn.len() - 1].launched_ns - turn[0].launched_ns))?;
     let (before, looped, after) =
         (&items[..ends[0]], &items[ends[0]..ends[ends.len() - 1]], &items[ends[ends.len() - 1]..]);
-    let regular = 2 * kernels * turns().len() as i64 >= count(looped);
+    let usual = turns().filter(|turn| 5 * (count(turn) - kernels).abs() <= kernels).count();
+    let regular =
+        5 * usual >= 3 * turns().len() - 2 && 2 * kernels * turns().len() as i64 >= count(looped);
     // An optimizer may also run inside the backward pass, once for each layer.
     let losses = run_ends(items, hint::LOSS).len();
     let per_layer = losses > 0 && 2 * losses < ends.len() - 1 && hint == hint::OPTIMIZER;
