@@ -33,7 +33,7 @@ def test_summaries_equal_polars(count, longest):
     )
     expected = expected.sort("total_ns", "name", descending=[True, False])
     trace = gpuscope.from_frames(kernels=frame, api_calls=frame)
-    for found in (trace.kernel_summary().drop("category"), trace.api_summary()):
+    for found in (trace.kernel_summary().drop("category", "operator"), trace.api_summary()):
         assert_frame_equal(found, expected, rel_tol=1e-12)
         assert found["median_ns"].equals(expected["median_ns"])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import _findings
-from gpuscope._analysis import kernels, memory, ranks, time, view, waste
+from gpuscope._analysis import kernels, memory, operators, ranks, time, view, waste
 from gpuscope._engine.arguments import number
 from gpuscope._engine.handle import Handle
 from gpuscope._io import export, notebook
@@ -216,8 +216,10 @@ class Trace:
 
         The other figures are of one step. `gpu_ns` is the time for which its work ran, and
         `idle_ns` the time for which the GPU waited. `startup_ns` is the time before these steps.
+        `flops` are those of the model's matmuls, convolutions and attention, and `mfu` their share
+        of the GPU's peak. `hfu` adds recomputation. `modelled_share` of the GPU's time has a model.
         """
-        return self._handle.timed("step_summary")
+        return operators.step_summary(self._handle)
 
     def step_breakdown(self) -> pl.DataFrame:
         """A row for each part of the mean step of `step_summary`, with its `time_ns`.
@@ -229,9 +231,28 @@ class Trace:
     def kernel_summary(self) -> pl.DataFrame:
         """A row for each kernel name: its count, statistics of its durations, and its `category`.
 
+        `operator` is the framework's operator that has most of its time, where that is known.
         The median is exact. `stddev_ns` divides by n - 1, and is null for a single run.
         """
         return self._handle.timed("kernel_summary")
+
+    def operator_summary(self, *, steady: bool = False) -> pl.DataFrame:
+        """A row for each innermost operator that launched work, by shapes and type.
+
+        `flops` and `bytes` are totals over its `count` calls, and null where it has no model.
+        `peak_share` is how near it comes to the roof that is its `bound`. `seen_share` of its time
+        was seen, and the rest carried over from other steps. Work under no operator has a row for
+        each category. `steady` keeps only the steps after warm-up, and gives rows for each `phase`.
+        """
+        return operators.operator_summary(self._handle, steady)
+
+    def module_summary(self, *, fold: bool = True, steady: bool = False) -> pl.DataFrame:
+        """A row for each module, as a tree: its time, FLOPs and energy, with those inside it.
+
+        The backward pass counts for the module that ran the forward. `fold` joins numbered layers,
+        as in `GPT.h.*.mlp`. `steady` is as in `operator_summary`.
+        """
+        return operators.module_summary(self._handle, fold, steady)
 
     def api_summary(self) -> pl.DataFrame:
         """A row for each CUDA function, with the columns of `kernel_summary`."""

@@ -259,3 +259,21 @@ def test_values_of_every_width_read_as_sqlite_reads_them(page_size, database):
         connection.executescript("DELETE FROM NVTX_EVENTS WHERE rowid % 5 = 0")
         expected = connection.execute("SELECT start, text FROM NVTX_EVENTS").fetchall()
     assert gpuscope.load(path).ranges.select("start_ns", "name").collect().rows() == expected
+
+
+def test_pytorchs_operator_ranges_lose_their_suffixes_and_keep_their_shapes(database):
+    texts = [
+        "aten::mm, seq = 4, op_id = 2, sizes = [[8, 4], [4, 2]], input_op_ids = [(1,0), (0,-1)]",
+        "aten::t, op_id = 3",
+        "forward, op_id = 1",
+        "sizes = 3, or more",
+    ]
+    rows = ", ".join(f"({at}, 9, 59, '{text}')" for at, text in enumerate(texts))
+    insert = f"INSERT INTO NVTX_EVENTS (start, end, eventType, text) VALUES {rows};"
+    found = gpuscope.load(database(f"DELETE FROM NVTX_EVENTS; {insert}")).ranges.sort("start_ns")
+    assert found.select("name", "kind", "sequence", "shapes").collect().rows() == [
+        ("aten::mm", "operator", 4, "[[8,4],[4,2]]"),
+        ("aten::t", "operator", None, None),
+        ("forward", "annotation", None, None),
+        ("sizes = 3, or more", "annotation", None, None),
+    ]

@@ -2,7 +2,7 @@
 
 use gpuscope_core::analysis::time::{self, batches, summary};
 use gpuscope_core::analysis::waste::{self, Search};
-use gpuscope_core::analysis::{self, energy, memory, ranks};
+use gpuscope_core::analysis::{self, energy, memory, operators, ranks};
 use gpuscope_core::{Trace, Window, export, model, view};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
@@ -55,6 +55,9 @@ analyses! {
         surrounded_kernels() => time::surrounded_kernels(trace);
         batches(edges: batches::Edges) => batches::batches(trace, &edges);
         range_batches(edges: batches::Edges) => batches::range_batches(trace, &edges);
+
+        operator_launches(always: bool, with_energy: bool) =>
+            operators::operator_launches(trace, always, with_energy);
 
         rank_waits() => ranks::waits(trace);
         stragglers(by_collective: bool) => ranks::stragglers(trace, by_collective);

@@ -2,6 +2,7 @@
 
 pub mod energy;
 pub mod memory;
+pub mod operators;
 mod pass;
 pub mod ranks;
 pub mod time;

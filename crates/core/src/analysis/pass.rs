@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::energy::{BoardUsage, UsageScan, has_sensors};
+use super::operators::{OperatorScan, OperatorWork};
 use super::time::{Gpu, KernelTimes, RangeScan, RangeWork};
 use crate::model::{self, Launch, Step, Subscriber, Work};
 use crate::{Result, Trace};
@@ -16,6 +17,7 @@ struct Tallies<'a> {
     kernels: KernelTimes,
     ranges: RangeScan,
     usage: Option<UsageScan>,
+    operators: Option<OperatorScan<'a>>,
 }
 
 impl Subscriber for Tallies<'_> {
@@ -31,6 +33,9 @@ impl Subscriber for Tallies<'_> {
         }
         self.kernels.add_all(launches, work);
         self.ranges.add_all(launches, work);
+        if let Some(operators) = &mut self.operators {
+            launches.iter().for_each(|launch| operators.add(launch));
+        }
         self.usage.iter_mut().for_each(|usage| usage.add(work));
     }
 }
@@ -44,6 +49,7 @@ pub(super) struct Rank {
     pub kernels: KernelTimes,
     pub ranges: RangeWork,
     pub usage: Vec<BoardUsage>,
+    pub operators: Option<Arc<OperatorWork>>,
 }
 
 pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
@@ -56,13 +62,17 @@ pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
             kernels: KernelTimes::default(),
             ranges: RangeScan::new(trace, has_sensors(trace)),
             usage: UsageScan::new(trace, rank),
+            operators: model::has_shapes(trace)
+                .then(|| OperatorScan::new(trace, rank))
+                .transpose()?,
         };
         model::scan(trace, rank, &mut tallies)?;
-        let Tallies { gpus, kernels, ranges, usage, .. } = tallies;
+        let Tallies { gpus, kernels, ranges, usage, operators, .. } = tallies;
+        let operators = operators.map(OperatorScan::finish).transpose()?.map(Arc::new);
         let mut gpus: Vec<Gpu> = gpus.into_iter().flatten().collect();
         gpus.sort_by_key(|gpu| gpu.device);
         let (ranges, usage) = (ranges.finish(), usage.map_or_else(Vec::new, UsageScan::finish));
-        Ok(Rank { rank, steps, gpus, kernels, ranges, usage })
+        Ok(Rank { rank, steps, gpus, kernels, ranges, usage, operators })
     })
 }
 

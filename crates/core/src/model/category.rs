@@ -2,7 +2,7 @@
 
 use self::Category::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Category {
     Matmul,
     Convolution,
@@ -34,6 +34,10 @@ const BY_NAME: &[(Category, &[&str])] = &[
     (Elementwise, &["tritonpoi"]),
     (Reduction, &["tritonred", "tritonper"]),
     (Copy, &["reshapeandcache", "nchwtonhwc", "nhwctonchw", "catarraybatchedcopy", "copyfunctor", "copy<", "transpose"]),
+    (Copy, &["storekvcache", "indexselect", "vectorizedgather"]),
+    // The helpers of cuDNN's fused attention, and of its convolutions by FFT.
+    (Attention, &["computedotdoo", "convertdqto"]),
+    (Convolution, &["gcgemm", "fft2dr2c", "fft2dc2r", "scalepackedtensor"]),
     (Reduction, &["lpnorm"]),
     (Elementwise, &["zerofunctor", "nonfinitecheck", "multitensorscale"]),
     (Optimizer, &["multitensorapply", "adam", "fusedsgd", "lambstage", "koptimizer", "tritonfor"]),
@@ -53,6 +57,15 @@ const BY_NAME: &[(Category, &[&str])] = &[
     (Reduction, &["reduce", "nllloss", "crossentropy", "scan", "cumsum", "pool"]),
     (Copy, &["directcopy", "copykernel", "memcpy", "memset", "copybuffer", "fillbuffer"]),
     (Elementwise, &["elementwise", "dropout", "actandmul", "gelu", "silu", "relu", "rotary", "rope"]),
+];
+
+/// Ends of operators' names, without underscores. Other operators leave it to their kernels.
+#[rustfmt::skip]
+const BY_OPERATOR: &[(Category, &[&str])] = &[
+    (Matmul, &["mm", "mmv2", "::mv", "::addmv", "::dot", "::vdot", "matmul", "::linear", "addmmactivation"]),
+    (Normalization, &["layernorm", "rmsnorm", "batchnorm", "groupnorm", "instancenorm", "softmax"]),
+    (Reduction, &["::sum", "::mean", "::amax", "::amin", "::argmax", "::argmin", "::var", "::std", "vectornorm"]),
+    (Copy, &["::copy", "::cat"]),
 ];
 
 /// A name in lower case and without underscores, with the places where its words begin.
@@ -101,6 +114,31 @@ impl Category {
     pub fn of_kernel(name: &str) -> Category {
         let words = Words::of(name);
         BY_NAME.iter().find(|(_, parts)| words.has(parts)).map_or(Other, |row| row.0)
+    }
+
+    /// The category of all that an operator such as `aten::mm` launches, if it has one.
+    pub fn of_operator(name: &str) -> Option<Category> {
+        if !name.contains("::") || name.contains("autograd::") {
+            return None;
+        }
+        let words = Words::of(name);
+        let stem = words.text.trim_end_matches("data").trim_end_matches("backward");
+        let row = BY_OPERATOR.iter().find(|(_, ends)| ends.iter().any(|end| stem.ends_with(end)));
+        match () {
+            _ if words.has(&["attention", "attn"]) => Some(Attention),
+            _ if words.has(&["conv"]) && !words.has(&["convert"]) => Some(Convolution),
+            _ => row.map(|row| row.0),
+        }
+    }
+
+    /// A kernel's category under an operator. A collective stays one, whoever launched it.
+    pub fn under(self, operator: Option<Category>) -> Category {
+        operator.filter(|_| self != Communication).unwrap_or(self)
+    }
+
+    /// Whether it is work for tensor cores, whose FLOPs make up MFU.
+    pub fn is_dense(self) -> bool {
+        matches!(self, Matmul | Convolution | Attention)
     }
 
     pub fn name(self) -> String {

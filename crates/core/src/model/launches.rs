@@ -1,8 +1,11 @@
 //! The pass over a rank's kernels and copies, which joins each to its call, ranges and step.
 
+use std::sync::Arc;
+
 use gpuscope_format::word;
 
 use super::calls::{self, Call, Calls};
+use super::operators::{Sample, sample};
 use super::ranges::{MAX_DEPTH, Names, OpenRanges};
 use super::steps::{Phase, Step, steps, unpaced_until};
 use super::work::{Work, WorkStream};
@@ -81,6 +84,7 @@ struct Join<'a> {
     /// Each device, and when its work so far ends.
     devices: Vec<(Option<i64>, i64)>,
     categories: ByName<Category>,
+    sample: Arc<Sample>,
     ranges_on_gpu: Option<OpenRanges>,
     last_launched_ns: Option<i64>,
     step_at: usize,
@@ -152,7 +156,7 @@ impl Join<'_> {
         };
         let (step, phase) = self.step(launched_ns);
         let category = *self.categories.get_or(work.name, || match work.is_kernel {
-            true => Category::of_kernel(self.trace.strings().get(work.name)),
+            true => self.sample.category(work.name, self.trace.strings()),
             false => Category::Copy,
         });
         let next_ns = ahead.get(1).map_or(after_ns, |next| next.start_ns);
@@ -192,6 +196,7 @@ pub(super) fn join(
         unpaced_ns: unpaced_until(trace, rank)?,
         devices: Vec::new(),
         categories: ByName::default(),
+        sample: sample(trace, rank)?,
         ranges_on_gpu: None,
         last_launched_ns: None,
         step_at: 0,

@@ -4,6 +4,7 @@ mod calls;
 mod category;
 mod coverage;
 mod launches;
+mod operators;
 mod ranges;
 mod steps;
 mod work;
@@ -12,6 +13,9 @@ pub use self::calls::{Call, Role, SKEW_NS, Wait};
 pub use self::category::Category;
 pub use self::coverage::{coverage, windows};
 pub use self::launches::{Launch, Subscriber, for_each, scan};
+pub use self::operators::{
+    Described, Describer, Operator, Operators, Pass, has_shapes, sample, sort_by_launch,
+};
 pub use self::ranges::{NameSet, Names};
 pub use self::steps::{Phase, Step, steps};
 pub use self::work::{Union, Work, WorkStream};

@@ -178,8 +178,10 @@ impl OpenRanges {
         let window = if wanted { trace.window().widened(QUEUE_NS) } else { never };
         let scan = trace.scan(ranges::TABLE, &[col::end_ns, col::name, col::thread, col::kind]);
         let (threads, inherited, lists, bare) = Default::default();
-        let (rows, last) =
-            (scan.window(window).ordered(rank).rows(), (None, i64::MIN, Names::default()));
+        let (rows, last) = (
+            scan.unsampled().window(window).ordered(rank).rows(),
+            (None, i64::MIN, Names::default()),
+        );
         OpenRanges { rows, threads, inherited, lists, bare, last, too_deep: 0 }
     }
 

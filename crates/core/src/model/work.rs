@@ -1,9 +1,9 @@
 //! Kernels and copies together, in the order that they started.
 
-use gpuscope_format::schema::{copies, kernels};
+use gpuscope_format::schema::{copies, graph_nodes, kernels};
 use gpuscope_format::{StrId, Table};
 
-use crate::{Result, Rows, Trace};
+use crate::{Result, Rows, Trace, Window};
 
 /// This much work fits in a core's cache.
 const SLICE: usize = 512;
@@ -22,24 +22,52 @@ pub struct Work {
     /// Of a copy. Its size is 0 if unknown.
     pub size_bytes: i64,
     pub pageable: Option<bool>,
+    /// A hash of a kernel's grid or a copy's size. Grids are read only in a trace with shapes.
+    pub grid: u32,
+    /// Its node in a CUDA graph, if the trace says when nodes were captured.
+    pub node: Option<i64>,
 }
 
 impl From<kernels::Row> for Work {
     #[inline(always)]
-    fn from(
-        kernels::Row { start_ns, end_ns, name, device, correlation, .. }: kernels::Row,
-    ) -> Work {
+    fn from(row: kernels::Row) -> Work {
+        let kernels::Row { start_ns, end_ns, name, device, correlation, node, .. } = row;
+        let size = |size: Option<i64>, bits| (size.unwrap_or(0) as u32).rotate_left(bits);
+        let grid = size(row.grid_x, 0) ^ size(row.grid_y, 16) ^ size(row.grid_z, 24);
         let (is_kernel, size_bytes, pageable) = (true, 0, None);
-        Work { start_ns, end_ns, name, is_kernel, device, correlation, size_bytes, pageable }
+        Work {
+            start_ns,
+            end_ns,
+            name,
+            is_kernel,
+            device,
+            correlation,
+            size_bytes,
+            pageable,
+            grid,
+            node,
+        }
     }
 }
 
 impl From<copies::Row> for Work {
     #[inline(always)]
     fn from(row: copies::Row) -> Work {
-        let copies::Row { start_ns, end_ns, device, correlation, pageable, .. } = row;
+        let copies::Row { start_ns, end_ns, device, correlation, pageable, node, .. } = row;
         let (name, is_kernel, size_bytes) = (row.kind, false, row.size_bytes.unwrap_or(0));
-        Work { start_ns, end_ns, name, is_kernel, device, correlation, size_bytes, pageable }
+        let grid = size_bytes as u32;
+        Work {
+            start_ns,
+            end_ns,
+            name,
+            is_kernel,
+            device,
+            correlation,
+            size_bytes,
+            pageable,
+            grid,
+            node,
+        }
     }
 }
 
@@ -50,9 +78,13 @@ pub struct WorkStream {
 
 impl WorkStream {
     pub fn new(trace: &Trace, rank: i64, correlated: bool) -> Self {
+        let grids = correlated && super::has_shapes(trace);
+        let nodes = trace.scan(graph_nodes::TABLE, &[]).window(Window::ALL).most_rows() > 0;
         let rows = |table: &'static Table, name| {
             let wanted = ["end_ns", name, "device", "size_bytes", "pageable"]
                 .into_iter()
+                .chain(["grid_x", "grid_y", "grid_z"].into_iter().filter(|_| grids))
+                .chain(nodes.then_some("node"))
                 .chain(correlated.then_some("correlation"));
             let columns: Vec<_> = wanted.filter_map(|name| table.column(name)).collect();
             trace.scan(table, &columns).ordered(rank)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use gpuscope_format::{Batch, NULL, Projection, Table, Timing};
+use gpuscope_format::{Batch, Column, NULL, Projection, Table, Timing};
 use rayon::prelude::*;
 
 use super::{Batches, Ordered, Trace, Window, lock};
@@ -23,6 +23,8 @@ pub struct Scan {
     demangle: bool,
     /// Only one chunk in this many is read.
     stride: usize,
+    /// A column in which true leaves a row out.
+    unless: Option<Column>,
     filter: Option<Arc<Filter>>,
 }
 
@@ -50,6 +52,7 @@ impl Scan {
             rank: None,
             demangle: true,
             stride: 1,
+            unless: None,
             filter: None,
         }
     }
@@ -72,6 +75,11 @@ impl Scan {
     /// Only the rows for which `keep(batch, row)` holds. It runs on the thread that decodes them.
     pub fn filter(self, keep: impl Fn(&Batch, usize) -> bool + Send + Sync + 'static) -> Scan {
         Scan { filter: Some(Arc::new(keep)), ..self }
+    }
+
+    /// Without the ranges that only a few steps have, which would make a total wrong.
+    pub fn unsampled(self) -> Scan {
+        Scan { unless: self.table.column("sampled"), ..self }
     }
 
     /// Gives each interval's length in the place of `end_ns`. That is cheaper than both ends.
@@ -158,6 +166,9 @@ impl Scan {
         if let Some((_, device)) = devices {
             wanted = wanted.with(device);
         }
+        if let Some(column) = self.unless {
+            wanted = wanted.with(column);
+        }
 
         let files = &self.trace.files;
         let part = &files.parts[planned.part];
@@ -184,6 +195,9 @@ impl Scan {
                 let device: i64 = batch.get(column, row);
                 device == NULL || devices.contains(&device)
             });
+        }
+        if let Some(column) = self.unless.filter(|&column| batch.columns[column].contains(&1)) {
+            batch.retain(|batch, row| batch.columns[column][row] != 1);
         }
         if let Some(keep) = &self.filter {
             batch.retain(&**keep);

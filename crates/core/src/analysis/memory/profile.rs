@@ -75,7 +75,11 @@ struct PoolProfiler {
 }
 
 fn ranges_of(trace: &Trace, rank: i64) -> Rows<ranges::Row> {
-    trace.scan(ranges::TABLE, &[ranges::col::end_ns, ranges::col::name]).ordered(rank).rows()
+    trace
+        .scan(ranges::TABLE, &[ranges::col::end_ns, ranges::col::name])
+        .unsampled()
+        .ordered(rank)
+        .rows()
 }
 
 /// Where a walk must start to see the window, and all of the ranges that reach into it.

@@ -6,7 +6,7 @@ use gpuscope_format::schema::{api_calls, copies, kernels};
 use gpuscope_format::{Batch, Cell, Column, StrId, Table};
 
 use super::median::{Interval, Probe};
-use crate::model::Category;
+use crate::analysis::operators;
 use crate::{ByName, Frame, Result, Scan, Trace};
 
 /// How many numbers the threads hold together, over all names, to find the medians.
@@ -139,7 +139,7 @@ fn durations(scan: &Scan, key: Column) -> Result<Vec<(StrId, Durations)>> {
 
 /// A row for each value of the column `key` of a table of intervals, the longest total first.
 pub fn by_name(trace: &Trace, table: &'static Table, key: Column) -> Result<Frame> {
-    let mut rows = durations(&trace.scan(table, &[key]).durations(), key)?;
+    let mut rows = durations(&trace.scan(table, &[key]).durations().unsampled(), key)?;
     rows.sort_by_key(|(name, group)| (Reverse(group.total), trace.strings().get(*name)));
     Ok(Frame::of(&rows)
         .cells(table.columns[key].name, |row| row.0)
@@ -155,9 +155,7 @@ pub fn by_name(trace: &Trace, table: &'static Table, key: Column) -> Result<Fram
 
 pub fn kernels(trace: &Trace) -> Result<Frame> {
     let mut frame = by_name(trace, kernels::TABLE, kernels::col::name)?;
-    let category = |name: &StrId| Category::of_kernel(trace.strings().get(*name)).name();
-    let names = frame.column::<StrId>("name");
-    frame.columns.extend(Frame::of(&names).text("category", category).done().columns);
+    frame.columns.extend(operators::of_kernels(trace, &frame.column("name"))?.columns);
     Ok(frame)
 }
 

@@ -1,5 +1,6 @@
 //! One entry of `traceEvents`, with the fields that any table needs.
 
+use super::inputs::Inputs;
 use super::json::{Scan, Scanner, Stop};
 use super::scalar::Scalar;
 use crate::import::decimal::scaled;
@@ -35,6 +36,9 @@ pub struct Args<'a> {
     pub device_type: Option<i64>,
     pub total_allocated: Option<i64>,
     pub total_reserved: Option<i64>,
+    pub sequence: Option<i64>,
+    pub node: Option<i64>,
+    pub inputs: Inputs<'a>,
 }
 
 impl<'a> Event<'a> {
@@ -76,6 +80,11 @@ impl<'a> Args<'a> {
                 b"Device Type" => &mut self.device_type,
                 b"Total Allocated" => &mut self.total_allocated,
                 b"Total Reserved" => &mut self.total_reserved,
+                b"Sequence number" => &mut self.sequence,
+                b"graph node id" => &mut self.node,
+                b"Input Dims" | b"Input dims" => return scanner.raw().map(|j| self.inputs[0] = j),
+                b"Input type" => return scanner.raw().map(|json| self.inputs[1] = json),
+                b"Concrete Inputs" => return scanner.raw().map(|json| self.inputs[2] = json),
                 b"name" => return scanner.scalar().map(|label| self.label = label),
                 b"kernel_details" | b"memcpy_details" | b"memset_details" => {
                     return scanner.scalar().map(|details| self.details = details.raw);

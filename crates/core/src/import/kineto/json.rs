@@ -198,6 +198,13 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    /// One value of any kind, as it is written.
+    pub fn raw(&mut self) -> Scan<&'a [u8]> {
+        self.peek()?;
+        let start = self.position;
+        self.skip().map(|()| &self.bytes[start..self.position])
+    }
+
     fn skip_nested(&mut self) -> Scan<()> {
         // A bit for each open bracket, innermost lowest: set for an array.
         let mut arrays = 0u128;

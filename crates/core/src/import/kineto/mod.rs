@@ -3,6 +3,7 @@
 mod event;
 mod events;
 mod header;
+mod inputs;
 mod json;
 mod output;
 mod rows;

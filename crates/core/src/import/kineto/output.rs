@@ -6,7 +6,8 @@ use std::io;
 use foldhash::HashMap;
 use gpuscope_format::schema::{api_calls, devices, kernels, ranges};
 
-use super::rows::{Entry, NOT_WORK, Row, Rows, UNKNOWN, id};
+use super::inputs::InputTexts;
+use super::rows::{Entry, NOT_WORK, Range, Row, Rows, UNKNOWN, id};
 use super::xla::{self, number_after};
 use crate::Sink;
 use crate::import::foreign;
@@ -57,6 +58,7 @@ pub struct Output<'a> {
     pids: BTreeMap<Option<i64>, Option<i64>>,
     /// The `pid` that launches each rank's kernels.
     launchers: HashMap<Option<i64>, i64>,
+    inputs: InputTexts,
     several_launchers: bool,
     has_gpu_work: bool,
     xla_events: u64,
@@ -78,6 +80,7 @@ impl<'a> Output<'a> {
             labels,
             pids,
             launchers,
+            inputs: InputTexts::default(),
             several_launchers: false,
             has_gpu_work: false,
             xla_events: 0,
@@ -189,9 +192,13 @@ impl<'a> Output<'a> {
                 let name = sink.intern(&entry.name);
                 sink.push(api_calls::Row { name, ..*row });
             }
-            Row::Range(row) => {
-                let name = sink.intern(&entry.name);
-                sink.push(ranges::Row { name, ..*row });
+            &Row::Range(Range { start_ns, end_ns, thread, kind, sequence, ref inputs }) => {
+                let (name, kind) = (sink.intern(&entry.name), Some(kind));
+                let mut row = ranges::Row { start_ns, end_ns, name, kind, ..Default::default() };
+                if !inputs[0].is_empty() {
+                    self.inputs.fill(&mut row, inputs, sink);
+                }
+                sink.push(ranges::Row { thread, sequence, ..row });
             }
             Row::Copy(row) => sink.push(**row),
             Row::Memory(row) => sink.push(**row),

@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 
-use gpuscope_format::schema::{api_calls, copies, kernels, memory_events, ranges};
+use gpuscope_format::schema::{api_calls, copies, kernels, memory_events};
 use gpuscope_format::{StrId, word};
 
 use super::event::Event;
+use super::inputs::Inputs;
 use super::xla;
 use crate::import::decimal::scaled;
 use crate::import::notes::{Note, Notes};
@@ -41,12 +42,23 @@ pub const UNKNOWN: Note = Note::info(
     "events of a category or phase that gpuscope has no table for were left out",
 );
 
+/// Only what a Chrome trace says of a range, since a file may have millions.
+#[derive(Clone, Copy, Default)]
+pub struct Range<'a> {
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub thread: Option<i64>,
+    pub kind: StrId,
+    pub sequence: Option<i64>,
+    pub inputs: Inputs<'a>,
+}
+
 pub enum Row<'a> {
     Kernel(Box<kernels::Row>),
     Copy(Box<copies::Row>),
     Memory(Box<memory_events::Row>),
     Call(api_calls::Row),
-    Range(ranges::Row),
+    Range(Range<'a>),
     /// Its table depends on the names of its process and thread.
     Xla(xla::Event<'a>),
     ProcessName,
@@ -169,7 +181,7 @@ impl<'a> Rows<'a> {
         let correlation = args.correlation;
         let device = || args.device.or_else(|| id(event.pid.raw));
         let stream = || args.stream.or_else(|| id(event.tid.raw));
-        let graph = args.graph.filter(|&graph| graph != 0);
+        let [graph, node] = [args.graph, args.node].map(|id| id.filter(|&id| id != 0));
         let copy = |kind, pageable| {
             let size_bytes = args.bytes.filter(|&bytes| bytes >= 0);
             let (device, stream) = (device(), stream());
@@ -183,7 +195,7 @@ impl<'a> Rows<'a> {
                 correlation,
                 pageable,
                 graph,
-                node: None,
+                node,
             }))
         };
         Some(match category {
@@ -205,6 +217,7 @@ impl<'a> Rows<'a> {
                     registers: args.registers,
                     shared_memory_bytes: args.shared_memory,
                     graph,
+                    node,
                     ..Default::default()
                 }))
             }
@@ -229,12 +242,13 @@ impl<'a> Rows<'a> {
                 correlation,
                 ..Default::default()
             }),
-            Category::Range(kind) => Row::Range(ranges::Row {
+            Category::Range(kind) => Row::Range(Range {
                 start_ns,
                 end_ns,
                 thread: id(event.tid.raw),
-                kind: Some(kind),
-                ..Default::default()
+                kind,
+                sequence: args.sequence.filter(|&sequence| sequence >= 0),
+                inputs: args.inputs,
             }),
         })
     }

@@ -3,10 +3,10 @@
 //! Their events have no category. A process is the host or a GPU, and a GPU's threads are its
 //! streams, beside others such as "XLA Ops" that show the same work again.
 
-use gpuscope_format::schema::{api_calls, copies, kernels, ranges};
+use gpuscope_format::schema::{api_calls, copies, kernels};
 use gpuscope_format::word;
 
-use super::rows::{Row, direction};
+use super::rows::{Range, Row, direction};
 
 /// XLA drops the events after this many when it writes JSON.
 pub const MAX_EVENTS: u64 = 1_000_000;
@@ -47,8 +47,8 @@ impl Event<'_> {
                 ..Default::default()
             });
         }
-        let kind = Some(if name.starts_with('$') { word::PYTHON } else { word::ANNOTATION });
-        Row::Range(ranges::Row { start_ns, end_ns, thread, kind, ..Default::default() })
+        let kind = if name.starts_with('$') { word::PYTHON } else { word::ANNOTATION };
+        Row::Range(Range { start_ns, end_ns, thread, kind, ..Default::default() })
     }
 
     pub fn on_gpu(&self, name: &str, device: Option<i64>, stream: Option<i64>) -> Row<'static> {

@@ -285,6 +285,28 @@ fn read_calls(database: &Database, out: &mut Output) -> io::Result<()> {
     })
 }
 
+#[derive(Clone, Copy)]
+struct Operator<'a> {
+    sequence: Option<i64>,
+    shapes: Option<&'a str>,
+}
+
+/// PyTorch's `emit_nvtx` writes `aten::mm, seq = 1, op_id = 2, sizes = [[8, 4], [4, 2]]`, and adds
+/// the same to the job's own ranges. This gives the name alone, and the rest if it is an operator.
+fn split_operator(text: &str) -> (&str, Option<Operator<'_>>) {
+    let keys = [", seq = ", ", op_id = ", ", sizes = "];
+    let Some(first) = keys.iter().filter_map(|key| text.find(key)).min() else {
+        return (text, None);
+    };
+    let (name, rest) = text.split_at(first);
+    let after = |key: &str| Some(rest.split_once(key)?.1);
+    let sequence = after(keys[0]).and_then(|rest| rest.split(',').next()?.parse().ok());
+    let shapes = after(keys[2]).and_then(|rest| rest.split(", input_op_ids").next());
+    let shapes = shapes.filter(|shapes| shapes.starts_with("[["));
+    let is_operator = name.contains("::") || sequence.is_some() || shapes.is_some();
+    (name, is_operator.then_some(Operator { sequence, shapes }))
+}
+
 fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
     let mut domains: HashMap<(Option<i64>, Option<i64>), String> = HashMap::default();
     let (mut unended, mut latest_ns) = (Vec::new(), NULL);
@@ -307,6 +329,7 @@ fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
                 Some(75) => return drop(domains.insert(domain, text.to_owned())),
                 _ => return,
             };
+            let (text, operator) = split_operator(text);
             let name = match domains.get(&domain) {
                 Some(domain) => out.sink.intern(&format!("{domain}:{text}")),
                 None => out.sink.intern(text),
@@ -317,7 +340,11 @@ fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
                 end_ns: time(end),
                 name,
                 thread,
-                kind: Some(word::ANNOTATION),
+                kind: Some(if operator.is_some() { word::OPERATOR } else { word::ANNOTATION }),
+                sequence: operator.and_then(|operator| operator.sequence),
+                shapes: operator
+                    .and_then(|operator| operator.shapes)
+                    .map(|shapes| out.sink.intern(&shapes.replace(' ', ""))),
                 ..Default::default()
             };
             if end.is_some() { out.push(global, row) } else { unended.push((global, row)) }

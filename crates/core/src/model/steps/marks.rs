@@ -87,6 +87,7 @@ fn read(trace: &Trace, rank: i64) -> Result<Vec<(Source, Vec<Step>)>> {
         move |batch: &Batch, row: usize| labels[batch.columns[col::name][row] as usize].is_some()
     };
     let scan = trace.scan(ranges::TABLE, &[col::end_ns, col::name, col::kind]).filter(is_mark);
+    let scan = scan.unsampled();
     let mut rows = scan.ordered(rank).rows();
     let mut found = BTreeMap::<_, Vec<Step>>::new();
     while let Some(ranges::Row { start_ns, end_ns, name, kind, .. }) = rows.next_until(i64::MAX)? {

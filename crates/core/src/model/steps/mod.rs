@@ -6,6 +6,7 @@
 mod marks;
 mod period;
 mod sequence;
+mod shapes;
 mod unmarked;
 
 use std::sync::Arc;
@@ -21,7 +22,7 @@ const WARMUP_RATIO: f64 = 1.5;
 /// Compilers and CUDA graphs warm up within this many steps, not all of which are slow.
 const WARMUP_STEPS: usize = 3;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Phase {
     #[default]
     Unlabelled,
@@ -94,6 +95,7 @@ pub fn steps(trace: &Trace, rank: i64) -> Result<Arc<Vec<Step>>> {
         trace.note(word::INFO, rank, "step-limit", (steps.len() >= MOST_STEPS).into(), &message);
         steps.truncate(MOST_STEPS);
         steps.shrink_to_fit();
+        shapes::label(trace, rank, &mut steps)?;
         let unpaced_ns = unpaced_until(trace, rank)?;
         steps.iter_mut().for_each(|step| step.paced = step.end_ns > unpaced_ns);
         Phase::ALL.into_iter().for_each(|phase| find_warmup(&mut steps, phase));
