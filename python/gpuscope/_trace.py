@@ -7,8 +7,8 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import _findings
-from gpuscope._analysis import kernels, memory, operators, ranks, time, view, waste
-from gpuscope._engine.arguments import number
+from gpuscope._analysis import hangs, kernels, memory, operators, ranks, time, view, waste
+from gpuscope._engine.arguments import integer, number
 from gpuscope._engine.handle import Handle
 from gpuscope._io import export, notebook
 
@@ -325,26 +325,70 @@ class Trace:
         """A row for each rank: its time, waiting, clock, peak memory and energy.
 
         `wait_ns` is the time that its collectives waited for a later rank, and `transfer_ns` the
-        rest of them. `late_ns` is how far it trailed the median rank, when it came last.
-        `clock_offset_ns` is its clock less the lowest rank's, estimated to about
+        rest of them. `late_ns` is the waiting that it caused, and did not merely pass on.
+        `clock_offset_ns` is its host's clock less the lowest rank's, estimated to about
         `clock_error_ns`. `outlier` lists what sets it apart: compute, memory or energy.
         """
         return ranks.rank_summary(self)
 
     def stragglers(self) -> pl.DataFrame:
-        """A row for each step: the rank that the others waited for, and for how long.
+        """A row for each step: the rank that began the waits, if any did, and how late it was.
 
         Steps are the lowest rank's `iterations`, on its clock. Where it has none, each collective
-        is a step. `name` is the collective at which `late_rank` was latest.
+        ends a step. `late_ns` is measured against `peer_rank`, and `late_compute_ns` is the part
+        of it that kernels took. `name` is the collective at which `late_rank` was latest.
         """
         return self._handle.timed("stragglers", False)
 
     def rank_steps(self) -> pl.DataFrame:
-        """A row for each step and rank: how long it waited, and how late it came when last.
+        """A row for each step and rank: how long it waited, and how much waiting it caused.
 
         The steps are those of `stragglers`.
         """
-        return self._handle.timed("rank_steps", False)
+        return self._handle.timed("rank_steps")
+
+    def explain_waits(self) -> pl.DataFrame:
+        """A row for the job's straggler, or none if waiting costs little.
+
+        `cause` is `host`, `kernels`, `work` or `clock`. It is `turns`, with a null `rank`, if the
+        ranks are late in turn. `late_ns` is the time that each GPU lost, without the worst step.
+        """
+        return ranks.explain_waits(self)
+
+    def wait_chain(self, rank: int | None = None) -> pl.DataFrame:
+        """How waits spread from a rank, by default the straggler: a row for each group held up.
+
+        At `depth` 1, `waiting_ranks` wait for the rank itself, and at 2 for one of those.
+        """
+        return ranks.wait_chain(self, integer("rank", rank))
+
+    def collectives(self) -> pl.LazyFrame:
+        """A row for each GPU and collective, send or receive, on that GPU's own clock.
+
+        `wait_ns` is the time until the last member came, and `transfer_ns` the rest. Both are null
+        if it was not matched on the other members. `exposed_ns` is the part that no compute hid.
+        """
+        return ranks.collectives(self._handle)
+
+    def communicator_summary(self, *, by_size: bool = False) -> pl.DataFrame:
+        """A row for each communicator and kind: its `ranks`, its totals and its bus bandwidth.
+
+        `count` and `size_bytes` take each collective once, and times are summed over the members.
+        `by_size` divides rows further, into messages of `from_bytes` up to twice that.
+        """
+        return ranks.communicator_summary(self._handle, by_size)
+
+    def pipeline_summary(self) -> pl.DataFrame:
+        """A row for each stage of a pipeline: its `ranks`, and their mean compute and bubbles."""
+        return ranks.pipeline_summary(self._handle)
+
+    def explain_hang(self) -> pl.DataFrame:
+        """A row for each rank that made the job hang, and none if nothing hung.
+
+        `waiting_ranks` wait for it in collective `sequence` of `communicator`. `cause` is
+        `missing`, `mismatch`, `dead` or `no_dump`. `stack` is that of its last collective.
+        """
+        return hangs.explain_hang(self)
 
     # Memory. These describe each device's main pool, such as "pytorch", or else the "driver".
     # `layer` chooses another. Where they take a `time_ns`, the default is each device's peak.

@@ -277,3 +277,26 @@ def test_pytorchs_operator_ranges_lose_their_suffixes_and_keep_their_shapes(data
         ("forward", "annotation", None, None),
         ("sizes = 3, or more", "annotation", None, None),
     ]
+
+
+def test_collectives_take_their_communicators_from_nccl_payloads(database):
+    sql = """
+        ALTER TABLE NVTX_EVENTS ADD COLUMN jsonText TEXT;
+        INSERT INTO StringIds VALUES (90, 'ncclDevKernel_AllGather_RING_LL()');
+    """
+    for pid, start_ns in ((100, 3000), (200, 3600)):
+        thread, named = f"{pid} << 24 | {pid + 1}", '"NCCL communicator ID": 18446744073709551000'
+        sql += f"""
+            INSERT INTO NVTX_EVENTS VALUES
+                (2000, 2100, 59, 'ncclCommInitRank', {thread}, NULL, 1,
+                    '{{{named}, "No. of ranks": 4}}'),
+                (2200, 2500, 59, 'ncclAllGather', {thread}, NULL, 1,
+                    '{{{named}, "Message size [bytes]": 256}}');
+            INSERT INTO CUPTI_ACTIVITY_KIND_RUNTIME VALUES (2300, 2400, {thread}, 9, 3);
+            INSERT INTO CUPTI_ACTIVITY_KIND_KERNEL VALUES
+                ({start_ns}, 4000, 0, 7, 9, {pid} << 24, 90, 90, 1, 0, 0);
+        """
+    found = gpuscope.load(database(sql)).collectives().collect()
+    assert found["communicator", "kind", "size_bytes", "wait_ns"].rows() == [
+        ("18446744073709551000", "all_gather", 1024, wait_ns) for wait_ns in (600, 0)
+    ]

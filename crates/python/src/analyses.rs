@@ -61,7 +61,11 @@ analyses! {
 
         rank_waits() => ranks::waits(trace);
         stragglers(by_collective: bool) => ranks::stragglers(trace, by_collective);
-        rank_steps(by_collective: bool) => ranks::rank_steps(trace, by_collective);
+        rank_steps() => ranks::rank_steps(trace);
+        communicator_summary(by_size: bool) => ranks::communicator_summary(trace, by_size);
+        wait_chain(rank: i64, device: Option<i64>, least_ns: i64) =>
+            ranks::wait_chain(trace, rank, device, least_ns);
+        pipeline_stages() => ranks::pipeline_stages(trace);
 
         memory_summary(layer: Layer) => memory::summary(trace, layer);
         memory_at(time: Option<i64>, layer: Layer) => memory::memory_at(trace, time, layer);

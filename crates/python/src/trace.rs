@@ -175,6 +175,14 @@ impl PyTrace {
         self.stream(py, |trace| RangeMemory::new(trace, layer))
     }
 
+    fn collectives(&self, py: Python<'_>) -> PyResult<FrameStream> {
+        self.stream(py, gpuscope_core::analysis::ranks::collectives)
+    }
+
+    fn whole(&self) -> Self {
+        PyTrace { trace: self.trace.whole(), views: self.views.clone() }
+    }
+
     fn analyse(&self, name: &str, arguments: &Bound<'_, PyTuple>) -> PyResult<PyFrame> {
         crate::analyses::run(self, name, arguments)
     }

@@ -1,6 +1,8 @@
 """Quantities as people read them."""
 
 import math
+from collections.abc import Collection, Iterable
+from itertools import groupby
 
 UNKNOWN = "-"
 
@@ -60,3 +62,18 @@ def percent(fraction: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def spans(numbers: Iterable[int], most: int = 8) -> str:
+    """Numbers as in `0-3, 8, 9`. Beyond `most` items, the rest are counted."""
+    ordered, items = sorted(set(numbers)), list[tuple[int, int]]()
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        items += [(run[0], run[-1])] if len(run) > 2 else [(number, number) for number in run]
+    shown = ", ".join(f"{low}-{high}" if high > low else str(low) for low, high in items[:most])
+    rest = sum(high - low + 1 for low, high in items[most:])
+    return shown + f" and {rest:,} more" * bool(rest)
+
+
+def ranks_text(ranks: Collection[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"

@@ -45,6 +45,9 @@ class Handle:
         core = self.core.select(start_ns, end_ns, ranks, integers("device", device))
         return Handle(core, self._warned)
 
+    def whole(self) -> "Handle":
+        return Handle(self.core.whole(), self._warned)
+
     def frame(self, analysis: str, *arguments: object) -> pl.DataFrame:
         frame = self.core.analyse(analysis, arguments)
         self.warn_of_damage()

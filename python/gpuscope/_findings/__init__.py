@@ -67,7 +67,7 @@ def _row(run: Run, finding: Finding) -> dict[str, object]:
     row = asdict(finding) | {"saving_share": share}
     if (saving := finding.saving) is None:
         # What has no saving comes last, and the order is by severity.
-        return row | {"severity": "info"}
+        return row | {"severity": "error" if finding.severity == "error" else "info"}
     for part, value in (("", saving.value), ("low_", saving.low), ("high_", saving.high)):
         value /= run.gpus if saving.unit == "ns" else 1
         number = float(value) if saving.unit == "j" else min(round(value), 2**63 - 1)

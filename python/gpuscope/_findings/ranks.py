@@ -1,92 +1,48 @@
-"""The rule on ranks that keep the others waiting."""
+"""The rules on ranks that keep the others waiting, for a while or for good."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-import polars as pl
-
-from gpuscope._common.units import counted, duration
 from gpuscope._findings.finding import Finding, Saving
-from gpuscope._findings.run import FEWEST_REPEATS, STALLED_SHARE, Run, largest, total
+from gpuscope._findings.run import Run
+from gpuscope.errors import MissingDataError
 
-RULES = ("late-rank",)
+RULES = ("hang", "late-rank")
 
-# Lateness must be this many times the error of the clocks, which is large if ranks are mismatched.
-_CLOCK_ERRORS = 2
-_NAMED = 3
+_FIXES = {
+    "host": "See what its host does that the others' do not, such as loading or logging.",
+    "clock": "See why its clock is lowered: `gpuscope energy --section sensors` shows it.",
+    "work": "Give it as much work as the others: balance the batches, the experts or the stages.",
+    "kernels": "Look for a slower or hotter GPU, or another process on it.",
+    "turns": "Give every rank as much work in each step: group samples of like length, and collect "
+    "garbage on all ranks at once. `gpuscope ranks` lists the steps that waited longest.",
+    "missing": "See what its host did after its last collective: `py-spy dump` shows it while the "
+    "job hangs. Look for a branch or a data loader that only this rank takes.",
+    "mismatch": "Make every member call the same collectives, in the same order and with the same "
+    "sizes. Look for a branch or a shape that depends on the rank or on its data.",
+    "dead": "Look in its log for a CUDA error, and in its host's `dmesg` for an Xid.",
+    "no_dump": "Look in its log for a crash, and in its host's `dmesg` for a kill or an Xid.",
+}
 
 
 def find(run: Run) -> Iterator[Finding]:
-    if not run.timed or len(run.trace.ranks) < 2 or not total(run.gpu_time, "comm_ns"):
+    with suppress(MissingDataError):
+        for row in run.trace.explain_hang().iter_rows(named=True):
+            rank, fix = row["rank"], _FIXES[row["cause"]]
+            # A rank that left no file cannot be looked at.
+            place = rank if rank in run.trace.ranks else None
+            yield Finding("hang", "time", f"rank {rank}", row["message"], fix, None, "error", place)
+    if not run.timed or run.gpu_time.filter(run.gpu_time["comm_ns"] > 0).height < 2:
         return
-    steps, noun = run.trace.stragglers().filter(~pl.col("warmup")), "step"
-    if steps.height <= FEWEST_REPEATS:
-        steps, noun = run.frame("stragglers", True).filter(~pl.col("warmup")), "collective"
-    # The worst may be a single event, such as a slow start or a checkpoint.
-    repeated = steps.filter(pl.col("late_ns") > 0).sort("late_ns", "step", descending=True).slice(1)
-    if repeated.height < FEWEST_REPEATS:
-        return
-    blamed = repeated.group_by("late_rank").agg(pl.len(), pl.sum("late_ns"))
-    blamed = blamed.sort("late_ns", "late_rank", descending=[True, False])
-    rank, count, its_ns = blamed.row(0)
-    waits = run.frame("rank_waits")
-    own = waits.row(by_predicate=pl.col("rank") == rank, named=True)
-    error_ns = max(own["clock_error_ns"], waits.select(pl.median("clock_error_ns")).item())
-    if own["late_ns"] <= _CLOCK_ERRORS * error_ns * own["late_count"]:
-        return
-
-    times = run.gpu_time.group_by("rank").agg(
-        pl.sum("compute_ns", "idle_ns", "span_ns"),
-        exposed_ns=(pl.col("comm_ns") - pl.col("overlap_ns")).sum(),
-    )
-    times = waits.join(times, "rank", "left").fill_null(0)
-    others = times.filter(pl.col("rank") != rank)
-    more = (times.filter(rank=rank) - others.median()).row(0, named=True)
-    late_ns = total(repeated, "late_ns")
-    # A wait costs only the time in which the rank has nothing else to run.
-    if count >= FEWEST_REPEATS and its_ns >= late_ns * max(1.5 / waits.height, 0.5):
-        cost_ns = min(its_ns, -more["exposed_ns"]) * waits.height
-        # If it has more work, the others have to take their share of that.
-        saving = Saving("ns", cost_ns, cost_ns / 2, max(cost_ns, own["late_ns"] * waits.height))
-        subject, (cause, fix) = f"rank {rank}", _cause(rank, more)
-        who = f"Rank {rank} is the latest in {(steps['late_rank'] == rank).sum():,} of "
-        who += f"{counted(steps.height, noun)}, and the others wait for it."
-    else:
-        waited = times.select(ns=pl.min_horizontal("wait_ns", "exposed_ns"))
-        cost_ns = min(late_ns * waits.height, total(waited, "ns"))
-        saving, subject, cause = Saving.of_time(0, cost_ns), "ranks in turn", ""
-        first = ", ".join(map(str, blamed["late_rank"].head(_NAMED)))
-        who = f"The ranks wait for each other in turn, and longest for these: {first}."
-        fix = (
-            "Give every rank as much work in each step: group samples of like length, and collect "
-            "garbage on all ranks at once. `gpuscope report` lists the steps that waited longest."
-        )
-    worst = largest(repeated.filter(late_rank=rank), "late_ns")
-    finding = Finding(
-        "late-rank",
-        "time",
-        subject,
-        f"{who} That holds up each GPU by as much as {duration(cost_ns / waits.height)}.{cause}",
-        fix,
-        saving,
-        rank=rank,
-        start_ns=worst["start_ns"] + own["clock_offset_ns"],
-        end_ns=worst["end_ns"] + own["clock_offset_ns"],
-    )
-    yield from run.worthwhile(finding, STALLED_SHARE)
-
-
-def _cause(rank: int, more: dict[str, float]) -> tuple[str, str]:
-    """The evidence and the fix, from how much more time it has than the median of the others."""
-    alone = f"`gpuscope check --rank {rank}` looks at it alone."
-    compute_ns, idle_ns = more["compute_ns"], more["idle_ns"]
-    if compute_ns > max(idle_ns, 0):
-        return (
-            f" Its kernels take {duration(compute_ns)} longer than the median rank's.",
-            f"See whether it has more work than the others, or a slower or hotter GPU. {alone}",
-        )
-    if idle_ns > 0:
-        return (
-            f" Its GPU idles {duration(idle_ns)} longer than the median rank's.",
-            f"See what its host does that the others' do not, such as loading or logging. {alone}",
-        )
-    return "", f"Compare its copies and its idle time with another rank's. {alone}"
+    for row in run.trace.explain_waits().iter_rows(named=True):
+        rank, cost_ns = row["rank"], row["late_ns"] * run.gpus
+        subject, fix, saving = "ranks in turn", _FIXES[row["cause"]], Saving.of_time(0, cost_ns)
+        if rank is not None:
+            subject, fix = (
+                f"rank {rank}",
+                f"{fix} `gpuscope check --rank {rank}` looks at it alone.",
+            )
+            # If it has more work, the others have to take their share of that.
+            saving = Saving("ns", cost_ns, cost_ns / 2, row["late_high_ns"] * run.gpus)
+        where = {name: row[name] for name in ("rank", "device", "start_ns", "end_ns")}
+        yield Finding("late-rank", "time", subject, row["message"], fix, saving, **where)

@@ -28,6 +28,7 @@ COMMANDS = {
     "kernels": "show where the time went: kernels, ranges, idle time, rooflines",
     "memory": "show peak memory, what holds it, and why it ran out",
     "energy": "show the energy of the run and of each kernel",
+    "ranks": "show which rank the others wait for, or which made the job hang",
     "check": "rank what to fix, with evidence and savings; fail a build on it",
     "diff": "show what changed between two runs; fail a build on it",
     "info": "show what a trace holds, and what is wrong with it",

@@ -50,8 +50,13 @@ ENERGY = {
 RANKS = {
     "ranks": Entry(ranks.summary, "Ranks", 8),
     "stragglers": Entry(ranks.stragglers, "Slow steps", 5),
+    "chain": Entry(ranks.chain, "Chain", 5),
+    "communicators": Entry(ranks.communicators, "Groups", 5),
+    "bandwidth": Entry(ranks.bandwidth, "Bandwidth"),
+    "pipeline": Entry(ranks.pipeline, "Pipeline", 8),
+    "hang": Entry(ranks.hang, "Hang", 8),
 }
-"""For a job of several ranks, and the Ranks screen."""
+"""For `gpuscope ranks`, a job of several GPUs, and the Ranks screen."""
 
 
 def _listed(trace: Trace, entries: Mapping[str, Entry]) -> Iterator[Section]:
@@ -78,6 +83,10 @@ def _memory(trace: Trace) -> list[Section]:
     return [run.summary(trace), replace(replay.failures(trace), top=3), sites]
 
 
+def _is_parallel(trace: Trace) -> bool:
+    return len(trace.ranks) > 1 or (trace.gpu_time()["comm_ns"] > 0).sum() > 1
+
+
 def report(trace: Trace) -> list[Section]:
     """Every section that the trace has data for, and a note on each kind that it lacks."""
 
@@ -88,6 +97,6 @@ def report(trace: Trace) -> list[Section]:
 
     # Energy needs the pass over the launches, which keeps one thread busy. The rest reuses both.
     energies, memories = side_by_side(lambda: _energy(trace), summaries)
-    times, across = _listed(trace, TIME), _listed(trace, RANKS if len(trace.ranks) > 1 else {})
+    times, across = _listed(trace, TIME), _listed(trace, RANKS if _is_parallel(trace) else {})
     first = steps.summary(trace), steps.breakdown(trace), findings.ranked(trace, 3)
     return [*first, info.run(trace), time.gpu_time(trace), *times, *memories, *energies, *across]

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::energy::{BoardUsage, UsageScan, has_sensors};
 use super::operators::{OperatorScan, OperatorWork};
 use super::time::{Gpu, KernelTimes, RangeScan, RangeWork};
-use crate::model::{self, Launch, Step, Subscriber, Work};
+use crate::model::{self, CollectiveScan, GpuCollectives, Launch, Step, Subscriber, Work};
 use crate::{Result, Trace};
 
 struct Tallies<'a> {
@@ -18,6 +18,7 @@ struct Tallies<'a> {
     ranges: RangeScan,
     usage: Option<UsageScan>,
     operators: Option<OperatorScan<'a>>,
+    collectives: Option<CollectiveScan<'a>>,
 }
 
 impl Subscriber for Tallies<'_> {
@@ -36,6 +37,7 @@ impl Subscriber for Tallies<'_> {
         if let Some(operators) = &mut self.operators {
             launches.iter().for_each(|launch| operators.add(launch));
         }
+        self.collectives.iter_mut().for_each(|scan| scan.add_all(launches, work));
         self.usage.iter_mut().for_each(|usage| usage.add(work));
     }
 }
@@ -50,6 +52,7 @@ pub(super) struct Rank {
     pub ranges: RangeWork,
     pub usage: Vec<BoardUsage>,
     pub operators: Option<Arc<OperatorWork>>,
+    pub collectives: Option<Arc<[GpuCollectives]>>,
 }
 
 pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
@@ -65,14 +68,16 @@ pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
             operators: model::has_shapes(trace)
                 .then(|| OperatorScan::new(trace, rank))
                 .transpose()?,
+            collectives: super::ranks::scan(trace, rank)?,
         };
         model::scan(trace, rank, &mut tallies)?;
-        let Tallies { gpus, kernels, ranges, usage, operators, .. } = tallies;
+        let Tallies { gpus, kernels, ranges, usage, operators, collectives, .. } = tallies;
+        let collectives = collectives.map(|scan| super::ranks::finish(trace, rank, scan));
         let operators = operators.map(OperatorScan::finish).transpose()?.map(Arc::new);
         let mut gpus: Vec<Gpu> = gpus.into_iter().flatten().collect();
         gpus.sort_by_key(|gpu| gpu.device);
         let (ranges, usage) = (ranges.finish(), usage.map_or_else(Vec::new, UsageScan::finish));
-        Ok(Rank { rank, steps, gpus, kernels, ranges, usage, operators })
+        Ok(Rank { rank, steps, gpus, kernels, ranges, usage, operators, collectives })
     })
 }
 

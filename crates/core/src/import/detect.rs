@@ -6,13 +6,15 @@ use gpuscope_format::MAGIC;
 
 use super::text::lines::decoded;
 use super::text::table::Table;
-use super::{foreign, kineto, ncu, power, snapshot};
+use super::{flight_recorder, foreign, kineto, ncu, power, snapshot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Native,
     /// The document starts after this many bytes of text.
     Kineto(usize),
+    FlightRecorder(usize),
+    /// Or a Flight Recorder dump: any pickle.
     Snapshot,
     Sqlite,
     NcuCsv,
@@ -22,7 +24,7 @@ pub enum Format {
     NcuReport,
 }
 
-const KNOWN: &str = "gpuscope reads its own traces, PyTorch profiler JSON and memory snapshots, JAX's JSON, Nsight Systems \
+const KNOWN: &str = "gpuscope reads its own traces, PyTorch profiler JSON, memory snapshots and Flight Recorder dumps, JAX's JSON, Nsight Systems \
                      and Nsight Compute reports and exports, and logs of nvidia-smi and dcgmi";
 
 /// Other things that people hand to a profiler: where their magic is, the magic, and what to say.
@@ -92,7 +94,10 @@ pub fn looks_like_trace(head: &[u8]) -> bool {
             head,
             &["\"traceEvents\"", "\"ph\"", "\"deviceProperties\"", "\"distributedInfo\""],
         ),
-        Ok(Format::Snapshot) => has_any(head, &["device_traces", "total_size", "segment_type"]),
+        Ok(Format::Snapshot) => {
+            has_any(head, &["device_traces", "total_size", "segment_type"])
+                || flight_recorder::sniff(head)
+        }
         Ok(Format::Sqlite) => has_any(head, &["StringIds", "CUPTI_ACTIVITY_KIND"]),
         Ok(Format::NcuCsv) => has_any(head, &["Kernel Name"]),
         Ok(Format::PowerLog(_)) | Err(_) => false,
@@ -128,7 +133,8 @@ pub fn detect(head: &[u8]) -> io::Result<Format> {
     let mut text = Vec::new();
     decoded(head)?.read_to_end(&mut text)?;
     if let Some(start) = kineto::sniff(&text) {
-        return Ok(Format::Kineto(start));
+        let is_dump = flight_recorder::sniff(&text);
+        return Ok(if is_dump { Format::FlightRecorder(start) } else { Format::Kineto(start) });
     }
     if Table::find(&text[..], ncu::score)?.is_some() {
         return Ok(Format::NcuCsv);

@@ -6,6 +6,7 @@
 mod cached;
 mod decimal;
 mod detect;
+mod flight_recorder;
 mod kineto;
 mod ncu;
 mod notes;
@@ -147,6 +148,18 @@ fn foreign(cause: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, cause.into())
 }
 
+/// The size of one of PyTorch's scalar types, by its name in C++.
+fn dtype_bytes(name: &str) -> Option<i64> {
+    Some(match name {
+        "Byte" | "Char" | "Bool" => 1,
+        "Half" | "BFloat16" | "Short" | "UInt16" => 2,
+        "Float" | "Int" | "UInt32" | "ComplexHalf" => 4,
+        "Double" | "Long" | "UInt64" | "ComplexFloat" => 8,
+        "ComplexDouble" => 16,
+        _ => return name.starts_with("Float8").then_some(1),
+    })
+}
+
 fn named(name: &Path, control: &Control, error: io::Error) -> Error {
     match (control.check(), error.downcast::<Error>()) {
         (Err(error), _) | (_, Ok(error)) => error,
@@ -173,6 +186,11 @@ fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
             let mut text = source.text()?;
             io::copy(&mut text.by_ref().take(start as u64), &mut io::sink())?;
             kineto::import(text, &mut sink, kineto::SLICE_BYTES)?;
+        }
+        Format::FlightRecorder(start) => {
+            let mut text = source.text()?;
+            io::copy(&mut text.by_ref().take(start as u64), &mut io::sink())?;
+            flight_recorder::import_json(text, &mut sink)?;
         }
         Format::Snapshot => {
             snapshot::import(source.binary(), &mut sink).map_err(io::Error::other)?

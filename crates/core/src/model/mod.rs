@@ -2,6 +2,7 @@
 
 mod calls;
 mod category;
+mod collectives;
 mod coverage;
 mod launches;
 mod operators;
@@ -11,6 +12,9 @@ mod work;
 
 pub use self::calls::{Call, Role, SKEW_NS, Wait};
 pub use self::category::Category;
+pub use self::collectives::{
+    Collective, CollectiveScan, GpuCollectives, Pattern, Peer, members_text, parse_members,
+};
 pub use self::coverage::{coverage, windows};
 pub use self::launches::{Launch, Subscriber, for_each, scan};
 pub use self::operators::{

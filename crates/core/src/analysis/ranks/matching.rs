@@ -1,87 +1,254 @@
-//! Finds the same collective on every rank.
+//! Finds the same collective on every member of a communicator, and pairs sends with receives.
 //!
-//! NCCL has all ranks issue their collectives in one order, so the n-th kernel of a name is
-//! the same collective everywhere. Recordings may begin or end a few collectives apart.
+//! Members issue a communicator's collectives in one order, so the n-th is the same on each,
+//! though recordings may begin or end a few apart. A kernel whose communicator was not recorded
+//! is matched with the kernels of its name.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
 
-use gpuscope_format::schema::kernels::{self, col};
-use gpuscope_format::{Batch, Cell, StrId, word};
+use foldhash::HashMap;
+use gpuscope_format::StrId;
+use gpuscope_format::schema::communicators;
 
-use crate::model::Category;
-use crate::{ByName, Result, Rows, Scan, Trace};
+use super::{Member, median};
+use crate::model::{Collective, Pattern, Peer, parse_members};
+use crate::{Result, Trace};
 
 /// How many collectives apart two recordings may begin.
 const MOST_SHIFT: usize = 32;
-/// How many collectives of a name are compared to find that shift.
+/// How many collectives are compared to find that shift.
 const COMPARED: usize = 128;
-/// A rank is read at most this far ahead, in collectives, for one of a given name.
-const MOST_AHEAD: usize = 1 << 14;
+/// The other end of a transfer is looked for among this many that end next.
+const NEAREST: usize = 8;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Span {
-    pub start_ns: i64,
-    pub end_ns: i64,
+/// Some of one GPU's collectives, by their positions.
+type Lane = Vec<u32>;
+/// A lane for each GPU, by its position in the job.
+type Lanes = BTreeMap<usize, Lane>;
+
+/// A communicator, or the GPUs that run one kernel of no known communicator.
+#[derive(Default)]
+pub struct Communicator {
+    pub name: Option<StrId>,
+    pub description: Option<StrId>,
+    /// All its ranks, loaded or not.
+    pub ranks: Vec<i64>,
+    pub size: i64,
+    /// The collectives of each loaded member.
+    pub lanes: Lanes,
 }
 
-/// One collective, as each rank saw it on its own clock.
-pub struct Collective {
-    pub name: StrId,
-    pub spans: Vec<Span>,
+/// Collectives that the same GPUs ran together.
+pub struct Group {
+    pub communicator: usize,
+    pub gpus: Vec<usize>,
+    /// For each collective in turn, its position on each of the GPUs.
+    pub positions: Vec<u32>,
+    pub basis: Basis,
 }
 
-/// One rank's collectives, read ahead as far as is needed.
-struct Queue {
-    rows: Rows<kernels::Row>,
-    waiting: ByName<VecDeque<Span>>,
-    held: usize,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Basis {
+    Communicator,
+    /// The kernels have one name. They may be those of several communicators.
+    Name,
+    /// The sends of the first GPU to the second.
+    Peers,
+    /// Transfers with no recorded peer, which ended together.
+    Time,
 }
 
-impl Queue {
-    /// The next `count` or more collectives of this name, or as many as can be had.
-    fn ahead(&mut self, name: StrId, count: usize) -> Result<&mut VecDeque<Span>> {
-        while self.waiting.get(name).map_or(0, VecDeque::len) < count
-            && self.held < MOST_AHEAD
-            && let Some(kernels::Row { start_ns, end_ns, name, .. }) =
-                self.rows.next_until(i64::MAX)?
-        {
-            self.waiting.get_or(name, VecDeque::new).push_back(Span { start_ns, end_ns });
-            self.held += 1;
+impl Group {
+    pub fn rows(&self) -> std::slice::ChunksExact<'_, u32> {
+        self.positions.chunks_exact(self.gpus.len())
+    }
+
+    /// Each member's part in one of the `rows`.
+    pub fn parts<'a>(
+        &'a self,
+        gpus: &'a [Member],
+        row: &'a [u32],
+    ) -> impl Iterator<Item = &'a Collective> + Clone {
+        self.gpus.iter().zip(row).map(|(&gpu, &at)| &gpus[gpu].all()[at as usize])
+    }
+
+    pub fn is_point_to_point(&self) -> bool {
+        matches!(self.basis, Basis::Peers | Basis::Time)
+    }
+}
+
+/// The rank at each position of a communicator, where ranks state their own.
+type Positions = HashMap<(usize, i64), i64>;
+
+pub fn find(trace: &Trace, gpus: &[Member]) -> Result<(Vec<Communicator>, Vec<Group>)> {
+    let (mut communicators, positions) = list(trace, gpus)?;
+    let mut groups = Vec::new();
+    for (index, communicator) in communicators.iter_mut().enumerate() {
+        let mut add = |members: Vec<usize>, positions: Vec<u32>, basis| {
+            if members.len() > 1 && !positions.is_empty() {
+                groups.push(Group { communicator: index, gpus: members, positions, basis });
+            }
+        };
+        let members: Vec<usize> = communicator.lanes.keys().copied().collect();
+        if communicator.name.is_none() {
+            // A kernel that one GPU runs far more often than another is not an operation of both.
+            let counts = || communicator.lanes.values().map(Vec::len);
+            let (least, most) = (counts().min().unwrap_or(0), counts().max().unwrap_or(0));
+            if (most - least) * 4 <= most {
+                add(
+                    members,
+                    line_up(gpus, &communicator.lanes.iter().collect::<Vec<_>>()),
+                    Basis::Name,
+                );
+            }
+            continue;
         }
-        Ok(self.waiting.get_or(name, VecDeque::new))
+        let rank_at = |position: i32| {
+            let listed = communicator.ranks.get(usize::try_from(position).ok()?).copied();
+            let is_whole = communicator.ranks.len() as i64 == communicator.size;
+            positions.get(&(index, position.into())).copied().or(listed.filter(|_| is_whole))
+        };
+        let mut of_rank: HashMap<i64, Option<usize>> = HashMap::default();
+        for &gpu in &members {
+            of_rank.entry(gpus[gpu].rank).and_modify(|only| *only = None).or_insert(Some(gpu));
+        }
+        let (mut shared, mut loose) = (Lanes::new(), Vec::new());
+        let mut channels: BTreeMap<(usize, usize), [Lane; 2]> = BTreeMap::new();
+        for (&gpu, lane) in &communicator.lanes {
+            for &at in lane {
+                let one = &gpus[gpu].all()[at as usize];
+                let peer = match one.peer {
+                    _ if members.len() == 2 && communicator.size == 2 => {
+                        members.iter().copied().find(|&other| other != gpu)
+                    }
+                    Some(Peer::Rank(rank)) => of_rank.get(&rank.into()).copied().flatten(),
+                    Some(Peer::Position(at)) => rank_at(at).and_then(|rank| *of_rank.get(&rank)?),
+                    None => None,
+                };
+                match (one.kind, peer.filter(|&peer| peer != gpu)) {
+                    (Pattern::Send, Some(to)) => channels.entry((gpu, to)).or_default()[0].push(at),
+                    (Pattern::Recv, Some(from)) => {
+                        channels.entry((from, gpu)).or_default()[1].push(at)
+                    }
+                    (kind, _) if !kind.is_point_to_point() => {
+                        shared.entry(gpu).or_default().push(at)
+                    }
+                    _ if one.peer.is_none() => loose.push((one.end_ns, gpu, at)),
+                    // Its peer is not loaded.
+                    _ => {}
+                }
+            }
+        }
+        let positions = line_up(gpus, &shared.iter().collect::<Vec<_>>());
+        add(shared.into_keys().collect(), positions, Basis::Communicator);
+        for ((from, to), [sends, receives]) in &channels {
+            add(vec![*from, *to], line_up(gpus, &[(from, sends), (to, receives)]), Basis::Peers);
+        }
+        for (pair, positions) in pair_by_time(gpus, loose) {
+            add(pair.into(), positions, Basis::Time);
+        }
     }
-
-    fn pop(&mut self, name: StrId) -> Result<Option<Span>> {
-        let span = self.ahead(name, 1)?.pop_front();
-        self.held -= usize::from(span.is_some());
-        Ok(span)
-    }
-
-    fn first_ends(&mut self, name: StrId) -> Result<Vec<i64>> {
-        let spans = self.ahead(name, COMPARED + MOST_SHIFT)?.iter();
-        Ok(spans.take(COMPARED + MOST_SHIFT).map(|span| span.end_ns).collect())
-    }
+    Ok((communicators, groups))
 }
 
-pub fn median(values: &mut [i64]) -> i64 {
-    *values.select_nth_unstable((values.len() - 1) / 2).1
+fn list(trace: &Trace, gpus: &[Member]) -> Result<(Vec<Communicator>, Positions)> {
+    let stated = trace.records::<communicators::Row>()?.into_iter();
+    let stated: HashMap<_, _> = stated.map(|(rank, row)| ((rank, row.communicator), row)).collect();
+    let (mut all, mut known) = (Vec::<Communicator>::new(), HashMap::default());
+    let mut positions = Positions::default();
+    for (gpu, member) in gpus.iter().enumerate() {
+        let mut lanes: BTreeMap<_, Lane> = BTreeMap::new();
+        for (at, one) in (0..).zip(member.all()) {
+            lanes.entry(one.communicator.ok_or(one.name)).or_default().push(at);
+        }
+        for (key, lane) in lanes {
+            let name = key.ok();
+            let row = name.and(stated.get(&(member.rank, name))).copied().unwrap_or_default();
+            // The groups that one split makes may share a name.
+            let index = *known.entry((key, row.members)).or_insert_with(|| {
+                let ranks = row.members.and_then(|text| parse_members(trace.strings().get(text)));
+                let (ranks, description) = (ranks.unwrap_or_default(), row.description);
+                all.push(Communicator { name, description, ranks, ..Default::default() });
+                all.len() - 1
+            });
+            all[index].size = all[index].size.max(row.size.unwrap_or(0));
+            all[index].lanes.insert(gpu, lane);
+            positions.extend(row.position.map(|position| ((index, position), member.rank)));
+        }
+    }
+    for one in &mut all {
+        if one.ranks.is_empty() {
+            let loaded: BTreeSet<i64> = one.lanes.keys().map(|&gpu| gpus[gpu].rank).collect();
+            one.ranks = loaded.into_iter().collect();
+        }
+        one.size = one.size.max(one.ranks.len().max(one.lanes.len()) as i64);
+    }
+    Ok((all, positions))
 }
 
-/// How many more collectives `ends` has before the first that it shares with `reference`.
+/// The `positions` of the collectives that all the lanes have.
+fn line_up(gpus: &[Member], lanes: &[(&usize, &Lane)]) -> Vec<u32> {
+    if lanes.len() < 2 {
+        return Vec::new();
+    }
+    let parts = |at: usize| {
+        let (&gpu, lane) = lanes[at];
+        lane.iter().map(move |&at| &gpus[gpu].all()[at as usize])
+    };
+    let stated = |at| {
+        let numbers: Vec<i64> = parts(at).map(|one| one.sequence).collect::<Option<_>>()?;
+        let counts_all = !parts(at).any(|one| one.kind.is_point_to_point());
+        (counts_all && numbers.is_sorted_by(|a, b| a < b)).then_some(numbers)
+    };
+    let numbers = (0..lanes.len()).map(stated).collect::<Option<Vec<_>>>().unwrap_or_else(|| {
+        let first = |at| parts(at).take(COMPARED + MOST_SHIFT).collect::<Vec<_>>();
+        let reference = first(0);
+        let counted = |at: usize| {
+            let count = lanes[at].1.len();
+            let shift = shift(&reference, &first(at), count == lanes[0].1.len());
+            (-shift..count as i64 - shift).collect()
+        };
+        (0..lanes.len()).map(counted).collect()
+    });
+    let mut positions = Vec::new();
+    for number in &numbers[0] {
+        let before = positions.len();
+        let found = numbers.iter().zip(lanes);
+        positions
+            .extend(found.map_while(|(own, lane)| Some(lane.1[own.binary_search(number).ok()?])));
+        if positions.len() < before + lanes.len() {
+            positions.truncate(before);
+        }
+    }
+    positions
+}
+
+fn overlap(a: &Collective, b: &Collective) -> bool {
+    a.start_ns <= b.end_ns && b.start_ns <= a.end_ns
+}
+
+/// How many more collectives `own` has before the first that it shares with `reference`.
 ///
 /// Matching collectives end together, so at the right shift the differences hardly vary.
 /// Where several shifts fit alike, as in a very steady loop, the clocks are taken to be close.
-fn shift(reference: &[i64], ends: &[i64], same_count: bool) -> i64 {
-    let needed = reference.len().min(ends.len()).div_ceil(2).max(4);
+fn shift(reference: &[&Collective], own: &[&Collective], same_count: bool) -> i64 {
+    let is_transfer = reference.first().is_some_and(|one| one.kind == Pattern::Send);
+    // A small message is buffered, so its send may end long before its receive begins.
+    let fit = |(a, b): (&&Collective, &&Collective)| {
+        overlap(a, b) || is_transfer && a.start_ns <= b.end_ns
+    };
+    if same_count && reference.iter().zip(own).all(fit) {
+        return 0;
+    }
+    let needed = reference.len().min(own.len()).div_ceil(2).max(4);
     let fit = |shift: i64| {
-        let ends = ends.iter().skip(shift.max(0) as usize);
-        let pairs = ends.zip(reference.iter().skip((-shift).max(0) as usize));
-        let mut gaps: Vec<i64> = pairs.map(|(end, reference)| end - reference).collect();
+        let own = own.iter().skip(shift.max(0) as usize);
+        let pairs = own.zip(reference.iter().skip((-shift).max(0) as usize));
+        let mut gaps: Vec<i64> = pairs.map(|(a, b)| a.end_ns.saturating_sub(b.end_ns)).collect();
         (gaps.len() >= needed).then(|| {
             let offset = median(&mut gaps);
             let scatter = gaps.iter().map(|gap| gap.abs_diff(offset) as f64).sum::<f64>();
-            (shift, scatter / gaps.len() as f64, offset.abs())
+            (shift, scatter / gaps.len() as f64, offset.unsigned_abs())
         })
     };
     let fits: Vec<_> = (-(MOST_SHIFT as i64)..=MOST_SHIFT as i64).filter_map(fit).collect();
@@ -92,101 +259,34 @@ fn shift(reference: &[i64], ends: &[i64], same_count: bool) -> i64 {
         .map_or(0, |fit| fit.0)
 }
 
-pub struct Matcher {
-    trace: Trace,
-    /// The ranks that have collectives. The first is the reference.
-    pub ranks: Vec<i64>,
-    totals: Vec<ByName<i64>>,
-    /// The names in the reference's order.
-    order: Rows<kernels::Row>,
-    queues: Vec<Queue>,
-    seen: ByName<()>,
-    matched: i64,
-}
-
-fn is_communication(name: &str) -> bool {
-    Category::of_kernel(name) == Category::Communication
-}
-
-fn kernels_named(trace: &Trace, wanted: impl Fn(StrId, &str) -> bool) -> Scan {
-    let texts = (0..).zip(trace.strings().iter());
-    let wanted: Arc<[bool]> = texts.map(|(id, text)| wanted(StrId(id), text)).collect();
-    let keep = move |batch: &Batch, row: usize| wanted[batch.columns[col::name][row] as usize];
-    trace.scan(kernels::TABLE, &[col::name]).filter(keep)
-}
-
-impl Matcher {
-    /// Gives `None` unless two or more ranks have collectives.
-    pub fn new(trace: &Trace) -> Result<Option<Matcher>> {
-        if trace.ranks().len() < 2 {
-            return Ok(None);
-        }
-        let all = kernels_named(trace, |_, text| is_communication(text));
-        let (mut ranks, mut totals) = (Vec::new(), Vec::new());
-        for rank in trace.ranks() {
-            let add = |counts: &mut ByName<i64>, batch: &Batch| {
-                for &name in batch.column(col::name) {
-                    *counts.get_or(StrId::from_cell(name), || 0) += 1;
-                }
-            };
-            let merge = |all: &mut ByName<i64>, more| all.merge(more, |a, b| *a += b);
-            let counts = all.clone().rank(rank).fold(ByName::default, add, merge)?;
-            if !counts.entries().is_empty() {
-                ranks.push(rank);
-                totals.push(counts);
+/// Pairs transfers that overlap, those whose ends are closest first.
+fn pair_by_time(gpus: &[Member], mut loose: Vec<(i64, usize, u32)>) -> BTreeMap<[usize; 2], Lane> {
+    loose.sort_unstable();
+    let part = |n: usize| &gpus[loose[n].1].all()[loose[n].2 as usize];
+    let mut candidates = Vec::new();
+    for a in 0..loose.len() {
+        for b in (a + 1..loose.len()).take(NEAREST) {
+            let (x, y) = (part(a), part(b));
+            let opposite = x.kind != y.kind && x.size_bytes == y.size_bytes;
+            let batched = x.kind == Pattern::SendRecv || y.kind == Pattern::SendRecv;
+            if loose[a].1 != loose[b].1 && (opposite || batched) && overlap(x, y) {
+                candidates.push((y.end_ns - x.end_ns, loose[a].1.abs_diff(loose[b].1), a, b));
             }
         }
-        if ranks.len() < 2 {
-            return Ok(None);
-        }
-        // A name that one rank runs far more often than another is not an operation of them all.
-        let shared = |name| {
-            let counts = totals.iter().map(|counts| counts.get(name).copied().unwrap_or(0));
-            let (least, most) = counts.fold((i64::MAX, 0), |(l, m), n| (l.min(n), m.max(n)));
-            least > 0 && (most - least) * 4 <= most
-        };
-        let scan = kernels_named(trace, |name, text| is_communication(text) && shared(name));
-        let rows = |rank| scan.clone().ordered(rank).rows();
-        let queue = |&rank: &i64| Queue { rows: rows(rank), waiting: ByName::default(), held: 0 };
-        let (order, queues) = (rows(ranks[0]), ranks.iter().map(queue).collect());
-        let (trace, seen) = (trace.clone(), ByName::default());
-        Ok(Some(Matcher { trace, ranks, totals, order, queues, seen, matched: 0 }))
     }
-
-    /// Drops what each rank has of this name before the first collective that all have.
-    fn line_up(&mut self, name: StrId) -> Result<()> {
-        let reference = self.queues[0].first_ends(name)?;
-        let mut shifts = Vec::new();
-        for (queue, totals) in self.queues.iter_mut().zip(&self.totals) {
-            let same_count = totals.get(name) == self.totals[0].get(name);
-            shifts.push(shift(&reference, &queue.first_ends(name)?, same_count));
+    candidates.sort_unstable();
+    let mut partners = vec![None; loose.len()];
+    for (.., a, b) in candidates {
+        if partners[a].is_none() && partners[b].is_none() {
+            (partners[a], partners[b]) = (Some(b), Some(a));
         }
-        let least = shifts.iter().copied().min().unwrap_or(0);
-        for (queue, shift) in self.queues.iter_mut().zip(shifts) {
-            (least..shift).try_for_each(|_| queue.pop(name).map(drop))?;
-        }
-        Ok(())
     }
-
-    pub fn next_collective(&mut self) -> Result<Option<Collective>> {
-        while let Some(kernels::Row { name, .. }) = self.order.next_until(i64::MAX)? {
-            if self.seen.get(name).is_none() {
-                self.seen.get_or(name, || ());
-                self.line_up(name)?;
-            }
-            let spans: Vec<_> =
-                self.queues.iter_mut().map(|q| q.pop(name)).collect::<Result<_>>()?;
-            if let Some(spans) = spans.into_iter().collect() {
-                self.matched += 1;
-                return Ok(Some(Collective { name, spans }));
-            }
+    let mut pairs: BTreeMap<[usize; 2], Lane> = BTreeMap::new();
+    for (&(_, gpu, at), partner) in loose.iter().zip(partners) {
+        if let Some((_, other, other_at)) = partner.map(|n| loose[n]).filter(|found| gpu < found.1)
+        {
+            pairs.entry([gpu, other]).or_default().extend([at, other_at]);
         }
-        for (&rank, totals) in self.ranks.iter().zip(&self.totals) {
-            let left = totals.entries().iter().map(|entry| entry.1).sum::<i64>() - self.matched;
-            let message =
-                "collectives that not every rank has count as neither waiting nor transfer";
-            self.trace.note(word::INFO, rank, "unmatched-collective", left, message);
-        }
-        Ok(None)
     }
+    pairs
 }

@@ -1,129 +1,112 @@
 //! Who waits for whom.
 //!
-//! All ranks leave a collective at about the same moment, so the differences between its ends
-//! are the differences between their clocks. On one clock, a rank waits from its own start
-//! until the last rank's, and the rest of its kernel is transfer.
+//! Members leave a collective together, so the one that came last has the shortest kernel. That
+//! much of each kernel is transfer, and the rest is waiting. This needs no common clock.
 
+mod clocks;
+mod communicators;
+mod lateness;
 mod matching;
-mod steps;
+mod pipeline;
 
-use self::matching::{Collective, Matcher, median};
-pub use self::steps::{rank_steps, stragglers};
-use crate::{Frame, Result, Trace};
+use std::sync::Arc;
 
-/// Clocks drift, so they are aligned again for each run of this many collectives.
-const BLOCK: usize = 256;
-/// At most this many blocks' alignments are kept, evenly spread, for the figures of a whole run.
-const KEPT_BLOCKS: usize = 1024;
+use gpuscope_format::word;
 
-/// A collective on the reference rank's clock.
-struct Aligned<'a> {
-    collective: &'a Collective,
-    /// For each rank, how long it waited for the last.
-    waits_ns: &'a [i64],
-    /// The position, among the ranks, of the last to arrive.
-    late: usize,
-    /// How long after the median rank that one came.
-    late_ns: i64,
+use self::clocks::Clocks;
+pub use self::communicators::{collectives, communicator_summary, wait_chain};
+pub use self::lateness::{rank_steps, stragglers, waits};
+use self::matching::{Communicator, Group};
+pub use self::pipeline::pipeline_stages;
+use super::pass;
+use crate::model::{self, Collective, CollectiveScan, GpuCollectives};
+use crate::{Result, Trace};
+
+/// The collectives that are held, over all ranks. Each takes about 110 bytes.
+const MOST_COLLECTIVES: usize = 1 << 22;
+
+/// The pass collects them only from several ranks, so that the report on one pays nothing.
+pub(super) fn scan(trace: &Trace, rank: i64) -> Result<Option<CollectiveScan<'_>>> {
+    let count = trace.ranks().len();
+    (count > 1).then(|| CollectiveScan::new(trace, rank, MOST_COLLECTIVES / count)).transpose()
 }
 
-/// A rank's clock less the reference's, and the typical distance of a single end from that.
-#[derive(Clone, Copy)]
-struct Clock {
-    offset_ns: i64,
-    error_ns: i64,
+pub(super) fn finish(trace: &Trace, rank: i64, scan: CollectiveScan) -> Arc<[GpuCollectives]> {
+    let message = format!(
+        "only the job's first {MOST_COLLECTIVES} collectives are analysed; select a span of time to see later ones"
+    );
+    trace.note(word::WARNING, rank, "collective-limit", scan.left_out, &message);
+    scan.finish().into()
 }
 
-fn clock(block: &[Collective], rank: usize) -> Clock {
-    let gap = |one: &Collective| one.spans[rank].end_ns - one.spans[0].end_ns;
-    let mut gaps: Vec<i64> = block.iter().map(gap).collect();
-    let offset_ns = median(&mut gaps);
-    gaps.iter_mut().for_each(|gap| *gap = gap.saturating_sub(offset_ns).saturating_abs());
-    Clock { offset_ns, error_ns: median(&mut gaps) }
+/// A GPU that communicates.
+struct Member {
+    rank: i64,
+    device: Option<i64>,
+    of_rank: Arc<[GpuCollectives]>,
+    index: usize,
 }
 
-/// Visits every collective that all ranks have, and returns each rank's clock, if there was one.
-fn align(matcher: &mut Matcher, mut visit: impl FnMut(&Aligned)) -> Result<Option<Vec<Clock>>> {
-    let count = matcher.ranks.len();
-    let (mut kept, mut stride): (Vec<Vec<Clock>>, usize) = (Vec::new(), 1);
-    let mut pending = Vec::new();
-    for index in 0usize.. {
-        // Reading a block ahead lets a short last block join the one before it.
-        while pending.len() < 2 * BLOCK
-            && let Some(collective) = matcher.next_collective()?
-        {
-            pending.push(collective);
-        }
-        let size = if pending.len() < 2 * BLOCK { pending.len() } else { BLOCK };
-        if size == 0 {
-            break;
-        }
-        let clocks: Vec<Clock> = (0..count).map(|rank| clock(&pending[..size], rank)).collect();
-        for collective in pending.drain(..size) {
-            let spans = collective.spans.iter().zip(&clocks);
-            let mut starts: Vec<i64> =
-                spans.map(|(s, c)| s.start_ns.saturating_sub(c.offset_ns)).collect();
-            let late = (0..count).max_by_key(|&rank| starts[rank]).unwrap_or(0);
-            let last_ns = starts[late];
-            let wait = |(start, span): (&i64, &matching::Span)| {
-                last_ns.saturating_sub(*start).min(span.end_ns - span.start_ns)
-            };
-            let waits_ns: Vec<i64> = starts.iter().zip(&collective.spans).map(wait).collect();
-            let late_ns = last_ns.saturating_sub(median(&mut starts));
-            visit(&Aligned { collective: &collective, waits_ns: &waits_ns, late, late_ns });
-        }
-        if index.is_multiple_of(stride) {
-            kept.push(clocks);
-        }
-        if kept.len() == KEPT_BLOCKS {
-            (kept, stride) = (kept.into_iter().step_by(2).collect(), stride * 2);
-        }
+impl Member {
+    fn all(&self) -> &[Collective] {
+        &self.of_rank[self.index].all
     }
-    let overall = |rank: usize| {
-        let of = |get: fn(Clock) -> i64| {
-            median(&mut kept.iter().map(|c| get(c[rank])).collect::<Vec<_>>())
-        };
-        Clock { offset_ns: of(|clock| clock.offset_ns), error_ns: of(|clock| clock.error_ns) }
-    };
-    Ok((!kept.is_empty()).then(|| (0..count).map(overall).collect()))
 }
 
-#[derive(Clone, Copy, Default)]
-struct Totals {
-    count: i64,
-    wait_ns: i64,
-    transfer_ns: i64,
-    late_count: i64,
-    late_ns: i64,
+struct Job {
+    gpus: Vec<Member>,
+    communicators: Vec<Communicator>,
+    groups: Vec<Group>,
+    /// For each GPU and each of its collectives that was matched.
+    waits_ns: Vec<Vec<Option<i64>>>,
+    /// The first GPU with a matched collective. Steps and clocks are given by it.
+    reference: usize,
+    clocks: Clocks,
 }
 
-/// A row for each rank that shares collectives with the others.
-pub fn waits(trace: &Trace) -> Result<Frame> {
-    let mut rows = Vec::new();
-    if let Some(mut matcher) = Matcher::new(trace)? {
-        let mut totals = vec![Totals::default(); matcher.ranks.len()];
-        let clocks = align(&mut matcher, |one| {
-            for ((total, wait_ns), span) in
-                totals.iter_mut().zip(one.waits_ns).zip(&one.collective.spans)
-            {
-                total.count += 1;
-                total.wait_ns += wait_ns;
-                total.transfer_ns += span.end_ns - span.start_ns - wait_ns;
+fn job(trace: &Trace) -> Result<Arc<Job>> {
+    trace.memo("collectives", || {
+        let mut gpus = Vec::new();
+        for found in pass::ranks(trace)? {
+            let (rank, mut of_rank) = (found.rank, found.collectives.clone());
+            if of_rank.is_none() && found.gpus.iter().any(|gpu| gpu.communicates()) {
+                let mut scan = CollectiveScan::new(trace, rank, MOST_COLLECTIVES)?;
+                model::scan(trace, rank, &mut scan)?;
+                of_rank = Some(finish(trace, rank, scan));
             }
-            totals[one.late].late_count += 1;
-            totals[one.late].late_ns += one.late_ns;
-        })?;
-        let ranks = matcher.ranks.into_iter().zip(totals).zip(clocks.unwrap_or_default());
-        rows.extend(ranks.map(|((rank, totals), clock)| (rank, totals, clock)));
-    }
-    Ok(Frame::of(&rows)
-        .cells("rank", |row| row.0)
-        .cells("collective_count", |row| row.1.count)
-        .cells("wait_ns", |row| row.1.wait_ns)
-        .cells("transfer_ns", |row| row.1.transfer_ns)
-        .cells("late_count", |row| row.1.late_count)
-        .cells("late_ns", |row| row.1.late_ns)
-        .cells("clock_offset_ns", |row| row.2.offset_ns)
-        .cells("clock_error_ns", |row| row.2.error_ns)
-        .done())
+            let of_rank = of_rank.unwrap_or_default();
+            for (index, gpu) in of_rank.iter().enumerate() {
+                gpus.push(Member { rank, device: gpu.device, of_rank: of_rank.clone(), index });
+            }
+        }
+        let (communicators, groups) = matching::find(trace, &gpus)?;
+        let mut waits_ns: Vec<_> = gpus.iter().map(|gpu| vec![None; gpu.all().len()]).collect();
+        for group in &groups {
+            for row in group.rows() {
+                let lengths = group.parts(&gpus, row).map(Collective::length_ns);
+                let transfer_ns = lengths.clone().min().unwrap_or(0);
+                for ((&gpu, &at), length_ns) in group.gpus.iter().zip(row).zip(lengths) {
+                    waits_ns[gpu][at as usize] = Some(length_ns - transfer_ns);
+                }
+            }
+        }
+        for (gpu, waits) in gpus.iter().zip(&waits_ns).filter(|_| gpus.len() > 1) {
+            let left = waits.iter().filter(|wait| wait.is_none()).count() as i64;
+            let message =
+                "collectives that not every member has count as neither waiting nor transfer";
+            trace.note(word::INFO, gpu.rank, "unmatched-collective", left, message);
+        }
+        let reference = groups.iter().flat_map(|group| &group.gpus).min().copied().unwrap_or(0);
+        let clocks = clocks::align(trace, &gpus, &groups, reference)?;
+        Ok(Job { gpus, communicators, groups, waits_ns, reference, clocks })
+    })
+}
+
+/// The value that one in `parts` lies below, or 0 if there are none.
+fn quantile(values: &mut [i64], parts: usize) -> i64 {
+    values.len().checked_sub(1).map_or(0, |last| *values.select_nth_unstable(last / parts).1)
+}
+
+fn median(values: &mut [i64]) -> i64 {
+    quantile(values, 2)
 }

@@ -1,5 +1,6 @@
 //! One entry of `traceEvents`, with the fields that any table needs.
 
+use super::collectives;
 use super::inputs::Inputs;
 use super::json::{Scan, Scanner, Stop};
 use super::scalar::Scalar;
@@ -39,6 +40,7 @@ pub struct Args<'a> {
     pub sequence: Option<i64>,
     pub node: Option<i64>,
     pub inputs: Inputs<'a>,
+    pub collective: Option<Box<collectives::Args<'a>>>,
 }
 
 impl<'a> Event<'a> {
@@ -91,7 +93,7 @@ impl<'a> Args<'a> {
                 }
                 b"grid" => return dimensions(scanner, &mut self.grid),
                 b"block" => return dimensions(scanner, &mut self.block),
-                _ => return scanner.skip(),
+                _ => return collectives::Args::scan(&mut self.collective, scanner, key),
             };
             *field = integer(scanner)?;
             Ok(())

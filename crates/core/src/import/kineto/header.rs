@@ -2,6 +2,7 @@
 
 use gpuscope_format::schema::devices;
 
+use super::collectives::{self, Config};
 use super::event::integer;
 use super::json::{Scan, Scanner, Stop};
 
@@ -18,6 +19,7 @@ pub enum Member {
     Distributed {
         rank: Option<i64>,
         world_size: Option<i64>,
+        groups: Config,
     },
     Devices(Vec<(devices::Row, String)>),
     /// A key and a value for `metadata`.
@@ -49,13 +51,14 @@ fn text(scanner: &mut Scanner) -> Scan<String> {
 }
 
 fn distributed(scanner: &mut Scanner) -> Scan<Member> {
-    let (mut rank, mut world_size) = (None, None);
+    let (mut rank, mut world_size, mut groups) = (None, None, Config::new());
     scanner.object(|scanner, key| match key {
         b"rank" => integer(scanner).map(|value| rank = value),
+        b"pg_config" => collectives::config(scanner, &mut groups),
         b"world_size" => integer(scanner).map(|value| world_size = value),
         _ => scanner.skip(),
     })?;
-    Ok(Member::Distributed { rank, world_size })
+    Ok(Member::Distributed { rank, world_size, groups })
 }
 
 fn device_list(scanner: &mut Scanner) -> Scan<Vec<(devices::Row, String)>> {

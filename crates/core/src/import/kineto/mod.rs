@@ -1,10 +1,11 @@
 //! Chrome traces: those of the PyTorch profiler (Kineto), of JAX, and gpuscope's own exports.
 
+mod collectives;
 mod event;
 mod events;
 mod header;
 mod inputs;
-mod json;
+pub(super) mod json;
 mod output;
 mod rows;
 mod scalar;
@@ -122,7 +123,8 @@ impl<R: Read> Reader<'_, R> {
             }
             Member::End => return Ok(State::After),
             Member::BaseTime(base_ns) => self.found.base_ns = base_ns,
-            Member::Distributed { rank, world_size } => {
+            Member::Distributed { rank, world_size, groups } => {
+                self.out.groups.config = groups;
                 self.found.rank = rank.filter(|rank| (0..=i32::MAX.into()).contains(rank));
                 if let Some(size) = world_size {
                     self.out.metadata.insert("world_size", size.to_string());

@@ -6,6 +6,7 @@ use std::io;
 use foldhash::HashMap;
 use gpuscope_format::schema::{api_calls, devices, kernels, ranges};
 
+use super::collectives::Groups;
 use super::inputs::InputTexts;
 use super::rows::{Entry, NOT_WORK, Range, Row, Rows, UNKNOWN, id};
 use super::xla::{self, number_after};
@@ -49,6 +50,7 @@ pub struct Output<'a> {
     /// Rows of `metadata` and `devices`, which hold for every rank.
     pub metadata: BTreeMap<&'static str, String>,
     pub devices: BTreeMap<i64, devices::Row>,
+    pub groups: Groups,
     processes: HashMap<Vec<u8>, Process>,
     /// XLA's streams, by device and `tid`.
     streams: HashMap<(i64, Option<i64>), i64>,
@@ -81,6 +83,7 @@ impl<'a> Output<'a> {
             pids,
             launchers,
             inputs: InputTexts::default(),
+            groups: Groups::default(),
             several_launchers: false,
             has_gpu_work: false,
             xla_events: 0,
@@ -188,6 +191,10 @@ impl<'a> Output<'a> {
                 let name = sink.intern(&entry.name);
                 sink.push(kernels::Row { name, ..**row });
             }
+            Row::Collective(both) => {
+                self.groups.push(sink, process.rank, &both.0, &both.1);
+                return self.push(&Row::Kernel(Box::new(both.0)), entry, process);
+            }
             Row::Call(row) => {
                 let name = sink.intern(&entry.name);
                 sink.push(api_calls::Row { name, ..*row });
@@ -293,6 +300,7 @@ impl<'a> Output<'a> {
                 self.sink.metadata("pid", &pid.to_string());
             }
         }
+        self.groups.finish(self.sink);
         self.sink.add_coverage();
         self.sink.set_rank(None);
         self.notes.write(self.sink);

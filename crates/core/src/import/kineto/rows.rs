@@ -7,7 +7,7 @@ use gpuscope_format::{StrId, word};
 
 use super::event::Event;
 use super::inputs::Inputs;
-use super::xla;
+use super::{collectives, xla};
 use crate::import::decimal::scaled;
 use crate::import::notes::{Note, Notes};
 
@@ -55,6 +55,8 @@ pub struct Range<'a> {
 
 pub enum Row<'a> {
     Kernel(Box<kernels::Row>),
+    /// A kernel that says which collective it is.
+    Collective(Box<(kernels::Row, collectives::Args<'a>)>),
     Copy(Box<copies::Row>),
     Memory(Box<memory_events::Row>),
     Call(api_calls::Row),
@@ -72,6 +74,7 @@ impl Row<'_> {
     fn start_ns(&self) -> Option<i64> {
         match self {
             Row::Kernel(row) => Some(row.start_ns),
+            Row::Collective(both) => Some(both.0.start_ns),
             Row::Copy(row) => Some(row.start_ns),
             Row::Memory(row) => Some(row.time_ns),
             Row::Call(row) => Some(row.start_ns),
@@ -202,7 +205,7 @@ impl<'a> Rows<'a> {
             Category::Kernel => {
                 let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) =
                     (args.grid, args.block);
-                Row::Kernel(Box::new(kernels::Row {
+                let row = kernels::Row {
                     start_ns,
                     end_ns,
                     device: device(),
@@ -219,7 +222,11 @@ impl<'a> Rows<'a> {
                     graph,
                     node,
                     ..Default::default()
-                }))
+                };
+                match &args.collective {
+                    Some(collective) => Row::Collective(Box::new((row, **collective))),
+                    None => Row::Kernel(Box::new(row)),
+                }
             }
             Category::Xla => Row::Xla(xla::Event {
                 start_ns,

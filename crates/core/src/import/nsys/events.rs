@@ -7,6 +7,7 @@ use gpuscope_format::schema::{api_calls, copies, kernels, memory_events, ranges}
 use gpuscope_format::{NULL, word};
 
 use super::database::Database;
+use super::nccl;
 use super::output::{Output, pid, tid};
 use crate::import::notes::Note;
 
@@ -312,9 +313,19 @@ fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
     let (mut unended, mut latest_ns) = (Vec::new(), NULL);
     database.scan(
         NVTX,
-        ["start", "end", "eventType", "globalTid", "domainId", "textId", "$text"],
+        [
+            "start",
+            "end",
+            "eventType",
+            "globalTid",
+            "domainId",
+            "textId",
+            "$text",
+            "jsonTextId",
+            "$jsonText",
+        ],
         |row| {
-            let [start, end, kind, global, domain, id, inline] = row.cells;
+            let [start, end, kind, global, domain, id, inline, json_id, json] = row.cells;
             latest_ns = latest_ns.max(time(start)).max(time(end));
             let text = id
                 .and_then(|id| out.names.get(&id))
@@ -334,6 +345,9 @@ fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
                 Some(domain) => out.sink.intern(&format!("{domain}:{text}")),
                 None => out.sink.intern(text),
             };
+            let listed = json_id.and_then(|id| out.names.get(&id)).map(|name| &*name.text);
+            let payload = listed.or(row.text(json)).filter(|_| text.starts_with("nccl"));
+            let nccl_call = payload.map(|payload| (text.to_owned(), payload.to_owned()));
             let thread = global.map(tid);
             let row = ranges::Row {
                 start_ns: time(start),
@@ -347,6 +361,9 @@ fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
                     .map(|shapes| out.sink.intern(&shapes.replace(' ', ""))),
                 ..Default::default()
             };
+            if let Some((name, payload)) = nccl_call {
+                nccl::read_call(out, global, row.start_ns, &name, &payload);
+            }
             if end.is_some() { out.push(global, row) } else { unended.push((global, row)) }
         },
     )?;

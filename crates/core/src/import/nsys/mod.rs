@@ -2,6 +2,7 @@
 
 mod database;
 mod events;
+mod nccl;
 mod output;
 mod pages;
 

@@ -4,8 +4,8 @@ mod device;
 mod history;
 mod pickle;
 mod settings;
-mod stacks;
-mod value;
+pub(super) mod stacks;
+pub(super) mod value;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
@@ -17,12 +17,13 @@ use gpuscope_format::word;
 use self::device::{Clock, Device, Reader};
 use self::pickle::Pickle;
 use self::value::{Document, Record, Value};
+use super::flight_recorder;
 use crate::{Result, Sink};
 
 const MAX_DEVICES: usize = 1 << 12;
 
 #[derive(Debug, thiserror::Error)]
-enum Problem {
+pub(super) enum Problem {
     #[error(
         "it is a pickle that names a class or function ({0}), so it could run code; \
          a PyTorch memory snapshot holds only data"
@@ -36,7 +37,7 @@ enum Problem {
     Repetition,
     #[error("it is a corrupt pickle, with {found} at byte {offset}")]
     Corrupt { found: &'static str, offset: u64 },
-    #[error("it is a pickle that is cut short, and a snapshot is of use only when whole")]
+    #[error("it is a pickle that is cut short, and a snapshot or a dump is of use only when whole")]
     Cut,
     #[error(
         "it is a pickle, but not a PyTorch memory snapshot: \
@@ -68,6 +69,9 @@ fn convert(input: impl BufRead, sink: &mut Sink) -> Result<(), Problem> {
     let mut reader = Reader::new(sink);
     let Pickle { turn: _turn, document, root } = pickle::read(input, &mut reader)?;
     let top = document.record(root)?;
+    if flight_recorder::is_dump(top) {
+        return flight_recorder::read(top, sink);
+    }
     let (segments, traces) = match (root, top.get("segments"), top.get("device_traces")) {
         // `torch.cuda.memory_snapshot()` gives the segments alone.
         (Value::List(_), ..) if is_list_of_segments(&document, root)? => (root, Value::Nothing),

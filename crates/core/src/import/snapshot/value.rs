@@ -24,11 +24,11 @@ pub enum Value {
 
 #[derive(Debug, Default)]
 pub struct Document {
-    pub(super) texts: IndexSet<Box<str>>,
-    pub(super) containers: IndexSet<Box<[Value]>>,
+    pub texts: IndexSet<Box<str>>,
+    pub containers: IndexSet<Box<[Value]>>,
     /// How many more values may be visited. A pickle can name one huge list from a million
     /// places, so the work of reading it is tied to its own length.
-    pub(super) visits_left: Cell<u64>,
+    pub visits_left: Cell<u64>,
 }
 
 /// A dictionary whose keys are strings.

@@ -1,0 +1,39 @@
+"""`gpuscope ranks`."""
+
+import argparse
+from contextlib import suppress
+from dataclasses import replace
+
+from gpuscope import MissingDataError, Trace
+from gpuscope.cli import _input, _output
+from gpuscope.reports import ranks
+from gpuscope.reports.catalog import RANKS
+from gpuscope.reports.section import Section
+
+_ROWS = 16
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    _input.add_arguments(parser)
+    _output.add_arguments(parser)
+    parser.epilog = f"--section lists only one of: {', '.join(RANKS)}."
+
+
+def _sections(trace: Trace) -> list[Section]:
+    if not trace._handle.has("kernels") and trace._handle.has("communicators"):
+        return [ranks.hang(trace)]
+    sections = []
+    for entry in RANKS.values():
+        with suppress(MissingDataError):
+            if (section := entry.build(trace)).frame.height:
+                sections.append(replace(section, top=_ROWS))
+    return sections
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.section:
+        _output.check_section(args.section, RANKS)
+    with _input.opened(args) as trace:
+        sections = [RANKS[args.section].build(trace)] if args.section else _sections(trace)
+    _output.emit(sections, args)
+    return 0
