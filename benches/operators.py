@@ -48,16 +48,14 @@ def matmuls(manifest: Path) -> None:
 def flops(path: Path, counts: Path) -> None:
     trace, theirs = gpuscope.load(path), json.loads(counts.read_text())
     found = launches(trace._handle).filter("steady", "complete")
-    attention = (
-        found.filter("dense", category="attention")["flops"].sum() / found["step_count"].sum()
-    )
+    attention = found.filter("dense", category="attention")["flops"].sum()
+    attention /= found["step_count"].sum()
     counted = sum(value for name, value in theirs.items() if "attention" in name)
     # FlopCounterMode also counts the half of causal attention that is masked.
     masked = attention if counted > 1.5 * attention else 0
-    done = found.filter("dense")["flops"].sum() / found["step_count"].sum()
+    done = trace.step_summary()["flops"].item()
     expected = sum(theirs.values()) - masked
     print(f"{path.name}: {done:.6g} against {expected:.6g}, {done / expected - 1:+.4%}")
-    print(trace.step_summary().select("flops", "mfu", "hfu", "modelled_share"))
 
 
 def attribution(default: Path, described: Path) -> None:
@@ -74,7 +72,7 @@ def attribution(default: Path, described: Path) -> None:
         rows = ours[[a for a, _ in pairs]]
         truth = theirs[[b for _, b in pairs]]
         same = {name: rows[name].eq_missing(truth[name]) for name in ("name", "module", "shapes")}
-        return rows.select("gpu_ns", unshaped=pl.col("shapes").is_null(), **same)
+        return rows.select("gpu_ns", **same)
 
     def time(rows: pl.DataFrame, *conditions: pl.Expr | str) -> int:
         return int(rows.filter(True, *conditions)["gpu_ns"].sum())
@@ -90,7 +88,15 @@ def attribution(default: Path, described: Path) -> None:
     print(f"  {time(found, 'name') / total:8.2%} has the right operator")
     print(f"  {time(found, 'name', 'module') / total:8.2%} has the right module too")
     print(f"  {time(found, 'name', 'module', 'shapes') / total:8.2%} has the right shapes too")
-    print(f"  {time(found, ~pl.col('shapes'), ~pl.col('unshaped')) / total:8.2%} has wrong shapes")
+    # Both runs have one seed, so calls beyond the other's count were given the wrong shapes.
+    calls = (
+        gpuscope.load(path).operator_summary().drop_nulls("shapes").group_by("name", "shapes")
+        for path in (default, described)
+    )
+    given, true = (each.agg(pl.sum("count", "gpu_ns")) for each in calls)
+    excess = (1 - pl.col("count_right").fill_null(0) / pl.col("count")).clip(0) * pl.col("gpu_ns")
+    wrong = given.join(true, ["name", "shapes"], "left").select(excess.sum() / pl.sum("gpu_ns"))
+    print(f"  {wrong.item():8.2%} of the time with shapes is in calls that the other lacks")
 
 
 def loading(source: Path) -> None:

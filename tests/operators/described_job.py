@@ -21,7 +21,7 @@ class Job:
     def __init__(self):
         self.tables = {"kernels": [], "api_calls": [], "ranges": [], "graph_nodes": []}
         self.now, self.thread, self.described, self.captured = 0, 1, True, None
-        self.sequences, self.correlations = count(), count(1)
+        self.sequences, self.correlations = count(1, 3), count(1)
 
     @contextmanager
     def range(self, name, kind="operator", shapes=None, **more):
@@ -67,12 +67,12 @@ class Job:
         with self.range(path, "module"):
             with (
                 self.range(f"{path}.norm", "module"),
-                self.range("aten::native_layer_norm", shapes=[[tokens, WIDTH]]),
+                self.range("aten::native_layer_norm", shapes=[[tokens, WIDTH]], sequence=sequence - 1),
             ):
                 self.launch(NORM, 5 * US, tokens)
             with self.range(f"{path}.linear", "module"):
                 self.matmul(tokens, sequence=sequence)
-            with self.range("aten::gelu", shapes=[[tokens, WIDTH]]):
+            with self.range("aten::gelu", shapes=[[tokens, WIDTH]], sequence=sequence + 1):
                 self.launch(GELU, 4 * US, tokens)
         return sequence
 
@@ -87,7 +87,7 @@ class Job:
             with self.range("autograd::engine::evaluate_function: MmBackward0", sequence=sequence):
                 if checkpointed:
                     # Autograd's thread has its own numbers, which may equal the main thread's.
-                    self.sequences = count(nodes[0])
+                    self.sequences = count(nodes[0], 3)
                     self.layer(layer, tokens)
                 self.matmul(tokens)
                 self.matmul(tokens)

@@ -236,3 +236,21 @@ def test_the_shapes_of_attention_tell_prefill_from_decode(queries, expected):
 
     job = Job()
     assert job.steps(3, work=work).trace().iterations()["phase", "tokens"].rows() == expected
+
+
+def test_shapes_that_change_on_the_same_grids_are_not_carried():
+    def work(step):
+        for layer in range(12):
+            job.layer(layer, 8)
+            shapes = [[8, 4, 1, 64], *[[8, 4, 500 + step, 64]] * 2]
+            with job.range("aten::scaled_dot_product_attention", shapes=shapes):
+                job.launch("flash_fwd_kernel")
+
+    job = Job()
+    found = job.steps(9, {0, 1}, work).trace().operator_summary()
+    attention = found.filter(category="attention")
+    assert attention.select(pl.col("shapes").is_null(), "count").rows() == [
+        (True, 84),
+        *[(False, 12)] * 2,
+    ]
+    assert found.filter(name="aten::mm")["flops"].item() == 9 * 12 * 2 * 8 * WIDTH * WIDTH

@@ -15,7 +15,8 @@ def readable(paths: Iterable[str]) -> dict[str, str]:
     """PyTorch's profiler numbers the modules of each class across the whole model, as in
     `GPT_0.Block_3.Linear_13`. This numbers them among their siblings: `GPT.Block.3.Linear_1`.
     """
-    found = {path: path for path in paths}
+    # `torch.compile` keeps the module that it wraps as `_orig_mod`.
+    found = {path: path.replace("._orig_mod", "") for path in paths}
     by_class = [path for path in found if path.startswith(_BY_CLASS)]
     parts = {path: tuple(path.removeprefix(_BY_CLASS).split(".")) for path in by_class}
     nodes = {each[: depth + 1] for each in parts.values() for depth in range(len(each))}

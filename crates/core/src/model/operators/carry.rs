@@ -6,11 +6,11 @@
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::rc::Rc;
 
-use foldhash::HashMap;
 use foldhash::fast::FixedState;
-use gpuscope_format::StrId;
+use foldhash::{HashMap, HashSet};
+use gpuscope_format::{StrId, word};
 
-use super::{Described, Operator, OperatorCall, Operators};
+use super::{Described, OperatorCall, Operators};
 use crate::model::{Category, Work};
 use crate::{ByName, Strings};
 
@@ -46,6 +46,8 @@ struct Seen {
     grid: u32,
     ns: i64,
     call: Option<OperatorCall>,
+    /// Whether its operator was also seen with other shapes, among the same names and grids.
+    varies: bool,
 }
 
 impl Seen {
@@ -78,7 +80,7 @@ pub(super) struct Carrier<'a> {
 }
 
 impl<'a> Carrier<'a> {
-    pub fn new(strings: &'a Strings, windows: &[Vec<Described>]) -> Self {
+    pub fn new(strings: &'a Strings, windows: &[Vec<Described>], operators: &Operators) -> Self {
         let (keys, seen, places, next, laps, cached, cached_runs) = Default::default();
         let comparisons_left = FIRST_COMPARISONS;
         let mut carrier = Carrier {
@@ -92,7 +94,8 @@ impl<'a> Carrier<'a> {
             cached,
             cached_runs,
         };
-        let gap = Seen { key: Key::Break, name: StrId(0), grid: 0, ns: 0, call: None };
+        let gap =
+            Seen { key: Key::Break, name: StrId(0), grid: 0, ns: 0, call: None, varies: false };
         for window in windows {
             for alike in window.chunk_by(|a, b| a.seen == b.seen) {
                 if !alike[0].seen && alike.len() > GAP {
@@ -102,12 +105,43 @@ impl<'a> Carrier<'a> {
                 for &Described { work, call, .. } in alike {
                     let (key, ns) = (carrier.key(&work), work.end_ns - work.start_ns);
                     carrier.places.entry(key).or_default().push(carrier.seen.len());
-                    carrier.seen.push(Seen { key, name: work.name, grid: work.grid, ns, call });
+                    carrier.seen.push(Seen {
+                        key,
+                        name: work.name,
+                        grid: work.grid,
+                        ns,
+                        call,
+                        ..gap
+                    });
                 }
             }
             carrier.seen.push(gap);
         }
+        carrier.find_varying(operators);
         carrier
+    }
+
+    /// The length of a key-value cache, for one, may change no grid.
+    fn find_varying(&mut self, operators: &Operators) {
+        let (mut first, mut varying) = (HashMap::default(), HashSet::default());
+        let hash = |seen: &Seen| FixedState::default().hash_one((seen.name, seen.grid));
+        let hashes: Vec<u64> = self.seen.iter().map(hash).collect();
+        for (at, seen) in self.seen.iter().enumerate() {
+            let Some(OperatorCall { operator, .. }) = seen.call else { continue };
+            let near = at.saturating_sub(NEIGHBOURS)..hashes.len().min(at + NEIGHBOURS + 1);
+            let surroundings = FixedState::default().hash_one((at - near.start, &hashes[near]));
+            let kind = (hashes[at], operators.get(operator).without_shapes());
+            let other = *first.entry((surroundings, kind)).or_insert(operator);
+            if operators.get(other).shapes != operators.get(operator).shapes
+                && seen.name != word::SET
+            {
+                varying.insert(kind);
+            }
+        }
+        for (seen, hash) in self.seen.iter_mut().zip(hashes) {
+            let operator = seen.call.map(|call| operators.get(call.operator).without_shapes());
+            seen.varies = operator.is_some_and(|operator| varying.contains(&(hash, operator)));
+        }
     }
 
     fn key(&mut self, work: &Work) -> Key {
@@ -207,7 +241,7 @@ impl<'a> Carrier<'a> {
             self.next = run.from + run.length;
             for (at, seen) in (run.at..).zip(&self.seen[run.from..self.next]) {
                 let launch = &mut step[at];
-                same_shapes[at] = Some(true);
+                same_shapes[at] = Some(!seen.varies);
                 changed.extend((!seen.is_same(&launch.work)).then_some(at));
                 if !launch.seen {
                     let anew = |call: OperatorCall| !call.instance ^ self.laps.rotate_left(36);
@@ -238,9 +272,8 @@ impl<'a> Carrier<'a> {
             for launch in call {
                 let known = same || launch.seen;
                 if let Some(call) = launch.call.as_mut().filter(|_| !known) {
-                    let operator = *operators.get(call.operator);
-                    call.operator =
-                        operators.number(Operator { shapes: None, arguments: None, ..operator });
+                    let operator = operators.get(call.operator).without_shapes();
+                    call.operator = operators.number(operator);
                 }
                 if self.key(&launch.work).is_dense() {
                     let ns = (launch.work.end_ns - launch.work.start_ns) as f64;

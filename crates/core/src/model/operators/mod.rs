@@ -59,6 +59,10 @@ pub struct Operator {
 }
 
 impl Operator {
+    fn without_shapes(&self) -> Operator {
+        Operator { shapes: None, arguments: None, ..*self }
+    }
+
     /// The category of its kernels, if it decides that.
     pub fn category(&self, strings: &Strings) -> Option<Category> {
         match self.pass {
@@ -158,7 +162,7 @@ impl<'a> Describer<'a> {
         Ok(Describer {
             operators: sample.operators.clone(),
             by_call: sample.by_call.is_empty().then(|| OperatorsByCall::new(trace, rank, window)),
-            carrier: Carrier::new(trace.strings(), &sample.launches),
+            carrier: Carrier::new(trace.strings(), &sample.launches, &sample.operators),
             sample,
         })
     }

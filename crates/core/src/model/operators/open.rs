@@ -57,6 +57,8 @@ struct Open {
     reentrant: bool,
     /// Whether this is a module in the forward pass that has launched nothing yet.
     fresh: bool,
+    /// Whether it is in a module that was called inside the backward pass.
+    recomputes: bool,
     sampled: bool,
 }
 
@@ -138,7 +140,10 @@ impl<'a> OpenOperators<'a> {
 
         if row.kind == Some(word::MODULE) {
             operator.source.module = operators.module(row.name, operator.source.module, strings);
-            (operator.pass, operator.outer, new.fresh) = (forward, None, !in_backward);
+            (new.fresh, new.recomputes) = (!in_backward, in_backward);
+            if !in_backward {
+                (operator.pass, operator.outer) = (Pass::Forward, None);
+            }
         } else if row.kind == Some(word::PYTHON) {
             operator.source.function = Some(row.name);
         } else if meaning == Meaning::OptimizerStep {
@@ -157,17 +162,20 @@ impl<'a> OpenOperators<'a> {
                     *last_source = found.map_or_else(Source::default, |found| found.1);
                 }
                 (operator.pass, operator.outer) = (Pass::Backward, Some(name));
-                operator.source = *last_source;
+                (operator.source, new.recomputes) = (*last_source, false);
             } else {
                 // Only an operator that autograd records has a number.
                 let repeats = operator.pass == Pass::Backward
                     && sequence.is_some()
-                    && self.forward.contains(&(name, shapes));
+                    && (new.recomputes || self.forward.contains(&(name, shapes)));
                 if repeats || (operator.pass == Pass::Optimizer && sequence.is_some()) {
                     (operator.pass, operator.outer) = (forward, None);
                 }
                 if operator.pass != Pass::Backward {
                     operator.source.stack = row.stack.or(operator.source.stack);
+                } else if new.recomputes {
+                    // Checkpointing leaves a module by an exception, so its range may end late.
+                    operator.source = *last_source;
                 }
                 if operator.outer.is_none() && !in_backward && self.forward.len() < MOST {
                     self.forward.insert((name, shapes));
