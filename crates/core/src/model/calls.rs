@@ -272,7 +272,7 @@ impl<'a> Calls<'a> {
     #[cold]
     pub fn add_unmatched(&self, work: &Work, more_to_come: bool) -> bool {
         // Some profilers lose the correlation, and then this is the work of a launch that has none.
-        let near = self.recent.iter().skip(self.last_found.get()).take(NEAR);
+        let near = self.recent.iter().skip(self.last_found.get().saturating_sub(NEAR)).take(2 * NEAR);
         let mut launched = near.filter(|call| call.pending.get() && call.start_ns <= work.start_ns);
         launched.next().inspect(|call| call.pending.set(false));
         let first = self.recent.front().map(|call| call.id).or(more_to_come.then_some(i64::MAX));
@@ -290,7 +290,7 @@ impl<'a> Calls<'a> {
         let earlier = self.recent.range(..last).rev().take(SEARCHED);
         let unmatched = earlier.take_while(|call| !call.matched.get());
         let is_due = |call: &&Call| call.pending.get() && call.end_ns <= self.recent[last].start_ns;
-        let never = |call: &&Call| ahead.iter().all(|work| work.correlation != Some(call.id));
+        let never = |call: &&Call| ahead.iter().all(|work| work.correlation.is_some_and(|id| id != 0 && id != call.id));
         unmatched.filter(is_due).take_while(never).last().map(|call| call.start_ns)
     }
 
