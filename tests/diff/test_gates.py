@@ -32,6 +32,12 @@ def test_stalls_do_not_pass_for_noise(gate, stalled, where):
     assert gate(before, run(200, step, pause_us=pause_us, seed=2), "run.time=5%") == 1
 
 
+def test_one_short_pause_of_the_host_is_no_verdict(gate):
+    step = [(name, us * 15) for name, us in STEP]
+    after = run(30, step, pause_us=lambda number: 20_000 if 9 <= number <= 12 else 20, seed=2)
+    assert gate(run(60, step, seed=1), after, "run.time=5%") == 2
+
+
 @pytest.mark.parametrize("seed", range(2, 6))
 def test_healthy_runs_pass(gate, seed):
     assert gate(run(200, seed=1), run(50 * seed, seed=seed), "5%") == 0

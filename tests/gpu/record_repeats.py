@@ -44,9 +44,12 @@ def main(folder, *jobs):
     if not (folder / "repeated").exists():
         build = ["nvcc", "-O2", "-arch=native", JOBS / "repeated.cu", "-o", folder / "repeated"]
         subprocess.run(build, check=True)
-    runs = [each for job in jobs or STEPS for each in commands(folder, job)]
-    with ThreadPoolExecutor(len(runs)) as pool:
-        list(pool.map(lambda each: run(folder, *each, ""), runs))
+    # The CUDA program is ready at once, and would share the GPU with PyTorch's start-up.
+    for first in (True, False):
+        chosen = [job for job in jobs or STEPS if (job == "cuda") == first]
+        runs = [each for job in chosen for each in commands(folder, job)]
+        with ThreadPoolExecutor(len(runs) or 1) as pool:
+            list(pool.map(lambda each: run(folder, *each, ""), runs))
 
 
 if __name__ == "__main__":

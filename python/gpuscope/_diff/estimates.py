@@ -25,6 +25,8 @@ class Noise:
 
     # For each launch, and for each run of a range, however short.
     launch_ns, call_ns = 200.0, 5000.0
+    # A shared host can hold up any run by about this much, once.
+    pause_ns = 5e7
     # For an estimate that rests on one sample. It shrinks with their number.
     single_sample = 0.03
     memory = 0.01
@@ -66,15 +68,16 @@ class Estimate:
     count: float | None = None
     batches: Sequence[tuple[float, float]] = field(default=(), repr=False)
     """Consecutive parts of the run: the size of each, and its part of `value`."""
+    jitter: float = 0.0
+    """A spread between batches that any run may show, even if the other does not."""
 
     def times(self, factor: float) -> "Estimate":
         if factor == 1:
             return self
         batches = [(size, part * factor) for size, part in self.batches]
         count = self.count and self.count * factor
-        return Estimate(
-            self.value * factor, self.floor * factor, self.error * factor, count, batches
-        )
+        value, floor, error = self.value * factor, self.floor * factor, self.error * factor
+        return Estimate(value, floor, error, count, batches, self.jitter * factor)
 
     def without_stalls(self, launches: Sequence[int]) -> "Estimate":
         """With the usual time in place of a batch or two whose `launches` took far longer.
@@ -134,7 +137,8 @@ def sampling_margin(before: Estimate, after: Estimate) -> float:
     if after.value > before.value and len(old) >= _FEWEST_FOR_SPREAD:
         # Stalls that make a run slower also make it uneven, and must not pass for its own noise.
         shorter = max(sum(old_sizes) / (sum(new_sizes) or 1), 1)
-        new_error = min(new_error, _MOST_SPREAD_GROWTH * old_error * math.sqrt(shorter))
+        usual = _MOST_SPREAD_GROWTH * old_error * math.sqrt(shorter)
+        new_error = min(new_error, max(usual, after.jitter))
     error = math.hypot(old_error, new_error)
     if old_sizes == new_sizes and before.value and after.value:
         # What varies alike in both runs, such as the shapes of a seeded job's inputs, is no noise.

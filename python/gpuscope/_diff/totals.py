@@ -35,7 +35,8 @@ def _steady(loop: Loop) -> dict[str, Estimate]:
             batches = sums.sort("batch").drop("batch").rows()
             total = sum(part for _, part in batches)
             error = Noise.single_sample * total / known.height
-            found[metric] = Estimate(total, 0, error, None, batches).times(1 / known.height)
+            jitter = Noise.pause_ns * (metric in ("wall_ns", "idle_ns"))
+            found[metric] = Estimate(total, 0, error, None, batches, jitter).times(1 / known.height)
     return found
 
 

@@ -268,13 +268,15 @@ impl<'a> Calls<'a> {
         self.guesses.get(after.checked_sub(1)?)
     }
 
-    /// Takes work whose call is missing, and says whether it was launched before all that are known.
+    /// Takes the first of `ahead`, whose call is missing, and says whether it precedes all calls.
     #[cold]
-    pub fn add_unmatched(&self, work: &Work, more_to_come: bool) -> bool {
+    pub fn add_unmatched(&self, ahead: &[Work], more_to_come: bool) -> bool {
         // Some profilers lose the correlation, and then this is the work of a launch that has none.
-        let near = self.recent.iter().skip(self.last_found.get().saturating_sub(NEAR)).take(2 * NEAR);
-        let mut launched = near.filter(|call| call.pending.get() && call.start_ns <= work.start_ns);
-        launched.next().inspect(|call| call.pending.set(false));
+        let (work, first) = (&ahead[0], self.last_found.get().saturating_sub(NEAR));
+        let near = self.recent.range(first..).take(if self.correlated { 2 * NEAR } else { 0 });
+        let launched = near.filter(|call| call.pending.get() && call.start_ns <= work.start_ns);
+        let is_spare = |call: &&Call| ahead.iter().all(|work| work.correlation != Some(call.id));
+        launched.take(8).find(is_spare).inspect(|call| call.pending.set(false));
         let first = self.recent.front().map(|call| call.id).or(more_to_come.then_some(i64::MAX));
         work.correlation.zip(first).is_some_and(|(id, first)| 0 < id && id < first)
     }
@@ -290,7 +292,9 @@ impl<'a> Calls<'a> {
         let earlier = self.recent.range(..last).rev().take(SEARCHED);
         let unmatched = earlier.take_while(|call| !call.matched.get());
         let is_due = |call: &&Call| call.pending.get() && call.end_ns <= self.recent[last].start_ns;
-        let never = |call: &&Call| ahead.iter().all(|work| work.correlation.is_some_and(|id| id != 0 && id != call.id));
+        let never = |call: &&Call| {
+            ahead.iter().all(|work| work.correlation.is_some_and(|id| id != 0 && id != call.id))
+        };
         unmatched.filter(is_due).take_while(never).last().map(|call| call.start_ns)
     }
 

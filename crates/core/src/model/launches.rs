@@ -152,7 +152,7 @@ impl Join<'_> {
         };
         let (launched_ns, ranges) = match known {
             Some(call) => (*self.last_launched_ns.insert(call.start_ns), call.ranges.clone()),
-            None => self.without_call(work, calls.add_unmatched(work, more_calls))?,
+            None => self.without_call(work, calls.add_unmatched(ahead, more_calls))?,
         };
         let (step, phase) = self.step(launched_ns);
         let category = *self.categories.get_or(work.name, || match work.is_kernel {

@@ -86,7 +86,7 @@ pub fn steps(trace: &Trace, rank: i64) -> Result<Arc<Vec<Step>>> {
             // A turn that spans unrecorded time is the pieces of two.
             let window = |ns| windows.partition_point(|window| window.start_ns <= ns).max(1);
             for step in &mut steps {
-                if window(step.start_ns) != window(step.end_ns - 1) {
+                if window(step.start_ns) != window(step.end_ns) {
                     step.end_ns = windows[window(step.start_ns) - 1].end_ns;
                 }
             }
