@@ -201,7 +201,8 @@ class OverviewPage(Page):
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
         row = event.listing.row or {}
         if event.listing is self._findings:
-            self.post_message(self.Jump(_PAGES[row["topic"]], finding=row))
+            title = "Ranks" if row["rule"] == "hang" else _PAGES[row["topic"]]
+            self.post_message(self.Jump(title, finding=row))
         elif event.listing is self._kernels:
             self.post_message(self.Jump("Kernels", row["name"]))
         else:

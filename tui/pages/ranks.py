@@ -7,7 +7,7 @@ from textual.widget import Widget
 
 from gpuscope import Trace
 from gpuscope.reports import catalog, ranks
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Row, Section
 from gpuscope.tui.keys import key
 from gpuscope.tui.page import Page
 from gpuscope.tui.scope import Gpu, Scope, Span
@@ -42,8 +42,13 @@ class RanksPage(Page):
     def _show(self, totals: Section) -> None:
         self._verdict.show([(self.scope.briefly(note), "foreground") for note in totals.notes[:1]])
         self._waits.display = totals.frame["wait_ns"].count() > 0
+        if totals.frame.is_empty():
+            self._views.turn_to("Hang")
         self.on_views_turned()
         self.on_resize()
+
+    def show_evidence(self, finding: Row) -> None:
+        self._views.turn_to("Hang")
 
     def on_views_turned(self) -> None:
         self.fill_table(
@@ -63,7 +68,7 @@ class RanksPage(Page):
             self.post_message(self.Narrow(Span(cell["start_ns"], cell["end_ns"]), self.scope.gpu))
 
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
-        if row := self._waits.cell if event.listing is self._waits else event.listing.row:
-            rank = row["rank" if "rank" in row else "late_rank"]
+        row = (self._waits.cell if event.listing is self._waits else event.listing.row) or {}
+        if (rank := row.get("rank", row.get("late_rank"))) in self._all_ranks.trace.ranks:
             self.post_message(self.Narrow(self.scope.span, Gpu(rank, None)))
             self.post_message(self.Jump("Timeline"))

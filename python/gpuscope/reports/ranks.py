@@ -21,9 +21,11 @@ def _listed(frame: pl.DataFrame, column: str) -> pl.DataFrame:
 def hang(trace: Trace) -> Section:
     frame = _listed(trace.explain_hang(), "waiting_ranks")
     columns = {"rank": "rank", "cause": "cause", "communicator": "group", "sequence": "collective"}
-    notes = ("No rank is at fault: nothing here shows a hang.",) * frame.is_empty()
+    notes = (*frame["message"].head(_NAMED),) or (
+        "No rank is at fault: nothing here shows a hang.",
+    )
     columns["waiting_ranks"] = "waited for by"
-    return Section("hang", "Hang", frame, columns, notes=notes, prose={"message": "evidence"})
+    return Section("hang", "Hang", frame, columns, notes=notes)
 
 
 def summary(trace: Trace) -> Section:
