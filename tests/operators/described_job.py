@@ -67,7 +67,9 @@ class Job:
         with self.range(path, "module"):
             with (
                 self.range(f"{path}.norm", "module"),
-                self.range("aten::native_layer_norm", shapes=[[tokens, WIDTH]], sequence=sequence - 1),
+                self.range(
+                    "aten::native_layer_norm", shapes=[[tokens, WIDTH]], sequence=sequence - 1
+                ),
             ):
                 self.launch(NORM, 5 * US, tokens)
             with self.range(f"{path}.linear", "module"):

@@ -196,8 +196,11 @@ impl Scan {
                 device == NULL || devices.contains(&device)
             });
         }
-        if let Some(column) = self.unless.filter(|&column| batch.columns[column].contains(&1)) {
-            batch.retain(|batch, row| batch.columns[column][row] != 1);
+        if let Some(column) = self.unless {
+            let flags = std::mem::take(&mut batch.columns[column]);
+            if flags.contains(&1) {
+                batch.retain(|_, row| flags[row] != 1);
+            }
         }
         if let Some(keep) = &self.filter {
             batch.retain(&**keep);
