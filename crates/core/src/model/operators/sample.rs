@@ -39,8 +39,8 @@ pub struct Sample {
 pub fn sample(trace: &Trace, rank: i64) -> Result<Arc<Sample>> {
     let whole = trace.whole();
     let sample = whole.memo(&format!("operators {rank}"), || Sample::read(&whole, rank))?;
-    let message = "kinds of matmul, convolution or attention have missing or odd shapes, so their \
-        FLOPs are unknown. PyTorch's profiler records shapes with record_shapes=True";
+    let message = "kinds of matmul, convolution or attention have missing or odd shapes or \
+        arguments, so their FLOPs are unknown. PyTorch's profiler records them with record_shapes=True";
     trace.note(word::INFO, rank, "operator-shapes", sample.unusable_shapes, message);
     Ok(sample)
 }
@@ -174,7 +174,9 @@ impl Sample {
             let at = category.map_or(Category::ALL.len(), |category| category as usize);
             times.get_or(kernel, Default::default)[at] += ns as f64;
             if let Some(name) = operator.name.filter(|_| category.is_some_and(Category::is_dense)) {
-                let shapes = operator.shapes.map(|shapes| strings.get(shapes));
+                // Strides and masks are arguments.
+                let suffice = category == Some(Category::Matmul) || operator.arguments.is_some();
+                let shapes = operator.shapes.filter(|_| suffice).map(|shapes| strings.get(shapes));
                 if shapes.and_then(|shapes| check_shapes(strings.get(name), shapes)).is_none() {
                     unusable.insert(name);
                 }
