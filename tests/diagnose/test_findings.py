@@ -391,9 +391,10 @@ def test_allocator_settings_come_from_a_replay():
     ]
 
 
-def test_a_healthy_training_run_has_none():
-    found = gpuscope.load(ROOT / "examples/gpt2-train.bin").findings()
-    assert found.is_empty()
+def test_the_example_has_only_its_vocabulary_to_warn_of():
+    found = gpuscope.load(ROOT / "examples/gpt2-train.bin").findings().filter(severity="warning")
+    assert found["rule", "subject"].rows() == [("unaligned-matmul", "GPT2.head")]
+    assert "train_gpt2.py:47" in found["message"][0]
 
 
 def test_any_tables_will_do():

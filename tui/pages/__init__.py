@@ -5,6 +5,7 @@ from gpuscope.tui.pages.diff import DiffPage
 from gpuscope.tui.pages.energy import EnergyPage
 from gpuscope.tui.pages.kernels import KernelsPage
 from gpuscope.tui.pages.memory import MemoryPage
+from gpuscope.tui.pages.model import ModelPage
 from gpuscope.tui.pages.overview import OverviewPage
 from gpuscope.tui.pages.ranks import RanksPage
 from gpuscope.tui.pages.timeline import TimelinePage
@@ -17,4 +18,5 @@ PAGES: tuple[type[Page], ...] = (
     EnergyPage,
     RanksPage,
     DiffPage,
+    ModelPage,
 )

@@ -37,6 +37,7 @@ _VIEWS = {
     "Appeared or vanished": (pl.col("verdict").is_in(["appeared", "vanished"]), "Nothing did."),
 }
 _PAGES = {"kernel": "Kernels", "call_site": "Memory", "range": "Timeline", "copy": "Timeline"}
+_PAGES |= dict.fromkeys(changes.MODEL_KINDS, "Model")
 # The column that each one of text is sorted by.
 _ORDERS = {"by": "change_share", "amount": "run_share", "was": "before", "is": "after"}
 _COLUMNS = ("by amount was what label", "outcome by amount was is within what label")

@@ -29,6 +29,7 @@ from gpuscope.tui.widgets.tile import Tile
 _CURVE_COLUMNS, _WIDE = 100, 120
 _NO_DATA = "Not in this trace. `gpuscope record` collects it; Enter says more."
 _PAGES = {"kernel": "Kernels", "time": "Timeline", "memory": "Memory", "energy": "Energy"}
+_PAGES |= {"operator": "Model"}
 _KERNELS = {"share": "share", "total_ns": "time", "energy_j": "≈energy", "name": "kernel"}
 
 
@@ -73,7 +74,7 @@ def _health(scope: Scope) -> tuple[str, list[tuple[str, str]]]:
 
 class OverviewPage(Page):
     TITLE = "Overview"
-    HINTS = "1-7 screens, tab next, ⏎ open, i details, w warnings, q quit"
+    HINTS = "1-8 screens, tab next, ⏎ open, i details, w warnings, q quit"
     BINDINGS: ClassVar = [
         key("l,right", "screen.focus_next", "Next panel"),
         key("h,left", "screen.focus_previous", "Previous panel"),

@@ -19,7 +19,7 @@ from gpuscope.tui.widgets.listing import Listing
 
 _NOTE_ROWS = 3
 _WIDEST_PROSE = 140
-_NAMES = ("name", "function", "label")
+_NAMES = ("name", "function", "label", "operator", "module")
 
 
 class Table(Listing):

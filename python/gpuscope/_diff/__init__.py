@@ -15,6 +15,7 @@ from gpuscope._diff import lengths, memory, ranges
 from gpuscope._diff.comparison import Comparison, MeasuredRun
 from gpuscope._diff.estimates import Key, Noise
 from gpuscope._diff.loops import find_loops
+from gpuscope._diff.operators import operators
 from gpuscope._diff.ranking import Change, ranked
 from gpuscope._diff.run import Run
 from gpuscope._diff.totals import totals
@@ -46,10 +47,10 @@ def diff(
 ) -> pl.DataFrame:
     """What changed between two runs, the most important first. Give traces, or paths for `load`.
 
-    There is a row for each `metric` of the run and of each kernel, copy, range and call site.
-    `before`, `after`, `change` and `noise` are in the unit that ends the metric's name. `verdict`
-    is `worse`, `better`, `appeared`, `vanished`, `unchanged` (the change is within `noise`) or
-    `unknown` (one run lacks the data). Causes come before the totals that they explain.
+    There is a row for each `metric` of the run and of each kernel, copy, operator, module, range
+    and call site. `before`, `after`, `change` and `noise` are in the unit that ends the metric's
+    name. `verdict` is `worse`, `better`, `appeared`, `vanished`, `unchanged` (the change is within
+    `noise`) or `unknown` (one run lacks the data). Causes come before the totals that they explain.
 
     Loops are compared `per` iteration, and other jobs per run, unless you choose. `launch`
     suits runs with no loop that differ in length. `noise` is the part by which a kernel's time
@@ -147,6 +148,8 @@ def _changes(before: Run, after: Run, per: str | None) -> Iterator[Change]:
     def side(run: Run, period: float) -> MeasuredRun:
         measures = totals(run, by_sensors=not (before.work or after.work))
         measures |= run.kernels_and_copies() | ranges.ranges(run, stems)
+        if per != "launch":
+            measures |= operators(run, after if run is before else before, measures)
         return MeasuredRun(run, measures | memory.memory(run.trace, layer), period, stems)
 
     first, second = side_by_side(

@@ -53,6 +53,9 @@ def _explained(changes: list[Change]) -> Iterable[Change]:
             follows = time is None or energy is None or abs(time) >= _EXPLAINED_SHARE * abs(energy)
         elif one.kind in _CAUSES:
             follows = False
+        elif one.kind in ("operator", "module"):
+            # They are sums of kernels.
+            follows = True
         elif one.metric == "host_ns" and not wall:
             # The GPU hid it.
             follows = True

@@ -10,13 +10,23 @@ from dataclasses import asdict
 
 import polars as pl
 
-from gpuscope._findings import copies, idle, kernels, memory, power, ranks, throttling, waste
+from gpuscope._findings import (
+    copies,
+    idle,
+    kernels,
+    memory,
+    operators,
+    power,
+    ranks,
+    throttling,
+    waste,
+)
 from gpuscope._findings.finding import Finding
 from gpuscope._findings.run import WARNING_SHARE
 from gpuscope._findings.run import Run as Run
 from gpuscope.errors import MissingDataError
 
-_MODULES = (memory, waste, copies, idle, ranks, kernels, throttling, power)
+_MODULES = (memory, waste, copies, idle, ranks, operators, kernels, throttling, power)
 
 RULES = tuple(rule for module in _MODULES for rule in module.RULES)
 SEVERITIES = ("error", "warning", "info")

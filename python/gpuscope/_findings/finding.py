@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["error", "warning", "info"]
-Topic = Literal["kernel", "time", "memory", "energy"]
+Topic = Literal["kernel", "operator", "time", "memory", "energy"]
 
 
 @dataclass(frozen=True)

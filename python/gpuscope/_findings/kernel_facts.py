@@ -40,8 +40,8 @@ _OTHER_KERNEL = (
     "another type may select a better one. So may a newer version of the library."
 )
 _FIXES_FROM_OUTSIDE = {
-    "too-few-blocks": "This is a library's kernel, so give it more work in each call: use a larger "
-    "batch, or join several calls into one.",
+    "too-few-blocks": "This is a library's kernel, whose grid follows from its inputs' shapes. Use "
+    "larger ones, join several calls into one, or let a compiler or a newer version replace it.",
     "cache-rereads": _OTHER_KERNEL,
     "low-occupancy": _OTHER_KERNEL,
 }
@@ -177,7 +177,7 @@ def kernels(run: Run) -> Iterator[Kernel]:
     concurrency = _concurrency(small_ns, summed_ns, wall_ns)
     # Kernels that run side by side save less than their own time.
     exposed = min(wall_ns / summed_ns, 1) if summed_ns else 1
-    every = {name: ns * exposed for name, ns in timed.items()}
+    every = {name: max(ns - run.claimed_ns.get(name, 0), 0) * exposed for name, ns in timed.items()}
 
     counted = run.roofline.unique("name", keep="first", maintain_order=True)
     rows = {row["name"]: row for row in counted.iter_rows(named=True)}

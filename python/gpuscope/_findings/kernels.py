@@ -41,7 +41,8 @@ def find(run: Run) -> Iterator[Finding]:
         yield from host_pointers(run)
         return
     every = list(kernels(run))
-    worth_ns = WORTH_SHARE * sum(kernel.total_ns or 0 for kernel in every)
+    times_ns = [*(kernel.total_ns or 0 for kernel in every), *run.claimed_ns.values()]
+    worth_ns = WORTH_SHARE * sum(times_ns)
 
     def worthwhile(finding: Finding) -> Iterator[Finding]:
         if finding.saving is None:

@@ -1,6 +1,6 @@
 """What a trace must hold before the absence of a finding means anything."""
 
-from gpuscope._findings import SEVERITIES, memory, power, ranks, throttling, waste
+from gpuscope._findings import SEVERITIES, memory, operators, power, ranks, throttling, waste
 from gpuscope._findings import kernels as kernel_rules
 from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError
@@ -30,6 +30,8 @@ def missing(trace: Trace, name: str) -> str | None:
         tables = ["kernels", "counters"] if name in kernel_rules.RULES else ["kernels"]
     if not any(map(trace._handle.has, tables)):
         return f"{trace._handle.label} has no {tables[0].replace('_', ' ')}"
+    if name in operators.RULES and not trace.operator_summary()["shapes"].count():
+        return f"{trace._handle.label} has no operators with shapes"
     if name in ranks.RULES and len(trace.ranks) < 2 and trace.gpu_time().height < 2:
         return f"{trace._handle.label} has only one rank"
     return None if on_memory or name in (*SEVERITIES, "hang") else trace._handle.distortion()

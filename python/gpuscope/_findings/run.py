@@ -46,6 +46,8 @@ class Run:
         self.quick = quick
         """Leave out the rules that need passes of their own."""
         self._roofs = roofs
+        self.claimed_ns: dict[str, float] = {}
+        """The time of each kernel that a finding on its operator accounts for."""
 
     @cached_property
     def timed(self) -> bool:

@@ -25,6 +25,7 @@ COMMANDS = {
     "record": "run a command and record what its GPUs do",
     "report": "show where the time, the memory and the energy went",
     "tui": "explore a trace in the terminal",
+    "operators": "show the MFU, and the time and FLOP/s of each operator and layer",
     "kernels": "show where the time went: kernels, ranges, idle time, rooflines",
     "memory": "show peak memory, what holds it, and why it ran out",
     "energy": "show the energy of the run and of each kernel",

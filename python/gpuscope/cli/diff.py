@@ -13,13 +13,16 @@ from gpuscope.reports import changes
 
 _METRIC = pl.col("metric")
 # The host's time matters where it shows in the wall time, so it counts only on request.
-_USUAL = ~_METRIC.is_in(["host_ns", "idle_ns"])
+_HOST = _METRIC.is_in(["host_ns", "idle_ns"])
+# Operators and modules are sums of kernels, and a new name is no regression.
+_USUAL = ~_HOST & pl.col("kind").is_in(changes.KINDS)
 _GATES = {
     "time": _USUAL & _METRIC.str.ends_with("_ns"),
     "memory": _METRIC.str.ends_with("_bytes"),
     "energy": _METRIC.str.ends_with("_j"),
-    "host": ~_USUAL,
+    "host": _HOST,
     **{kind: _USUAL & (pl.col("kind") == kind) for kind in changes.KINDS},
+    **{kind: pl.col("kind") == kind for kind in changes.MODEL_KINDS},
 }
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuscope import MissingDataError, Trace
 from gpuscope._common.concurrent import side_by_side
-from gpuscope.reports import energy, findings, info, performance, ranks, steps, time
+from gpuscope.reports import energy, findings, info, operators, performance, ranks, steps, time
 from gpuscope.reports.memory import instant, replay, run
 from gpuscope.reports.section import Section
 
@@ -36,6 +36,12 @@ TIME = {
     "launch_delays": Entry(performance.launch_delays, None),
 }
 """For `gpuscope kernels`, and the Kernels screen."""
+
+MODEL = {
+    "modules": Entry(operators.modules, "Modules", 16),
+    "operators": Entry(operators.operators, "Operators", 8),
+}
+"""For `gpuscope operators`, and the Model screen."""
 
 ENERGY = {
     "kernel_energy": Entry(energy.kernels, "Kernels", 8),
@@ -99,4 +105,14 @@ def report(trace: Trace) -> list[Section]:
     energies, memories = side_by_side(lambda: _energy(trace), summaries)
     times, across = _listed(trace, TIME), _listed(trace, RANKS if _is_parallel(trace) else {})
     first = steps.summary(trace), steps.breakdown(trace), findings.ranked(trace, 3)
-    return [*first, info.run(trace), time.gpu_time(trace), *times, *memories, *energies, *across]
+    model = _listed(trace, MODEL if operators.are_described(trace) else {})
+    return [
+        *first,
+        *model,
+        info.run(trace),
+        time.gpu_time(trace),
+        *times,
+        *memories,
+        *energies,
+        *across,
+    ]

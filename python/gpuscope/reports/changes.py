@@ -10,6 +10,7 @@ from gpuscope.reports import text
 from gpuscope.reports.section import Row, Section
 
 KINDS = ("run", "kernel", "copy", "range", "call_site")
+MODEL_KINDS = ("module", "operator")
 REAL = ~pl.col("verdict").is_in(["unchanged", "unknown"])
 NOTHING = "Nothing changed by more than the noise."
 OUTSIDE = "* Outside the loop, and so for the whole run."
@@ -30,6 +31,7 @@ _METRICS = {
 }
 _NO_SHARE = {"worse": "from 0", "unchanged": "from 0", "unknown": text.UNKNOWN}
 _SHORT = {"kernel": "time", "copy": "time", "call_site": "memory"}
+_SHORT |= dict.fromkeys(MODEL_KINDS, "time")
 _HEADING = len("change")
 _FIGURES = ("by", "amount", "was", "is", "within")
 _HEADINGS = {"by": "change", "was": "before", "is": "after", "within": "noise", "label": "name"}
@@ -185,8 +187,21 @@ def _one_sided(found: pl.DataFrame, side: str) -> pl.DataFrame:
     return found.filter(verdict=side).unique(["kind", "name"], keep="first", maintain_order=True)
 
 
+def _innermost(rows: pl.DataFrame) -> pl.DataFrame:
+    """Leaves out a module whose change is nearly all that of one module in it."""
+    change = dict(rows.filter(kind="module")["name", "change"].rows())
+    parents = {name: name.rpartition(".")[0] for name in change}
+    outer = [
+        parent
+        for name, parent in parents.items()
+        if change.get(parent) and 0.9 < change[name] / change[parent] < 1.1
+    ]
+    return rows.filter(~pl.col("name").is_in(outer))
+
+
 def for_scripts(found: pl.DataFrame) -> list[Section]:
     parts = {"changes": found, "totals": _totals(found)}
+    parts |= {f"{kind}s": found.filter(kind=kind) for kind in MODEL_KINDS}
     parts |= {side: _one_sided(found, side) for side in ("appeared", "vanished")}
     return [Section(key, key.capitalize(), frame) for key, frame in parts.items()]
 
@@ -199,14 +214,22 @@ def for_people(
     if not totals.frame.is_empty():
         totals, remarks = replace(totals, notes=tuple(remarks)), []
 
+    sections, unchanged = [totals], found.filter(REAL).is_empty()
+    for kind in MODEL_KINDS:
+        rows = found.filter(kind=kind) if everything else _innermost(found.filter(REAL, kind=kind))
+        rows = with_words(rows, found)
+        shown = f"by amount was within {'outcome' * everything} label"
+        sections.append(table(f"{kind}s", f"Time by {kind}", rows, shown, _TOP // 2))
+    found = found.filter(~pl.col("kind").is_in(MODEL_KINDS))
+
     rows = with_words(
         found if everything else found.filter(REAL), found, _TOP if top is None else top
     )
     shown = f"by amount was within {'outcome' * everything} what label"
     ranked = table("changes", "Changes, causes first", rows, shown, _TOP)
-    remarks += [NOTHING] * found.filter(REAL).is_empty()
+    remarks += [NOTHING] * unchanged
     remarks += [OUTSIDE] * rows["what"].str.ends_with("*").any()
-    sections = [totals, replace(ranked, notes=tuple(remarks))]
+    sections.append(replace(ranked, notes=tuple(remarks)))
     for side, figure in (("appeared", "is"), ("vanished", "was")):
         rows = with_words(_one_sided(found, side), found, _TOP // 2 if top is None else top)
         sections.append(table(side, side.title(), rows, f"{figure} what label", _TOP // 2))

@@ -43,7 +43,7 @@ def _unchecked(trace: Trace, found: pl.DataFrame) -> Iterator[str]:
     if sum(waiting.values()) + shares.get("copy", 0) + shares.get("communication", 0) < 0.5:
         if trace.devices.select(pl.max("sm_count")).collect().item() is None:
             yield "The trace does not describe its GPU, so launch shapes were not checked."
-        if trace.roofline().is_empty():
+        if trace.roofline().is_empty() and "operator" not in found["topic"]:
             yield "Kernels take most of the time. To see what limits each, record with --counters."
     elif "time" in found["topic"]:
         return

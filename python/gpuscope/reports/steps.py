@@ -15,6 +15,7 @@ _NO_STEPS = (
 _KINDS = {"gpu": "GPU", "waiting": "Waiting"}
 # Smaller parts of a step are summed as the rest.
 _LEAST_SHARE = 0.01
+_MOSTLY_MODELLED = 0.9
 _HUES = {"gpu": ("hue0", "hue1", "hue4", "hue7", "hue3"), "waiting": ("hue2", "hue6", "hue5")}
 
 
@@ -22,12 +23,22 @@ def phases(trace: Trace) -> list[Row]:
     """A step of each phase, averaged over the GPUs. The phase that took longest is first."""
     groups = trace.step_summary().group_by("phase", maintain_order=True)
     frame = groups.agg(
-        pl.mean("^(mean_ns|median_ns|gpu_ns|energy_j|mfu)$"),
+        pl.mean("^(mean_ns|median_ns|gpu_ns|energy_j|mfu|hfu|modelled_share|tokens)$"),
         pl.max("count", "max_ns"),
         pl.min("startup_ns"),
         gpus=pl.len(),
     )
     return frame.sort(pl.col("count") * pl.col("mean_ns"), descending=True).to_dicts()
+
+
+def _utilization(row: Row) -> str:
+    if row["mfu"] is None:
+        return ""
+    mfu, hfu = text.percent(row["mfu"]), text.percent(row["hfu"])
+    words = f". MFU {mfu}" + f", HFU {hfu}" * (hfu not in (mfu, text.UNKNOWN))
+    if (modelled := row["modelled_share"] or 0) < _MOSTLY_MODELLED:
+        words += f" ({text.percent(1 - modelled)} of the GPU's time has no model)"
+    return words
 
 
 def _sentences(rows: list[Row]) -> Iterator[str]:
@@ -41,7 +52,10 @@ def _sentences(rows: list[Row]) -> Iterator[str]:
         words += f", after {text.duration(startup_ns)} of start-up" * (
             startup_ns > 0 and row is rows[0]
         )
-        words += f". MFU {text.percent(row.get('mfu'))}" * (row.get("mfu") is not None)
+        if tokens := row["tokens"]:
+            count = f"{tokens:,.1f}".removesuffix(".0")
+            words += f". {text.duration(row['mean_ns'] / tokens)} a token, with {count} a step"
+        words += _utilization(row)
         if row["energy_j"] is not None:
             words += f". {text.energy(row['energy_j'])} a step" + " on each" * (row["gpus"] > 1)
         yield f"{words}."

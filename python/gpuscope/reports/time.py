@@ -46,8 +46,10 @@ def gpu_time(trace: Trace) -> Section:
 
 
 def kernels(trace: Trace) -> Section:
-    columns = {**_TOTALS, **_SPREAD, "min_ns": "min", "category": "category", "name": "kernel"}
-    return _summary("kernels", "Kernels", trace.kernel_summary(), columns)
+    frame = trace.kernel_summary()
+    purpose = "operator" if frame["operator"].count() else "category"
+    columns = {**_TOTALS, **_SPREAD, "min_ns": "min", purpose: purpose, "name": "kernel"}
+    return _summary("kernels", "Kernels", frame, columns)
 
 
 def kernels_with_energy(trace: Trace) -> Section:
