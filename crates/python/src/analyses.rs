@@ -42,7 +42,7 @@ analyses! {
         iterations() => time::iterations(trace);
         step_summary() => time::step_summary(trace);
         step_breakdown() => time::step_breakdown(trace);
-        steady_kernels() => time::steady_kernels(trace);
+        unsteady_kernels() => time::unsteady_kernels(trace);
         kernel_summary() => summary::kernels(trace);
         api_summary() => summary::api_calls(trace);
         copy_summary() => summary::copies(trace);

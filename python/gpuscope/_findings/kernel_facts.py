@@ -163,7 +163,11 @@ def _kept_bytes(run: Run) -> int:
 
 
 def kernels(run: Run) -> Iterator[Kernel]:
-    summary = run.frame("steady_kernels").select("name", pl.col("total_ns").cast(pl.Float64))
+    def totals(frame: pl.DataFrame, sign: int) -> pl.DataFrame:
+        return frame.select("name", sign * pl.col("total_ns").cast(pl.Float64))
+
+    parts = totals(run.trace.kernel_summary(), 1), totals(run.frame("unsteady_kernels"), -1)
+    summary = pl.concat(parts).group_by("name", maintain_order=True).sum()
     timed = {name: ns for name, ns in summary.iter_rows() if not waits_for_ranks(name)}
     shapes: dict[str, list[Row]] = {}
     small_ns = 0.0

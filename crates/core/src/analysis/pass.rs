@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::energy::{BoardUsage, UsageScan, has_sensors};
 use super::operators::{OperatorScan, OperatorWork};
-use super::time::{Gpu, KernelTimes, RangeScan, RangeWork};
+use super::time::{Gpu, RangeScan, RangeWork};
 use crate::model::{self, CollectiveScan, GpuCollectives, Launch, Step, Subscriber, Work};
 use crate::{Result, Trace};
 
@@ -14,7 +14,6 @@ struct Tallies<'a> {
     trace: &'a Trace,
     steps: &'a [Step],
     gpus: Vec<Option<Gpu>>,
-    kernels: KernelTimes,
     ranges: RangeScan,
     usage: Option<UsageScan>,
     operators: Option<OperatorScan<'a>>,
@@ -27,12 +26,11 @@ impl Subscriber for Tallies<'_> {
     }
 
     fn add_all(&mut self, launches: &[Launch], work: &[Work]) {
-        for same in launches.chunk_by(|a, b| a.gpu == b.gpu) {
+        for same in launches.chunk_by(Gpu::go_together) {
             self.gpus.resize_with(self.gpus.len().max(same[0].gpu + 1), || None);
             let new = || Gpu::new(self.trace.window(), same[0].work);
             self.gpus[same[0].gpu].get_or_insert_with(new).add_all(same, self.steps);
         }
-        self.kernels.add_all(launches, work);
         self.ranges.add_all(launches, work);
         if let Some(operators) = &mut self.operators {
             launches.iter().for_each(|launch| operators.add(launch));
@@ -48,7 +46,6 @@ pub(super) struct Rank {
     pub steps: Arc<Vec<Step>>,
     /// In order of their numbers.
     pub gpus: Vec<Gpu>,
-    pub kernels: KernelTimes,
     pub ranges: RangeWork,
     pub usage: Vec<BoardUsage>,
     pub operators: Option<Arc<OperatorWork>>,
@@ -62,7 +59,6 @@ pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
             trace,
             steps: &steps,
             gpus: Vec::new(),
-            kernels: KernelTimes::default(),
             ranges: RangeScan::new(trace, has_sensors(trace)),
             usage: UsageScan::new(trace, rank),
             operators: model::has_shapes(trace)
@@ -71,13 +67,13 @@ pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
             collectives: super::ranks::scan(trace, rank)?,
         };
         model::scan(trace, rank, &mut tallies)?;
-        let Tallies { gpus, kernels, ranges, usage, operators, collectives, .. } = tallies;
+        let Tallies { gpus, ranges, usage, operators, collectives, .. } = tallies;
         let collectives = collectives.map(|scan| super::ranks::finish(trace, rank, scan));
         let operators = operators.map(OperatorScan::finish).transpose()?.map(Arc::new);
         let mut gpus: Vec<Gpu> = gpus.into_iter().flatten().collect();
         gpus.sort_by_key(|gpu| gpu.device);
         let (ranges, usage) = (ranges.finish(), usage.map_or_else(Vec::new, UsageScan::finish));
-        Ok(Rank { rank, steps, gpus, kernels, ranges, usage, operators, collectives })
+        Ok(Rank { rank, steps, gpus, ranges, usage, operators, collectives })
     })
 }
 

@@ -69,7 +69,6 @@ impl Wait {
     }
 }
 
-#[derive(Clone)]
 pub struct Call {
     pub start_ns: i64,
     pub end_ns: i64,
@@ -163,16 +162,22 @@ impl<'a> Calls<'a> {
         }
     }
 
+    fn forget(&mut self) {
+        // Only a graph's launch can have more work to come, and a short queue stays in the cache.
+        let is_done = |call: &&Call| call.role != Role::Graph && call.matched.get();
+        let behind = self.recent.range(..self.last_found.get().saturating_sub(NEAR));
+        let count =
+            behind.take_while(is_done).count().max(self.recent.len().saturating_sub(REMEMBERED));
+        self.forgotten_untimed +=
+            self.recent.drain(..count).filter(|call| call.pending.get()).count() as i64;
+        self.last_found.update(|at| at.saturating_sub(count));
+    }
+
     /// Reads the calls that may have launched some of `work`, and says how much of it they cover.
     pub fn read(&mut self, rows: &mut Rows<api_calls::Row>, work: &[Work]) -> Result<usize> {
         self.correlated = self.correlated || work.iter().any(|work| work.correlation.is_some());
-        // Only a graph's launch can have more work to come, and a short queue stays in the CPU's cache.
-        let is_done = |call: &&Call| call.role != Role::Graph && call.matched.get();
-        let behind = self.last_found.get().saturating_sub(NEAR);
-        let done = self.recent.range(..behind).take_while(is_done).count();
-        self.recent.drain(..done);
-        self.last_found.update(|at| at - done);
         loop {
+            self.forget();
             while self.guesses.get(1).is_some_and(|next| next.start_ns <= work[0].start_ns) {
                 self.guesses.pop_front();
             }
@@ -205,13 +210,15 @@ impl<'a> Calls<'a> {
         }
         self.thread.last = correlation.map(|id| (id, end_ns));
         let launches = role == Role::Graph || (role == Role::Kernel && !self.captures);
-        let call = Call {
+        let pending = launches && outer.is_none() && start_ns >= self.from_ns;
+        self.ranges.advance_to(start_ns, thread)?;
+        let call = |guessed| Call {
             wait: self.thread.wait.clone(),
-            ranges: self.ranges.at(start_ns, thread)?,
-            pending: (launches && outer.is_none() && start_ns >= self.from_ns).into(),
+            ranges: self.ranges.names(),
+            pending: pending.into(),
             matched: false.into(),
-            guessed: false,
             id: correlation.unwrap_or_default(),
+            guessed,
             start_ns,
             end_ns,
             role,
@@ -219,29 +226,17 @@ impl<'a> Calls<'a> {
         };
         if !(self.correlated && correlation.is_some()) && !matches!(role, Role::Sync | Role::Other)
         {
-            self.guesses.push_back(Call { guessed: true, ..call.clone() });
+            self.guesses.push_back(call(true));
         }
-        if correlation.is_some() && role != Role::Sync {
-            self.remember(call);
+        if let Some(id) = correlation.filter(|_| role != Role::Sync) {
+            match self.recent.back().filter(|last| last.id >= id).map(|_| self.search(id)) {
+                None => self.recent.push_back(call(false)),
+                Some(Ok(index)) => self.recent[index] = call(false),
+                Some(Err(index)) => self.recent.insert(index, call(false)),
+            }
         }
         self.thread.note(row, role);
         Ok(())
-    }
-
-    #[inline(always)]
-    fn remember(&mut self, call: Call) {
-        if self.recent.len() == REMEMBERED {
-            self.forgotten_untimed += i64::from(self.recent[0].pending.get());
-            self.recent.pop_front();
-            self.last_found.update(|at| at.saturating_sub(1));
-        }
-        if self.recent.back().is_none_or(|last| last.id < call.id) {
-            return self.recent.push_back(call);
-        }
-        match self.search(call.id) {
-            Ok(index) => self.recent[index] = call,
-            Err(index) => self.recent.insert(index, call),
-        }
     }
 
     #[cold]
@@ -307,6 +302,7 @@ impl<'a> Calls<'a> {
         while let Some(row) = rows.next_until(end_ns)? {
             self.add(&row)?;
             self.guesses.clear();
+            self.forget();
         }
         let waits = self.threads.values().chain([&self.thread]).filter_map(|one| one.wait.as_ref());
         let timed = self.recent.iter().filter(|call| call.matched.get()).map(|call| call.start_ns);

@@ -99,8 +99,9 @@ impl Join<'_> {
             return Ok((i64::MIN, Names::default()));
         }
         let new = || OpenRanges::new(self.trace, self.rank, self.wants_ranges);
-        let ranges = self.ranges_on_gpu.get_or_insert_with(new).at(work.start_ns, None)?;
-        Ok((self.last_launched_ns.unwrap_or(work.start_ns), ranges))
+        let ranges = self.ranges_on_gpu.get_or_insert_with(new);
+        ranges.advance_to(work.start_ns, None)?;
+        Ok((self.last_launched_ns.unwrap_or(work.start_ns), ranges.names()))
     }
 
     #[inline(always)]

@@ -217,9 +217,14 @@ impl OpenRanges {
         Ok(until_ns.min(self.rows.next_start()?.unwrap_or(i64::MAX)))
     }
 
-    /// The ranges that a launch on this thread belongs to.
+    /// The ranges that the last launch belongs to.
     #[inline(always)]
-    pub fn at(&mut self, time_ns: i64, thread: Option<i64>) -> Result<Names> {
+    pub fn names(&self) -> Names {
+        self.last.2.clone()
+    }
+
+    #[inline(always)]
+    pub fn advance_to(&mut self, time_ns: i64, thread: Option<i64>) -> Result<()> {
         if self.last.0 != thread || time_ns >= self.last.1 {
             let until_ns = self.advance(time_ns)?;
             let own = self.threads.iter().position(|open| open.id.is_some() && open.id == thread);
@@ -230,7 +235,7 @@ impl OpenRanges {
             let own = own.map_or(&mut self.bare, |own| &mut self.threads[own]);
             self.last = (thread, until_ns, self.lists.of(&self.inherited, own));
         }
-        Ok(self.last.2.clone())
+        Ok(())
     }
 
     fn inherit(&mut self, own: Option<usize>) {

@@ -7,7 +7,7 @@ use super::step_times::StepTimes;
 use super::transfers::Transfers;
 use crate::analysis::pass;
 use crate::model::{Category, Launch, Phase, Step, Union, Work};
-use crate::{Frame, Result, Trace, Window};
+use crate::{ByName, Frame, Result, Trace, Window};
 
 /// Lengths of wall time, so that work which overlaps counts once.
 #[derive(Clone, Copy, Default)]
@@ -33,7 +33,7 @@ impl Times {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Unions {
     busy: Union,
     kernels: Union,
@@ -56,6 +56,7 @@ pub(in crate::analysis) struct Gpu {
     pub(super) launch_bound: LaunchBound,
     pub(super) transfers: Transfers,
     pub steps: StepTimes,
+    unsteady_ns: ByName<i64>,
 }
 
 impl Gpu {
@@ -73,6 +74,7 @@ impl Gpu {
             launch_bound,
             transfers,
             steps,
+            unsteady_ns: ByName::default(),
         }
     }
 
@@ -80,52 +82,66 @@ impl Gpu {
         self.unions.comm.end_ns > i64::MIN
     }
 
-    pub fn add_all(&mut self, launches: &[Launch], steps: &[Step]) {
-        launches.iter().for_each(|launch| self.add(launch, steps));
-        launches.iter().for_each(|launch| self.steps.add(launch, steps));
-        launches.iter().for_each(|launch| self.transfers.add(launch.work, launch.phase.is_some()));
+    /// Whether two launches can be in one call of `add_all`.
+    #[inline(always)]
+    pub fn go_together(a: &Launch, b: &Launch) -> bool {
+        (a.gpu, a.step, a.phase, 0) == (b.gpu, b.step, b.phase, b.unknown_ns)
     }
 
-    #[inline(always)]
-    fn add(&mut self, launch: &Launch, steps: &[Step]) {
-        let Launch { work, category, phase, step, .. } = *launch;
-        let mut launch_gap_ns = 0;
-        if launch.gap_ns > launch.unknown_ns {
-            let start_ns = work.start_ns - launch.gap_ns;
-            // A gap between two steps divides where the host went from one to the other.
-            let edge =
-                || step.map(|at| steps[at].start_ns).or(self.last.0.map(|at| steps[at].end_ns));
-            let edge_ns = if self.last.1 == phase { i64::MIN } else { edge().unwrap_or(i64::MIN) };
-            let end_ns = work.start_ns - launch.unknown_ns;
+    pub fn add_all(&mut self, launches: &[Launch], steps: &[Step]) {
+        let Launch { phase, step, unknown_ns, .. } = launches[0];
+        // A gap between two steps divides where the host went from one to the other.
+        let edge = || step.map(|at| steps[at].start_ns).or(self.last.0.map(|at| steps[at].end_ns));
+        let mut edge_ns = if self.last.1 == phase { i64::MIN } else { edge().unwrap_or(i64::MIN) };
+        // Copies of these stay in registers.
+        let (mut unions, mut times, window) =
+            (self.unions, *self.times.get_mut(phase), self.window);
+        times.unknown_ns += unknown_ns;
+        for launch in launches {
+            let Launch { work, category, gap_ns, .. } = *launch;
+            let (start_ns, end_ns) = (work.start_ns - gap_ns, work.start_ns - launch.unknown_ns);
             let gap = Gap { start_ns, end_ns, edge_ns, phases: [self.last.1, phase] };
-            launch_gap_ns = self.causes.add(gap, launch);
-        }
+            let launch_gap_ns = if start_ns < end_ns { self.causes.add(gap, launch) } else { 0 };
+            edge_ns = i64::MIN;
 
-        let (start, end) =
-            (work.start_ns.max(self.window.start_ns), work.end_ns.min(self.window.end_ns));
-        let (unions, times) = (&mut self.unions, self.times.get_mut(phase));
-        if end >= unions.busy.end_ns {
-            self.last = (step, phase);
-        }
-        let busy_ns = unions.busy.add(start, end);
-        times.busy_ns += busy_ns;
-        times.unknown_ns += launch.unknown_ns;
-        if category == Category::Communication {
-            times.comm_ns += unions.comm.add(start, end);
-        } else {
-            times.category_ns[category as usize] += unions.all_but_comm.add(start, end);
-            match work.is_kernel {
-                true => times.compute_ns += unions.compute.add(start, end),
-                false => times.copy_ns += unions.copies.add(start, end),
+            let (start, end) = (work.start_ns.max(window.start_ns), work.end_ns.min(window.end_ns));
+            let busy_ns = unions.busy.add(start, end);
+            times.busy_ns += busy_ns;
+            if category == Category::Communication {
+                times.comm_ns += unions.comm.add(start, end);
+            } else {
+                times.category_ns[category as usize] += unions.all_but_comm.add(start, end);
+                match work.is_kernel {
+                    true => times.compute_ns += unions.compute.add(start, end),
+                    false => times.copy_ns += unions.copies.add(start, end),
+                }
+            }
+            if work.is_kernel {
+                times.kernel_ns += unions.kernels.add(start, end);
+            }
+            match phase {
+                Some(_) => self.launch_bound.add(work, busy_ns, launch_gap_ns),
+                None if work.is_kernel => {
+                    let total_ns = self.unsteady_ns.get_or(work.name, || 0);
+                    *total_ns = total_ns.saturating_add(work.end_ns - work.start_ns);
+                }
+                None => {}
             }
         }
-        if work.is_kernel {
-            times.kernel_ns += unions.kernels.add(start, end);
+        if unions.busy.end_ns > self.unions.busy.end_ns {
+            self.last = (step, phase);
         }
-        if phase.is_some() {
-            self.launch_bound.add(work, busy_ns, launch_gap_ns);
-        }
+        (self.unions, *self.times.get_mut(phase)) = (unions, times);
+        self.steps.add_all(launches, steps);
+        launches.iter().for_each(|launch| self.transfers.add(launch.work, phase.is_some()));
     }
+}
+
+/// A row for each GPU and kernel name, with its time outside the steady state.
+pub fn unsteady_kernels(trace: &Trace) -> Result<Frame> {
+    let ranks = pass::ranks(trace)?;
+    let rows: Vec<_> = pass::gpus(&ranks).flat_map(|(_, gpu)| gpu.unsteady_ns.entries()).collect();
+    Ok(Frame::of(&rows).cells("name", |row| row.0).cells("total_ns", |row| row.1).done())
 }
 
 /// A row for each rank and device: of its whole run, or of its `steady` state.

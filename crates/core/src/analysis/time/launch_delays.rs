@@ -1,17 +1,14 @@
-//! How long each kernel took to start, and how long it ran in the steady state.
+//! How long each kernel took to start.
 
 use std::cmp::Reverse;
 
-use gpuscope_format::StrId;
+use rayon::prelude::*;
 
-use crate::analysis::pass;
-use crate::model::{Launch, Subscriber};
+use crate::model::{self, Launch};
 use crate::{ByName, Frame, Result, Trace};
 
 #[derive(Clone, Copy)]
-struct Tally {
-    steady_ns: i64,
-    /// The launches whose call is known, and their delays.
+struct Delays {
     count: i64,
     total_ns: f64,
     calls_ns: f64,
@@ -19,13 +16,12 @@ struct Tally {
     max_ns: i64,
 }
 
-impl Tally {
-    const NONE: Tally =
-        Tally { steady_ns: 0, count: 0, total_ns: 0.0, calls_ns: 0.0, min_ns: i64::MAX, max_ns: 0 };
+impl Delays {
+    const NONE: Delays =
+        Delays { count: 0, total_ns: 0.0, calls_ns: 0.0, min_ns: i64::MAX, max_ns: 0 };
 
     #[inline]
-    fn add(&mut self, more: Tally) {
-        self.steady_ns = self.steady_ns.saturating_add(more.steady_ns);
+    fn add(&mut self, more: Delays) {
         self.count += more.count;
         self.total_ns += more.total_ns;
         self.calls_ns += more.calls_ns;
@@ -34,43 +30,26 @@ impl Tally {
     }
 }
 
-#[derive(Default)]
-pub(in crate::analysis) struct KernelTimes(ByName<Tally>);
-
-impl Subscriber for KernelTimes {
-    #[inline(always)]
-    fn add(&mut self, &Launch { work, call, phase, .. }: &Launch) {
-        if !work.is_kernel {
-            return;
-        }
-        let steady_ns = phase.map_or(0, |_| work.end_ns - work.start_ns);
-        let mut one = Tally { steady_ns, ..Tally::NONE };
-        if let Some(call) = call.filter(|call| !call.guessed) {
+/// No report shows these, so they are not worth their cost in the shared pass.
+fn of_rank(trace: &Trace, rank: i64) -> Result<ByName<Delays>> {
+    let mut delays = ByName::default();
+    model::for_each(trace, rank, |&Launch { work, call, .. }| {
+        if let Some(call) = call.filter(|call| work.is_kernel && !call.guessed) {
             let (ns, calls_ns) =
                 ((work.start_ns - call.end_ns).max(0), (call.end_ns - call.start_ns) as f64);
-            one = Tally {
-                steady_ns,
-                count: 1,
-                total_ns: ns as f64,
-                calls_ns,
-                min_ns: ns,
-                max_ns: ns,
-            };
+            let one = Delays { count: 1, total_ns: ns as f64, calls_ns, min_ns: ns, max_ns: ns };
+            delays.get_or(work.name, || Delays::NONE).add(one);
         }
-        self.0.get_or(work.name, || Tally::NONE).add(one);
-    }
-}
-
-fn merged(trace: &Trace) -> Result<Vec<(StrId, Tally)>> {
-    let mut all = ByName::default();
-    pass::ranks(trace)?.iter().for_each(|found| all.merge(found.kernels.0.clone(), Tally::add));
-    Ok(all.into_entries())
+    })?;
+    Ok(delays)
 }
 
 /// A row for each kernel name: the time from the return of its launch call to its start.
 pub fn launch_delays(trace: &Trace) -> Result<Frame> {
-    let mut rows = merged(trace)?;
-    rows.retain(|row| row.1.count > 0);
+    let mut all = ByName::default();
+    let ranks = trace.ranks().into_par_iter().map(|rank| of_rank(trace, rank));
+    ranks.collect::<Result<Vec<_>>>()?.into_iter().for_each(|more| all.merge(more, Delays::add));
+    let mut rows = all.into_entries();
     rows.sort_by_key(|(name, delays)| (Reverse(delays.count), trace.strings().get(*name)));
     Ok(Frame::of(&rows)
         .cells("name", |row| row.0)
@@ -80,10 +59,4 @@ pub fn launch_delays(trace: &Trace) -> Result<Frame> {
         .cells("max_ns", |row| row.1.max_ns)
         .cells("mean_call_ns", |row| row.1.calls_ns / row.1.count as f64)
         .done())
-}
-
-/// A row for each kernel name, with its total time in the steady state.
-pub fn steady_kernels(trace: &Trace) -> Result<Frame> {
-    let rows = merged(trace)?;
-    Ok(Frame::of(&rows).cells("name", |row| row.0).cells("total_ns", |row| row.1.steady_ns).done())
 }

@@ -13,11 +13,10 @@ pub mod summary;
 mod transfers;
 
 pub(super) use self::gpu_time::Gpu;
-pub use self::gpu_time::gpu_time;
+pub use self::gpu_time::{gpu_time, unsteady_kernels};
 pub use self::idle::idle_causes;
 pub use self::launch_bound::launch_bound;
-pub(super) use self::launch_delays::KernelTimes;
-pub use self::launch_delays::{launch_delays, steady_kernels};
+pub use self::launch_delays::launch_delays;
 pub use self::ranges::range_summary;
 pub(super) use self::ranges::{RangeScan, RangeWork};
 pub use self::steps::{iterations, step_breakdown, step_summary};

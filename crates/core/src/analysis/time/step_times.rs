@@ -31,21 +31,22 @@ pub struct StepTimes {
 }
 
 impl StepTimes {
-    #[inline(always)]
-    pub fn add(&mut self, launch: &Launch, steps: &[Step]) {
-        if self.last != launch.step || launch.unknown_ns > 0 {
-            self.enter(launch, steps);
+    /// The launches must be of one step, and only the first may follow unknown time.
+    pub fn add_all(&mut self, launches: &[Launch], steps: &[Step]) {
+        if self.last != launches[0].step || launches[0].unknown_ns > 0 {
+            self.enter(&launches[0], steps);
         }
-        if let Some(tally) = launch.step.and_then(|at| self.tallies[at].as_mut()) {
-            tally.busy.add(launch.work.start_ns, launch.work.end_ns);
-            if launch.work.is_kernel {
+        let Some(tally) = self.last.and_then(|at| self.tallies[at].as_mut()) else { return };
+        *tally = launches.iter().fold(*tally, |mut tally, Launch { work, .. }| {
+            tally.busy.add(work.start_ns, work.end_ns);
+            if work.is_kernel {
                 tally.kernel_count = tally.kernel_count.saturating_add(1);
-                tally.last_kernel_end_ns = tally.last_kernel_end_ns.max(launch.work.end_ns);
+                tally.last_kernel_end_ns = tally.last_kernel_end_ns.max(work.end_ns);
             }
-        }
+            tally
+        });
     }
 
-    #[cold]
     fn enter(&mut self, launch: &Launch, steps: &[Step]) {
         let (now_ns, unknown) = (launch.work.start_ns, launch.unknown_ns > 0);
         self.tallies.resize(steps.len(), None);
