@@ -29,7 +29,8 @@ INPUTS = re.compile(
 ANALYSE = """
 import sys, gpuscope
 trace = gpuscope.load(sys.argv[1])
-trace.step_summary(), trace.operator_summary(), trace.module_summary()
+if trace.step_summary()["flops"].is_not_null().any():
+    trace.operator_summary(), trace.module_summary()
 """
 
 
