@@ -46,6 +46,8 @@ pub struct Trace {
 
 struct Files {
     parts: Vec<Part>,
+    /// The parts that hold each rank, so that a scan of one rank does not visit them all.
+    by_rank: BTreeMap<i64, Vec<usize>>,
     strings: Strings,
     /// What opening showed.
     opening: Diagnostics,
@@ -112,22 +114,32 @@ impl Files {
             }
             self.parts.push(part);
         }
+        for (index, part) in self.parts.iter().enumerate() {
+            let ranks: BTreeSet<i64> = part.assignments.values().map(|own| own.rank).collect();
+            ranks.into_iter().for_each(|rank| self.by_rank.entry(rank).or_default().push(index));
+        }
         Ok(())
     }
 }
 
 impl Trace {
     pub fn new(parts: Vec<Part>) -> Result<Trace> {
-        let (opening, bad_chunks) = Default::default();
-        Trace::of(Files { parts: Vec::new(), strings: Strings::new(), opening, bad_chunks }, parts)
+        let (by_rank, opening, bad_chunks) = Default::default();
+        Trace::of(
+            Files { parts: Vec::new(), by_rank, strings: Strings::new(), opening, bad_chunks },
+            parts,
+        )
     }
 
     /// This trace with more parts. The ranks that it has already given stay as they are.
     pub fn with(self, parts: Vec<Part>) -> Result<Trace> {
-        let Files { parts: known, strings, opening, bad_chunks } = &*self.files;
+        let Files { parts: known, strings, opening, bad_chunks, .. } = &*self.files;
         let (strings, opening) = (strings.clone(), opening.clone());
         let bad_chunks = Mutex::new(lock(bad_chunks).clone());
-        Trace::of(Files { parts: known.clone(), strings, opening, bad_chunks }, parts)
+        Trace::of(
+            Files { parts: known.clone(), by_rank: BTreeMap::new(), strings, opening, bad_chunks },
+            parts,
+        )
     }
 
     fn of(mut files: Files, parts: Vec<Part>) -> Result<Trace> {
@@ -199,9 +211,12 @@ impl Trace {
 
     /// The selected ranks, in order.
     pub fn ranks(&self) -> Vec<i64> {
-        let assigned = self.files.parts.iter().flat_map(|part| part.assignments.values());
-        let ranks: BTreeSet<i64> = assigned.map(|assigned| assigned.rank).collect();
-        ranks.into_iter().filter(|&rank| self.view.selection.has_rank(rank)).collect()
+        self.files
+            .by_rank
+            .keys()
+            .copied()
+            .filter(|&rank| self.view.selection.has_rank(rank))
+            .collect()
     }
 
     /// The first and last time of any event, cut to the window. It reads no rows.

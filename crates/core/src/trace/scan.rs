@@ -101,7 +101,12 @@ impl Scan {
     pub(super) fn plan(&self) -> Vec<Planned> {
         let mut plan = Vec::new();
         let timeless = self.table.timing() == Timing::Timeless;
-        for (index, part) in self.trace.files.parts.iter().enumerate() {
+        let files = &self.trace.files;
+        let indices = match self.rank {
+            Some(rank) => files.by_rank.get(&rank).cloned().unwrap_or_default(),
+            None => (0..files.parts.len()).collect(),
+        };
+        for (index, part) in indices.into_iter().map(|index| (index, &files.parts[index])) {
             for (position, _, chunk) in part.row_chunks().filter(|found| found.1 == self.table) {
                 let rank = part.assignments[&chunk.header.rank].rank;
                 let (earliest_ns, latest_ns) = part.span(chunk);

@@ -29,8 +29,9 @@ _SCHEMA = pl.Schema(
 def explain_hang(trace: "Trace") -> pl.DataFrame:
     # Who is at fault does not depend on the selection, which only picks among the answers.
     whole = type(trace)(trace._handle.whole())
-    unfinished = whole.collective_calls.filter(~pl.col("finished")).collect()
-    rows = _from_dumps(whole, unfinished) if unfinished.height else counts.explain(whole)
+    unfinished = whole.collective_calls.filter(~pl.col("finished"))
+    has_any = unfinished.select("finished").head(1).collect().height
+    rows = _from_dumps(whole, unfinished.collect()) if has_any else counts.explain(whole)
     unselected = {*whole.ranks} - {*trace.ranks}
     return pl.DataFrame([row for row in rows if row[0] not in unselected], _SCHEMA, orient="row")
 

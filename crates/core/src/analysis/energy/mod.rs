@@ -56,7 +56,8 @@ struct EnergyModel {
 }
 
 pub(crate) fn origin(trace: &Trace) -> TimeOrigin {
-    TimeOrigin(trace.span().map_or(0, |span| span.0))
+    let first_ns = trace.memo("first time", || Ok(trace.span().map_or(0, |span| span.0)));
+    TimeOrigin(first_ns.map_or(0, |ns| *ns))
 }
 
 fn no_power(trace: &Trace) -> Error {
@@ -64,7 +65,8 @@ fn no_power(trace: &Trace) -> Error {
 }
 
 pub(crate) fn has_sensors(trace: &Trace) -> bool {
-    trace.scan(schema::sensors::TABLE, &[]).window(Window::ALL).most_rows() > 0
+    let rows = || Ok(trace.scan(schema::sensors::TABLE, &[]).window(Window::ALL).most_rows());
+    trace.memo("sensor rows", rows).is_ok_and(|rows| *rows > 0)
 }
 
 fn require_power(trace: &Trace) -> Result<()> {
