@@ -110,9 +110,10 @@ def ratio(ours: list[Copy], theirs: list[Copy]) -> str:
 
 def report(title: str, results: dict[str, list[Copy]], peers: list[str]) -> None:
     print(f"\n{title}")
+    baseline = next(iter(results.values()))
     for name, group in results.items():
         micros = 1e6 * statistics.mean(value for copy in group for value in copy.seconds)
-        change = "" if name == "plain" else ratio(group, results["plain"])
+        change = "" if group is baseline else ratio(group, baseline)
         print(f"  {name:<24}{micros:12.2f} us  {change}")
     for peer in filter(results.__contains__, peers):
         print(f"  gpuscope against {peer}: {ratio(results['gpuscope'], results[peer])}", flush=True)
@@ -180,9 +181,25 @@ def gpt2(folder: Path, args: argparse.Namespace) -> None:
     report("GPT-2 training, a step", results, [])
 
 
+def operators(folder: Path, args: argparse.Namespace) -> None:
+    """What operators add to a recording. `window_cost.py` measures the described steps alone."""
+    for name, flags, block in [("launch_bound", [], 8), ("gpt2", ["--share"], 10)]:
+        job = [sys.executable, str(WORKLOADS / "train.py"), name, *flags]
+        variants = {
+            "--no-operators": recorded(folder, job, "--no-operators"),
+            "gpuscope": recorded(folder, job),
+            "--operators": recorded(folder, job, "--operators"),
+        }
+        copies = min(args.copies, 4) if flags else args.copies
+        results = measure(
+            variants, block=block, copies=copies, rounds=args.rounds, at_once=not flags
+        )
+        report(f"Operators in {name}, a step", results, [])
+
+
 def main() -> None:
     benches: dict[str, Callable[[Path, argparse.Namespace], None]]
-    benches = {bench.__name__: bench for bench in (storm, launch_bound, gpt2)}
+    benches = {bench.__name__: bench for bench in (storm, launch_bound, gpt2, operators)}
     counts = range(2, len(STUDENT) + 1)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benches, default=list(benches))

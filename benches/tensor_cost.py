@@ -27,7 +27,9 @@ def recording(variant: str) -> Iterator[None]:
     tensors, operators = "tensors" in variant, "operators" in variant
     with (
         tempfile.TemporaryDirectory() as folder,
-        gpuscope.record(f"{folder}/trace.bin", tensors=tensors, operators=operators),
+        gpuscope.record(
+            f"{folder}/trace.bin", tensors=tensors, operators=operators, sample_operators=False
+        ),
     ):
         if "history" in variant:
             torch.cuda.memory._record_memory_history(stacks="python", max_entries=100_000)

@@ -137,7 +137,7 @@ def test_the_collectors_folders_have_no_import_cycle():
     assert {path.stem for path in COLLECTOR.iterdir()} == {"lib", *COLLECTOR_ORDER}
     graph = collector_imports()
     assert graph["session"] == set(COLLECTOR_ORDER[:-1])
-    assert "nvtx" in graph["operators"]
+    assert "operators" in graph["activity"]
     for place, folder in enumerate(COLLECTOR_ORDER):
         assert graph[folder] <= set(COLLECTOR_ORDER[:place]), folder
     graphlib.TopologicalSorter(graph).prepare()

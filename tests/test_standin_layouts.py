@@ -48,10 +48,11 @@ FIELDS = {
     "Pool.pool_type": "memoryPoolType",
     "Pool.bytes": "size",
     **{name: f"{name}Id" for name in ("device", "stream", "correlation", "graph", "thread")},
+    "node": "graphNodeId",
 }
 UNREAD = {
     ("Transfer", "Memset"): {"direction", "source_kind", "target_kind"},
-    ("Transfer", "MemcpyPtoP"): {"correlation", "graph"},
+    ("Transfer", "MemcpyPtoP"): {"correlation", "graph", "node"},
 }
 RENAMED = {"MEMCPY_PEER": "MEMCPY2", "MEMORY": "MEMORY2"}
 
@@ -134,6 +135,12 @@ def test_cupti_records_and_constants(release):
         f"CUPTI_CB_DOMAIN_RUNTIME_API == {domains['RUNTIME']}",
         f"CUPTI_DRIVER_TRACE_CBID_SIZE < {domains['ID_LIMIT']}",
         f"CUPTI_RUNTIME_TRACE_CBID_SIZE < {domains['ID_LIMIT']}",
+        f"CUPTI_CB_DOMAIN_RESOURCE == {ours['RESOURCE']}",
+        f"CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED == {ours['GRAPHNODE_CREATED']}",
+        f"CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED == {ours['GRAPHNODE_CLONED']}",
+        "offsetof(CUpti_ResourceData, resourceDescriptor) == 16",
+        "offsetof(CUpti_GraphData, node) == 16",
+        "offsetof(CUpti_GraphData, originalNode) == 24",
         "offsetof(CUpti_CallbackData, functionName) == 8",
         "offsetof(CUpti_CallbackData, functionParams) == 16",
         "offsetof(CUpti_CallbackData, functionReturnValue) == 24",

@@ -44,3 +44,9 @@ def job(recordings):
 def access_job(tmp_path_factory):
     folder = recorded_by("record_accesses.py", tmp_path_factory)
     return lambda name: read(folder, f"accesses_{name}")
+
+
+@pytest.fixture(scope="session")
+def operator_job(tmp_path_factory):
+    folder = recorded_by("record_operators.py", tmp_path_factory)
+    return lambda name: read(folder, name)

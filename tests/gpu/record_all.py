@@ -22,7 +22,15 @@ from pathlib import Path
 HERE = Path(__file__).absolute().parent
 PIECE_BYTES, PIECES = 16_000_000, 4
 # A wave's groups run side by side. The later ones read time, energy, free memory or counters.
-WAVES = [["tensors", "accesses"], ["recording"], ["memory"], ["counters"], ["repeats"], ["bench"]]
+WAVES = [
+    ["tensors", "accesses"],
+    ["operators"],
+    ["recording"],
+    ["memory"],
+    ["counters"],
+    ["repeats"],
+    ["bench"],
+]
 # At their full length, the endurance jobs alone would fill the pieces.
 LAUNCHES_PER_ROUND = "200000"
 

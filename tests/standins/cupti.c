@@ -14,7 +14,7 @@ static Requested requested;
 static Completed completed;
 static Buffer *oldest, *newest;
 static Callback callback;
-static uint8_t kinds[64], calls[3][1024], callbacks[1024];
+static uint8_t kinds[64], calls[3][1024], callbacks[4][1024];
 static size_t dropped;
 int standin_flushes;
 static uint32_t thread_id_type;
@@ -65,15 +65,24 @@ static void notify(uint32_t id, uint32_t site, uint32_t correlation, const void 
   PUT(data, 8, const char *, "cu"), PUT(data, 16, const void *, params), PUT(data, 24, int *, &(int){0}), PUT(data, 32, const char *, kernel);
   PUT(data, 64, uint32_t, correlation);
   Callback subscriber = callback;
-  if (subscriber && callbacks[id]) subscriber(NULL, 1, id, &data);
+  if (subscriber && callbacks[1][id]) subscriber(NULL, 1, id, &data);
 }
+
+/* A node's handle is its id. */
+static void add_node(uint64_t node, uint64_t original) {
+  const uint32_t id = original ? 20 : 13;
+  Callback subscriber = callback;
+  if (subscriber && callbacks[3][id]) subscriber(NULL, 3, id, (void *[]){NULL, NULL, (uint64_t[]){0, 0, node, original}});
+}
+
+int cuptiGetGraphNodeId(uint64_t node, uint64_t *id) { return *id = node, 0; }
 
 __attribute__((weak)) void profiler_sees(const char *kernel, uint64_t duration_ns, int traced) {}
 static void run(const char *kernel, uint64_t duration_ns) { profiler_sees(kernel, duration_ns, kinds[KERNEL]); }
 
 void standin_attach(const Tool *tool);
 __attribute__((constructor)) static void attach(void) {
-  static const Tool tool = {emit, notify, run};
+  static const Tool tool = {emit, notify, run, add_node};
   dropped = setting("STANDIN_DROPPED", 0);
   standin_attach(&tool);
 }
@@ -153,4 +162,4 @@ int cuptiSubscribe(void **handle, Callback subscriber, void *data) {
   return callback ? 39 : (*handle = &callback, callback = subscriber, 0);
 }
 int cuptiUnsubscribe(void *handle) { return callback = NULL, memset(callbacks, 0, sizeof callbacks), 0; }
-int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) { return callbacks[id] = on, 0; }
+int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) { return callbacks[domain][id] = on, 0; }

@@ -39,6 +39,10 @@ def capture(on):
     _call("gpu_capture", on)
 
 
+def add_node():
+    _call("gpu_add_node")
+
+
 def instantiate_graph(flags):
     _call("gpu_instantiate", flags)
 

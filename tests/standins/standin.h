@@ -34,6 +34,8 @@ typedef struct {
   /* `site` is 0 as a call starts, and 1 as it ends. */
   void (*notify)(uint32_t driver_call, uint32_t site, uint32_t correlation, const void *params, const char *kernel);
   void (*run)(const char *kernel, uint64_t duration_ns);
+  /* `original` is 0 unless the node is a clone. */
+  void (*add_node)(uint64_t node, uint64_t original);
 } Tool;
 
 enum { CU_STREAM_CREATE = 124, CU_MEM_ALLOC = 243, CU_LAUNCH_KERNEL = 307, CU_END_CAPTURE = 497, CU_BEGIN_CAPTURE = 539, CU_GRAPH_INSTANTIATE = 643 };

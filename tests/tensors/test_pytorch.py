@@ -284,14 +284,14 @@ def test_the_stream_ordered_backend_is_noted_without_a_warning(job):
     assert run.stderr_warnings == []
 
 
-def test_no_tensors_hooks_nothing(job):
+def test_no_tensors_and_no_operators_hook_nothing(job):
     source = """
         import json, sys, torch, gpuscope.pool
         kept = torch.Tensor(100)
         gpuscope.pool.alloc("mine", 512, 512)
         print(json.dumps("_gpuscope_hooks" in sys.modules))
     """
-    run = job(source, "--no-tensors")
+    run = job(source, "--no-tensors", "--no-operators")
     assert run.json is False
     assert run.events("pytorch").is_empty()
     assert run.events("mine").height == 1

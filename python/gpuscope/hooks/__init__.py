@@ -29,6 +29,7 @@ def wanted(env: Mapping[str, str]) -> dict[str, bool]:
     return {
         "tensors": env.get("GPUSCOPE_TENSORS") != "False",
         "operators": env.get("GPUSCOPE_OPERATORS") == "True",
+        "sample_operators": env.get("GPUSCOPE_SAMPLE_OPERATORS") != "False",
     }
 
 
@@ -44,7 +45,11 @@ def environment(env: Mapping[str, str], collector: str | os.PathLike[str]) -> di
 
 
 def install(
-    collector: str | os.PathLike[str], *, tensors: bool = True, operators: bool = False
+    collector: str | os.PathLike[str],
+    *,
+    tensors: bool = True,
+    operators: bool = False,
+    sample_operators: bool = True,
 ) -> None:
     """Hook PyTorch and CuPy: now if they are imported, and otherwise when they are."""
     uninstall()
@@ -56,8 +61,8 @@ def install(
     if tensors:
         watcher.on_import("torch.cuda", _follow_torch)
         watcher.on_import("cupy", _follow_cupy)
-    if operators:
-        watcher.on_import("torch.cuda", _follow_operators)
+    if operators or sample_operators:
+        watcher.on_import("torch.cuda", lambda cuda: _follow_operators(cuda, operators))
     atexit.register(_at_exit)
     _undo.extend([watcher.stop, lambda: atexit.unregister(_at_exit)])
     # An error that leaves `with gpuscope.record()` ends that recording. The block may itself lie
@@ -79,10 +84,10 @@ def _follow_torch(cuda: ModuleType) -> None:
     _undo.append(_torch.Tensors(cuda).stop)
 
 
-def _follow_operators(cuda: ModuleType) -> None:
+def _follow_operators(cuda: ModuleType, every_step: bool) -> None:
     from . import _operators
 
-    _undo.append(_operators.Operators(cuda).stop)
+    _undo.append(_operators.Operators(cuda, every_step).stop)
 
 
 def _follow_cupy(cupy: ModuleType) -> None:
@@ -103,4 +108,6 @@ def _at_exit() -> None:
         _note_error(getattr(sys, "last_value", None))
     library = _collector.library()
     if library is not None:
+        # PyTorch's list of callbacks may be destroyed before the collector's threads end.
+        library.gpuscope_torch_operators(0, 0)
         library.gpuscope_hook_python_exits()

@@ -45,9 +45,11 @@ def _open(path: str) -> PyDLL | None:
         "torch_adopt": (None, [small, small, large, large, large, large, large, large]),
         "torch_listed": (None, []),
         "torch_unfollow": (None, []),
-        "torch_operators": (flag, [flag]),
-        "module_enter": (None, [large]),
-        "module_leave": (None, [large, text]),
+        "torch_operators": (flag, [large, large]),
+        "torch_check_layout": (flag, [flag]),
+        "python_reads": (flag, [large, large]),
+        "module_enter": (None, [large, text]),
+        "module_leave": (None, [large]),
     }
     for name, (result, arguments) in signatures.items():
         function = getattr(found, "gpuscope_" + name)

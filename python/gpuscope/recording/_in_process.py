@@ -23,6 +23,7 @@ def record(
     force: bool = False,
     tensors: bool = True,
     operators: bool = False,
+    sample_operators: bool = True,
     counters: bool = False,
     accesses: Literal["args"] | None = None,
 ) -> Iterator[None]:
@@ -35,7 +36,8 @@ def record(
         path: The trace to write. `%h`, `%p` and `%r` become the host, process id and rank.
         force: Replace a trace that is there already.
         tensors: Follow the blocks in PyTorch's and CuPy's pools, with their stacks.
-        operators: Add a range for each PyTorch operator and module.
+        operators: Add a range for each PyTorch operator and module, in every step.
+        sample_operators: Without `operators`, add them in a few steps and in graph captures.
         counters: Read hardware counters at a few launches of each kernel.
         accesses: `"args"` records the objects that each kernel is given. The deeper levels must
             start with CUDA, so they need `gpuscope record --accesses`.
@@ -60,7 +62,12 @@ def record(
         else:
             stack.callback(_stop)
             stack.callback(hooks.uninstall)
-            hooks.install(_library.path(), tensors=tensors, operators=operators)
+            hooks.install(
+                _library.path(),
+                tensors=tensors,
+                operators=operators,
+                sample_operators=sample_operators,
+            )
         yield
 
 

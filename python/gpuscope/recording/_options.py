@@ -55,7 +55,14 @@ class Options:
         False,
         _WHAT,
         "--operators",
-        "attribute kernels to PyTorch's operators and modules, at some cost in speed",
+        "record PyTorch's operators and modules in every step, at some cost in speed",
+    )
+    sample_operators: bool = _option(
+        True,
+        _WHAT,
+        "--no-operators",
+        "leave them out even in the few steps that have them by default",
+        excludes="operators",
     )
     counters: bool = _option(
         False,

@@ -1,6 +1,7 @@
 //! CUPTI's one callback subscription, shared by the sources that listen to driver calls.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 
 use super::calls::DRIVER;
@@ -8,6 +9,9 @@ use super::cupti::Cupti;
 use crate::runtime::os;
 
 const ENTER: u32 = 0;
+const RESOURCE: u32 = 3;
+const GRAPHNODE_CREATED: u32 = 13;
+const GRAPHNODE_CLONED: u32 = 20;
 pub const MULTIPLE_SUBSCRIBERS: c_int = 39;
 
 /// How the data of a callback on a driver call starts, in CUPTI and in the Sanitizer API.
@@ -30,6 +34,23 @@ pub struct CallbackData {
     pub correlation: u32,
 }
 
+/// `CUpti_ResourceData`, in a callback about a graph.
+#[repr(C)]
+struct ResourceData {
+    context: usize,
+    stream: usize,
+    graph: *const GraphData,
+}
+
+/// How `CUpti_GraphData` starts.
+#[repr(C)]
+pub struct GraphData {
+    graph: usize,
+    original_graph: usize,
+    pub node: usize,
+    pub original_node: usize,
+}
+
 impl CallData {
     pub fn is_entering(&self) -> bool {
         self.site == ENTER
@@ -48,6 +69,11 @@ type Handler = fn(u32, &str, &CallbackData);
 /// The handlers of each call, by its id. A table is never freed, as a callback may be reading it.
 static HANDLERS: AtomicPtr<Vec<Vec<Handler>>> = AtomicPtr::new(std::ptr::null_mut());
 
+/// Runs on the job's thread for each new node of a graph, and is told whether that is a clone.
+type NodeHandler = fn(&GraphData, bool) -> Option<()>;
+
+static NODE_HANDLER: OnceLock<NodeHandler> = OnceLock::new();
+
 pub struct Subscription {
     cupti: &'static Cupti,
     handle: usize,
@@ -63,7 +89,12 @@ impl Subscription {
         }
     }
 
-    pub fn listen(&self, listeners: &[Listener]) {
+    pub fn listen(&self, listeners: &[Listener], on_node: NodeHandler) {
+        NODE_HANDLER.get_or_init(|| on_node);
+        for id in [GRAPHNODE_CREATED, GRAPHNODE_CLONED] {
+            // SAFETY: the handle is subscribed.
+            unsafe { self.cupti.api.cuptiEnableCallback(1, self.handle, RESOURCE, id) };
+        }
         let handlers = |(name, id): (&String, u32)| {
             listeners.iter().filter(|it| (it.wants)(id, name)).map(|it| it.called).collect()
         };
@@ -86,6 +117,11 @@ impl Drop for Subscription {
 
 unsafe extern "C" fn called(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
     os::guard(None, || {
+        if domain == RESOURCE && [GRAPHNODE_CREATED, GRAPHNODE_CLONED].contains(&id) {
+            // SAFETY: this is the data of these two callbacks.
+            let graph = unsafe { data.cast::<ResourceData>().as_ref()?.graph.as_ref()? };
+            return NODE_HANDLER.get()?(graph, id == GRAPHNODE_CLONED);
+        }
         let name = Cupti::get().filter(|_| domain == DRIVER)?.calls.name(domain, id)?;
         // SAFETY: a table is never freed, and this is the data of the driver's domain.
         let (table, data) = unsafe { (HANDLERS.load(SeqCst).as_ref()?, &*data.cast()) };

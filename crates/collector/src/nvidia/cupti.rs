@@ -23,6 +23,7 @@ functions! {
         cuptiGetCallbackName(domain: u32, id: u32, name: *mut *const c_char);
         cuptiGetTimestamp(time_ns: *mut u64);
         cuptiGetStreamIdEx(context: usize, stream: usize, per_thread: u8, id: *mut u32);
+        cuptiGetGraphNodeId(node: usize, id: *mut u64);
         cuptiGetThreadIdType(kind: *mut u32);
         cuptiSetThreadIdType(kind: u32);
         cuptiActivityRegisterCallbacks(requested: Requested, completed: Completed);

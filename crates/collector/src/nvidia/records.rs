@@ -73,6 +73,7 @@ records! {
         name: usize = 104,
         has_carveout: u8 = 137,
         carveout: u8 = 138,
+        node: i64 = 144,
         graph: u32 = 156,
     }
     // A copy and a memset have these in common, apart from the first three.
@@ -86,10 +87,12 @@ records! {
         device: u32 = 32,
         stream: u32 = 40,
         correlation: u32 = 44,
+        node: i64 = 64,
         graph: u32 = 72,
     }
     PeerTransfer {
         correlation: u32 = 60,
+        node: i64 = 72,
         graph: u32 = 80,
     }
     Call {

@@ -20,7 +20,9 @@ use crate::runtime::{log, os, queue};
 use crate::sources::accesses::Accesses;
 use crate::sources::activity::Activity;
 use crate::sources::counters::{self, Counters};
+use crate::sources::graphs::{self, Graphs};
 use crate::sources::nvtx::{Ranges, ranges};
+use crate::sources::operators::Operators;
 use crate::sources::pacing::Pacing;
 use crate::sources::pools::Pools;
 use crate::sources::sensors::Sensors;
@@ -72,6 +74,7 @@ impl Session {
         let mut traced = options.mode != Mode::SensorsOnly;
         if traced {
             intercept::exits();
+            self.add(Some(Operators::start(options)));
             self.add(options.get("separate_energy").map(Pacing::start));
             let accesses = Accesses::start(options);
             let needs_cupti = !accesses.as_ref().is_some_and(Accesses::excludes_cupti);
@@ -108,9 +111,10 @@ impl Session {
             Some(_) => counters::give_up("another profiler has CUPTI's callbacks.".into()),
             None => {}
         }
+        self.add(Some(Graphs));
         let listeners: Vec<_> = self.sources.iter().filter_map(|it| it.listener()).collect();
         match &self.subscription {
-            Some(subscription) => subscription.listen(&listeners),
+            Some(subscription) => subscription.listen(&listeners, graphs::add_node),
             None => self.sources.iter().for_each(|source| source.callbacks_taken()),
         }
         intercept::other_profilers(cupti.library);

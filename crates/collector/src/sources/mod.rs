@@ -3,6 +3,7 @@
 pub mod accesses;
 pub mod activity;
 pub mod counters;
+pub mod graphs;
 pub mod nvtx;
 pub mod operators;
 pub mod pacing;

@@ -18,7 +18,7 @@ use gpuscope_format::word;
 use crate::runtime::os::{self, PerProcess};
 use crate::runtime::writer::Drain;
 use crate::runtime::{log, queue};
-pub use python::leave as leave_python;
+pub use python::{leave as leave_python, running_frames};
 
 pub type StackId = u32;
 
@@ -135,7 +135,7 @@ pub fn take_call(correlation: u32) -> Option<i64> {
     table.calls.iter_mut().find_map(|calls| calls.remove(&correlation)).map(i64::from)
 }
 
-fn is_autograd_thread() -> bool {
+pub fn is_autograd_thread() -> bool {
     thread_local!(static KNOWN: Cell<Option<bool>> = const { Cell::new(None) });
     KNOWN.get().unwrap_or_else(|| {
         let mut name = [0u8; 16];

@@ -32,6 +32,7 @@ struct Layout {
     caller: usize,
     code: usize,
     instruction: InstructionField,
+    locals: usize,
     /// Frames that the interpreter inserts for itself have an owner of 3 or more.
     owner: Option<usize>,
     flags: usize,
@@ -55,6 +56,7 @@ const V8: Layout = Layout {
     caller: 24,
     code: 32,
     instruction: InstructionField::Index { at: 104, unit: 1 },
+    locals: 360,
     owner: None,
     flags: 36,
     first_line: 40,
@@ -62,11 +64,13 @@ const V8: Layout = Layout {
     line_table: 120,
     text: [48, 72],
 };
-const V10: Layout = Layout { instruction: InstructionField::Index { at: 96, unit: 2 }, ..V8 };
+const V10: Layout =
+    Layout { instruction: InstructionField::Index { at: 96, unit: 2 }, locals: 352, ..V8 };
 const V11: Layout = Layout {
     to_frame: &[56, 8],
     caller: 48,
     instruction: InstructionField::Pointer { bytecode: 184 },
+    locals: 72,
     flags: 48,
     first_line: 72,
     file: 112,
@@ -85,8 +89,12 @@ const V12: Layout = Layout {
 };
 const V13: Layout =
     Layout { to_frame: &[72], instruction: InstructionField::Pointer { bytecode: 200 }, ..V12 };
-const V14: Layout =
-    Layout { instruction: InstructionField::Pointer { bytecode: 208 }, owner: Some(74), ..V13 };
+const V14: Layout = Layout {
+    instruction: InstructionField::Pointer { bytecode: 208 },
+    locals: 80,
+    owner: Some(74),
+    ..V13
+};
 
 /// The layout for what `Py_GetVersion` says. Alpha, beta and free-threaded builds differ.
 fn layout(version: &str) -> Option<Layout> {
@@ -121,6 +129,7 @@ struct Python {
 /// A live code object, and the offset of the running instruction.
 #[derive(Clone, Copy)]
 struct Call {
+    frame: usize,
     code: usize,
     offset: isize,
 }
@@ -192,7 +201,7 @@ impl Python {
                     read::<usize>(frame, INSTRUCTION_POINTER).wrapping_sub(code + bytecode) as isize
                 }
             };
-            Some(Call { code, offset })
+            Some(Call { frame, code, offset })
         });
         calls.take(MAX_FRAMES)
     }
@@ -226,7 +235,7 @@ impl Python {
         units.chunks(width).map(letter).collect()
     }
 
-    fn hash(&self, Call { code, offset }: Call, hasher: &mut impl Hasher) {
+    fn hash(&self, Call { code, offset, .. }: Call, hasher: &mut impl Hasher) {
         let layout = &self.layout;
         // SAFETY: the code object is live, and so are the string and the bytes that it holds.
         unsafe {
@@ -245,7 +254,7 @@ impl Python {
         }
     }
 
-    fn frame(&self, Call { code, offset }: Call) -> Option<PythonFrame> {
+    fn frame(&self, Call { code, offset, .. }: Call) -> Option<PythonFrame> {
         // SAFETY: the code object is live, and finding a line only reads its table.
         unsafe {
             let [file, name]: [usize; 2] = read(code, self.layout.file);
@@ -284,6 +293,35 @@ pub fn fingerprint() -> Option<u64> {
 pub fn frames() -> Vec<PythonFrame> {
     let frames = |python: &Python| python.calls().filter_map(|call| python.frame(call)).collect();
     Python::get().map(frames).unwrap_or_default()
+}
+
+/// A frame of the calling thread, good until the function that found it returns.
+pub struct RunningFrame(&'static Python, Call);
+
+impl RunningFrame {
+    pub fn code(&self) -> usize {
+        self.1.code
+    }
+
+    pub fn offset(&self) -> isize {
+        self.1.offset
+    }
+
+    pub fn function(&self) -> &[u8] {
+        // SAFETY: the code object is live, and so is its name.
+        unsafe { self.0.units(read::<[usize; 2]>(self.1.code, self.0.layout.file)[1]).0 }
+    }
+
+    /// Of a function that has arguments.
+    pub fn first_argument(&self) -> usize {
+        // SAFETY: the frame is live, and its arguments are its first locals.
+        unsafe { read::<usize>(self.1.frame, self.0.layout.locals) & !3 }
+    }
+}
+
+/// Innermost first.
+pub fn running_frames() -> impl Iterator<Item = RunningFrame> {
+    Python::get().into_iter().flat_map(|it| it.calls().map(move |call| RunningFrame(it, call)))
 }
 
 #[cfg(test)]

@@ -1,12 +1,15 @@
 """A stand-in for the parts of PyTorch that the hooks touch."""
 
-import ctypes
 from types import SimpleNamespace
 
-from . import _C, autograd, cuda, nn  # noqa: F401
+from . import _C, _dispatch, autograd, cuda, nn  # noqa: F401
+from ._dispatch import bfloat16, operator, undefined  # noqa: F401
 from .version import __version__  # noqa: F401
 
 compiler = SimpleNamespace(is_compiling=lambda: False)
+empty = _dispatch.Shaped
+autograd._record_function_with_args_enter = _dispatch.begin
+autograd._record_function_with_args_exit = _dispatch.end
 
 
 class Tensor:
@@ -23,7 +26,3 @@ class Tensor:
     def __del__(self):
         if self.address is not None:
             self.allocator.free(self.address, self.is_shared)
-
-
-def operator(name, body=lambda: None, scope=0):
-    _C.cpu.run_operator(name.encode(), scope, ctypes.CFUNCTYPE(None)(body))

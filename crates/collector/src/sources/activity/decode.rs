@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::c_char;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gpuscope_format::schema::{api_calls, copies, kernels, memory_events};
 use gpuscope_format::{StrId, word};
 
@@ -17,11 +17,14 @@ use crate::nvidia::records::{
 };
 use crate::runtime::output::Output;
 use crate::runtime::{dynamic, os};
-use crate::sources::{accesses, counters};
+use crate::sources::{accesses, counters, operators};
 use crate::stacks;
 
 /// How long after a driver call the runtime call around it may still be delivered.
 const NESTING_NS: i64 = os::SECOND_NS / 2;
+
+/// The kinds of launch that are remembered, to tell new work from old.
+const MAX_LAUNCHES: usize = 1 << 16;
 
 /// Whether the next kernel of a graph gets a warning about its correlation id.
 pub static DOUBTFUL_GRAPHS: AtomicBool = AtomicBool::new(false);
@@ -38,6 +41,8 @@ struct Decoder {
     threads: HashMap<u32, LastCall>,
     /// Small numbers for the driver's pools, by device and address.
     pools: HashMap<(u32, i64), i64>,
+    /// The names and grids of the kernels outside graphs.
+    launches: HashSet<(StrId, [i32; 3])>,
     unfinished: i64,
 }
 
@@ -138,6 +143,13 @@ impl Decoder {
             // SAFETY: `name` is a string field.
             let name =
                 unsafe { text(record.name()?) }.map_or(word::UNKNOWN, |name| out.intern(&name));
+            let grid = [record.grid_x()?, record.grid_y()?, record.grid_z()?];
+            if record.graph()? == 0 && self.launches.insert((name, grid)) {
+                operators::note_new_work(start_ns);
+                if self.launches.len() > MAX_LAUNCHES {
+                    self.launches.clear();
+                }
+            }
             out.push(kernels::Row {
                 start_ns,
                 end_ns,
@@ -157,7 +169,7 @@ impl Decoder {
                     i64::from(record.static_shared()?) + i64::from(record.dynamic_shared()?),
                 ),
                 graph: nonzero(record.graph()?),
-                node: None,
+                node: (record.graph()? != 0).then_some(record.node()?),
                 // The cache preference that was asked for is in the low bits.
                 carveout_pct: match (record.has_carveout()?, record.cache_config()? & 0xf) {
                     (1.., _) => Some(record.carveout()?.into()).filter(|&share| share <= 100),
@@ -177,9 +189,9 @@ impl Decoder {
             return Some(());
         }
         let peer = PeerTransfer(record.0);
-        let (correlation, graph) = match record_kind {
-            kind::MEMCPY_PEER => (peer.correlation()?, peer.graph()?),
-            _ => (record.correlation()?, record.graph()?),
+        let (correlation, graph, node) = match record_kind {
+            kind::MEMCPY_PEER => (peer.correlation()?, peer.graph()?, peer.node()?),
+            _ => (record.correlation()?, record.graph()?, record.node()?),
         };
         // A CUDA array is device memory.
         let kind = match (record_kind, record.direction()?) {
@@ -206,7 +218,7 @@ impl Decoder {
             correlation: nonzero(correlation),
             pageable: known.then_some(pageable),
             graph: nonzero(graph),
-            node: None,
+            node: (graph != 0).then_some(node),
         });
         Some(())
     }

@@ -24,7 +24,7 @@ const MODULE_DOMAINS: c_int = 5;
 /// What a push or a pop returns when the tool does not tell the depth.
 const DEPTH_UNTRACKED: c_int = -2;
 
-/// Writes the ranges of NVTX, of `gpuscope.range()` and of `operators`.
+/// Writes the ranges of NVTX and of `gpuscope.range()`.
 pub struct Ranges;
 
 impl Source for Ranges {

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use foldhash::HashMap;
 use gpuscope_format::schema::ranges::Row;
-use gpuscope_format::{StrId, word};
+use gpuscope_format::word;
 
 use crate::runtime::os::{self, PerProcess};
 use crate::runtime::output::Output;
@@ -25,12 +25,6 @@ pub enum Event {
     Start(u64),
     End(u64),
     Mark,
-    /// A range that ends now on this thread, and whose source has kept its start.
-    Ended {
-        start_ns: i64,
-        kind: StrId,
-        depth: u32,
-    },
     /// A range that was timed elsewhere, from its start to its end.
     Span(i64, i64),
 }
@@ -133,9 +127,6 @@ impl Pairing {
             Event::Mark => {
                 let depth = self.pushed.get(&thread).map_or(0, Vec::len);
                 return Some(Row { depth: Some(depth as i64), ..row });
-            }
-            Event::Ended { start_ns, kind, depth } => {
-                return Some(Row { start_ns, kind: Some(kind), depth: Some(depth.into()), ..row });
             }
             Event::Span(start_ns, end_ns) => {
                 return Some(Row { start_ns, end_ns, thread: None, ..row });

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use gpuscope_format::schema::kernels;
 use gpuscope_format::schema::ranges::{self, col};
 use gpuscope_format::{Batch, word};
 
@@ -131,7 +132,24 @@ pub(super) fn steps(trace: &Trace, rank: i64, windows: &[Window]) -> Result<Vec<
     for step in steps.iter_mut().filter(|step| trains && step.phase == Phase::Unlabelled) {
         step.phase = Phase::Train;
     }
+    if *source == Source::Optimizer && only_warm_up(trace, rank, &steps)? {
+        steps.clear();
+    }
     Ok(steps)
+}
+
+/// An optimizer that is compiled, or captured in a graph, makes no marks from then on.
+fn only_warm_up(trace: &Trace, rank: i64, marked: &[Step]) -> Result<bool> {
+    let Some(last) = marked.last() else { return Ok(false) };
+    let all = trace.scan(kernels::TABLE, &[]).rank(rank);
+    let later = Window { start_ns: last.end_ns, ..trace.window() };
+    if 2 * all.clone().window(later).most_rows() <= all.most_rows() {
+        return Ok(false);
+    }
+    let is_later = |step: &&Step| {
+        step.start_ns >= last.end_ns && matches!(step.phase, Phase::Train | Phase::Unlabelled)
+    };
+    Ok(super::unmarked::steps(trace, rank)?.iter().filter(is_later).count() > marked.len())
 }
 
 /// Each step lasts until the next begins, so that it holds what the loop does between its marks.

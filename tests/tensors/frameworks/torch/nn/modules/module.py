@@ -19,11 +19,14 @@ def register_module_forward_hook(hook, *, always_call):
 class Module:
     def named_modules(self, prefix=""):
         yield prefix, self
-        for name, child in vars(self).items():
-            if isinstance(child, Module):
+        for name, child in vars(self).get("_modules", {}).items():
+            if child is not None:
                 yield from child.named_modules(f"{prefix}.{name}")
 
-    def __call__(self):
+    def __setattr__(self, name, child):
+        vars(self).setdefault("_modules", {})[name] = vars(self)[name] = child
+
+    def _wrapped_call_impl(self):
         for hook in before:
             assert hook(self, ()) is None
         try:
@@ -31,3 +34,5 @@ class Module:
         finally:
             for hook in after:
                 assert hook(self, (), None) is None
+
+    __call__ = _wrapped_call_impl
