@@ -183,6 +183,16 @@ def test_new_work_opens_a_window_until_the_budget_is_spent(job):
     assert job(LOOP + source).json == 1
 
 
+def test_the_first_steps_are_described_even_if_start_up_spent_the_budget(job):
+    source = """
+    torch.operator("aten::split", lambda: [torch.operator("aten::view") for _ in range(80_000)])
+    until(False, net)
+    for _ in range(5):
+        step()
+    """
+    assert ranges_of(job(LOOP + source), name="aten::add_").height == 2
+
+
 def test_a_module_at_a_dead_ones_address_gets_its_own_name(job):
     source = """
     net()

@@ -1,5 +1,7 @@
 //! When a default recording describes operators: in short windows, and while graphs are captured.
 
+use std::mem;
+
 use foldhash::HashSet;
 use gpuscope_format::word;
 
@@ -46,6 +48,8 @@ pub struct Schedule {
     spent: i64,
     /// The ends of the latest optimizer steps, the newest last.
     marks_ns: Vec<i64>,
+    /// Whether one of them has been recorded.
+    has_marks: bool,
     captures: u32,
     captured: i64,
 }
@@ -95,13 +99,17 @@ impl Schedule {
     pub fn mark(&mut self, now_ns: i64) {
         if self.marks_ns.is_empty() {
             self.marks_ns.push(self.start_ns);
-            self.due_ns = self.start_ns;
         }
         self.marks_ns.push(now_ns);
         self.marks_ns.drain(..self.marks_ns.len().saturating_sub(5));
-        let Some(window) = &mut self.window else { return self.open_if_due(now_ns) };
+        let is_first = now_ns >= self.start_ns && !mem::replace(&mut self.has_marks, true);
+        let Some(window) = &mut self.window else {
+            // Start-up may have spent the budget, with no whole step to show for it.
+            self.window = is_first.then(Window::default);
+            return self.open_if_due(now_ns);
+        };
         window.marks += 1;
-        window.steps += u32::from(std::mem::take(&mut window.has_backward));
+        window.steps += u32::from(mem::take(&mut window.has_backward));
         if window.steps == 2 || window.marks == MAX_MARKS {
             self.close(now_ns);
         }
