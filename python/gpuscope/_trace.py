@@ -88,7 +88,8 @@ class Trace:
         - "perfetto" writes a timeline as JSON, gzipped if `path` ends in `.gz`. `objects` adds a
           track for each allocation, with its uses and the gaps in which it was not needed.
         - "folded" writes stacks for flame graphs. `weight` is "time", for GPU time by range and
-          kernel, or "memory", for peak memory by call stack. It is time if there are kernels.
+          kernel, "idle", for its idle time by the host's stack, or "memory", for peak memory by
+          call stack. It is time if there are kernels.
 
         With no `format`, the ending of `path` chooses: `.json`, `.json.gz`, `.folded`, `.csv`,
         and Parquet for any other. An earlier export of the same format is replaced, any other file
@@ -292,6 +293,26 @@ class Trace:
         counts. `max_ns` is the cause's largest part of one gap, and `max_start_ns` its start.
         """
         return self._handle.timed("idle_causes", False)
+
+    def host_stalls(self) -> pl.DataFrame:
+        """A row for each source line and `kind` of stall: the time that it left a GPU idle.
+
+        `file`, `line` and `function` are the innermost of your own code, and `inside` is the
+        library's frame. Only the steps after warm-up count. `count` is the number of gaps, and
+        `stack` the costliest stack, with a frame on each line. Times that come from samples are
+        estimates, and the place is null where no stack could be read.
+        """
+        return self._handle.timed("host_stalls")
+
+    def slow_steps(self) -> pl.DataFrame:
+        """A row for each step that is far slower than the median, with what differed in it.
+
+        `extra_gpu_ns` is its GPU work above the median. `file`, `line`, `function` and `kind` are
+        those of the stall that explains it, if one does, which left the GPU idle for
+        `extra_idle_ns` more than in other steps. `every` is the number of steps between slow steps
+        with that cause, where it is regular.
+        """
+        return time.slow_steps(self._handle)
 
     def launch_delays(self) -> pl.DataFrame:
         """A row for each kernel name: the time from the return of its launch call to its start.

@@ -50,3 +50,9 @@ def access_job(tmp_path_factory):
 def operator_job(tmp_path_factory):
     folder = recorded_by("record_operators.py", tmp_path_factory)
     return lambda name: read(folder, name)
+
+
+@pytest.fixture(scope="session")
+def host_job(tmp_path_factory):
+    folder = recorded_by("record_host.py", tmp_path_factory)
+    return lambda name: read(folder, f"host_{name}")

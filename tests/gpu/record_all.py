@@ -28,6 +28,7 @@ WAVES = [
     ["recording"],
     ["memory"],
     ["counters"],
+    ["host"],
     ["repeats"],
     ["bench"],
 ]

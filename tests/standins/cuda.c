@@ -156,6 +156,9 @@ void gpu_trim_pool(int64_t bytes) {
 
 void gpu_synchronize(void) {
   const uint64_t start = now_ns();
+  const uint32_t correlation = ++correlations;
+  if (tool) tool->notify(CU_SYNCHRONIZE, 0, correlation, NULL, NULL);
   while (now_ns() <= busy_until_ns) usleep(100);
-  call(RUNTIME, CUDA_SYNCHRONIZE, ++correlations, start);
+  if (tool) tool->notify(CU_SYNCHRONIZE, 1, correlation, NULL, NULL);
+  call(RUNTIME, CUDA_SYNCHRONIZE, correlation, start);
 }

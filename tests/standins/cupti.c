@@ -127,6 +127,7 @@ int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
   if (real) return real(domain, id, name);
   static const char *names[3][1024] = {
       [1] = {[CU_MEM_ALLOC] = "cuMemAlloc_v2", [CU_LAUNCH_KERNEL] = "cuLaunchKernel",
+             [CU_SYNCHRONIZE] = "cuCtxSynchronize",
              [CU_STREAM_CREATE] = "cuStreamCreate", [CU_GRAPH_INSTANTIATE] = "cuGraphInstantiateWithFlags",
              [CU_BEGIN_CAPTURE] = "cuStreamBeginCapture_v2", [CU_END_CAPTURE] = "cuStreamEndCapture"},
       [2] = {[CUDA_GET_DEVICE] = "cudaGetDevice_v3020", [CUDA_MALLOC] = "cudaMalloc_v3020",

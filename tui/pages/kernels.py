@@ -178,7 +178,13 @@ class KernelsPage(Page):
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
         if (row := self._views.table.row) is None:
             return
-        if "function" in row:
+        if "longest_start_ns" in row:
+            start_ns = row["longest_start_ns"]
+            gap = {"start_ns": start_ns, "end_ns": start_ns and start_ns + row["longest_ns"]}
+            self.post_message(
+                self.Jump("Timeline", finding=row | gap | {"subject": row["call_site"]})
+            )
+        elif "function" in row:
             self._views.turn_to("Kernels")
             self._kernels.filter(row["function"])
         elif "cause" in row:

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import polars as pl
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError, MissingDataError, Trace
-from gpuscope.reports import text
-from gpuscope.reports.section import Section
+from gpuscope.reports import host, text
+from gpuscope.reports.section import Row, Section
 from gpuscope.reports.time import HOW_TO_RECORD
 from gpuscope.tui import curves, jobs
 from gpuscope.tui.dialogs import Prompt, Sheet, tell
 from gpuscope.tui.keys import key
 from gpuscope.tui.scope import Scope, Span, gpus_in
+from gpuscope.tui.stall import StallSheet
 from gpuscope.tui.time_page import TimePage
 from gpuscope.tui.widgets.drawing import Paragraphs
 from gpuscope.tui.widgets.lanes import Bucket, Lane, Lanes, Search, by_lane
@@ -211,6 +213,21 @@ class TimelinePage(TimePage):
 
     def exported(self) -> Section | None:
         return None if self._lanes.notice else Section("timeline", "Timeline", self._timeline)
+
+    def show_evidence(self, finding: Row) -> None:
+        """A stall also has a stack, which opens over its gap."""
+        super().show_evidence(finding)
+        scope = self.scope
+
+        def show(section: Section) -> None:
+            rows = section.frame.filter(call_site=finding["subject"], rank=finding["rank"])
+            stall = finding if "stack" in finding else next(rows.iter_rows(named=True), None)
+            if stall and self.app.screen is self.screen:
+                folders = [Path.cwd(), *(path.parent for path in scope.trace.paths[:1])]
+                self.app.push_screen(StallSheet(stall, folders))
+
+        if finding.get("stack") or finding.get("rule") in ("waiting-on-host", "needless-syncs"):
+            jobs.start(self, lambda: scope.ask(host.stalls), show, lambda _: None, "stall")
 
     def action_frame(self) -> None:
         placed, cursor = self._lanes.by_column(self._lanes.lane), self._lanes.cursor_column

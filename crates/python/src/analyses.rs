@@ -2,7 +2,7 @@
 
 use gpuscope_core::analysis::time::{self, batches, summary};
 use gpuscope_core::analysis::waste::{self, Search};
-use gpuscope_core::analysis::{self, energy, memory, operators, ranks};
+use gpuscope_core::analysis::{self, energy, host, memory, operators, ranks};
 use gpuscope_core::{Trace, Window, export, model, view};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
@@ -58,6 +58,10 @@ analyses! {
 
         operator_launches(always: bool, with_energy: bool) =>
             operators::operator_launches(trace, always, with_energy);
+
+        host_stalls() => host::host_stalls(trace);
+        idle_stacks() => host::idle_stacks(trace);
+        slow_steps() => host::slow_steps(trace);
 
         rank_waits() => ranks::waits(trace);
         stragglers(by_collective: bool) => ranks::stragglers(trace, by_collective);

@@ -28,5 +28,16 @@ def range_summary(handle: Handle) -> pl.DataFrame:
     return frame.select(pl.exclude(*_RANGE_COLUMNS), *_RANGE_COLUMNS)
 
 
+def slow_steps(handle: Handle) -> pl.DataFrame:
+    cause = "rank", "device", "file", "line"
+    frame = handle.timed("slow_steps").with_columns(apart=pl.col("iteration").diff().over(cause))
+    usual = pl.col("apart").median()
+    # A step can be slow for two reasons, and has only one row.
+    regular = (usual > 1) & (pl.col("apart").count() > 1) & (pl.col("apart") % usual == 0).all()
+    return frame.with_columns(every=pl.when(regular).then(usual).cast(pl.Int64).over(cause)).drop(
+        "apart"
+    )
+
+
 def _joined(frame: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
     return frame.join(more, on="name", how="left", maintain_order="left")

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration, percent
+from gpuscope._findings import host
 from gpuscope._findings.finding import Finding, Saving
 from gpuscope._findings.run import (
     FEWEST_REPEATS,
@@ -43,9 +45,14 @@ def find(run: Run) -> Iterator[Finding]:
             return f"{duration(share * run.step_ns)} a step, {percent(share)} of it"
         return f"{duration(idle_ns / run.gpus)}, {percent(share)} of the run"
 
-    trace, causes = run.trace, run.idle_causes
-    found = (*_syncs(trace, causes, lost), *_launches(run, lost))
-    for finding in (*found, *_host(trace, causes, total(times, "busy_ns"), lost)):
+    stalls = host.stalls(run)
+    found = [*_syncs(run, stalls, lost), *_launches(run, lost)]
+    lines = [] if stalls is None else [*host.find(run, stalls, lost)]
+    lines = [one for line in lines for one in run.worthwhile(line, STALLED_SHARE)]
+    named_ns = sum(line.saving.high for line in lines if line.saving)
+    # Pauses may have no stack, or be spread over too many lines to name.
+    rest = [one for one in _host(run, lost) if one.saving and one.saving.high > 2 * named_ns]
+    for finding in (*found, *lines, *rest):
         yield from run.worthwhile(finding, STALLED_SHARE)
 
 
@@ -74,28 +81,33 @@ def _place_of_wait(trace: "Trace", row: dict[str, Any]) -> str:
     return ""
 
 
-def _syncs(trace: "Trace", causes: pl.DataFrame, lost: Lost) -> Iterator[Finding]:
-    waits = causes.filter(_IS_WAIT, _WAITS_RECUR)
+def _syncs(run: Run, stalls: pl.DataFrame | None, lost: Lost) -> Iterator[Finding]:
+    waits = run.idle_causes.filter(_IS_WAIT, _WAITS_RECUR)
     if waits.is_empty():
         return
     idle_ns, worst = total(waits, "idle_ns"), largest(waits, "idle_ns")
-    fix = (
-        "Wait only when the host needs a result. In PyTorch, .item(), .cpu(), printing or testing "
-        "a tensor, and .to(device) without non_blocking all wait: do them every few steps."
+    kind, fix = "gpu_wait", "Wait only when the host needs a result, and queue more work first."
+    more = (
+        " In PyTorch, .item(), .cpu(), printing or testing a tensor, and .to(device) without "
+        "non_blocking all wait: do them every few steps."
     )
     if "Free" in worst["call"]:
+        kind, more = "allocator", " In PyTorch, do not call empty_cache() in each step."
         fix = (
             "Freeing memory waits for the GPU. Allocate before the loop and reuse it, or use "
-            "cudaMallocAsync. In PyTorch, do not call empty_cache() in each step."
+            "cudaMallocAsync."
         )
+    sites = () if stalls is None else stalls.filter(kind=kind)["call_site"].drop_nulls()
+    site = next(iter(sites), None)
+    place = f", at {short_site(site)}" if site else _place_of_wait(run.trace, worst)
     yield Finding(
         "needless-syncs",
         "time",
-        worst["call"],
+        site or worst["call"],
         f"The host waited for the GPU {total(waits, 'wait_count'):,.0f} times, and so had nothing "
         f"queued. The GPU then idled for {lost(idle_ns)}. The costliest wait is in "
-        f"{worst['call']}{_place_of_wait(trace, worst)}.",
-        fix,
+        f"{worst['call']}{place}.",
+        fix + more * run.is_pytorch,
         # The program may need some of them.
         Saving("ns", idle_ns, idle_ns / 2, idle_ns),
         rank=worst["rank"],
@@ -121,8 +133,9 @@ def _launches(run: Run, lost: Lost) -> Iterator[Finding]:
         f"{duration(idle_ns / count)} between them while the host launched the next. The gaps add "
         f"up to {lost(idle_ns)}. The worst run of them lasts "
         f"{duration(worst['end_ns'] - worst['start_ns'])}{place}.",
-        "Launch fewer, larger kernels: use a larger batch, fuse them (torch.compile, a fused "
-        "optimizer), or capture the loop in a CUDA graph.",
+        "Launch fewer, larger kernels: use a larger batch, fuse them"
+        f"{' (torch.compile, a fused optimizer)' * run.is_pytorch}, or capture the loop in a CUDA "
+        "graph.",
         # Recording makes each launch slower, so some of each gap is not the job's.
         Saving("ns", saved_ns, saved_ns / 2, idle_ns),
         rank=worst["rank"],
@@ -132,10 +145,10 @@ def _launches(run: Run, lost: Lost) -> Iterator[Finding]:
     )
 
 
-def _host(trace: "Trace", causes: pl.DataFrame, busy_ns: float, lost: Lost) -> Iterator[Finding]:
+def _host(run: Run, lost: Lost) -> Iterator[Finding]:
     # One long wait can be charged for many pauses, which are better blamed on the host.
     pauses = _IS_WAIT & ~_WAITS_RECUR & (pl.col("idle_ns") >= pl.col("gap_count") * _PAUSE_NS)
-    gaps = causes.filter(
+    gaps = run.idle_causes.filter(
         pl.col("gap_count") >= FEWEST_REPEATS, pauses | (pl.col("cause") == "host")
     )
     if gaps.is_empty():
@@ -144,7 +157,7 @@ def _host(trace: "Trace", causes: pl.DataFrame, busy_ns: float, lost: Lost) -> I
     # The longest pause may be a single event, such as a checkpoint.
     repeated_ns = idle_ns - total(gaps, "max_ns")
     # Work that is only moved hides behind the GPU's own at most. Two workers would halve it.
-    hidden_ns = min(repeated_ns, busy_ns)
+    hidden_ns = min(repeated_ns, total(run.gpu_time, "busy_ns"))
     start_ns, longest_ns = worst["max_start_ns"], worst["max_ns"]
     yield Finding(
         "waiting-on-host",
@@ -152,9 +165,10 @@ def _host(trace: "Trace", causes: pl.DataFrame, busy_ns: float, lost: Lost) -> I
         "work on the host",
         f"In {total(gaps, 'gap_count'):,.0f} pauses the host was busy with something else, and the "
         f"GPU idled for {lost(idle_ns)}. The longest is {duration(longest_ns)}"
-        f"{_inside(trace, worst['rank'], start_ns, start_ns + longest_ns)}.",
-        "Do that work while the GPU runs: load and prepare data in other processes (num_workers, "
-        "prefetching), and log or save in the background. A CPU profiler shows what it is.",
+        f"{_inside(run.trace, worst['rank'], start_ns, start_ns + longest_ns)}.",
+        "Do that work while the GPU runs: prepare data ahead on other cores"
+        f"{' (num_workers)' * run.is_pytorch}, and log or save in the background. In a trace from "
+        "`gpuscope record`, `gpuscope kernels --section stalls` lists the lines.",
         Saving("ns", max(hidden_ns, repeated_ns / 2), hidden_ns / 2, idle_ns),
         rank=worst["rank"],
         device=worst["device"],

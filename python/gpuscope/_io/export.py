@@ -39,8 +39,8 @@ def export(
     format = format or next(endings, "parquet")
     if format not in _FORMATS:
         raise UsageError(f"no format is named {format!r}: choose from {', '.join(_FORMATS)}")
-    if weight is not None and (format != "folded" or weight not in ("time", "memory")):
-        raise UsageError("weight applies to folded stacks, and is 'time' or 'memory'")
+    if weight is not None and (format != "folded" or weight not in ("time", "idle", "memory")):
+        raise UsageError("weight applies to folded stacks, and is 'time', 'idle' or 'memory'")
     if objects and format != "perfetto":
         raise UsageError("tracks for objects need the perfetto format, as in out.json.gz")
     if format == "perfetto":
@@ -112,7 +112,8 @@ def _write_folded(trace: "Trace", path: Path, weight: str | None) -> None:
     has = trace._handle.has
     if weight is None and not has("kernels") and has("memory_events"):
         weight = "memory"
-    stacks = _memory_stacks(trace) if weight == "memory" else trace._handle.frame("time_stacks")
+    analysis = f"{weight or 'time'}_stacks"
+    stacks = _memory_stacks(trace) if weight == "memory" else trace._handle.frame(analysis)
     root = pl.format("rank {};", "rank") if len(trace.ranks) > 1 else pl.lit("")
     lines = (
         stacks.group_by(stack=root + pl.col("stack").str.replace_all(CONTROLS, " "))

@@ -19,8 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--weight",
-        choices=["time", "memory"],
-        help="what folded stacks show: GPU time by range, or peak memory by call stack",
+        choices=["time", "idle", "memory"],
+        help="what folded stacks show: GPU time by range, or idle time or peak memory by stack",
     )
     parser.add_argument(
         "--objects",

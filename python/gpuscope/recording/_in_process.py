@@ -22,6 +22,7 @@ def record(
     *,
     force: bool = False,
     tensors: bool = True,
+    host: bool = True,
     operators: bool = False,
     sample_operators: bool = True,
     counters: bool = False,
@@ -38,6 +39,7 @@ def record(
         tensors: Follow the blocks in PyTorch's and CuPy's pools, with their stacks.
         operators: Add a range for each PyTorch operator and module, in every step.
         sample_operators: Without `operators`, add them in a few steps and in graph captures.
+        host: Sample the stacks of the threads that feed the GPU.
         counters: Read hardware counters at a few launches of each kernel.
         accesses: `"args"` records the objects that each kernel is given. The deeper levels must
             start with CUDA, so they need `gpuscope record --accesses`.
@@ -47,7 +49,9 @@ def record(
             f'accesses must be "args" or None, not {accesses!r}: for objects or addresses, run '
             "the job under `gpuscope record --accesses`"
         )
-    options = Options(tensors=tensors, operators=operators, counters=counters, accesses=accesses)
+    options = Options(
+        tensors=tensors, host=host, operators=operators, counters=counters, accesses=accesses
+    )
     if _recording_pid == os.getpid():
         raise UsageError("gpuscope.record() is running already, and cannot be nested")
     target = Target(path)

@@ -51,6 +51,7 @@ class Options:
         metavar="SECONDS",
     )
     tensors: bool = _option(True, _WHAT, "--no-tensors", "leave out PyTorch's and CuPy's pools")
+    host: bool = _option(True, _WHAT, "--no-host", "leave out samples of the threads' stacks")
     operators: bool = _option(
         False,
         _WHAT,

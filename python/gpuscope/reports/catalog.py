@@ -10,7 +10,17 @@ from typing import NamedTuple
 
 from gpuscope import MissingDataError, Trace
 from gpuscope._common.concurrent import side_by_side
-from gpuscope.reports import energy, findings, info, operators, performance, ranks, steps, time
+from gpuscope.reports import (
+    energy,
+    findings,
+    host,
+    info,
+    operators,
+    performance,
+    ranks,
+    steps,
+    time,
+)
 from gpuscope.reports.memory import instant, replay, run
 from gpuscope.reports.section import Section
 
@@ -32,6 +42,8 @@ TIME = {
     "occupancy": Entry(performance.occupancy, "Occupancy"),
     "roofline": Entry(performance.roofline, "Roofline", 8),
     "idle": Entry(performance.idle, "Idle", 8),
+    "stalls": Entry(host.stalls, "Stalls", 8),
+    "slow_steps": Entry(host.slow_steps, None, 5),
     "counters": Entry(performance.counters, None, 16),
     "launch_delays": Entry(performance.launch_delays, None),
 }

@@ -61,6 +61,8 @@ class Section:
     """Sentences that people get in place of the table."""
     bars: Bars | None = None
     stacks: tuple[StackedBar, ...] = ()
+    flames: pl.DataFrame = field(default_factory=pl.DataFrame)
+    """Folded stacks, as `stack` and `weight`, which the HTML page draws."""
 
     @property
     def is_blank(self) -> bool:

@@ -77,7 +77,7 @@ def shown(column: str, value: object, origin_ns: int | None = None) -> str:
     if isinstance(value, str):
         value = value[:LONGEST]
         value = short_name(value) if column in ("name", "subject") else value
-        value = short_site(value) if column in ("call_site", "subject") else value
+        value = short_site(value) if column in ("call_site", "inside", "subject") else value
     return cell(column, value, origin_ns)
 
 

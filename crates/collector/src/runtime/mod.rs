@@ -7,6 +7,7 @@ pub mod log;
 pub mod options;
 pub mod os;
 pub mod output;
+pub mod peek;
 pub mod queue;
 pub mod redirect;
 pub mod window;

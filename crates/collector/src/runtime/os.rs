@@ -9,7 +9,8 @@ use std::{io, ptr, thread};
 
 pub const SECOND_NS: i64 = 1_000_000_000;
 
-fn clock_ns(clock: libc::clockid_t) -> i64 {
+/// Zero if there is no such clock.
+pub fn clock_ns(clock: libc::clockid_t) -> i64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is writable.
     unsafe { libc::clock_gettime(clock, &mut time) };

@@ -21,6 +21,7 @@ use crate::sources::accesses::Accesses;
 use crate::sources::activity::Activity;
 use crate::sources::counters::{self, Counters};
 use crate::sources::graphs::{self, Graphs};
+use crate::sources::host::Host;
 use crate::sources::nvtx::{Ranges, ranges};
 use crate::sources::operators::Operators;
 use crate::sources::pacing::Pacing;
@@ -106,6 +107,10 @@ impl Session {
             subscription => subscription.ok(),
         };
         self.add(Some(Activity::start(cupti, options).map_err(|why| ("no-cupti", why))?));
+        if options.raw("host").is_none() && options.raw("accesses").is_none() {
+            let failed = |error| log::warn("no-host", format!("stacks are not sampled: {error}"));
+            self.add(Host::start(options.window).map_err(failed).ok());
+        }
         match options.raw("counters") {
             Some(_) if self.subscription.is_some() => self.add(Counters::start(cupti, options)),
             Some(_) => counters::give_up("another profiler has CUPTI's callbacks.".into()),

@@ -4,6 +4,7 @@ pub mod accesses;
 pub mod activity;
 pub mod counters;
 pub mod graphs;
+pub mod host;
 pub mod nvtx;
 pub mod operators;
 pub mod pacing;

@@ -4,6 +4,7 @@
 
 mod native;
 mod python;
+mod sampled;
 mod symbols;
 
 use std::cell::Cell;
@@ -16,9 +17,11 @@ use foldhash::quality::FixedState;
 use gpuscope_format::word;
 
 use crate::runtime::os::{self, PerProcess};
-use crate::runtime::writer::Drain;
+use crate::runtime::writer::{Drain, Round};
 use crate::runtime::{log, queue};
+pub use python::sampled::Interpreter;
 pub use python::{leave as leave_python, running_frames};
+pub use sampled::{Snapshot, Unwinder};
 
 pub type StackId = u32;
 
@@ -80,11 +83,18 @@ pub fn start() -> Drain {
         log::note(word::INFO, "python-unknown", 1, message.into());
     }
     let mut symbols = symbols::Symbols::default();
-    Box::new(move |out, _| {
+    let mut rested_ns = 0;
+    Box::new(move |out, round| {
+        // Samples keep finding new addresses, and a large library is slow to open.
+        let began_ns = os::monotonic_ns();
+        if round == Round::Routine && began_ns < rested_ns {
+            return;
+        }
         let Some(mut table) = os::lock_or_give_up(TABLE.get()) else { return };
         let (fresh, skipped) = (mem::take(&mut table.fresh), mem::take(&mut table.skipped));
         drop(table);
         symbols.write(fresh, out);
+        rested_ns = began_ns + 10 * (os::monotonic_ns() - began_ns).min(os::SECOND_NS);
         if skipped > 0 {
             let message = "Allocations have no stack, because unwinding them all would have \
                 slowed the job by more than 2%.";
@@ -133,6 +143,26 @@ pub fn remember_call(correlation: u32) {
 pub fn take_call(correlation: u32) -> Option<i64> {
     let mut table = os::lock_or_give_up(TABLE.get())?;
     table.calls.iter_mut().find_map(|calls| calls.remove(&correlation)).map(i64::from)
+}
+
+/// The stacks that a sampler has met, so that it needs the table only for a new one.
+#[derive(Default)]
+struct Seen(HashMap<u64, StackId>);
+
+impl Seen {
+    fn id(&mut self, fingerprint: u64, frames: impl FnOnce() -> Frames) -> Option<StackId> {
+        if let Some(&id) = self.0.get(&fingerprint) {
+            return Some(id);
+        }
+        if self.0.len() == MAX_STACKS {
+            self.0.clear();
+        }
+        let frames = frames();
+        let content = hash(&frames);
+        let id = with_table(|table| Some(table.add(content, frames)))?;
+        self.0.insert(fingerprint, id);
+        Some(id)
+    }
 }
 
 pub fn is_autograd_thread() -> bool {
@@ -239,20 +269,25 @@ impl Table {
         }
         if self.by_fingerprint.len() == MAX_STACKS {
             self.by_fingerprint.clear();
-            self.by_content.clear();
         }
         let frames = read_frames();
         let backward = match &frames {
             Frames::Python(frames) if !is_autograd_thread() => BackwardCall::within(frames),
             _ => None,
         };
-        let id = *self.by_content.entry(hash(&frames)).or_insert_with(|| {
+        let known = KnownStack { id: self.add(hash(&frames), frames), backward };
+        self.by_fingerprint.insert(fingerprint, known.clone());
+        known
+    }
+
+    fn add(&mut self, content: u64, frames: Frames) -> StackId {
+        if self.by_content.len() == MAX_STACKS {
+            self.by_content.clear();
+        }
+        *self.by_content.entry(content).or_insert_with(|| {
             self.next_id += 1;
             self.fresh.push((self.next_id, frames));
             self.next_id
-        });
-        let known = KnownStack { id, backward };
-        self.by_fingerprint.insert(fingerprint, known.clone());
-        known
+        })
     }
 }

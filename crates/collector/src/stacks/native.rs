@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use crate::runtime::elf;
 use crate::runtime::os::{self, SECOND_NS};
 
-const MAX_FRAMES: usize = 64;
+pub const MAX_FRAMES: usize = 64;
 /// Unwinding may take one part in this many of the time.
 const SHARE: i64 = 50;
 /// It may borrow from this far ahead, so a burst of 0.2 s is never cut.

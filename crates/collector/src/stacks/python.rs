@@ -4,6 +4,8 @@
 //! allocator. Nor is it needed: only a thread itself changes its frames, they keep their code
 //! objects alive, and what is read of those never changes. `faulthandler` relies on the same.
 
+pub mod sampled;
+
 use std::ffi::{CStr, c_char, c_int};
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::OnceLock;
@@ -42,6 +44,10 @@ struct Layout {
     line_table: usize,
     /// The text of a string that is ASCII, and of one that is not.
     text: [usize; 2],
+    /// A thread state's `pthread_t`. Without it, other threads are not read.
+    thread_id: Option<usize>,
+    /// The two entries of `_Py_DebugOffsets` that lead to the garbage collector's `collecting`.
+    collecting: Option<[usize; 2]>,
 }
 
 const INSTRUCTION_POINTER: usize = 56;
@@ -63,9 +69,15 @@ const V8: Layout = Layout {
     file: 104,
     line_table: 120,
     text: [48, 72],
+    thread_id: None,
+    collecting: None,
 };
-const V10: Layout =
-    Layout { instruction: InstructionField::Index { at: 96, unit: 2 }, locals: 352, ..V8 };
+const V10: Layout = Layout {
+    instruction: InstructionField::Index { at: 96, unit: 2 },
+    locals: 352,
+    thread_id: Some(176),
+    ..V8
+};
 const V11: Layout = Layout {
     to_frame: &[56, 8],
     caller: 48,
@@ -75,6 +87,7 @@ const V11: Layout = Layout {
     first_line: 72,
     file: 112,
     line_table: 136,
+    thread_id: Some(152),
     ..V10
 };
 const V12: Layout = Layout {
@@ -85,14 +98,20 @@ const V12: Layout = Layout {
     owner: Some(70),
     first_line: 68,
     text: [40, 56],
+    thread_id: Some(136),
     ..V11
 };
-const V13: Layout =
-    Layout { to_frame: &[72], instruction: InstructionField::Pointer { bytecode: 200 }, ..V12 };
+const V13: Layout = Layout {
+    to_frame: &[72],
+    instruction: InstructionField::Pointer { bytecode: 200 },
+    thread_id: Some(152),
+    ..V12
+};
 const V14: Layout = Layout {
     instruction: InstructionField::Pointer { bytecode: 208 },
     locals: 80,
     owner: Some(74),
+    collecting: Some([88, 656]),
     ..V13
 };
 
@@ -108,7 +127,8 @@ fn layout(version: &str) -> Option<Layout> {
         "11" => Some(V11),
         "12" => Some(V12),
         "13" => Some(V13),
-        "14" | "15" => Some(V14),
+        "14" => Some(V14),
+        "15" => Some(Layout { thread_id: None, ..V14 }),
         _ => None,
     }
 }
@@ -146,6 +166,18 @@ pub fn leave() {
 unsafe fn read<T: Copy>(base: usize, offset: usize) -> T {
     // SAFETY: the caller's promise.
     unsafe { ((base + offset) as *const T).read() }
+}
+
+fn decode(units: &[u8], width: usize) -> Box<str> {
+    let point =
+        |unit: &[u8]| unit.iter().rev().fold(0, |point, &byte| point << 8 | u32::from(byte));
+    let letter = |unit| char::from_u32(point(unit)).unwrap_or(char::REPLACEMENT_CHARACTER);
+    units.chunks(width).map(letter).collect()
+}
+
+/// Our own hooks are left out, as is the frame that 3.13 puts under each `__init__` that it inlines.
+fn is_hidden(file: &str) -> bool {
+    file == "__init__" || file.ends_with("/gpuscope/pool.py") || file.contains("/gpuscope/hooks/")
 }
 
 impl Python {
@@ -229,10 +261,7 @@ impl Python {
     unsafe fn text(&self, string: usize) -> Box<str> {
         // SAFETY: the caller's promise.
         let (units, width) = unsafe { self.units(string) };
-        let point =
-            |unit: &[u8]| unit.iter().rev().fold(0, |point, &byte| point << 8 | u32::from(byte));
-        let letter = |unit| char::from_u32(point(unit)).unwrap_or(char::REPLACEMENT_CHARACTER);
-        units.chunks(width).map(letter).collect()
+        decode(units, width)
     }
 
     fn hash(&self, Call { code, offset, .. }: Call, hasher: &mut impl Hasher) {
@@ -259,11 +288,7 @@ impl Python {
         unsafe {
             let [file, name]: [usize; 2] = read(code, self.layout.file);
             let file = self.text(file);
-            // 3.13 puts a frame with this for a file under each `__init__` that it inlines.
-            let hidden = &*file == "__init__"
-                || file.ends_with("/gpuscope/pool.py")
-                || file.contains("/gpuscope/hooks/");
-            if hidden {
+            if is_hidden(&file) {
                 return None;
             }
             let line = (self.line_of)(code, offset as c_int);

@@ -95,7 +95,7 @@ impl Symbols {
     }
 }
 
-fn is_cuda(library: &Path) -> bool {
+pub fn is_cuda(library: &Path) -> bool {
     let name = library.file_name().unwrap_or_default().to_string_lossy();
     ["libcuda.so", "libcudart.so", "libcupti.so", "libsanitizer-public.so"]
         .iter()

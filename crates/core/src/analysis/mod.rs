@@ -1,6 +1,7 @@
 //! Analyses. Each sees only tables, and streams over them in bounded memory.
 
 pub mod energy;
+pub mod host;
 pub mod memory;
 pub mod operators;
 mod pass;

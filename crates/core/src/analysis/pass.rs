@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::energy::{BoardUsage, UsageScan, has_sensors};
+use super::host::{HostScan, HostStalls};
 use super::operators::{OperatorScan, OperatorWork};
 use super::time::{Gpu, RangeScan, RangeWork};
 use crate::model::{self, CollectiveScan, GpuCollectives, Launch, Step, Subscriber, Work};
@@ -18,6 +19,7 @@ struct Tallies<'a> {
     usage: Option<UsageScan>,
     operators: Option<OperatorScan<'a>>,
     collectives: Option<CollectiveScan<'a>>,
+    host: Option<HostScan<'a>>,
 }
 
 impl Subscriber for Tallies<'_> {
@@ -36,6 +38,9 @@ impl Subscriber for Tallies<'_> {
             launches.iter().for_each(|launch| operators.add(launch));
         }
         self.collectives.iter_mut().for_each(|scan| scan.add_all(launches, work));
+        if let Some(host) = &mut self.host {
+            launches.iter().for_each(|launch| host.add(launch));
+        }
         self.usage.iter_mut().for_each(|usage| usage.add(work));
     }
 }
@@ -50,6 +55,7 @@ pub(super) struct Rank {
     pub usage: Vec<BoardUsage>,
     pub operators: Option<Arc<OperatorWork>>,
     pub collectives: Option<Arc<[GpuCollectives]>>,
+    pub host: Option<HostStalls>,
 }
 
 pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
@@ -61,19 +67,21 @@ pub(super) fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<Rank>> {
             gpus: Vec::new(),
             ranges: RangeScan::new(trace, has_sensors(trace)),
             usage: UsageScan::new(trace, rank),
+            host: HostScan::new(trace, rank, &steps)?,
             operators: model::has_shapes(trace)
                 .then(|| OperatorScan::new(trace, rank))
                 .transpose()?,
             collectives: super::ranks::scan(trace, rank)?,
         };
         model::scan(trace, rank, &mut tallies)?;
-        let Tallies { gpus, ranges, usage, operators, collectives, .. } = tallies;
+        let Tallies { gpus, ranges, usage, operators, collectives, host, .. } = tallies;
         let collectives = collectives.map(|scan| super::ranks::finish(trace, rank, scan));
+        let host = host.map(HostScan::finish).transpose()?;
         let operators = operators.map(OperatorScan::finish).transpose()?.map(Arc::new);
         let mut gpus: Vec<Gpu> = gpus.into_iter().flatten().collect();
         gpus.sort_by_key(|gpu| gpu.device);
         let (ranges, usage) = (ranges.finish(), usage.map_or_else(Vec::new, UsageScan::finish));
-        Ok(Rank { rank, steps, gpus, ranges, usage, operators, collectives })
+        Ok(Rank { rank, steps, gpus, ranges, usage, operators, collectives, host })
     })
 }
 

@@ -5,6 +5,7 @@ import math
 import re
 
 from gpuscope.reports import text
+from gpuscope.reports.html import flames
 from gpuscope.reports.section import Row, Section, StackedBar
 
 _MOST_ROWS = 2000
@@ -74,5 +75,6 @@ def render(section: Section, anchor: str) -> str:
         rows = "".join(_row(section, row) for row in frame.iter_rows(named=True))
         body += f'<div class="scroll"><table><thead><tr>{headings}</tr></thead>{rows}</table></div>'
     body += "".join(f'<p class="note">{_sentences(note)}</p>' for note in notes)
+    body += flames.render(section.flames) if section.flames.height else ""
     heading = f"<header><h2>{escaped(section.title)}</h2></header>"
     return f'<section id="{anchor}">{heading}{body}</section>\n'

@@ -17,7 +17,7 @@ use crate::nvidia::records::{
 };
 use crate::runtime::output::Output;
 use crate::runtime::{dynamic, os};
-use crate::sources::{accesses, counters, operators};
+use crate::sources::{accesses, counters, host, operators};
 use crate::stacks;
 
 /// How long after a driver call the runtime call around it may still be delivered.
@@ -237,6 +237,7 @@ impl Decoder {
             return Some(());
         };
         let (thread, correlation) = (record.thread()?, record.correlation()?);
+        host::follow(thread);
         let mut row = api_calls::Row {
             start_ns,
             end_ns,

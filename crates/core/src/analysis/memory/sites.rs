@@ -33,7 +33,7 @@ const RUNTIME_FUNCTIONS: [&str; 5] =
 
 /// How much a frame says about who allocated. Of equals, the innermost is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum FramePriority {
+pub(crate) enum FramePriority {
     Runtime,
     Native,
     /// A step of the backward pass, whose threads run no Python.
@@ -172,7 +172,7 @@ impl BestFrames {
     }
 }
 
-fn priority(path: &str, has_line: bool, library: &str, function: &str) -> FramePriority {
+pub(crate) fn priority(path: &str, has_line: bool, library: &str, function: &str) -> FramePriority {
     let python = path.ends_with(".py") || path.starts_with("/<");
     let generated = path.starts_with("/<frozen") || path.starts_with("/<eval_with_key");
     let installed = generated || INSTALLED.iter().any(|part| path.contains(part));

@@ -11,9 +11,9 @@ use crate::model::{Call, Launch, Phase, Role, SKEW_NS, Wait};
 use crate::{Frame, Result, Trace};
 
 /// A framework in Python may take this long to get from one launch to the next.
-const DISPATCH_NS: i64 = 500_000;
+pub const DISPATCH_NS: i64 = 500_000;
 /// Work that starts within this time of its call, or of earlier work, was not held up.
-const SHORT_NS: i64 = 100_000;
+pub const SHORT_NS: i64 = 100_000;
 /// A call for a copy that takes longer than this is copying, and not only submitting.
 const SUBMIT_NS: i64 = 25_000;
 

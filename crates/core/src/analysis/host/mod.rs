@@ -1,0 +1,130 @@
+//! The source lines that leave the GPU idle, and the steps that they make slow.
+
+mod scan;
+mod slow_steps;
+mod stacks;
+mod threads;
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use self::scan::Cause;
+pub(super) use self::scan::{HostScan, HostStalls};
+pub use self::slow_steps::slow_steps;
+use self::stacks::{Place, StackId, Stacks};
+use super::pass::{self, Rank};
+use crate::frame::Builder;
+use crate::{Frame, Result, Trace};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Kind {
+    DataLoader,
+    Gc,
+    Gil,
+    Io,
+    Sleep,
+    GpuWait,
+    Allocator,
+    Compile,
+    Cores,
+    Compute,
+    Blocked,
+    Unknown,
+}
+
+impl Kind {
+    const ALL: [Kind; 12] = {
+        use Kind::*;
+        [
+            DataLoader, Gc, Gil, Io, Sleep, GpuWait, Allocator, Compile, Cores, Compute, Blocked,
+            Unknown,
+        ]
+    };
+
+    fn name(self) -> &'static str {
+        let names = "data_loader gc gil io sleep gpu_wait allocator compile cores compute blocked";
+        names.split(' ').nth(self as usize).unwrap_or("unknown")
+    }
+}
+
+fn ranks(trace: &Trace) -> Result<Vec<Arc<Rank>>> {
+    let ranks = pass::ranks(trace)?;
+    if ranks.iter().all(|rank| rank.host.is_none()) {
+        let how = "Record with `gpuscope record`, or give PyTorch's profiler with_stack=True.";
+        return Err(trace.missing("stacks of the host's threads", how));
+    }
+    Ok(ranks)
+}
+
+/// Adds the columns `file`, `line`, `function` and `kind`.
+fn with_cause<'a, 'b, R>(
+    frame: Builder<'a, R>,
+    get: impl Fn(&R) -> Option<(&'b Stacks, Cause)>,
+) -> Builder<'a, R> {
+    let place = |row: &R| -> Option<&Place> {
+        get(row).and_then(|(stacks, cause)| Some(stacks.place(cause.0?)))
+    };
+    frame
+        .text("file", |row| place(row)?.file.clone())
+        .cells("line", |row| place(row)?.line)
+        .text("function", |row| place(row)?.function.clone())
+        .text("kind", |row| get(row).map(|found| found.1.1.name().to_owned()))
+}
+
+fn described(stacks: &Stacks, stack: StackId) -> impl Iterator<Item = String> {
+    stacks.get(stack).frames.iter().map(|&frame| stacks.place(frame).describe())
+}
+
+/// A row for each rank, device, line and kind, the costliest first.
+pub fn host_stalls(trace: &Trace) -> Result<Frame> {
+    let (ranks, mut rows) = (ranks(trace)?, Vec::new());
+    for (rank, host) in ranks.iter().filter_map(|rank| Some((rank.rank, rank.host.as_ref()?))) {
+        for gpu in &host.gpus {
+            let mut heaviest = HashMap::<Cause, _>::default();
+            for (&(stack, kind), &ns) in &gpu.stacks {
+                let line = stack.map(|stack| host.stacks.get(stack).line);
+                let best = heaviest.entry((line, kind)).or_insert((ns, stack));
+                *best = (ns, stack).max(*best);
+            }
+            let causes = gpu.causes.iter().filter(|found| found.1.idle_ns > 0);
+            rows.extend(causes.map(|(&cause, &tally)| {
+                (rank, gpu.device, &host.stacks, cause, tally, heaviest[&cause].1)
+            }));
+        }
+    }
+    rows.sort_by_key(|row| (Reverse(row.4.idle_ns), row.0, row.1, row.3));
+    let frame = Frame::of(&rows).cells("rank", |row| row.0).cells("device", |row| row.1);
+    Ok(with_cause(frame, |row| Some((row.2, row.3)))
+        .text("inside", |row| Some(row.2.place(row.2.get(row.5?).inside?).describe()))
+        .cells("idle_ns", |row| row.4.idle_ns)
+        .cells("count", |row| row.4.count)
+        .cells("step_count", |row| row.4.step_count)
+        .cells("longest_ns", |row| row.4.longest_ns)
+        .cells("longest_start_ns", |row| Some(row.4.longest_start_ns).filter(|&ns| ns != 0))
+        .text("stack", |row| Some(described(row.2, row.5?).collect::<Vec<_>>().join("\n")))
+        .done())
+}
+
+/// A row for each rank and `stack`, as `time_stacks` gives them, with idle time as its `weight`.
+/// The kind of stall is its last frame.
+pub fn idle_stacks(trace: &Trace) -> Result<Frame> {
+    let mut rows = Vec::new();
+    for rank in ranks(trace)? {
+        let Some(HostStalls { stacks, gpus }) = &rank.host else { continue };
+        for (&(stack, kind), &ns) in gpus.iter().flat_map(|gpu| &gpu.stacks) {
+            let frames = stack.into_iter().flat_map(|stack| described(stacks, stack));
+            let frames =
+                frames.map(|frame| frame.replace(';', ",")).chain([format!("[{}]", kind.name())]);
+            rows.push((rank.rank, frames.collect::<Vec<_>>().join(";"), ns));
+        }
+    }
+    rows.retain(|row| row.2 > 0);
+    rows.sort();
+    Ok(Frame::of(&rows)
+        .cells("rank", |row| row.0)
+        .text("stack", |row| row.1.clone())
+        .cells("weight", |row| row.2)
+        .done())
+}

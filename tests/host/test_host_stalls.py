@@ -1,0 +1,119 @@
+"""Which line is charged for a gap, and what is said of it."""
+
+import pytest
+from host.stalled_job import AUTOGRAD, MS, SAVE, US, Job, faulty
+
+from gpuscope.cli import main
+
+KINDS = {10: "data_loader", 40: "compute", 50: "gc", 60: "io"}
+
+
+@pytest.fixture(params=["samples", "profiler"])
+def traced(request, tmp_path):
+    return (
+        Job.sampled if request.param == "samples" else lambda it: it.profiled(tmp_path / "t.json")
+    )
+
+
+def test_each_line_gets_the_idle_time_that_it_caused(traced):
+    job = Job().loop(60, faulty)
+    trace = traced(job)
+    stalls = trace.host_stalls()
+    assert dict(stalls.head(4)["line", "kind"].rows()) == KINDS
+    for line, idle_ns in stalls.head(4)["line", "idle_ns"].rows():
+        assert idle_ns == pytest.approx(job.idle[line], rel=0.03)
+    assert stalls.slice(4)["idle_ns"].sum() < 0.002 * stalls["idle_ns"].sum()
+    assert stalls["idle_ns"].sum() <= trace.gpu_time()["idle_ns"].item()
+    assert stalls.filter(line=10)["inside"][0].endswith("dataloader.py:701 (__next__)")
+    assert stalls.filter(line=50)["count", "step_count"].row(0) == (6, 6)
+
+
+def test_slow_steps_have_their_cause_and_their_period(traced):
+    slow = traced(Job().loop(60, faulty)).slow_steps()
+    expected = [(n, 50, "gc", 10) for n in range(5, 60, 10)]
+    expected += [(n, 60, "io", 20) for n in range(12, 60, 20)]
+    assert slow["iteration", "line", "kind", "every"].rows() == sorted(expected)
+
+
+def test_each_cause_has_a_finding_with_its_own_fix(traced):
+    found = traced(Job().loop(60, faulty)).findings().filter(rule="waiting-on-host")
+    by_line = {int(row["subject"].split(":")[1].split()[0]): row for row in found.to_dicts()}
+    assert by_line.keys() == KINDS.keys()
+    assert "num_workers" in by_line[10]["fix"]
+    assert "gc.freeze()" in by_line[50]["fix"]
+    assert "every 20 steps" in by_line[60]["message"]
+
+
+def test_a_healthy_job_and_a_single_pause_get_no_finding(traced):
+    def healthy(job, step):
+        job.launch(30 * MS)
+        job.do(20, 25 * MS)
+        job.wait(30)
+        job.do(60, 300 * MS * (step == 20) + 20 * US, inside=[SAVE])
+
+    trace = traced(Job().loop(40, healthy))
+    assert trace.findings().filter(topic="time").is_empty()
+    assert trace.slow_steps()["iteration", "line", "every"].rows() == [(20, 60, None)]
+
+
+def test_a_wait_is_charged_for_the_launches_that_it_exposes(traced):
+    def waits(job, step):
+        job.launch(10 * MS)
+        job.wait(30)
+        for _ in range(20):
+            job.do(70, 200 * US)
+            job.launch(10 * US)
+
+    trace = traced(Job().loop(20, waits))
+    top = trace.host_stalls().row(0, named=True)
+    assert (top["line"], top["kind"]) == (30, "gpu_wait")
+    assert top["idle_ns"] == pytest.approx(trace.gpu_time()["idle_ns"].item(), rel=0.01)
+    assert trace.findings().filter(rule="needless-syncs")["subject"].item().endswith(":30 (train)")
+
+
+def test_pauses_shorter_than_the_period_are_not_blamed_on_their_neighbours():
+    def brief(job, step):
+        job.launch(3 * MS)
+        job.do(20, 2 * MS + step * 7919 % 500 * US)
+        job.wait(30)
+        job.do(40, MS, "sleep")
+
+    job = Job().loop(300, brief)
+    top = job.sampled().host_stalls().row(0, named=True)
+    assert (top["line"], top["kind"]) == (40, "sleep")
+    assert top["idle_ns"] == pytest.approx(job.idle[40], rel=0.05)
+
+
+def test_a_launch_by_autograd_is_charged_to_the_thread_that_it_works_for():
+    def backward(job, step):
+        job.launch(MS)
+        job.do(40, 20 * MS)
+        job.launch(MS, AUTOGRAD)
+
+    assert Job().loop(10, backward).sampled().host_stalls()["line"].to_list() == [40]
+
+
+def test_a_gap_with_no_sample_is_unknown():
+    job = Job().loop(20, faulty)
+    job.spans = [span for span in job.spans if span[3][0][1] != 50]
+    unknown = job.sampled().host_stalls().filter(kind="unknown").row(0, named=True)
+    assert unknown["file"] is None
+    assert unknown["idle_ns"] == pytest.approx(job.idle[50], rel=0.02)
+
+
+def test_the_commands_show_the_lines(tmp_path, capsys):
+    path, folded, page = (str(tmp_path / name) for name in ("t.bin", "t.folded", "t.html"))
+    trace = Job().loop(60, faulty).sampled()
+    trace.save(path)
+    assert main(["report", path]) == 0
+    report = capsys.readouterr().out
+    assert "Lines that stall the GPU" in report
+    assert "Steps far slower than the median" in report
+    assert main(["kernels", path, "--section", "stalls"]) == 0
+    assert "train.py:50 (train)" in capsys.readouterr().out
+    assert main(["export", path, "-o", folded, "--weight", "idle"]) == 0
+    weights = dict(line.rsplit(" ", 1) for line in (tmp_path / "t.folded").read_text().splitlines())
+    assert "/src/train.py:50 (train);[gc]" in weights
+    assert sum(map(int, weights.values())) == trace.host_stalls()["idle_ns"].sum()
+    assert main(["report", path, "--html", page]) == 0
+    assert "<title>[gc]: 1.2" in (tmp_path / "t.html").read_text()
