@@ -10,7 +10,7 @@ from gpuscope import _findings
 from gpuscope._analysis import hangs, kernels, memory, operators, ranks, time, view, waste
 from gpuscope._engine.arguments import integer, number
 from gpuscope._engine.handle import Handle
-from gpuscope._io import export, notebook
+from gpuscope._io import export, notebook, sql
 
 
 class Trace:
@@ -192,6 +192,14 @@ class Trace:
     def table(self, name: str) -> pl.LazyFrame:
         """The table of this name."""
         return self._handle.table(name)
+
+    def sql(self, query: str | None = None) -> pl.DataFrame:
+        """The result of a query in polars' SQL, in which each table and analysis has its name.
+
+        Only the analyses that it names are run, with their default arguments. It can neither read
+        nor write a file. With no query, there is a row for each name, with its `columns`.
+        """
+        return sql.query(self, query)
 
     def row_counts(self) -> dict[str, int]:
         """How many rows each table has, `diagnostics` apart."""

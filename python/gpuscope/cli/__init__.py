@@ -32,6 +32,7 @@ COMMANDS = {
     "ranks": "show which rank the others wait for, or which made the job hang",
     "check": "rank what to fix, with evidence and savings; fail a build on it",
     "diff": "show what changed between two runs; fail a build on it",
+    "sql": "query the tables and analyses in SQL, or list their columns",
     "info": "show what a trace holds, and what is wrong with it",
     "batch": "analyse many traces into Parquet tables, here or on Dask",
     "convert": "save any readable trace in gpuscope's format",

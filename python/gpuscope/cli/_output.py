@@ -16,7 +16,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, sections: bool = True) -> None:
     group = parser.add_argument_group("output")
     group.add_argument(
         "--format",
@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="json and csv have every row and column, with full names and in base units",
     )
     group.add_argument("--top", type=_count, metavar="N", help="rows in each table; 0 for all")
-    group.add_argument("--section", metavar="NAME", help="only this table, by its key in JSON")
+    parser.set_defaults(section=None)
+    if sections:
+        group.add_argument("--section", metavar="NAME", help="only this table, by its key in JSON")
 
 
 def check_section(key: str, known: Collection[str]) -> None:

@@ -4,8 +4,9 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import polars as pl
 import polars.selectors as cs
@@ -13,7 +14,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from gpuscope._common.sanitize import escape_formulas
+from gpuscope._common.sanitize import CONTROLS, escape_formulas
 from gpuscope.reports import text
 from gpuscope.reports.section import Section
 
@@ -51,7 +52,7 @@ def _grid(section: Section, top: int | None) -> _Grid:
         rows=[[section.cell(*cell) for cell in row.items()] for row in rows],
         numeric=[frame.schema[name].is_numeric() for name in headings],
         notes=notes,
-        prose=[[text.printable(frame[name][row]) for name in section.prose] for row in numbers],
+        prose=[[text.printable(frame[key][n] or "") for key in section.prose] for n in numbers],
     )
 
 
@@ -158,8 +159,32 @@ def write_json(sections: Sequence[Section], top: int | None) -> None:
 
 
 def write_csv(section: Section, top: int | None) -> None:
-    frame = escape_formulas(section.frame.lazy()).head(top or section.frame.height).collect()
+    _write_csv(section.frame.head(top or section.frame.height), header=True)
+
+
+def write_batches(format: str, schema: pl.Schema, batches: Iterable[pl.DataFrame]) -> None:
+    """A table of any size as CSV, or as JSON under the key `rows`."""
+    filled = filter(len, batches)
+    # Most queries that fail do so before their first row, and then nothing is printed.
+    first = next(filled, schema.to_frame())
+    if format == "csv":
+        _write_csv(first, header=True)
+        for batch in filled:
+            _write_csv(batch, header=False)
+        return
+    lead = ""
+    sys.stdout.write('{"rows": [')
+    for batch in chain([first], filled):
+        # polars leaves the rarer control characters as they are.
+        rows = re.sub(CONTROLS, lambda found: json.dumps(found[0])[1:-1], batch.write_json()[1:-1])
+        sys.stdout.write(lead + rows)
+        lead = ","
+    print("]}")
+
+
+def _write_csv(rows: pl.DataFrame, *, header: bool) -> None:
+    frame = escape_formulas(rows.lazy()).collect()
     if sys.stdout.isatty():
         frame = frame.with_columns(cs.string().map_elements(text.printable, pl.String))
     if frame.width:
-        sys.stdout.write(frame.write_csv())
+        sys.stdout.write(frame.write_csv(include_header=header))

@@ -59,6 +59,8 @@ class Section:
     """Columns of sentences, with their headings. They are wrapped, and never cut."""
     summary: tuple[str, ...] = ()
     """Sentences that people get in place of the table."""
+    raw: bool = False
+    """Every column is shown, and numbers as they are: a query may give a name any meaning."""
     bars: Bars | None = None
     stacks: tuple[StackedBar, ...] = ()
     flames: pl.DataFrame = field(default_factory=pl.DataFrame)
@@ -73,7 +75,8 @@ class Section:
         """The heading of each column to show. A column with no value is left out."""
         plain = {name: name.replace("_", " ") for name in self.frame.columns}
         chosen = {} if self.summary else plain if self.columns is None else self.columns
-        return {name: chosen[name] for name in chosen if name in plain and self.frame[name].count()}
+        filled = (name for name in chosen if name in plain and self.frame[name].count())
+        return {name: chosen[name] for name in (chosen if self.raw else filled)}
 
     @cached_property
     def bar_column(self) -> tuple[str | None, float]:
@@ -92,6 +95,9 @@ class Section:
         """A value as people read it. Kernels that would share a short name are told apart."""
         if column == "name" and isinstance(value, str) and value in self._names:
             return text.printable(self._names[value])
+        if self.raw and isinstance(value, int | float):
+            digits = ".6g" if abs(value) < 1e6 else ".0f"
+            return format(value, digits) if isinstance(value, float) else str(value)
         return text.shown(column, value, self.origin_ns)
 
 
