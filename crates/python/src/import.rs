@@ -58,6 +58,12 @@ pub fn is_trace(py: Python<'_>, path: PathBuf) -> bool {
     py.detach(|| import::is_trace(&path))
 }
 
+/// Why compressed content of this size is refused, if it is.
+#[pyfunction]
+pub fn too_expanded(stored_bytes: u64, content_bytes: u64) -> Option<String> {
+    import::check_expansion(stored_bytes, content_bytes).err().map(|error| error.to_string())
+}
+
 /// The import of a file that has not changed since, if the cache has it.
 #[pyfunction]
 pub fn recall(py: Python<'_>, path: PathBuf) -> PyResult<Option<PyPart>> {

@@ -76,7 +76,7 @@ mod _core {
         arrow_in::Builder,
         arrow_out::{FrameStream, PyFrame},
         available_cpus, category, enable_cache,
-        import::{is_report, is_trace, load, recall, stage_report},
+        import::{is_report, is_trace, load, recall, stage_report, too_expanded},
         mask_secrets, period, set_threads, tables,
         trace::{PyPart, PyTrace},
     };

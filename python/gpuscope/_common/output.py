@@ -103,8 +103,9 @@ class Output:
         found = []
         for path in self.inputs:
             for file in path.glob("*.parquet") if os.path.isdir(path) else [path]:
+                # A file in an archive is named as in job.zip/rank0.json.
                 with suppress(OSError):
-                    found.append(file.stat())
+                    found.append(next(filter(os.path.exists, (file, *file.parents)), file).stat())
         return found
 
     def _mode(self, model: Path) -> int:

@@ -12,7 +12,7 @@ from gpuscope.reports.text import printable
 _FAILED = 1
 # Beside every error, these diagnostics mean that part of the run is missing.
 _LOSSES = (
-    *("unfinished", "torn-tail", "truncated", "bad-gzip", "bad-json", "unknown-table"),
+    *("unfinished", "torn-tail", "truncated", "bad-gzip", "bad-zstd", "bad-json", "unknown-table"),
     *("cupti-dropped", "cupti-unread", "queue-full", "pool-events-dropped", "stepped-aside"),
     *("no-cupti", "subscriber-taken", "unread-work"),
 )

@@ -20,7 +20,9 @@ const FIELD_BYTES: u64 = 8;
 
 /// What an import of this file is kept under. A pipe has no key.
 pub fn key(path: &Path) -> Option<Key> {
-    let file = path.is_file().then(|| File::open(path).ok())??;
+    // A file in an archive is named as in job.zip/rank0.json.
+    let stored = path.ancestors().find(|path| path.exists())?;
+    let file = stored.is_file().then(|| File::open(stored).ok())??;
     Some(Key::of(("import", path, Key::of_file(&file).ok()?)))
 }
 

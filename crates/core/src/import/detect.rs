@@ -28,7 +28,7 @@ const KNOWN: &str = "gpuscope reads its own traces, PyTorch profiler JSON, memor
                      and Nsight Compute reports and exports, and logs of nvidia-smi and dcgmi";
 
 /// Other things that people hand to a profiler: where their magic is, the magic, and what to say.
-const OTHERS: [(usize, &[u8], &str); 9] = [
+const OTHERS: [(usize, &[u8], &str); 8] = [
     (
         0,
         b"PAR1",
@@ -37,15 +37,11 @@ const OTHERS: [(usize, &[u8], &str); 9] = [
     (
         0,
         b"PK\x03\x04",
-        "it is a zip archive, such as a workbook or a checkpoint; unpack it, or save it as CSV",
+        "it is a zip archive. One of several traces is read only if you name it, and not from inside \
+         another; a checkpoint is no trace, and a workbook must be saved as CSV",
     ),
-    (
-        0,
-        b"\x28\xb5\x2f\xfd",
-        "it is compressed with zstd; unpack it first (only gzip is read directly)",
-    ),
-    (0, b"\xfd7zXZ\0", "it is compressed with xz; unpack it first (only gzip is read directly)"),
-    (4, b"1AY&SY", "it is compressed with bzip2; unpack it first (only gzip is read directly)"),
+    (0, b"\xfd7zXZ\0", "it is compressed with xz; unpack it first, or use gzip, zstd or zip"),
+    (4, b"1AY&SY", "it is compressed with bzip2; unpack it first, or use gzip, zstd or zip"),
     (257, b"ustar", "it is a tar archive; unpack it first, and open the folder"),
     (
         0,
@@ -64,18 +60,37 @@ pub const NVPROF: &str = "it is a profile from nvprof or the Visual Profiler, wh
                           record the job with `gpuscope record` or Nsight Systems";
 
 /// Text that shows which other profiler wrote a file, and what to say if the file cannot be read.
-const OTHER_PROFILERS: [(&[&str], &str); 3] = [
+const OTHER_PROFILERS: [(&[&str], &str); 4] = [
     (
-        &["BeginNs", "rocprofiler", "rocpd_", "Kernel_Name"],
-        "it is from AMD's rocprof, which gpuscope does not read; on AMD GPUs, use the PyTorch profiler",
+        &[
+            "BeginNs",
+            "rocprofiler",
+            "rocpd_",
+            "Kernel_Name",
+            "Start_Timestamp",
+            "TotalDurationNs",
+            "Logical_Node_Id",
+        ],
+        "it is from AMD's rocprof or rocprofv3, which gpuscope does not read; on AMD GPUs, \
+         open what the PyTorch profiler's export_chrome_trace() writes",
+    ),
+    (
+        &["Total Time (", "Total Time(", "StdDev (", "Duration (ns)", "CorrId"],
+        "it is a table from `nsys stats`; open the .nsys-rep or .sqlite file that it came from",
     ),
     (
         &["/stream:all", "\"cat\": \"Op\""],
         "it is a timeline from TensorFlow 1, which gpuscope does not read; record the job with `gpuscope record`",
     ),
     (
-        &["\x12\x09/host:CPU", "\x12\x0d/device:GPU:", "\x12\x0e/host:metadata"],
-        "it is an XPlane file from JAX or TensorFlow; open the .trace.json.gz beside it",
+        &[
+            "\x12\x09/host:CPU",
+            "\x12\x0d/device:GPU:",
+            "\x12\x0d/device:TPU:",
+            "\x12\x0e/host:metadata",
+        ],
+        "it is an XPlane file from JAX or TensorFlow; open the .trace.json.gz beside it, \
+         or record the job with `gpuscope record`",
     ),
 ];
 
@@ -155,9 +170,6 @@ fn why_not(text: &[u8]) -> String {
         "it is empty".into()
     } else if has("NVPROF is profiling") || has("== Profiling result:") {
         NVPROF.into()
-    } else if has("Total Time (ns)") {
-        "it is a summary from `nsys stats`; open the .nsys-rep or .sqlite file that it came from"
-            .into()
     } else if has("NVIDIA-SMI") {
         format!("it is nvidia-smi's overview, not a log; record one with `{}`", power::COMMAND)
     } else {

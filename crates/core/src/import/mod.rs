@@ -27,6 +27,7 @@ use rayon::prelude::*;
 use self::detect::{Format, detect};
 pub use self::power::Options;
 use self::source::Source;
+pub use self::source::check_expansion;
 use crate::cache::{Key, worth_keeping};
 use crate::sink::Scratch;
 use crate::{Control, Error, Part, Result, Sink, Trace};
@@ -169,11 +170,11 @@ fn named(name: &Path, control: &Control, error: io::Error) -> Error {
 
 fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
     let started = Instant::now();
-    let format = detect(&source.head).map_err(|error| match source.has_broken_gzip() {
-        true => io::Error::other(
-            "its gzip stream is cut or corrupt, and what comes before the break is not a trace",
-        ),
-        false => error,
+    let format = detect(&source.head).map_err(|error| match source.broken() {
+        Some((codec, cause)) => io::Error::other(format!(
+            "its {codec} stream is cut or corrupt ({cause}), and what comes before the break is not a trace"
+        )),
+        None => error,
     })?;
     if matches!(format, Format::PowerLog(_) | Format::NcuCsv) {
         source.check_expansion()?;
@@ -213,8 +214,11 @@ fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
 }
 
 fn seal(source: &Source, mut sink: Sink) -> io::Result<Scratch> {
-    let message = "the gzip stream is cut or corrupt; everything before the break was read";
-    sink.note(word::WARNING, "bad-gzip", source.has_broken_gzip().into(), message);
+    if let Some((codec, _)) = source.broken() {
+        let message =
+            format!("the {codec} stream is cut or corrupt; everything before the break was read");
+        sink.diagnostic(word::WARNING, &format!("bad-{codec}"), 1, &message);
+    }
     sink.seal().map_err(io::Error::other)
 }
 

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use flate2::bufread::MultiGzDecoder;
 use gpuscope_format::Source as Bytes;
@@ -13,28 +13,52 @@ use tempfile::NamedTempFile;
 use super::text::lines::decoded;
 use crate::{Control, Part, Sink};
 
-/// Real traces shrink 10 to 40 times, and gzip can reach a thousand.
+/// Real traces shrink 10 to 40 times, and gzip can reach a thousand and zstd far more.
 const MAX_EXPANSION: u64 = 250;
 /// Output up to this size is never called a bomb.
 const HARMLESS_BYTES: u64 = 128 << 20;
 /// A browser may zip a download that was zipped already.
-const MAX_GZIP_LAYERS: usize = 2;
+const MAX_LAYERS: usize = 2;
 const HEAD_BYTES: u64 = 1 << 20;
 
 pub type Stream = Box<dyn Read + Send>;
+
+#[derive(Clone, Copy)]
+struct Codec {
+    name: &'static str,
+    magics: &'static [&'static [u8]],
+    decoder: fn(BufReader<Stored>) -> io::Result<Stream>,
+}
+
+const CODECS: [Codec; 2] = [
+    Codec {
+        name: "gzip",
+        magics: &[b"\x1f\x8b"],
+        decoder: |stored| Ok(Box::new(MultiGzDecoder::new(stored))),
+    },
+    Codec {
+        name: "zstd",
+        // pzstd starts with a frame that is skipped.
+        magics: &[b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"],
+        decoder: |stored| Ok(Box::new(zstd::Decoder::with_buffer(stored)?)),
+    },
+];
+
+/// The codec whose stream is cut or corrupt, and its own words for the fault.
+type Break = (&'static str, String);
 
 pub struct Source {
     /// How messages name it.
     pub name: PathBuf,
     pub control: Control,
-    /// The start of the content, after gzip.
+    /// The start of the content, once unzipped.
     pub head: Vec<u8>,
     /// Where the stored bytes can be opened again, if they are those of a regular file.
     path: Option<PathBuf>,
     bytes: Arc<dyn Bytes>,
     size: u64,
-    gzip_layers: usize,
-    broken_gzip: Arc<AtomicBool>,
+    layers: Vec<Codec>,
+    broken: Arc<OnceLock<Break>>,
 }
 
 /// The content as a file, for readers that seek.
@@ -60,21 +84,19 @@ impl Source {
 
     pub fn new(bytes: Arc<dyn Bytes>, name: PathBuf, control: &Control) -> io::Result<Self> {
         let (size, control) = (bytes.size()?, control.clone());
-        let (head, broken_gzip) = Default::default();
-        let mut source =
-            Source { name, control, head, path: None, bytes, size, gzip_layers: 0, broken_gzip };
+        let (head, layers, broken) = Default::default();
+        let mut source = Source { name, control, head, path: None, bytes, size, layers, broken };
         loop {
             source.head.clear();
             source.stream(false).take(HEAD_BYTES).read_to_end(&mut source.head)?;
-            if !source.head.starts_with(b"\x1f\x8b") {
-                return Ok(source);
-            }
-            if source.gzip_layers == MAX_GZIP_LAYERS {
+            let fits = |codec: &Codec| codec.magics.iter().any(|it| source.head.starts_with(it));
+            let Some(codec) = CODECS.into_iter().find(fits) else { return Ok(source) };
+            if source.layers.len() == MAX_LAYERS {
                 return Err(io::Error::other(format!(
-                    "it has more layers of gzip than the limit of {MAX_GZIP_LAYERS}"
+                    "it has more layers of gzip or zstd than the limit of {MAX_LAYERS}"
                 )));
             }
-            source.gzip_layers += 1;
+            source.layers.push(codec);
         }
     }
 
@@ -84,11 +106,11 @@ impl Source {
     }
 
     pub fn is_zipped(&self) -> bool {
-        self.gzip_layers > 0
+        !self.layers.is_empty()
     }
 
-    pub fn has_broken_gzip(&self) -> bool {
-        self.broken_gzip.load(Relaxed)
+    pub fn broken(&self) -> Option<&Break> {
+        self.broken.get()
     }
 
     /// The content. Reading it moves the progress bar by the stored size.
@@ -159,12 +181,15 @@ impl Source {
             ByteReader { counted, ..ByteReader::new(self.bytes.clone(), self.size, &self.control) };
         let position = stored.position.clone();
         let mut stream: Stream = Box::new(stored);
-        for _ in 0..self.gzip_layers {
+        for codec in &self.layers {
+            let decoder = (codec.decoder)(BufReader::with_capacity(1 << 17, Stored(stream)));
+            let fail = |error: io::Error| self.broken.set((codec.name, error.to_string()));
             stream = Box::new(Unzipped {
-                decoder: Some(MultiGzDecoder::new(BufReader::with_capacity(1 << 17, stream))),
+                codec: codec.name,
+                decoder: decoder.map_err(fail).ok(),
                 stored_bytes: position.clone(),
                 produced_bytes: 0,
-                broken: self.broken_gzip.clone(),
+                broken: self.broken.clone(),
             });
         }
         stream
@@ -221,12 +246,22 @@ impl Read for ByteReader {
     }
 }
 
-/// Ends early, and raises `broken`, where the gzip stream is cut or corrupt.
+/// What a decoder reads. Its errors are wrapped, which tells them from the decoder's own.
+struct Stored(Stream);
+
+impl Read for Stored {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.read(into).map_err(io::Error::other)
+    }
+}
+
+/// Ends early, and sets `broken`, where the stream is cut or corrupt.
 struct Unzipped {
-    decoder: Option<MultiGzDecoder<BufReader<Stream>>>,
+    codec: &'static str,
+    decoder: Option<Stream>,
     stored_bytes: Arc<AtomicU64>,
     produced_bytes: u64,
-    broken: Arc<AtomicBool>,
+    broken: Arc<OnceLock<Break>>,
 }
 
 impl Read for Unzipped {
@@ -234,23 +269,27 @@ impl Read for Unzipped {
         let Some(decoder) = &mut self.decoder else { return Ok(0) };
         // Whatever a failing call had decoded is lost with it, so each takes only a little.
         let length = into.len().min(1 << 16);
-        let count = match decoder.read(&mut into[..length]) {
+        let count = match decoder.read(&mut into[..length]).map_err(io::Error::downcast) {
             Ok(count) => count,
-            Err(error) if error.kind() == io::ErrorKind::Other => return Err(error),
-            Err(_) => {
-                self.broken.store(true, Relaxed);
+            Err(Ok(stored)) => return Err(stored),
+            Err(Err(error)) => {
+                self.broken.get_or_init(|| (self.codec, error.to_string()));
                 self.decoder = None;
                 0
             }
         };
         self.produced_bytes += count as u64;
-        if self.produced_bytes > HARMLESS_BYTES.max(self.stored_bytes.load(Relaxed) * MAX_EXPANSION)
-        {
-            return Err(io::Error::other(format!(
-                "it expands more than the limit of {MAX_EXPANSION} times, as a decompression bomb does; \
-                 if you trust it, unzip it first"
-            )));
-        }
-        Ok(count)
+        check_expansion(self.stored_bytes.load(Relaxed), self.produced_bytes).map(|()| count)
     }
+}
+
+/// Refuses a decompression bomb.
+pub fn check_expansion(stored_bytes: u64, content_bytes: u64) -> io::Result<()> {
+    if content_bytes > HARMLESS_BYTES.max(stored_bytes.saturating_mul(MAX_EXPANSION)) {
+        return Err(io::Error::other(format!(
+            "it expands more than the limit of {MAX_EXPANSION} times, as a decompression bomb does; \
+             if you trust it, unzip it first"
+        )));
+    }
+    Ok(())
 }

@@ -16,7 +16,7 @@ pub const MAX_RANK: i64 = 1 << 20;
 pub struct FileName {
     /// The path below the folder that all the files share.
     pub text: String,
-    /// The same, without its numbers or a final `.gz`.
+    /// The same, without its numbers or the ending of a compressed file.
     pub template: String,
     /// Each number, with the word before it.
     pub numbers: Vec<(String, i64)>,
@@ -27,7 +27,8 @@ impl FileName {
         let text = path.strip_prefix(folder).unwrap_or(path).to_string_lossy().into_owned();
         let lower = text.to_lowercase();
         let (mut template, mut numbers) = (String::new(), Vec::new());
-        let mut rest = lower.trim_end_matches(".gz");
+        let mut rest =
+            [".gz", ".zst", ".zip"].iter().fold(&*lower, |rest, end| rest.trim_end_matches(end));
         while let Some(at) = rest.find(|c: char| c.is_ascii_digit()) {
             let (before, digits) = rest.split_at(at);
             rest = digits.trim_start_matches(|c: char| c.is_ascii_digit());
