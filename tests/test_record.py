@@ -152,6 +152,17 @@ def test_sensors_are_those_of_the_used_gpu_and_enclose_its_kernels(tmp_path):
     }
 
 
+@pytest.mark.parametrize("refused", [0, 4])
+def test_activity_is_read_where_the_driver_gives_it(tmp_path, refused):
+    job = "gpu.start(); gpu.launch(); time.sleep(1.3)"
+    done = record(job, tmp_path / "t.bin", "--activity", STANDIN_GPM_ERROR=refused)
+    sensors = gpuscope.load(tmp_path / "t.bin").sensors
+    read = sensors.filter(pl.col("sensor").str.contains("active")).select("sensor", "value")
+    due = {("sm_active_pct", 10), ("tensor_active_pct", 40), ("dram_active_pct", 90)}
+    assert set(read.collect().rows()) == (set() if refused else due)
+    assert done.stderr.count("gpuscope:") == 1
+
+
 def test_a_sensor_that_the_card_lacks_is_absent(tmp_path):
     record("gpu.start(); gpu.launch()", tmp_path / "trace.bin", STANDIN_COARSE_SENSORS=1)
     sensors = set(gpuscope.load(tmp_path / "trace.bin").sensors.collect()["sensor"])

@@ -201,6 +201,7 @@ def test_nvml_layouts_and_constants():
     names = {"INSUFFICIENT_SIZE": "ERROR_INSUFFICIENT_SIZE", "CLOCK_MEMORY": "CLOCK_MEM"}
     names["FIELD_POWER_INSTANT"] = "FI_DEV_POWER_INSTANT"
     del ours["RING_SAMPLES"]
+    slots = ours.pop("METRIC_SLOTS")
     facts = [f"NVML_{names.get(name, name)} == {value}" for name, value in ours.items()]
     facts += [
         "sizeof(nvmlSample_t) == 16 && offsetof(nvmlSample_t, sampleValue) == 8",
@@ -212,6 +213,10 @@ def test_nvml_layouts_and_constants():
         "offsetof(nvmlMemory_v2_t, total) == 8 && offsetof(nvmlMemory_v2_t, reserved) == 16",
         "nvmlTemperature_v1 == (12 | 1 << 24) && offsetof(nvmlTemperature_t, temperature) == 8",
         "sizeof(nvmlC2cModeInfo_v1_t) == 4",
+        "sizeof(nvmlGpmSupport_t) == 8 && offsetof(nvmlGpmSupport_t, isSupportedDevice) == 4",
+        "sizeof(nvmlGpmMetric_t) == 40 && offsetof(nvmlGpmMetric_t, value) == 8",
+        "offsetof(nvmlGpmMetricsGet_t, sample1) == 8",
+        f"offsetof(nvmlGpmMetricsGet_t, metrics) == 24 && NVML_GPM_METRIC_MAX <= {slots}",
         "sizeof(nvmlUtilization_t) == 8 && offsetof(nvmlUtilization_t, memory) == 4",
     ]
     check(newest_with("nvml.h"), "nvml.h", facts)

@@ -56,3 +56,9 @@ def operator_job(tmp_path_factory):
 def host_job(tmp_path_factory):
     folder = recorded_by("record_host.py", tmp_path_factory)
     return lambda name: read(folder, f"host_{name}")
+
+
+@pytest.fixture(scope="session")
+def energy_job(tmp_path_factory):
+    folder = recorded_by("record_energy.py", tmp_path_factory)
+    return lambda name: read(folder, f"energy_{name}")

@@ -30,6 +30,7 @@ WAVES = [
     ["counters"],
     ["host"],
     ["repeats"],
+    ["energy"],
     ["bench"],
 ]
 # At their full length, the endurance jobs alone would fill the pieces.

@@ -10,7 +10,7 @@ static const Tool *tool;
 static _Atomic int started, has_context;
 static _Atomic uint32_t correlations;
 static uint64_t busy_until_ns;
-static int capturing, grid_x = 1;
+static int capturing, shape[6] = {1, 2, 3, 32, 4, 5};
 /* The nodes of the latest capture are numbered from 1, and their clones follow. */
 static uint64_t nodes, next_node;
 
@@ -93,27 +93,31 @@ static Record work(uint32_t kind, uint64_t duration_ns) {
   return record;
 }
 
-void gpu_grid(int64_t width) { grid_x = width; }
+void gpu_grid(int64_t width) { shape[0] = width; }
 void gpu_start(void) { cuInit(0), has_context = 1, emit(record_of(CONTEXT), 0); }
 
-/* `name` must outlive the process. Through the runtime, a launch nests a driver call. */
+/* `name` must outlive the process. Through the runtime, a launch nests a driver call.
+ * STANDIN_INSERT_AT gives the record another layout: its fields from that offset move on by 8 bytes. */
 void gpu_launch(const char *name, int64_t count, int64_t duration_ns, int64_t device, int64_t through_runtime, int64_t graph) {
   while (count--) {
     const uint64_t start = now_ns();
     if (through_runtime) call(RUNTIME, CUDA_GET_DEVICE, ++correlations, start);
     const uint32_t correlation = ++correlations;
-    const uint32_t params[14] = {[2] = grid_x, 2, 3, 32, 4, 5, 24};
+    uint32_t params[14] = {[8] = 24};
+    memcpy(params + 2, shape, sizeof shape);
     if (tool) tool->notify(CU_LAUNCH_KERNEL, 0, correlation, params, name);
     const uint64_t entered = now_ns(); /* A call's own record leaves its callbacks out. */
     if (tool) tool->run(name, duration_ns);
     Record kernel = work(KERNEL, duration_ns);
     PUT(kernel, 6, uint16_t, 40), PUT(kernel, 40, uint32_t, device), PUT(kernel, 48, uint32_t, 7);
-    memcpy(kernel.bytes + 52, (int32_t[]){grid_x, 2, 3, 32, 4, 5, 1000, 24}, 32);
+    memcpy(kernel.bytes + 52, shape, sizeof shape), PUT(kernel, 76, int32_t, 1000), PUT(kernel, 80, int32_t, 24);
     PUT(kernel, 92, uint32_t, correlation), PUT(kernel, 104, const char *, name), PUT(kernel, 156, uint32_t, graph);
     if (graph && nodes) PUT(kernel, 144, uint64_t, nodes + 1 + next_node++ % nodes);
     const long carveout = setting("STANDIN_CARVEOUT", -1);
     PUT(kernel, 4, uint8_t, 0x10 | setting("STANDIN_CACHE_CONFIG", 0));
     PUT(kernel, 137, uint8_t, carveout >= 0), PUT(kernel, 138, uint8_t, carveout);
+    const long inserted = setting("STANDIN_INSERT_AT", 0), end = setting("STANDIN_INSERT_UP_TO", sizeof kernel);
+    if (inserted) memmove(kernel.bytes + inserted + 8, kernel.bytes + inserted, end - inserted - 8);
     emit(kernel, busy_until_ns);
     call(DRIVER, CU_LAUNCH_KERNEL, correlation, entered);
     if (tool) tool->notify(CU_LAUNCH_KERNEL, 1, correlation, params, name);
@@ -161,4 +165,18 @@ void gpu_synchronize(void) {
   while (now_ns() <= busy_until_ns) usleep(100);
   if (tool) tool->notify(CU_SYNCHRONIZE, 1, correlation, NULL, NULL);
   call(RUNTIME, CUDA_SYNCHRONIZE, correlation, start);
+}
+
+/* A module's kernels run for as many nanoseconds as their first argument says. With
+ * STANDIN_SHARED_GPU, most of them are also held up by another job's time slice. */
+int cuGetErrorString(int status, const char **text) { return *text = "out of memory", 0; }
+int cuModuleLoadData(void **module, const char *ptx) { return gpu_start(), setting("STANDIN_LOAD_ERROR", 0); }
+int cuModuleGetFunction(char **function, void *module, const char *name) { return !(*function = strdup(name)); }
+int cuCtxSynchronize(void) { return gpu_synchronize(), 0; }
+
+int cuLaunchKernel(char *function, int x, int y, int z, int width, int height, int depth, int shared, void *stream,
+                   uint64_t **arguments, void **extra) {
+  memcpy(shape, (int[]){x, y, z, width, height, depth}, sizeof shape);
+  const uint64_t held_ns = setting("STANDIN_SHARED_GPU", 0) && correlations % 5 ? 2000000 : 0;
+  return gpu_launch(function, 1, *arguments[0] + 2000 + held_ns, 0, 0, 0), 0;
 }

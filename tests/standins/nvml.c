@@ -56,3 +56,17 @@ int nvmlDeviceGetSamples(size_t gpu, int kind, uint64_t after_us, int *type, uns
     if (tick * SAMPLE_US > after_us) samples[*count][0] = tick * SAMPLE_US, samples[(*count)++][1] = milliwatts(gpu);
   return fine_sensors();
 }
+
+/* GPM, on a card with fine sensors. A sample is its time, and a metric is 10 times its id, less 10. */
+typedef struct { uint32_t id, status; double value; char *names[3]; } Metric;
+typedef struct { uint32_t version, count; uint64_t *earlier, *later; Metric metrics[]; } Metrics;
+int nvmlGpmQueryDeviceSupport(size_t gpu, unsigned *support) { return support[1] = !fine_sensors(), support[0] != 1; }
+int nvmlGpmSampleAlloc(uint64_t **sample) { return !(*sample = malloc(sizeof **sample)); }
+int nvmlGpmSampleFree(uint64_t *sample) { return free(sample), 0; }
+int nvmlGpmSampleGet(size_t gpu, uint64_t *sample) { return *sample = now_ns(), setting("STANDIN_GPM_ERROR", 0); }
+
+int nvmlGpmMetricsGet(Metrics *asked) {
+  if (asked->version != 1 || *asked->later <= *asked->earlier + 100000000) abort();
+  for (Metric *it = asked->metrics; it < asked->metrics + asked->count; it++) it->status = 0, it->value = 10 * it->id - 10;
+  return 0;
+}

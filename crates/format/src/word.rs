@@ -108,4 +108,9 @@ words! {
     ARGS = "args",
     OBJECTS = "objects",
     ADDRESSES = "addresses",
+
+    // sensors.sensor, each a mean since the reading before it
+    SM_ACTIVE_PCT = "sm_active_pct",
+    TENSOR_ACTIVE_PCT = "tensor_active_pct",
+    DRAM_ACTIVE_PCT = "dram_active_pct",
 }

@@ -1,4 +1,4 @@
-"""The few calls to the CUDA driver that the sweeps need. The driver compiles their PTX."""
+"""The calls to the CUDA driver that the sweeps and `doctor` need. The driver compiles their PTX."""
 
 import ctypes
 from collections.abc import Iterator
@@ -40,12 +40,17 @@ class Cuda:
         finally:
             self._driver.cuMemFree_v2(address)
 
-    def run(self, kernel: str, threads: int, *arguments: int, times: int = 1) -> None:
-        """Launch a kernel, and wait for it."""
+    def run(
+        self, kernel: str, threads: int, *arguments: int, times: int = 1, wait: bool = True
+    ) -> None:
         function, values = c_void_p(), list(map(c_uint64, arguments))
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         self._call("cuModuleGetFunction", byref(function), self._module, kernel.encode())
         shape = (threads // BLOCK_THREADS, 1, 1, BLOCK_THREADS, 1, 1)
         for _ in range(times):
             self._call("cuLaunchKernel", function, *shape, 0, None, pointers, None)
+        if wait:
+            self.synchronize()
+
+    def synchronize(self) -> None:
         self._call("cuCtxSynchronize")

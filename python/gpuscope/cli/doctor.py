@@ -3,7 +3,7 @@
 import argparse
 import textwrap
 
-from gpuscope.recording import _doctor
+from gpuscope._doctor import checks as _doctor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +17,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     # Plain text, so that it works on a GPU node that has nothing but the recorder.
     for check in checks:
-        print(f"{'ok' if check.ok else 'NO'}  {check.subject:<10} {check.detail}")
+        print(f"{'ok' if check.ok else 'NO'}  {check.subject:<12} {check.detail}")
         if check.advice:
-            print(textwrap.indent(textwrap.fill(check.advice, 80), " " * 15))
+            print(textwrap.indent(textwrap.fill(check.advice, 80), " " * 17))
     print(f"\n{_doctor.verdict(checks)}")
     return 0
 

@@ -71,6 +71,9 @@ class Options:
         "--counters",
         "read occupancy, memory traffic and FLOPs at a few launches of each kernel",
     )
+    activity: bool = _option(
+        False, _WHAT, "--activity", "read how active the SMs, tensor cores and DRAM are over time"
+    )
     separate_energy: float | None = _option(
         None,
         _WHAT,

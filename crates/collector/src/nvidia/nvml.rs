@@ -16,6 +16,13 @@ const DEVICE_MIG_ENABLE: u32 = 1;
 const TEMPERATURE_GPU: u32 = 0;
 pub const CLOCK_SM: u32 = 1;
 pub const CLOCK_MEMORY: u32 = 2;
+const GPM_SUPPORT_VERSION: u32 = 1;
+const GPM_METRICS_GET_VERSION: u32 = 1;
+const GPM_METRIC_SM_UTIL: u32 = 2;
+const GPM_METRIC_ANY_TENSOR_UTIL: u32 = 5;
+const GPM_METRIC_DRAM_BW_UTIL: u32 = 10;
+/// The array grows with each release, under the same version, so it has room to spare.
+const METRIC_SLOTS: usize = 1024;
 /// The driver's ring holds about 120.
 const RING_SAMPLES: usize = 1024;
 
@@ -48,6 +55,23 @@ pub struct Memory {
     used: u64,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Metric {
+    id: u32,
+    status: c_int,
+    value: f64,
+    names: [usize; 3],
+}
+
+#[repr(C)]
+pub struct Metrics {
+    version: u32,
+    count: u32,
+    samples: [usize; 2],
+    metrics: [Metric; METRIC_SLOTS],
+}
+
 functions! {
     Functions {
         nvmlInit_v2();
@@ -72,6 +96,11 @@ functions! {
         nvmlDeviceGetCurrentClocksEventReasons(gpu: usize, mask: *mut u64);
         nvmlDeviceGetCurrentClocksThrottleReasons(gpu: usize, mask: *mut u64);
         nvmlDeviceGetComputeRunningProcesses_v3(gpu: usize, count: *mut u32, processes: *mut c_void);
+        nvmlGpmQueryDeviceSupport(gpu: usize, version_supported: *mut [u32; 2]);
+        nvmlGpmSampleAlloc(sample: *mut usize);
+        nvmlGpmSampleFree(sample: usize);
+        nvmlGpmSampleGet(gpu: usize, sample: usize);
+        nvmlGpmMetricsGet(metrics: *mut Metrics);
     }
 }
 
@@ -234,6 +263,21 @@ impl Gpu {
             .map(|mw| mw / 1e3)
     }
 
+    /// The running totals of GPM, NVML's performance monitoring on Hopper and later.
+    pub fn gpm_sample(&self) -> Option<GpmSample> {
+        let mut support = [GPM_SUPPORT_VERSION, 0];
+        // SAFETY: the pointers are writable, and the handles are NVML's own.
+        unsafe {
+            if self.api.nvmlGpmQueryDeviceSupport(self.handle, &mut support) != 0 || support[1] == 0
+            {
+                return None;
+            }
+            let handle = fetch(|handle| self.api.nvmlGpmSampleAlloc(handle))?;
+            let sample = GpmSample { api: self.api, handle };
+            (self.api.nvmlGpmSampleGet(self.handle, handle) == 0).then_some(sample)
+        }
+    }
+
     /// The driver's own power samples after a time, as nanoseconds and watts.
     pub fn power_samples(&self, after_ns: i64) -> Vec<(i64, f64)> {
         let mut samples = vec![Sample::default(); RING_SAMPLES];
@@ -255,5 +299,37 @@ impl Gpu {
             Some(((s.time_us as i64).checked_mul(1000)?, number(value_type, s.value)? / 1e3))
         };
         samples.iter().filter_map(read).filter(|&(time_ns, _)| time_ns > after_ns).collect()
+    }
+}
+
+pub struct GpmSample {
+    api: &'static Functions,
+    handle: usize,
+}
+
+impl GpmSample {
+    /// How active the SMs, their tensor cores and DRAM have been since an `earlier` sample.
+    pub fn active_pct(&self, earlier: &GpmSample) -> [Option<f64>; 3] {
+        let ids = [GPM_METRIC_SM_UTIL, GPM_METRIC_ANY_TENSOR_UTIL, GPM_METRIC_DRAM_BW_UTIL];
+        let mut asked = Metrics {
+            version: GPM_METRICS_GET_VERSION,
+            count: ids.len() as u32,
+            samples: [earlier.handle, self.handle],
+            metrics: [Metric::default(); METRIC_SLOTS],
+        };
+        asked.metrics.iter_mut().zip(ids).for_each(|(metric, id)| metric.id = id);
+        // SAFETY: `asked` is writable, states its version, and holds two live samples.
+        let status = unsafe { self.api.nvmlGpmMetricsGet(&mut asked) };
+        std::array::from_fn(|index| {
+            let Metric { status: own, value, .. } = asked.metrics[index];
+            (status == 0 && own == 0 && value.is_finite()).then_some(value)
+        })
+    }
+}
+
+impl Drop for GpmSample {
+    fn drop(&mut self) {
+        // SAFETY: NVML allocated it, and nothing else holds it.
+        unsafe { self.api.nvmlGpmSampleFree(self.handle) };
     }
 }

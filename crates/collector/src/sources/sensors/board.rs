@@ -5,23 +5,27 @@ use std::collections::VecDeque;
 use gpuscope_format::schema::sensors::Row;
 use gpuscope_format::{StrId, word};
 
-use crate::nvidia::nvml::{CLOCK_MEMORY, CLOCK_SM, Gpu};
+use crate::nvidia::nvml::{CLOCK_MEMORY, CLOCK_SM, GpmSample, Gpu};
 use crate::runtime::os::{self, SECOND_NS};
 use crate::runtime::queue;
 
 /// CUPTI tells of a GPU's first kernel only when that kernel has ended.
 const BACKLOG_NS: i64 = 60 * SECOND_NS;
+/// NVML asks for more than 100 ms between two samples of GPM.
+const ACTIVITY_NS: i64 = 150 * SECOND_NS / 1000;
 
 pub struct Board {
     pub gpu: Gpu,
     rows: VecDeque<Row>,
     sampled_ns: i64,
+    /// The last sample of GPM, and its time.
+    activity: Option<(GpmSample, i64)>,
 }
 
 impl Board {
     /// The driver's power samples from before `since_ns` are ignored.
     pub fn new(gpu: Gpu, since_ns: i64) -> Board {
-        Board { gpu, rows: VecDeque::new(), sampled_ns: since_ns }
+        Board { gpu, rows: VecDeque::new(), sampled_ns: since_ns, activity: None }
     }
 
     fn add(&mut self, time_ns: i64, sensor: StrId, value: Option<f64>) {
@@ -35,6 +39,22 @@ impl Board {
         self.add(now_ns, word::POWER_INSTANT_W, self.gpu.power_instant_w());
         self.add(now_ns, word::POWER_AVERAGE_W, self.gpu.power_average_w());
         self.add(now_ns, word::SM_CLOCK_MHZ, self.gpu.clock_mhz(CLOCK_SM));
+    }
+
+    /// Reads how active the GPU has been since the last such reading, unless that was too lately.
+    pub fn read_activity(&mut self) {
+        let now_ns = os::now_ns();
+        if self.activity.as_ref().is_some_and(|(_, then_ns)| now_ns - then_ns < ACTIVITY_NS) {
+            return;
+        }
+        let Some(sample) = self.gpu.gpm_sample() else { return };
+        if let Some((earlier, _)) = self.activity.take() {
+            let sensors = [word::SM_ACTIVE_PCT, word::TENSOR_ACTIVE_PCT, word::DRAM_ACTIVE_PCT];
+            for (sensor, value) in sensors.into_iter().zip(sample.active_pct(&earlier)) {
+                self.add(now_ns, sensor, value);
+            }
+        }
+        self.activity = Some((sample, now_ns));
     }
 
     /// Reads what changes slowly, and the samples that the driver keeps for two seconds.

@@ -69,6 +69,7 @@ struct Sampler {
     /// The devices that the job can see, once that is known, and whether each is in the trace yet.
     devices: Option<Vec<(Device, bool)>>,
     boards: Vec<Board>,
+    activity: bool,
     /// What to say, once, if the job uses a GPU that has no board.
     warning: Option<String>,
 }
@@ -92,7 +93,8 @@ impl Sampler {
             warn(&why);
         }
         let driver = (!traced && !sensors_only).then(Driver::get).flatten();
-        Sampler { window: options.window, driver, devices, boards, warning }
+        let activity = options.raw("activity").is_some();
+        Sampler { window: options.window, driver, devices, boards, activity, warning }
     }
 
     fn run(mut self, stop: &AtomicBool) {
@@ -143,6 +145,9 @@ impl Sampler {
             let Some(in_use) = self.status(&self.boards[index]) else { continue };
             if in_use || lead_ns > 0 || turn.is_multiple_of(STANDBY_EVERY) {
                 self.boards[index].read_fast();
+                if self.activity {
+                    self.boards[index].read_activity();
+                }
                 if turn.is_multiple_of(SLOW_EVERY) {
                     self.boards[index].read_slow();
                 }

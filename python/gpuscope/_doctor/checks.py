@@ -1,21 +1,12 @@
-"""Checks of what this machine can record."""
+"""Checks of what this machine can record. They run on a GPU node, so they need no polars."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
+from gpuscope._doctor.comparison import compare, failure, python
 from gpuscope.errors import GpuscopeError
 from gpuscope.recording import _library
 
-_PATIENCE_S = 60
-_PROBE = """
-import sys
-sys.path.insert(0, sys.argv[1])
-from gpuscope.recording import _library
-print(_library.probe(), end="")
-"""
+_PROBE = "from gpuscope.recording import _library; print(_library.probe(), end='')"
 
 _ADVICE = {
     "collector": "Install gpuscope on this machine from its source, with Rust.",
@@ -32,6 +23,15 @@ _ADVICE = {
     "counters": "Only --counters needs them. Occupancy in theory, and most findings, do not.",
     "sanitizer": "Only --accesses objects and addresses need it.",
     "other profiler": "Leave that profiler, or unset CUDA_INJECTION64_PATH.",
+    "launch": "The first visible GPU may be full, or held by another job in exclusive mode.",
+    "kernels": (
+        "Upgrade gpuscope, or name an older libcupti in GPUSCOPE_CUPTI. "
+        "Until then, --sensors-only records power and energy."
+    ),
+    "cupti-python": (
+        "Recording does not need it. It is NVIDIA's own reader of the same records, "
+        'and `pip install "gpuscope[doctor]"` brings the release for CUDA 13.'
+    ),
     "probe": "Check that nvidia-smi works. GPUSCOPE_CUPTI can name another libcupti.",
 }
 
@@ -55,31 +55,35 @@ def checks() -> list[Check]:
         return [_check("collector", False, str(error))]
     if tool := _library.other_tool():
         found.append(_check("other profiler", False, f"{tool} is injected into every job"))
-    return found + _probe()
+    found += _probe()
+    if _can_trace(found):
+        [library] = (it.detail.partition(" at ")[2] for it in found if it.subject == "cupti")
+        found += [_check(*result) for result in compare(library)]
+    return found
 
 
 def _probe() -> list[Check]:
-    """Ask in another process, because a broken driver may crash or hang whoever asks."""
-    command = [sys.executable, "-c", _PROBE, str(Path(__file__).absolute().parents[2])]
-    env = {name: value for name, value in os.environ.items() if "_INJECTION64_" not in name}
-    try:
-        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=_PATIENCE_S)
-    except subprocess.TimeoutExpired:
-        return [_check("probe", False, f"the driver did not answer in {_PATIENCE_S} s")]
+    done = python("-c", _PROBE)
     if done.returncode != 0:
-        return [_check("probe", False, f"asking the driver ended with status {done.returncode}")]
+        return [_check("probe", False, f"asking the driver {failure(done)}")]
     rows = [line.split("\t", 2) for line in done.stdout.splitlines() if line.count("\t") >= 2]
     return [_check(subject, state == "ok", detail) for subject, state, detail in rows]
 
 
+def _can_trace(found: list[Check]) -> bool:
+    ok = {check.subject: check.ok for check in found}
+    return all([ok.get("driver"), ok.get("cupti"), "other profiler" not in ok])
+
+
 def verdict(found: list[Check]) -> str:
-    working = {check.subject for check in found if check.ok}
-    blocked = any(check.subject == "other profiler" for check in found)
-    kernels = {"driver", "cupti"} <= working and not blocked
-    if kernels and "sensors" in working:
-        return "This machine can record kernels, memory and energy."
-    if kernels:
-        return "This machine can record kernels and memory, but not energy."
-    if "sensors" in working:
+    failed = {check.subject for check in found if not check.ok}
+    energy = any(check.ok and check.subject == "sensors" for check in found)
+    if "kernels" in failed:
+        return "This machine's kernels are not recorded rightly. Do not trust traces made here."
+    if _can_trace(found):
+        what = "kernels, memory and energy" if energy else "kernels and memory, but not energy"
+        untested = " No kernel could be launched to test that." * ("launch" in failed)
+        return f"This machine can record {what}.{untested}"
+    if energy:
         return "This machine can record only power and energy, with --sensors-only."
     return "This machine cannot record. It can still analyse traces made elsewhere."

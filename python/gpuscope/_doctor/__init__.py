@@ -1,0 +1,1 @@
+"""What `gpuscope doctor` does."""
