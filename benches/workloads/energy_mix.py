@@ -1,95 +1,196 @@
-"""Operations of different power: in a steady loop, in a changing mix, and alone for the truth.
+"""Records two sets of ordinary operators: in a loop, in a graph, in a changing mix, and alone.
 
-    gpuscope record --separate-energy 10 -o mix.bin -- python benches/workloads/energy_mix.py
-    python benches/energy_accuracy.py mix.bin
+    python benches/workloads/energy_mix.py FOLDER       # on a GPU that nothing else uses
+    python benches/energy_accuracy.py FOLDER            # anywhere
 
-Launches are paced in the first loop, and no longer in the phases after it.
+It takes about three minutes. Each phase is a process of its own, with a default recording, but for
+`paced`, which is the loop under `--separate-energy`. The runs alone give the truth.
 """
 
-import itertools
+import argparse
+import json
 import random
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
-Operations = dict[str, Callable[[], object]]
+Operators = dict[str, Callable[[], object]]
+SECONDS = {"steady": 8, "graph": 8, "varied": 18, "paced": 10, "solo": 1}
+REST_S = 0.25
+
+bf16 = partial(torch.randn, dtype=torch.bfloat16)
+fp16 = partial(torch.randn, dtype=torch.float16)
+fp32 = partial(torch.randn, dtype=torch.float32)
+fp64 = partial(torch.randn, dtype=torch.float64)
 
 
-def operations() -> Operations:
-    """Inputs come from memory and not the L2 cache, so that a call alone is like one in a mix."""
-    with torch.device("cuda"):
-        large, unit = torch.randn(64 << 20), torch.rand(24 << 20)
-        narrow = itertools.cycle(torch.randn(2048, 512, 64).unbind())
-        rows, square = torch.randn(40, 500_000), torch.randn(5000, 5000)
-        left, right = torch.randn(512, 2048).double(), torch.randn(2048, 512).double()
-        target = torch.empty(64 << 20)
+def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last)
+
+
+def in_tf32(run: Callable[[], object]) -> object:
+    torch.set_float32_matmul_precision("high")
+    result = run()
+    torch.set_float32_matmul_precision("highest")
+    return result
+
+
+def transformer() -> Operators:
+    """Large inputs outgrow the L2 cache, so that a call alone is like one in a mix."""
+    x, y, wide = bf16(16384, 4096), bf16(16384, 4096), fp32(16384, 4096)
+    heads = [bf16(8, 16, 2048, 128) for _ in range(3)]
+    rows, state = torch.randint(16384, (16384,)), fp32(16384, 4096)
     return {
-        "sum": large.sum,
-        "erfinv": unit.erfinv,
-        "scan": lambda: next(narrow).cumsum(0),
-        "transpose": lambda: square.t().contiguous(),
-        "gemm_fp64": lambda: left @ right,
-        "fill": lambda: target.fill_(1.5),
-        "softmax": lambda: rows.softmax(1),
+        "linear": partial(F.linear, x[:4096], bf16(4096, 4096), bf16(4096)),
+        "mm_unaligned": partial(torch.mm, bf16(4096, 768), bf16(768, 5001)),
+        "mm_thin": partial(torch.mm, bf16(16, 8192), bf16(8192, 28672)),
+        "mm_fp32": partial(torch.mm, fp32(2048, 2048), fp32(2048, 1536)),
+        "bmm": partial(torch.bmm, fp16(128, 1024, 64), fp16(128, 64, 1024)),
+        "attention": partial(F.scaled_dot_product_attention, *heads, is_causal=True),
+        "layer_norm": partial(F.layer_norm, x, [4096], bf16(4096), bf16(4096)),
+        "softmax": partial(torch.softmax, wide, 1),
+        "gelu": partial(F.gelu, x),
+        "silu": partial(F.silu, wide),
+        "add": partial(torch.add, x, y),
+        "scale": partial(torch.mul, wide, fp32(4096)),
+        "cast": partial(wide.to, torch.bfloat16),
+        "transpose": x.t().contiguous,
+        "dropout": partial(F.dropout, y, 0.1),
+        "embedding": partial(F.embedding, rows, wide),
+        "cat": partial(torch.cat, [x, y], 1),
+        "sum": partial(torch.sum, wide, 0),
+        "argmax": partial(torch.argmax, wide, 1),
+        "lerp": partial(torch.lerp, wide, state, 0.1),
+        "zero": fp32(16384, 8192).zero_,
+        "cumsum": partial(torch.cumsum, wide[:4096], 1),
     }
 
 
-@contextmanager
-def phase(name: str, rest_s: float) -> Iterator[None]:
-    with torch.cuda.nvtx.range("idle"):
-        time.sleep(rest_s)
-    with torch.cuda.nvtx.range(name):
-        yield
-        torch.cuda.synchronize()
+def vision_and_science() -> Operators:
+    image, planar = channels_last(fp16(64, 256, 56, 56)), fp32(64, 256, 56, 56)
+    flat, other, exact = fp32(48 << 20), fp32(48 << 20), fp64(24 << 20)
+    filters = [channels_last(fp16(*shape)) for shape in [(256, 256, 3, 3), (128, 256, 1, 1)]]
+    return {
+        "conv_3x3": partial(F.conv2d, image, filters[0], padding=1),
+        "conv_1x1": partial(F.conv2d, image, filters[1]),
+        "conv_depthwise": partial(F.conv2d, planar[:32], fp32(256, 1, 3, 3), padding=1, groups=256),
+        "mm_tf32": partial(in_tf32, partial(torch.mm, fp32(4096, 2048), fp32(2048, 4096))),
+        "mm_fp64": partial(torch.mm, fp64(2048, 1536), fp64(1536, 2048)),
+        "mv": partial(torch.mv, fp32(16384, 8192), fp32(8192)),
+        "batch_norm": partial(F.batch_norm, planar, None, None, fp32(256), fp32(256), True),
+        "group_norm": partial(F.group_norm, planar, 32),
+        "log_softmax": partial(torch.log_softmax, fp16(2048, 32000), 1),
+        "max_pool": partial(F.max_pool2d, image, 3, 2, 1),
+        "upsample": partial(F.interpolate, planar[:8], scale_factor=2, mode="bilinear"),
+        "relu": partial(torch.relu, planar),
+        "sigmoid": partial(torch.sigmoid, image),
+        "where": partial(torch.where, flat > 0, flat, other),
+        "compare": partial(torch.gt, flat, other),
+        "addcdiv": partial(torch.addcdiv, flat, other, flat.abs() + 1),
+        "exp_fp64": partial(torch.exp, exact),
+        "normal": fp32(48 << 20).normal_,
+        "var": partial(torch.var, flat.view(-1, 1024), 1),
+        "norm": partial(torch.linalg.vector_norm, planar),
+        "flip": partial(torch.flip, planar, [3]),
+        "fft": partial(torch.fft.fft, torch.randn(8192, 4096, dtype=torch.complex64)),
+    }
+
+
+SETS = {"a": transformer, "b": vision_and_science}
 
 
 def seconds_each(run: Callable[[], object]) -> float:
     run()
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(30):
+    for _ in range(3):
         run()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) / 30
+    return (time.perf_counter() - start) / 3
 
 
-def loop(runs: Operations, seconds: float) -> None:
-    end = time.monotonic() + seconds
+def repeat(step: Callable[[], object], seconds: float) -> int:
+    """As a training loop that reads its loss does, it waits for the GPU after each step."""
+    end, count = time.monotonic() + seconds, 0
     while time.monotonic() < end:
+        step()
+        torch.cuda.synchronize()
+        count += 1
+    return count
+
+
+def run_phase(runs: Operators, phase: str, seconds: float) -> Counter[str]:
+    """Returns the calls of each operator. All run within a range named after the phase."""
+    calls: Counter[str] = Counter()
+    durations = {name: seconds_each(run) for name, run in runs.items()}
+    rng = random.Random(0)
+
+    def every() -> None:
         for run in runs.values():
             run()
 
-
-def changing_mix(runs: Operations, durations: list[float], seconds: float) -> None:
-    rng = random.Random(0)
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        shares = [rng.gammavariate(0.6, 1) + 1e-6 for _ in runs]
-        odds = [share / duration for share, duration in zip(shares, durations, strict=True)]
-        count = int(rng.uniform(0.03, 0.3) * sum(odds) / sum(shares))
-        for run in rng.choices(list(runs.values()), odds, k=count):
-            run()
+    def call(names: list[str]) -> None:
+        for name in names:
+            runs[name]()
+        calls.update(names)
         torch.cuda.synchronize()
-        if rng.random() < 0.2:
-            time.sleep(rng.uniform(0.01, 0.15))
+
+    def half_duty(name: str) -> None:
+        """The pauses keep it under the power limit, and are uneven so as not to alias."""
+        call([name] * (count := 1 + int(rng.uniform(1e-3, 3e-3) / durations[name])))
+        time.sleep(count * durations[name])
+
+    def burst() -> None:
+        shares = [rng.gammavariate(0.15, 1) + 1e-6 for _ in runs]
+        odds = [share / each for share, each in zip(shares, durations.values(), strict=True)]
+        count = int(rng.uniform(0.03, 0.2) * sum(odds) / sum(shares))
+        call(rng.choices(list(runs), odds, k=count))
+        time.sleep(rng.uniform(0.01, 0.15) * (rng.random() < 0.2))
+
+    steps = {phase: burst if phase == "varied" else every}
+    if phase == "solo":
+        steps = {f"solo:{name}": partial(half_duty, name) for name in runs}
+    elif phase == "graph":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            every()
+        steps = {phase: graph.replay}
+    time.sleep(REST_S)
+    for name, step in steps.items():
+        time.sleep(REST_S)
+        with torch.cuda.nvtx.range(name):
+            count = repeat(step, seconds)
+    time.sleep(2 * REST_S)
+    return calls or Counter(dict.fromkeys(runs, count))
 
 
 def main() -> None:
-    runs = operations()
-    durations = [seconds_each(run) for run in runs.values()]
-    with phase("paced", 1.5):
-        loop(runs, 14)
-    with phase("varied", 1.5):
-        changing_mix(runs, durations, 18)
-    with phase("fixed", 1):
-        loop(runs, 4)
-    for (name, run), duration in zip(runs.items(), durations, strict=True):
-        with phase(f"solo:{name}", 0.5):
-            for _ in range(int(1.5 / duration)):
-                run()
-    time.sleep(0.5)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--phases", nargs="+", choices=SECONDS, default=list(SECONDS))
+    parser.add_argument("--scale", type=float, default=1, help="of each phase's length")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name, phase in [(name, phase) for name in args.sets for phase in args.phases]:
+        path, seconds = args.folder / f"{name}-{phase}.bin", args.scale * SECONDS[phase]
+        if args.inside:
+            with torch.device("cuda"):
+                runs = SETS[name]()
+            path.with_suffix(".json").write_text(json.dumps(run_phase(runs, phase, seconds)))
+            continue
+        record = [sys.executable, "-m", "gpuscope", "record", "-f", "-o", path]
+        record += ["--separate-energy", f"{seconds:g}"] * (phase == "paced")
+        job = [__file__, args.folder, "--sets", name, "--phases", phase, f"--scale={args.scale}"]
+        if status := subprocess.run([*record, "--", sys.executable, *job, "--inside"]).returncode:
+            print(f"{path.stem} ended with status {status}", file=sys.stderr)
 
 
 if __name__ == "__main__":
