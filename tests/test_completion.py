@@ -17,7 +17,7 @@ SHELLS = {
 }
 # Each line is typed with a Tab in the place of `|`.
 LINES = {
-    "mem| some| --for| mark|": "memory some-trace.bin --format markdown",
+    "mem| some| --form| mark|": "memory some-trace.bin --format markdown",
     "record -o some| -- cat some|": "record -o some-trace.bin -- cat some-trace.bin",
 }
 

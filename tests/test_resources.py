@@ -162,9 +162,8 @@ def test_cgroup_limits_are_found_in_both_versions(tmp_path):
 
 
 def test_a_job_may_have_more_files_than_the_soft_limit(tmp_path):
-    content = write(tmp_path / "0.bin", 10).read_bytes()
     for rank in range(300):
-        (tmp_path / f"{rank}.bin").write_bytes(content)
+        write(tmp_path / f"{rank}.bin", 1000 * rank)
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
     try:

@@ -180,7 +180,9 @@ def test_saving_replaces_a_file_only_when_it_succeeds(trace, tmp_path):
         trace.save(tmp_path / "nowhere" / "t.bin")
     path = tmp_path / "t.bin"
     trace.save(path)
-    gpuscope.load(path).select(end_ns=trace.origin_ns + 1).save(path)
+    with pytest.raises(gpuscope.WriteError, match="one of the inputs"):
+        gpuscope.load(path).select(end_ns=trace.origin_ns + 1).save(path)
+    trace.select(end_ns=trace.origin_ns + 1).save(path)
     assert gpuscope.load(path).row_counts()["kernels"] == 1
     assert list(tmp_path.iterdir()) == [path]
 

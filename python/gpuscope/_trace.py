@@ -312,6 +312,10 @@ class Trace:
         """
         return self._handle.timed("host_stalls")
 
+    def idle_stacks(self) -> pl.DataFrame:
+        """Each rank's folded `stack`s, with the idle time that it caused as `weight`."""
+        return self._handle.frame("idle_stacks")
+
     def slow_steps(self) -> pl.DataFrame:
         """A row for each step that is far slower than the median, with what differed in it.
 

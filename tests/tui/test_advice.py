@@ -45,7 +45,7 @@ async def test_a_kernel_shows_its_occupancy_and_its_roofs(explore):
         await user.press("3")
         assert "80.0% of the DRAM roof and 6.8% of the FLOP roof" in user.screen
         assert user.line_with("100000").split()[-9:-5] == ["256", "100%", "116", "12"]
-        await user.press("T")
+        await user.press("T", "T")
         assert "host" in user.lines[3]
         await user.press("enter")
         assert 110 * MS < user.app.page.view.cursor_ns < 121 * MS

@@ -26,7 +26,7 @@ pub fn load(
 ) -> PyResult<PyTrace> {
     let options = Options::new(timezone, interval_ms).map_err(to_python)?;
     let convert = |input| match input {
-        PyInput::Part(part) => part.take().map(Input::Part),
+        PyInput::Part(part) => part.take().map(|part| Input::Part(part.into())),
         PyInput::File(path, name, optional) => Ok(Input::File { path, name, optional }),
     };
     let inputs = inputs.into_iter().map(convert).collect::<PyResult<_>>()?;

@@ -5,7 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope._common.sites import CALL_SITE, short_site
+from gpuscope._common.expressions import CALL_SITE
+from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration
 from gpuscope._findings.finding import Finding, Saving
 from gpuscope._findings.run import FEWEST_REPEATS, Run, largest, total

@@ -43,7 +43,7 @@ pub enum Input {
         bytes: Vec<u8>,
         name: PathBuf,
     },
-    Part(Part),
+    Part(Box<Part>),
 }
 
 enum Opened {
@@ -116,7 +116,7 @@ impl Input {
     fn open(self, control: &Control) -> Result<Opened> {
         let size = self.size();
         let (source, key, name, optional) = match self {
-            Input::Part(part) => return Ok(Opened::Part(part)),
+            Input::Part(part) => return Ok(Opened::Part(*part)),
             Input::Bytes { bytes, name } => {
                 (Source::new(Arc::new(bytes), name.clone(), control), None, name, false)
             }

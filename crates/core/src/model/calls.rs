@@ -224,8 +224,7 @@ impl<'a> Calls<'a> {
             role,
             thread,
         };
-        if !(self.correlated && correlation.is_some()) && !matches!(role, Role::Sync | Role::Other)
-        {
+        if !(matches!(role, Role::Sync | Role::Other) || self.correlated && correlation.is_some()) {
             self.guesses.push_back(call(true));
         }
         if let Some(id) = correlation.filter(|_| role != Role::Sync) {

@@ -42,12 +42,14 @@ struct Tallies<K> {
     earlier: HashMap<K, Tally>,
 }
 
+type Group<const N: usize> = ((StrId, [i64; N]), Tally);
+
 /// The runs of each kernel, grouped by a key from the values of `columns`.
 fn tally<const N: usize>(
     trace: &Trace,
     columns: [Column; N],
     key: impl Fn([i64; N]) -> [i64; N] + Sync,
-) -> Result<Vec<((StrId, [i64; N]), Tally)>> {
+) -> Result<Vec<Group<N>>> {
     let add = |names: &mut ByName<Tallies<[i64; N]>>, batch: &Batch| {
         let columns = columns.map(|column| &batch.column(column)[..batch.rows]);
         for (row, &total_ns) in batch.column(col::end_ns)[..batch.rows].iter().enumerate() {
