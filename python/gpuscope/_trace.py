@@ -160,6 +160,11 @@ class Trace:
         return self.table("communicators")
 
     @property
+    def unfinished_kernels(self) -> pl.LazyFrame:
+        """A row for each kernel that had not ended when the job stood still, or when it exited."""
+        return self.table("unfinished_kernels")
+
+    @property
     def graph_nodes(self) -> pl.LazyFrame:
         """A row for each node of a CUDA graph, with the time and the thread of its capture."""
         return self.table("graph_nodes")
@@ -419,7 +424,8 @@ class Trace:
         """A row for each rank that made the job hang, and none if nothing hung.
 
         `waiting_ranks` wait for it in collective `sequence` of `communicator`. `cause` is
-        `missing`, `mismatch`, `dead` or `no_dump`. `stack` is that of its last collective.
+        `missing`, `mismatch`, `dead`, `kernel` or `no_dump`. `stack` is where its host was, or else
+        that of its last collective, innermost frame first.
         """
         return hangs.explain_hang(self)
 

@@ -62,3 +62,13 @@ def host_job(tmp_path_factory):
 def energy_job(tmp_path_factory):
     folder = recorded_by("record_energy.py", tmp_path_factory)
     return lambda name: read(folder, f"energy_{name}")
+
+
+@pytest.fixture(scope="session")
+def rank_recordings(tmp_path_factory):
+    return recorded_by("record_ranks.py", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def rank_job(rank_recordings):
+    return lambda name: read(rank_recordings, f"ranks_{name}")

@@ -29,6 +29,7 @@ WAVES = [
     ["memory"],
     ["counters"],
     ["host"],
+    ["ranks"],
     ["repeats"],
     ["energy"],
     ["bench"],

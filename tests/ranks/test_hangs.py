@@ -119,6 +119,11 @@ def test_a_mismatch_blames_the_minority(load, odd):
     ]
 
 
+def test_a_rank_that_runs_on_after_its_mismatch_leaves_the_others_blameless(load):
+    entries = {rank: [call("0", 7)] for rank in (0, 2, 3)}
+    assert faults(load(entries | {1: [call("0", 7, size=255), call("0", 8)]})) == [(1, "mismatch")]
+
+
 def test_all_to_all_may_differ_in_size(load):
     assert not faults(load({r: [call("0", 7, "all_to_all", size=r + 1)] for r in range(4)}))
 
@@ -201,6 +206,23 @@ def test_a_recording_with_no_groups_is_judged_by_its_counts():
     assert faults(recording([48, 0, 43, 48], 42, 8)) == [(1, "no_dump")]
     assert recording([48, 48, 43, 42], 42, 1).explain_hang().is_empty()
     assert recording([48, 48, 42, 42], 48, 8).explain_hang().is_empty()
+
+
+@pytest.mark.parametrize(
+    ("usual_s", "quiet_s", "is_hung"), [(1, 6, True), (1, 4, False), (9, 20, False), (9, 30, True)]
+)
+def test_a_kernel_is_stuck_once_it_has_run_far_longer_than_usual(usual_s, quiet_s, is_hung):
+    end_ns = usual_s * SECOND
+    trace = gpuscope.from_frames(
+        kernels={"start_ns": [0], "end_ns": [end_ns], "name": ["solve"], "correlation": [1]},
+        unfinished_kernels={"time_ns": [end_ns + SECOND], "name": ["solve"], "correlation": [2]},
+        sensors={
+            "time_ns": [end_ns + quiet_s * SECOND],
+            "sensor": ["sm_clock_mhz"],
+            "value": [1980.0],
+        },
+    )
+    assert faults(trace) == [(0, "kernel")] * is_hung
 
 
 @pytest.mark.parametrize("case", ["gpu_error_1st", "lock_gil_1st"])

@@ -45,6 +45,7 @@ def folder():
     _library("cupti.c", built / "libcupti.so.13", SOURCES / "profiler.c", driver)
     _library("cupti.c", built / "old/libcupti.so.12", driver, "-DBEFORE_12_5")
     shutil.copy(SOURCES / "gpu.py", built)
+    shutil.copy(SOURCES / "nccl.py", built)
     return built
 
 

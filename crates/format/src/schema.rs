@@ -233,4 +233,14 @@ tables! {
         local_id: Option<i64>,
         last_finished: Option<i64>,
     }
+
+    /// Kernels that had been launched and had not ended. One that ended later is in `kernels` too.
+    19 unfinished_kernels {
+        time_ns: i64,
+        name: StrId,
+        device: Option<i64>,
+        stream: Option<i64>,
+        correlation: Option<i64>,
+        node: Option<i64>,
+    }
 }

@@ -60,6 +60,7 @@ analyses! {
             operators::operator_launches(trace, always, with_energy);
 
         host_stalls() => host::host_stalls(trace);
+        host_places() => host::host_places(trace);
         idle_stacks() => host::idle_stacks(trace);
         slow_steps() => host::slow_steps(trace);
 

@@ -6,6 +6,8 @@ from weakref import WeakKeyDictionary
 
 import polars as pl
 
+from gpuscope._common.expressions import CALL_SITE
+from gpuscope._common.sites import short_site
 from gpuscope._common.units import counted, duration
 from gpuscope._engine.handle import Handle
 from gpuscope.errors import MissingDataError
@@ -25,6 +27,8 @@ _LATE_SHARE = 0.04
 _JITTER_SHARE = 0.01
 # A clock or an amount of work differs from a peer's if it does by this share.
 _DIFFERENT = 0.03
+# A line is named if it explains this share of the lateness.
+_LINE_SHARE = 1 / 3
 _NAMED = 3
 # A chain of waits ends where they are this many times shorter than the lateness that began it.
 _FADED = 4
@@ -157,7 +161,11 @@ def _cause(trace: "Trace", late: pl.DataFrame, waits: pl.DataFrame) -> tuple[str
     own, other = trace.select(rank=rank, device=device), trace.select(rank=peer, device=peer_device)
     name = f"rank {peer}" if peer != rank else f"GPU {peer_device}"
     if late["late_compute_ns"].sum() <= late["late_ns"].sum() / 2:
-        return "host", f"Its GPU idles for longer than that of {name}, so the delay is on its host."
+        line = _late_line(trace, late)
+        return (
+            "host",
+            f"Its GPU idles for longer than that of {name}, so the delay is on its host{line}.",
+        )
     longer = f"Its kernels take longer than those of {name}"
     own_mhz, other_mhz = map(_clock_mhz, (own, other))
     if own_mhz and other_mhz and own_mhz < other_mhz * (1 - _DIFFERENT):
@@ -172,6 +180,26 @@ def _cause(trace: "Trace", late: pl.DataFrame, waits: pl.DataFrame) -> tuple[str
     if ratio > 1 + _DIFFERENT:
         return "work", f"{longer}, since it has more work: it launches {ratio - 1:.0%} more blocks."
     return "kernels", f"{longer}, though it launches no more work."
+
+
+def _late_line(trace: "Trace", late: pl.DataFrame) -> str:
+    """The line at which a straggler's GPU idled for longer than its peer's, if one explains it."""
+    try:
+        stalls = trace.host_stalls().with_columns(site=CALL_SITE).drop_nulls("site")
+    except MissingDataError:
+        return ""
+    own, peer = (
+        pl.col("idle_ns")
+        .filter(
+            pl.col("rank") == late[f"{who}_rank"][0],
+            pl.col("device").eq_missing(late[f"{who}_device"][0]),
+        )
+        .sum()
+        for who in ("late", "peer")
+    )
+    extra = stalls.group_by("site").agg(ns=own - peer).top_k(1, by="ns")
+    sites = extra.filter(pl.col("ns") >= _LINE_SHARE * int(late["late_ns"].sum()))["site"]
+    return "".join(f", at {short_site(site)}" for site in sites)
 
 
 def _clock_mhz(gpu: "Trace") -> float | None:

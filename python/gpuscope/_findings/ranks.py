@@ -16,8 +16,10 @@ _FIXES = {
     "kernels": "Look for a slower or hotter GPU, or another process on it.",
     "turns": "Give every rank as much work in each step: group samples of like length, and collect "
     "garbage on all ranks at once. `gpuscope ranks` lists the steps that waited longest.",
-    "missing": "See what its host did after its last collective: `py-spy dump` shows it while the "
-    "job hangs. Look for a branch or a data loader that only this rank takes.",
+    "missing": "See why its host stopped after its last collective. Look for a data loader, a lock "
+    "or a branch that only this rank takes.",
+    "kernel": "Look in that kernel for a loop that never ends, or a wait for a flag or a barrier. "
+    "`cuda-gdb -p PID` shows where its threads are.",
     "mismatch": "Make every member call the same collectives, in the same order and with the same "
     "sizes. Look for a branch or a shape that depends on the rank or on its data.",
     "dead": "Look in its log for a CUDA error, and in its host's `dmesg` for an Xid.",

@@ -22,7 +22,7 @@ use crate::sources::activity::Activity;
 use crate::sources::counters::{self, Counters};
 use crate::sources::graphs::{self, Graphs};
 use crate::sources::host::Host;
-use crate::sources::nvtx::{Ranges, ranges};
+use crate::sources::nvtx::{Ranges, nccl, ranges};
 use crate::sources::operators::Operators;
 use crate::sources::pacing::Pacing;
 use crate::sources::pools::Pools;
@@ -46,6 +46,7 @@ fn start(options: Options) -> Result<(), String> {
     if options.mode != Mode::Injected {
         queue::clear();
         ranges::clear();
+        nccl::clear();
     }
     queue::open_here();
     let mut session = Session { sources: Vec::new(), subscription: None, writer: None, _running };

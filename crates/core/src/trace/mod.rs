@@ -87,7 +87,7 @@ impl Files {
         }
         self.strings.demangle_new();
         let folder = file_name::common_folder(self.parts.iter().map(|part| part.path.as_path()));
-        let all = process::list(&self.parts, &folder, &self.strings);
+        let all = process::list(&mut self.parts, &folder, &self.strings);
         let mut kept: Vec<_> = all.iter().collect();
         if first == 0 {
             let duplicates = Duplicates { parts: &self.parts, strings: &self.strings };

@@ -5,7 +5,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gpuscope_format::schema::{counters, kernels, metadata, operations, stacks};
+use gpuscope_format::schema::{
+    counters, kernels, metadata, operations, stacks, unfinished_kernels,
+};
 use gpuscope_format::{
     Batch, Cell, Chunk, Column, Content, Corrupt, Index, Kind, MASKED, NULL, Projection, Source,
     StrId, Table, decode_rows, decode_strings, is_secret, limits, word,
@@ -15,7 +17,8 @@ use crate::cache::Key;
 use crate::{Error, Result, Strings};
 
 /// Columns that may hold mangled C++ names.
-const SYMBOLS: [(&Table, Column); 4] = [
+const SYMBOLS: [(&Table, Column); 5] = [
+    (unfinished_kernels::TABLE, unfinished_kernels::col::name),
     (kernels::TABLE, kernels::col::name),
     (counters::TABLE, counters::col::name),
     (operations::TABLE, operations::col::name),

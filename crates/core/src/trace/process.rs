@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use gpuscope_format::schema::{copies, coverage, devices, diagnostics, kernels, metadata};
+use gpuscope_format::schema::{
+    communicators, copies, coverage, devices, diagnostics, kernels, metadata,
+};
 use gpuscope_format::{Projection, StrId, Table};
 
 use super::file_name::{FileName, HOST_WORDS, MAX_RANK, PROCESS_WORDS, STEP_WORDS};
@@ -109,7 +111,7 @@ impl Process {
 }
 
 /// The processes of all parts. Those whose names differ only in numbers are in numerical order.
-pub fn list(parts: &[Part], folder: &Path, strings: &Strings) -> Vec<Process> {
+pub fn list(parts: &mut [Part], folder: &Path, strings: &Strings) -> Vec<Process> {
     let mut all = Vec::new();
     for (index, part) in parts.iter().enumerate() {
         let name = FileName::new(&part.path, folder);
@@ -139,6 +141,7 @@ pub fn list(parts: &[Part], folder: &Path, strings: &Strings) -> Vec<Process> {
         all.extend(processes.into_values().map(|process| Process { shares_file, ..process }));
     }
 
+    take_nccl_ranks(&mut all, parts);
     let mut lifetimes = BTreeMap::new();
     let identity = |p: &Process| (p.host, p.pid.ok_or(p.part), p.stated());
     for (process, span) in all.iter().filter_map(|p| Some((p, p.unix_span()?))) {
@@ -156,6 +159,45 @@ pub fn list(parts: &[Part], folder: &Path, strings: &Strings) -> Vec<Process> {
     all.sort_by_cached_key(|p| (first_alike[&p.name.template], p.name.numbers.clone()));
     all.chunk_by_mut(|a, b| a.name.template == b.name.template).for_each(guess_ranks);
     all
+}
+
+/// The size of a recorded process's largest communicator, and its position there. One that
+/// drives several GPUs has no one position.
+fn world_place(part: &Part) -> Option<(i64, i64)> {
+    let chunks = part.row_chunks().filter(|chunk| chunk.1 == communicators::TABLE);
+    let batches = chunks.flat_map(|(_, table, at)| part.decode(table, at, Projection::ALL, None));
+    let rows: Vec<communicators::Row> =
+        batches.flat_map(|batch| batch.records().collect::<Vec<_>>()).collect();
+    let first = rows.iter().rev().max_by_key(|row| row.size)?;
+    let is_alike = |row: &&communicators::Row| {
+        (row.communicator, row.size) == (first.communicator, first.size)
+    };
+    let is_one = rows.iter().filter(is_alike).all(|row| row.position == first.position);
+    first
+        .size
+        .zip(first.position)
+        .filter(|&(size, at)| is_one && (0..size.min(MAX_RANK)).contains(&at))
+}
+
+/// Where the launcher gave no ranks, or gave several processes the same, they get their positions
+/// in NCCL's largest communicator, if that tells them all apart.
+fn take_nccl_ranks(all: &mut [Process], parts: &mut [Part]) {
+    let uses_nccl = |p: &&mut Process| p.native && !p.shares_file && p.fills(communicators::TABLE);
+    let members: Vec<_> = all.iter_mut().filter(uses_nccl).collect();
+    let declared: BTreeSet<_> = members.iter().filter_map(|p| p.declared).collect();
+    if declared.len() == members.len() {
+        return;
+    }
+    let places: Vec<_> = members.iter().filter_map(|p| world_place(&parts[p.part])).collect();
+    let distinct: BTreeSet<_> = places.iter().filter(|place| place.0 == places[0].0).collect();
+    if distinct.len() == members.len() {
+        for (process, (size, position)) in members.into_iter().zip(places) {
+            let chunks = parts[process.part].index.chunks.iter_mut();
+            let own = chunks.filter(|chunk| chunk.header.rank == process.declared);
+            own.for_each(|chunk| chunk.header.rank = Some(position));
+            (process.declared, process.world_size) = (Some(position), Some(size));
+        }
+    }
 }
 
 /// Takes the ranks of `worker0` to `worker11`, or of `trace_0` to `trace_11`, from their names.

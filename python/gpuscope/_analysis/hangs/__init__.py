@@ -1,13 +1,16 @@
 """Which ranks made a job hang. `docs/ranks.md` lists the cases."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import polars as pl
 
 from gpuscope._analysis.hangs import counts, faults
 from gpuscope._analysis.hangs.dumps import Call, Dumps
-from gpuscope._common.units import ranks_text
+from gpuscope._analysis.hangs.recording import QUIET_NS, Recording, Standstill, absent_ranks
+from gpuscope._common.expressions import CALL_SITE
+from gpuscope._common.sites import short_site
+from gpuscope._common.units import duration, ranks_text
 from gpuscope.errors import MissingDataError
 
 if TYPE_CHECKING:
@@ -24,6 +27,18 @@ _SCHEMA = pl.Schema(
         "stack": pl.String(),
     }
 )
+# A kernel is not stuck until it has run this many times longer than any of its name that ended.
+_LONGER = 3
+
+
+class _Verdict(NamedTuple):
+    rank: int
+    cause: str
+    evidence: str
+    waiting: list[int]
+    call: Call | None = None
+    """The one in which they wait."""
+    held_up: int = 0
 
 
 def explain_hang(trace: "Trace") -> pl.DataFrame:
@@ -31,19 +46,13 @@ def explain_hang(trace: "Trace") -> pl.DataFrame:
     whole = type(trace)(trace._handle.whole())
     unfinished = whole.collective_calls.filter(~pl.col("finished"))
     has_any = unfinished.select("finished").head(1).collect().height
-    rows = _from_dumps(whole, unfinished.collect()) if has_any else counts.explain(whole)
+    rows = _from_dumps(whole, unfinished.collect()) if has_any else _from_recording(whole)
     unselected = {*whole.ranks} - {*trace.ranks}
     return pl.DataFrame([row for row in rows if row[0] not in unselected], _SCHEMA, orient="row")
 
 
-def _from_dumps(trace: "Trace", unfinished: pl.DataFrame) -> Iterator[tuple[object, ...]]:
-    dumps = Dumps(trace, unfinished)
+def _verdicts(dumps: Dumps) -> Iterator[_Verdict]:
     found = faults.find(dumps)
-    if not found and 2 * len(dumps.ranks) < len(dumps.world):
-        raise MissingDataError(
-            f"{trace._handle.label} has the dumps of {len(dumps.ranks)} of {len(dumps.world):,} "
-            "ranks, which do not show who is at fault. Load the folder that holds them all."
-        )
 
     def waiting_in(call: Call) -> list[int]:
         there = dumps.versions.get(call.operation) or [call.rank]
@@ -56,20 +65,140 @@ def _from_dumps(trace: "Trace", unfinished: pl.DataFrame) -> Iterator[tuple[obje
     for rank, own in sorted(found.items()):
         cause, call, evidence = max((f for f in own if f.cause == own[0].cause), key=weight)
         waiting = waiting_in(call)
-        verb = "waits" if len(waiting) == 1 else "wait"
-        message = f"Rank {rank} {evidence}. "
-        message += f"{ranks_text(waiting).capitalize()} {verb} for it in {call}."
-        if more := len(dumps.pending.keys() - {*waiting, *found}):
-            message += f" Of the other ranks, {more:,} {'is' if more == 1 else 'are'} held up too."
-        frames = _last_stack(trace, rank)
-        if line := next((frame for frame in frames if "/torch/" not in frame), None):
-            message += f" Its last call came from {line}."
-        stack = "\n".join(frames) or None
-        yield rank, cause, call.group.name, call.sequence, waiting, message, stack
+        held_up = len(dumps.pending.keys() - {*waiting, *found})
+        yield _Verdict(rank, cause, evidence, waiting, call, held_up)
 
 
-def _last_stack(trace: "Trace", rank: int) -> list[str]:
-    last = trace.collective_calls.filter(rank=rank).sort("time_ns", maintain_order=True).tail(1)
-    frames = trace.stacks.filter(rank=rank).join(last.select("stack"), "stack").sort("depth")
-    texts = frames.select(pl.format("{}:{} ({})", "file", "line", "function")).drop_nulls()
-    return texts.collect().to_series().to_list()
+def _row(
+    verdict: _Verdict, place: str, stack: str | None, waited_ns: int = 0
+) -> tuple[object, ...]:
+    rank, cause, evidence, waiting, call, more = verdict
+    message = f"Rank {rank} {evidence}."
+    if waiting:
+        verb = f"waited {duration(waited_ns)}" if waited_ns else "wait" + "s" * (len(waiting) == 1)
+        message += f" {ranks_text(waiting).capitalize()} {verb} for it{f' in {call}' * bool(call)}."
+    if more:
+        message += f" Of the other ranks, {more:,} {'is' if more == 1 else 'are'} held up too."
+    where = (call.group.name, call.sequence) if call else (None, None)
+    return rank, cause, *where, waiting, message + place, stack
+
+
+def _from_dumps(trace: "Trace", unfinished: pl.DataFrame) -> Iterator[tuple[object, ...]]:
+    ranks = {*trace.metadata.filter(value="flight_recorder").collect()["rank"], *unfinished["rank"]}
+    calls = trace.collective_calls.filter(pl.col("finished").is_not_null())
+    dumps = Dumps(ranks, trace.communicators.collect(), calls, unfinished)
+    verdicts = [*_verdicts(dumps)]
+    if not verdicts and 2 * len(dumps.ranks) < len(dumps.world):
+        raise MissingDataError(
+            f"{trace._handle.label} has the dumps of {len(dumps.ranks)} of {len(dumps.world):,} "
+            "ranks, which do not show who is at fault. Load the folder that holds them all."
+        )
+    for verdict in verdicts:
+        yield _row(verdict, *_call_place(trace, verdict))
+
+
+def _from_recording(trace: "Trace") -> Iterator[tuple[object, ...]]:
+    is_cut = "unfinished" in trace.known_diagnostics()["code"]
+    has_calls = trace.collective_calls.drop_nulls(["sequence", "thread"]).head(1).collect().height
+    if not (is_cut and has_calls) and not trace._handle.has("unfinished_kernels"):
+        yield from () if has_calls else counts.explain(trace)
+        return
+    job = Recording(trace)
+    if all(stand.length_ns < QUIET_NS for stand in job.stands.values()):
+        return
+    dumps = Dumps({*trace.ranks}, job.communicators(), trace.collective_calls, job.pending)
+    waiting = sorted(rank for rank, stand in job.stands.items() if stand.communicates)
+    found = {verdict.rank: verdict for verdict in _verdicts(dumps)}
+    for rank, stand in job.stands.items():
+        if evidence := _stuck_kernel(trace.select(rank=rank), stand):
+            verdict = found.get(rank) or _Verdict(rank, "", "", waiting)
+            found[rank] = verdict._replace(cause="kernel", evidence=evidence)
+    sized = trace.communicators.drop_nulls("size").collect()
+    if not found and waiting and job.pending.join(sized, "communicator", "semi").is_empty():
+        found = {verdict.rank: verdict for verdict in _not_waiting(job, dumps, waiting)}
+
+    for rank, verdict in sorted(found.items()):
+        stands = [job.stands[other] for other in verdict.waiting if other in job.stands]
+        if verdict.cause in ("missing", "dead") and (ns := job.gone_for_ns(rank, verdict.waiting)):
+            evidence = (
+                f"has exited, was killed or is frozen: its recording stops {duration(ns)} before "
+                "that of its peers"
+            )
+            verdict = verdict._replace(cause="dead", evidence=evidence)
+        elif verdict.cause == "no_dump":
+            verdict = verdict._replace(evidence="left no file, so its process probably died")
+        place = None
+        if verdict.cause != "mismatch" and rank in job.ends:
+            end_ns = min([job.ends[rank], *(stand.end_ns for stand in stands)])
+            place = _host_place(trace.select(rank=rank), end_ns, verdict.cause == "dead")
+        waited_ns = max((stand.length_ns for stand in stands), default=0)
+        yield _row(verdict, *(place or _call_place(trace, verdict)), waited_ns)
+
+
+def _stuck_kernel(trace: "Trace", stand: Standstill) -> str | None:
+    if not stand.kernels or stand.communicates or stand.length_ns < QUIET_NS:
+        return None
+    names = [kernel["name"] for kernel in stand.kernels]
+    alike = trace.kernels.filter(pl.col("name").is_in(names))
+    longest = alike.select((pl.col("end_ns") - pl.col("start_ns")).max())
+    if stand.length_ns < _LONGER * (longest.collect(engine="streaming").item() or 0):
+        return None
+    what = f"The kernel {names[0]}" if len(names) == 1 else f"The CUDA graph with {names[0]}"
+    return f"is stuck on its GPU. {what} had not ended after {duration(stand.length_ns)}"
+
+
+def _not_waiting(job: Recording, dumps: Dumps, waiting: list[int]) -> Iterator[_Verdict]:
+    """Where the group is not known, as in a graph: the few ranks that have nothing queued."""
+    absent = absent_ranks(job.trace)
+    idle = [r for r in job.ends if r not in dumps.pending and r not in waiting]
+    idle = [
+        r
+        for r in idle
+        if job.gone_for_ns(r, waiting) or (r in job.stands and not job.stands[r].kernels)
+    ]
+    if len(absent or idle) <= len(waiting):
+        for rank in absent or idle:
+            yield _Verdict(
+                rank, "no_dump" if absent else "missing", "gave its GPU no more work", waiting
+            )
+
+
+def _host_place(trace: "Trace", end_ns: int, is_dead: bool) -> tuple[str, str] | None:
+    """The line on which a rank spent most of its last moments."""
+    from_ns = end_ns - (QUIET_NS // 50 if is_dead else QUIET_NS // 2)
+    places = trace._handle.select(from_ns, end_ns).frame("host_places")
+    if places.is_empty():
+        return None
+    # Autograd's thread has a stack only while it runs Python, and then the others wait for it.
+    caller = trace.collective_calls.top_k(1, by="time_ns").collect()["thread"]
+    order = (
+        pl.col("thread").is_in(caller.implode()),
+        pl.sum("sampled_ns").over("thread", "site"),
+        "sampled_ns",
+    )
+    top = places.with_columns(site=CALL_SITE).sort(order, descending=True).row(0, named=True)
+    inside = f", in {short_site(top['inside'])}" if top["inside"] else ""
+    return f" Its host was {'last seen ' * is_dead}at {short_site(top['site'])}{inside}.", top[
+        "stack"
+    ]
+
+
+def _call_place(trace: "Trace", verdict: _Verdict) -> tuple[str, str | None]:
+    """Where a rank made the call that differs from the others', or else its last."""
+    calls, call = trace.collective_calls.filter(rank=verdict.rank), verdict.call
+    is_odd = pl.lit(False)
+    if call and verdict.cause == "mismatch":
+        is_odd = (pl.col("communicator") == call.group.name) & pl.col("sequence").eq_missing(
+            call.sequence
+        )
+    last = (
+        calls.with_columns(is_odd=is_odd.fill_null(False))
+        .sort("is_odd", "time_ns", maintain_order=True)
+        .tail(1)
+        .collect()
+    )
+    stacks = trace.stacks.filter(rank=verdict.rank).join(last.lazy().select("stack"), "stack")
+    frames = stacks.sort("depth").select(CALL_SITE).drop_nulls().collect().to_series().to_list()
+    line = next((frame for frame in frames if "/torch/" not in frame), None)
+    which = "That" if last["is_odd"].any() else "Its last"
+    return f" {which} call came from {line}." if line else "", "\n".join(frames) or None

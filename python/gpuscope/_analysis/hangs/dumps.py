@@ -1,14 +1,11 @@
-"""Flight Recorder dumps as one picture: which rank stands at which call."""
+"""Flight Recorder dumps, or the end of a recording: which rank stands at which call."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
-
-if TYPE_CHECKING:
-    from gpuscope._trace import Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,15 +45,14 @@ class Call(NamedTuple):
 class Dumps:
     """How far each rank had come in each of its groups."""
 
-    def __init__(self, trace: "Trace", unfinished: pl.DataFrame) -> None:
-        stated = trace.communicators.collect()
-        self.ranks = {*trace.metadata.filter(value="flight_recorder").collect()["rank"]}
-        self.ranks |= {*unfinished["rank"]}
+    def __init__(
+        self, ranks: set[int], stated: pl.DataFrame, calls: pl.LazyFrame, unfinished: pl.DataFrame
+    ) -> None:
+        self.ranks = ranks
         self._groups = _groups(stated, self.ranks)
         self.world = self.ranks.union(*(group.members for group in set(self._groups.values())))
         self._ids = {row[:2]: row[2] for row in stated["rank", "communicator", "local_id"].rows()}
         self._status = {r[:2]: r[2] for r in stated["rank", "local_id", "last_finished"].rows()}
-        calls = trace.collective_calls.filter(pl.col("finished").is_not_null())
         last = calls.group_by("rank", "communicator").agg(pl.max("sequence")).drop_nulls()
         self._issued = {row[:2]: row[2] for row in last.collect().rows()}
 

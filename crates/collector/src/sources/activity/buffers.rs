@@ -1,9 +1,11 @@
 //! The buffers that CUPTI fills. Its callbacks only lend one out, and queue it on its return.
 
 use std::ffi::c_void;
+use std::hash::BuildHasher;
 use std::sync::Mutex;
 
 use foldhash::HashMap;
+use foldhash::fast::FixedState;
 
 use super::decode;
 use crate::nvidia::cupti::Cupti;
@@ -16,6 +18,9 @@ const LEAST_BYTES: usize = 4 << 10;
 const MOST_BYTES: usize = 1 << 20;
 /// A fresh buffer would cost the launching thread a page fault for every 16 launches.
 const SPARE_BUFFERS: usize = 16;
+/// Withheld buffers are copied once they have not changed for this long, and this many at most.
+const STILL_NS: i64 = os::SECOND_NS;
+const MOST_COPIES: usize = 16;
 
 /// Words, because CUPTI needs them aligned to eight bytes.
 type Words = Box<[u64]>;
@@ -57,9 +62,18 @@ fn store() -> std::sync::MutexGuard<'static, Store> {
 pub struct Filled {
     words: Words,
     valid: usize,
+    /// The buffer's place in the order in which they were lent.
+    pub order: u64,
+    /// Whether this is a copy of a buffer that CUPTI still holds.
+    pub is_copy: bool,
 }
 
 impl Filled {
+    /// Where one of its `records` starts.
+    pub fn place(&self, record: &[u8]) -> usize {
+        self.valid - record.len()
+    }
+
     /// Each record, followed by the rest of the buffer. Only CUPTI knows their lengths.
     pub fn records<'a>(&'a self, cupti: &'a Cupti) -> impl Iterator<Item = &'a [u8]> {
         let start = self.words.as_ptr().cast::<u8>();
@@ -80,10 +94,23 @@ impl Filled {
     }
 }
 
+impl Filled {
+    fn dump(&self) {
+        if let Some(folder) = std::env::var_os("GPUSCOPE_TRIAL_DUMP") {
+            let name =
+                format!("{}-{}-{}-{}", std::process::id(), self.order, self.is_copy, os::now_ns());
+            let bytes: Vec<u8> = self.words.iter().flat_map(|word| word.to_ne_bytes()).collect();
+            std::fs::write(std::path::Path::new(&folder).join(name), &bytes[..self.valid]).ok();
+        }
+    }
+}
+
 impl Drop for Filled {
     fn drop(&mut self) {
         let mut store = store();
         if size_of_val(&*self.words) == store.bytes && store.spare.len() < SPARE_BUFFERS {
+            // A copy of a buffer must not show the records of its last use.
+            self.words[..self.valid.div_ceil(8)].fill(0);
             store.spare.push(std::mem::take(&mut self.words));
         }
     }
@@ -116,16 +143,63 @@ pub extern "C" fn completed(
 ) {
     os::guard((), || {
         // A buffer that we did not lend was left by an earlier profiler, and is not ours to free.
-        let Some((_, words)) = store().lent.remove(&(buffer as usize)) else { return };
+        let Some((order, words)) = store().lent.remove(&(buffer as usize)) else { return };
         store().count_return(valid);
         let bytes = size_of_val(&*words);
-        let filled = Filled { words, valid: valid.min(bytes) };
+        let filled = Filled { words, valid: valid.min(bytes), order, is_copy: false };
+        filled.dump();
         if queue::has_room(bytes) {
             queue::submit(bytes, move |out| decode::buffer(&filled, out));
         } else if let Some(cupti) = Cupti::get() {
             queue::count_lost(filled.records(cupti).count());
         }
     });
+}
+
+/// CUPTI withholds a buffer for as long as one of its kernels runs, and a forced flush would cost
+/// that kernel its times. So once the job stands still, copies of such buffers are read instead.
+#[derive(Default)]
+pub struct Withheld {
+    /// A hash of the buffers that are out, since when it has held, and whether they were copied.
+    seen: (u64, i64, bool),
+    lendings: (u64, usize),
+}
+
+impl Withheld {
+    /// Runs after each flush.
+    pub fn look(&mut self, cupti: &Cupti) {
+        let (now_ns, store) = (os::monotonic_ns(), store());
+        let lendings = (store.lendings, store.lent.len());
+        if std::mem::replace(&mut self.lendings, lendings) != lendings {
+            self.seen = Default::default();
+            return;
+        }
+        let mut oldest: Vec<_> = store.lent.values().collect();
+        oldest.sort_by_key(|lent| lent.0);
+        oldest.truncate(MOST_COPIES);
+        let hash = FixedState::default().hash_one(&oldest);
+        if hash != self.seen.0 {
+            self.seen = (hash, now_ns, false);
+        } else if now_ns - self.seen.1 >= STILL_NS && !std::mem::replace(&mut self.seen.2, true) {
+            if !oldest.is_empty() && std::env::var_os("GPUSCOPE_TRIAL_FORCE").is_some() {
+                drop(oldest);
+                drop(store);
+                // SAFETY: this is none of CUPTI's callbacks.
+                unsafe { cupti.api.cuptiActivityFlushAll(1) };
+                return;
+            }
+            // They are queued under the lock, so that each comes before its buffer's return.
+            for (order, words) in oldest {
+                let (order, words) = (*order, words.clone());
+                let valid = size_of_val(&*words);
+                queue::submit(valid, move |out| {
+                    let filled = Filled { words, valid, order, is_copy: true };
+                    filled.dump();
+                    decode::buffer(&filled, out)
+                });
+            }
+        }
+    }
 }
 
 /// Sizes the next buffers by what came back since the last call.

@@ -5,7 +5,7 @@ use std::ffi::c_char;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use foldhash::{HashMap, HashSet};
-use gpuscope_format::schema::{api_calls, copies, kernels, memory_events};
+use gpuscope_format::schema::{api_calls, copies, kernels, memory_events, unfinished_kernels};
 use gpuscope_format::{StrId, word};
 
 use super::buffers::Filled;
@@ -16,6 +16,7 @@ use crate::nvidia::records::{
     self, Any, Call, Kernel, Memory, PeerTransfer, Pool, Transfer, kind, memory_kind, prefer,
 };
 use crate::runtime::output::Output;
+use crate::runtime::peek;
 use crate::runtime::{dynamic, os};
 use crate::sources::{accesses, counters, host, operators};
 use crate::stacks;
@@ -44,6 +45,9 @@ struct Decoder {
     /// The names and grids of the kernels outside graphs.
     launches: HashSet<(StrId, [i32; 3])>,
     unfinished: i64,
+    /// For each buffer that was copied, the places of the records that were read from the copy,
+    /// and whether their work had ended.
+    copied: HashMap<u64, HashMap<usize, bool>>,
 }
 
 /// A runtime call shares its correlation id with the driver calls that it makes, and only the
@@ -57,8 +61,13 @@ struct LastCall {
 pub fn buffer(filled: &Filled, out: &mut Output) {
     let Some(cupti) = Cupti::get() else { return };
     DECODER.with_borrow_mut(|decoder| {
+        if filled.is_copy {
+            return decoder.copy(cupti, filled, out);
+        }
+        let copied = decoder.copied.remove(&filled.order).unwrap_or_default();
         let unread = filled
             .records(cupti)
+            .filter(|record| copied.get(&filled.place(record)) != Some(&true))
             .filter(|record| decoder.record(cupti, record, out).is_none())
             .count();
         if unread > 0 {
@@ -102,6 +111,29 @@ unsafe fn text<'a>(address: usize) -> Option<std::borrow::Cow<'a, str>> {
     (!text.is_empty()).then_some(text)
 }
 
+#[inline]
+fn kernel_name(record: Kernel, out: &mut Output) -> Option<StrId> {
+    // SAFETY: `name` is a string field.
+    Some(unsafe { text(record.name()?) }.map_or(word::UNKNOWN, |name| out.intern(&name)))
+}
+
+fn unfinished_kernel(record: Kernel, out: &mut Output) -> Option<()> {
+    let row = unfinished_kernels::Row {
+        time_ns: os::now_ns(),
+        name: kernel_name(record, out)?,
+        device: Some(record.device()?.into()),
+        stream: Some(record.stream()?.into()),
+        correlation: nonzero(record.correlation()?),
+        node: (record.graph()? != 0).then_some(record.node()?),
+    };
+    if out.window().contains(row.time_ns) {
+        out.want_file();
+        driver::mark_used(record.device()?);
+        out.push(row);
+    }
+    Some(())
+}
+
 impl Decoder {
     /// Returns `None` if the record is cut short.
     fn record(&mut self, cupti: &Cupti, record: &[u8], out: &mut Output) -> Option<()> {
@@ -120,6 +152,37 @@ impl Decoder {
         }
     }
 
+    /// Takes the work that has ended from the copy of a buffer, and notes the kernels that have not.
+    fn copy(&mut self, cupti: &Cupti, filled: &Filled, out: &mut Output) {
+        let mut copied = self.copied.remove(&filled.order).unwrap_or_default();
+        let (now_ns, memory) = (os::now_ns(), peek::Memory::open());
+        let has_ended = |record| {
+            let (start_ns, end_ns) = match Any(record).kind()? {
+                kind::RUNTIME | kind::DRIVER => (Call(record).start()?, Call(record).end()?),
+                kind::MEMCPY | kind::MEMCPY_PEER | kind::MEMSET => {
+                    (Transfer(record).start()?, Transfer(record).end()?)
+                }
+                // CUPTI does not promise that a record is whole before it hands it over.
+                kind::CONCURRENT_KERNEL if memory.array::<1>(Kernel(record).name()?).is_some() => {
+                    (Kernel(record).start()?, Kernel(record).end()?)
+                }
+                _ => return None,
+            };
+            Some(0 < start_ns && start_ns <= end_ns && end_ns <= now_ns)
+        };
+        for record in filled.records(cupti).take_while(|record| Any(record).kind() != Some(0)) {
+            let Some(has_ended) = has_ended(record) else { continue };
+            match (copied.insert(filled.place(record), has_ended), has_ended) {
+                (None | Some(false), true) => self.record(cupti, record, out),
+                (None, false) if Any(record).kind() == Some(kind::CONCURRENT_KERNEL) => {
+                    unfinished_kernel(Kernel(record), out)
+                }
+                _ => None,
+            };
+        }
+        self.copied.insert(filled.order, copied);
+    }
+
     /// Whether work with these times belongs in the trace.
     fn admits(&mut self, start_ns: i64, end_ns: i64, out: &Output) -> bool {
         if start_ns > 0 && end_ns > 0 {
@@ -132,6 +195,9 @@ impl Decoder {
 
     fn kernel(&mut self, record: Kernel, out: &mut Output) -> Option<()> {
         let (start_ns, end_ns) = (record.start()?, record.end()?);
+        if end_ns == 0 {
+            unfinished_kernel(record, out)?;
+        }
         if self.admits(start_ns, end_ns, out) {
             driver::mark_used(record.device()?);
             out.cover_to(end_ns);
@@ -140,9 +206,7 @@ impl Decoder {
                                launch in any recording but the first of a process";
                 out.diagnostic(word::WARNING, "graph-correlation", 1, message);
             }
-            // SAFETY: `name` is a string field.
-            let name =
-                unsafe { text(record.name()?) }.map_or(word::UNKNOWN, |name| out.intern(&name));
+            let name = kernel_name(record, out)?;
             let grid = [record.grid_x()?, record.grid_y()?, record.grid_z()?];
             if record.graph()? == 0 && self.launches.insert((name, grid)) {
                 operators::note_new_work(start_ns);

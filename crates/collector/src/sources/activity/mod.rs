@@ -46,6 +46,7 @@ pub struct Activity {
     work_from_ns: Option<i64>,
     started: Instant,
     flushed: Instant,
+    withheld: buffers::Withheld,
 }
 
 impl Activity {
@@ -69,6 +70,7 @@ impl Activity {
                 work_from_ns: Some(options.window.start_ns),
                 started: Instant::now(),
                 flushed: Instant::now(),
+                withheld: buffers::Withheld::default(),
             }
         };
         // SAFETY: as above.
@@ -193,6 +195,7 @@ impl Source for Activity {
         if self.flushed.elapsed() >= FLUSH_EVERY.min(self.started.elapsed() / 10) {
             if !self.cupti.is_unstable() {
                 self.settle(Duration::ZERO);
+                self.withheld.look(self.cupti);
             }
             buffers::adapt();
             self.flushed = Instant::now();

@@ -1,6 +1,8 @@
 //! An NVTX back end. CUPTI has one too, but it sees nothing before CUDA starts, and
 //! CUPTI 13.0.0 crashes when a job names a thread.
 
+pub mod nccl;
+mod payloads;
 pub mod ranges;
 
 use std::borrow::Cow;
@@ -23,6 +25,8 @@ const MODULE_CORE: c_int = 1;
 const MODULE_DOMAINS: c_int = 5;
 /// What a push or a pop returns when the tool does not tell the depth.
 const DEPTH_UNTRACKED: c_int = -2;
+/// The type of a payload that is the address of the extension's own.
+const EXTENDED_PAYLOAD: u32 = 0xdfbd_0009;
 
 /// Writes the ranges of NVTX and of `gpuscope.range()`.
 pub struct Ranges;
@@ -50,8 +54,10 @@ struct Callbacks {
 struct Attributes {
     version: u16,
     size: u16,
-    appearance: [u32; 5],
-    payload: u64,
+    appearance: [u32; 3],
+    payload_type: u32,
+    payload_count: u32,
+    payload: usize,
     message_type: i32,
     message: *const c_void,
 }
@@ -144,6 +150,21 @@ extern "C" fn pop_in(domain: usize) -> c_int {
     DEPTH_UNTRACKED
 }
 
+unsafe extern "C" fn push_with_payload(domain: usize, range: *const Attributes) -> c_int {
+    // SAFETY: NVTX's promise. A structure that has a name is whole.
+    os::guard((), || unsafe {
+        let name = Attributes::read(range);
+        ranges::report(Event::Push(domain), &name);
+        if !name.is_empty()
+            && (*range).payload_type == EXTENDED_PAYLOAD
+            && (*range).payload_count > 0
+        {
+            payloads::read(domain, &name, (*range).payload as _);
+        }
+    });
+    DEPTH_UNTRACKED
+}
+
 /// Equal names get one handle, as NVTX requires of domains. Handles live as long as the process.
 unsafe extern "C" fn register_in<N: Name>(_domain: usize, name: *const N) -> *const Registered {
     static KNOWN: PerProcess<Mutex<HashSet<&'static Registered>>> = PerProcess::new();
@@ -205,7 +226,7 @@ pub unsafe extern "C" fn InitializeInjectionNvtx2(
         (1, mark_in::<Attributes> as *const ()),
         (2, start_in::<Attributes> as _),
         (3, end_in as _),
-        (4, push_in::<Attributes> as _),
+        (4, push_with_payload as _),
         (5, pop_in as _),
         (10, register_in::<c_char> as _),
         (11, register_in::<wchar_t> as _),

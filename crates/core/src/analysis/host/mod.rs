@@ -6,9 +6,11 @@ mod stacks;
 mod threads;
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use gpuscope_format::schema::host_samples;
 
 use self::scan::Cause;
 pub(super) use self::scan::{HostScan, HostStalls};
@@ -63,17 +65,21 @@ fn with_cause<'a, 'b, R>(
     frame: Builder<'a, R>,
     get: impl Fn(&R) -> Option<(&'b Stacks, Cause)>,
 ) -> Builder<'a, R> {
-    let place = |row: &R| -> Option<&Place> {
-        get(row).and_then(|(stacks, cause)| Some(stacks.place(cause.0?)))
-    };
+    with_place(frame, |row| get(row).and_then(|(stacks, cause)| Some(stacks.place(cause.0?))))
+        .text("kind", |row| get(row).map(|found| found.1.1.name().to_owned()))
+}
+
+fn with_place<'a, 'b, R>(
+    frame: Builder<'a, R>,
+    place: impl Fn(&R) -> Option<&'b Place>,
+) -> Builder<'a, R> {
     frame
         .text("file", |row| place(row)?.file.clone())
         .cells("line", |row| place(row)?.line)
         .text("function", |row| place(row)?.function.clone())
-        .text("kind", |row| get(row).map(|found| found.1.1.name().to_owned()))
 }
 
-fn described(stacks: &Stacks, stack: StackId) -> impl Iterator<Item = String> {
+fn described(stacks: &Stacks, stack: StackId) -> impl DoubleEndedIterator<Item = String> {
     stacks.get(stack).frames.iter().map(|&frame| stacks.place(frame).describe())
 }
 
@@ -104,6 +110,31 @@ pub fn host_stalls(trace: &Trace) -> Result<Frame> {
         .cells("longest_ns", |row| row.4.longest_ns)
         .cells("longest_start_ns", |row| Some(row.4.longest_start_ns).filter(|&ns| ns != 0))
         .text("stack", |row| Some(described(row.2, row.5?).collect::<Vec<_>>().join("\n")))
+        .done())
+}
+
+/// A row for each rank, thread and stack that was sampled, whatever the GPU did meanwhile.
+pub fn host_places(trace: &Trace) -> Result<Frame> {
+    let (mut all, mut rows) = (Vec::new(), Vec::new());
+    for rank in trace.ranks() {
+        let (mut stacks, mut times) = (Stacks::read(trace, rank)?, BTreeMap::<_, i64>::new());
+        for batch in trace.scan_all(host_samples::TABLE).rank(rank).batches() {
+            for row in batch?.records::<host_samples::Row>() {
+                if let Some(stack) = row.gil_stack.or(row.stack).and_then(|id| stacks.of_id(id)) {
+                    *times.entry((row.thread, stack)).or_default() += row.end_ns - row.start_ns;
+                }
+            }
+        }
+        rows.extend(
+            times.into_iter().map(|((thread, stack), ns)| (rank, thread, all.len(), stack, ns)),
+        );
+        all.push(stacks);
+    }
+    let frame = Frame::of(&rows).cells("rank", |row| row.0).cells("thread", |row| row.1);
+    Ok(with_place(frame, |row| Some(all[row.2].place(all[row.2].get(row.3).line)))
+        .text("inside", |row| Some(all[row.2].place(all[row.2].get(row.3).inside?).describe()))
+        .cells("sampled_ns", |row| row.4)
+        .text("stack", |row| described(&all[row.2], row.3).rev().collect::<Vec<_>>().join("\n"))
         .done())
 }
 

@@ -1,0 +1,219 @@
+"""The collector's record of NCCL, and hangs read from it, through the stand-ins."""
+
+import os
+import shutil
+import signal
+import textwrap
+import time
+import warnings
+from contextlib import suppress
+
+import polars as pl
+import pytest
+import standins
+
+import gpuscope
+
+pytestmark = pytest.mark.filterwarnings("ignore::gpuscope.DamagedTraceWarning")
+
+PRELUDE = """
+import gpu, nccl, os, signal, sys, time
+rank, FOREVER = int(sys.argv[1]), 10**12
+gpu.start()
+def stop():
+    time.sleep(60)
+"""
+
+
+def command(folder, code, ranks):
+    (folder / "job.py").write_text(PRELUDE + textwrap.dedent(code))
+    each = f'for r in {" ".join(map(str, ranks))}; do "$0" "$1" $r & done; wait'
+    job = ["sh", "-c", each, standins.python("")[0], folder / "job.py"]
+    return standins.recorded(job, folder / "t.bin", "--no-tensors")
+
+
+def record(folder, code, ranks=(0,), **env):
+    done = standins.run(command(folder, code, ranks), **env)
+    assert "Traceback" not in done.stderr
+    return gpuscope.load(folder / "t.bin")
+
+
+def test_calls_are_numbered_in_each_communicator(tmp_path):
+    code = """
+        nccl.init(0xfedcba9876543210, 4, 2)
+        nccl.create("CommSplit", 0xb, 0xfedcba9876543210, 4, 2, 0)
+        for _ in range(2):
+            nccl.call("AllReduce", 0xfedcba9876543210, 64)
+            nccl.call("Send", 0xfedcba9876543210, 8, 3)
+            nccl.call("AllGather", 0xb, 16)
+        nccl.call("CommDestroy", 0xb, 2, 1, 0, ns=0)
+        gpu.synchronize()
+    """
+    trace, world, split = record(tmp_path, code), "fedcba9876543210", f"{0xB:016x}"
+    calls = trace.collective_calls.sort("time_ns").collect()
+    assert calls["kind", "communicator", "sequence", "size_bytes", "peer_position"].rows() == [
+        row
+        for n in (1, 2)
+        for row in [
+            ("all_reduce", world, n, 64, None),
+            ("send", world, None, 8, 3),
+            ("all_gather", split, n, 16, None),
+        ]
+    ]
+    assert calls["stack"].null_count() == 0
+    groups = trace.communicators.collect()["communicator", "size", "position"].rows()
+    assert groups == [(world, 4, 2), (split, None, None), (split, 2, 1)]
+    assert trace.ranks == [2]
+    assert "open-range" not in trace.diagnostics.collect()["code"]
+
+
+def test_a_process_with_several_gpus_is_no_member_and_counts_no_sequence(tmp_path):
+    code = """
+        for device in range(2):
+            nccl.init(1, 4, 2 + device, device)
+        for device in range(2):
+            nccl.call("AllReduce", 1, 64)
+        gpu.synchronize()
+    """
+    trace = record(tmp_path, code)
+    assert trace.collective_calls.collect()["sequence"].to_list() == [None, None]
+    assert trace.ranks == [0]
+
+
+@pytest.mark.parametrize(
+    ("env", "communicator"), [({}, 1), ({"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}, 1), ({}, 0)]
+)
+def test_ranks_come_from_nccl_where_the_launcher_gives_none(tmp_path, env, communicator):
+    """A communicator that initialises without blocking has no hash yet."""
+    code = f"""
+        nccl.init(2 + rank // 2, 2 - rank // 2, rank % 2)
+        nccl.init({communicator}, 3, rank)
+        gpu.launch(f"rank{{rank}}")
+        gpu.synchronize()
+    """
+    trace = record(tmp_path, code, [2, 0, 1], **env)
+    names = [(rank, f"rank{rank}") for rank in range(3)]
+    assert trace.kernels.sort("rank").collect()["rank", "name"].rows() == names
+    assert not {"rank-assigned", "ranks-missing"} & {*trace.diagnostics.collect()["code"]}
+    trace.save(tmp_path / "saved.bin")
+    assert gpuscope.load(tmp_path / "saved.bin").ranks == [0, 1, 2]
+
+
+STEPS = """
+    nccl.init(1, 3, rank)
+    for _ in range(4):
+        gpu.launch("gemm")
+        nccl.call("AllReduce", 1, 64)
+    gpu.synchronize()
+    time.sleep(0.3)
+"""
+WAIT = """
+    gpu.launch("gemm")
+    nccl.call("AllReduce", 1, 64, ns=FOREVER)
+    gpu.launch("later")
+    gpu.synchronize()
+"""
+HANGS = {
+    "missing": "if rank == 1: stop()",
+    "mismatch": "if rank == 1: nccl.call('AllReduce', 1, 32, ns=FOREVER)",
+    "dead": "if rank == 1: time.sleep(1.2), os.kill(os.getpid(), signal.SIGKILL)",
+    "kernel": "if rank == 1: gpu.launch('spin', ns=FOREVER)",
+    "graph": "stop() if rank == 1 else gpu.launch('ncclDevKernel', ns=FOREVER, graph=1), stop()",
+    "split": "stop() if rank == 1 else nccl.call('AllReduce', 2, 64, ns=FOREVER), stop()",
+    "aborted": "stop() if rank == 1 else nccl.call('AllReduce', 1, 64, ns=65 * 10**8), stop()",
+    "network": "pass",
+}
+ALONE = {
+    "alone": "gpu.launch('before', 3), gpu.launch('spin', ns=FOREVER), gpu.launch('after'), stop()",
+    "slow": "gpu.launch('before', 3), gpu.launch('spin', ns=25 * 10**8), gpu.launch('after')\n"
+    "stop()",
+}
+
+
+@pytest.fixture(scope="module")
+def hung(tmp_path_factory):
+    """Copies of the files of jobs that still hang, each taken once it covers long enough."""
+    root, jobs = tmp_path_factory.mktemp("hangs"), {}
+    codes = {name: f"{STEPS}    {fault}{WAIT}" for name, fault in HANGS.items()} | ALONE
+    for name, code in codes.items():
+        (root / name).mkdir()
+        jobs[name] = standins.start(command(root / name, code, range(3 if name in HANGS else 1)))
+
+    def has_stood(name):
+        time.sleep(0.2)
+        with warnings.catch_warnings(action="ignore"), suppress(gpuscope.ReadError):
+            trace = gpuscope.load(root / name / "t.bin")
+            launched = trace.api_calls.group_by("rank").agg(pl.max("start_ns")).collect()
+            if launched.height == (3 if name in HANGS else 1):
+                needed_ns = 8 * 10**9 if name == "aborted" else 6 * 10**9
+                began_ns = trace.kernels.filter(pl.col("name") != "after").select(
+                    pl.max("start_ns")
+                )
+                return trace.span_ns[1] - (began_ns.collect().item() or 2**63) > needed_ns
+        return False
+
+    try:
+        for name in sorted(jobs, key=lambda name: name == "aborted"):
+            standins.wait_for(lambda name=name: has_stood(name))
+            shutil.copytree(root / name, root / f"{name}-live")
+    finally:
+        for job in jobs.values():
+            os.killpg(job.pid, signal.SIGKILL)
+            standins.finish(job)
+    return lambda name: root / f"{name}-live/t.bin"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "sequence", "words"),
+    [
+        ("missing", "missing", 5, "Its host was at job.py:6 (stop)."),
+        ("mismatch", "mismatch", 5, "on 32 bytes where ranks 0, 2 called all_reduce on 64 bytes"),
+        ("dead", "dead", 5, "has exited, was killed or is frozen"),
+        ("kernel", "kernel", None, "The kernel spin had not ended"),
+        ("graph", "missing", None, "job.py:6 (stop)"),
+        ("split", "missing", None, "job.py:6 (stop)"),
+        ("aborted", "missing", 5, "job.py:6 (stop)"),
+    ],
+)
+def test_a_job_that_still_hangs_is_explained(hung, name, cause, sequence, words):
+    (row,) = gpuscope.load(hung(name)).explain_hang().to_dicts()
+    print(row["message"])
+    assert (row["rank"], row["cause"], row["sequence"]) == (1, cause, sequence)
+    assert row["waiting_ranks"] == [0, 2]
+    assert words in row["message"]
+
+
+def test_no_rank_is_named_where_all_have_called(hung):
+    assert gpuscope.load(hung("network")).explain_hang().is_empty()
+
+
+@pytest.mark.parametrize("name", ["missing", "graph", "split"])
+def test_the_guilty_rank_may_leave_no_file(hung, name, tmp_path):
+    for path in hung(name).parent.rglob("*.bin"):
+        shutil.copy(path, tmp_path / "one.bin")
+        (rank,) = gpuscope.load(tmp_path / "one.bin").ranks
+        (tmp_path / "one.bin").rename(tmp_path / f"{rank}.bin")
+    found = gpuscope.load([tmp_path / "0.bin", tmp_path / "2.bin"]).explain_hang()
+    assert found["rank", "cause", "waiting_ranks"].rows() == [(1, "no_dump", [0, 2])]
+
+
+def test_one_process_whose_kernel_never_ends(hung, cli):
+    trace = gpuscope.load(hung("alone"))
+    assert trace.kernels.collect()["name"].to_list() == ["before"] * 3
+    assert trace.unfinished_kernels.collect()["name"].to_list() == ["spin", "after"]
+    assert trace.findings()["rule", "severity"].row(0) == ("hang", "error")
+    for command in ("ranks", "report", "check"):
+        assert "spin had not ended" in " ".join(cli(command, hung("alone")).stdout.split())
+    assert cli("check", hung("alone"), "--fail-on", "hang").returncode == 1
+
+
+def test_a_long_kernel_keeps_its_times_and_is_no_hang(hung):
+    trace = gpuscope.load(hung("slow"))
+    kernels = trace.kernels.sort("start_ns").select("name", pl.col("end_ns") - pl.col("start_ns"))
+    assert kernels.collect().rows() == [
+        *[("before", 1000)] * 3,
+        ("spin", 25 * 10**8),
+        ("after", 1000),
+    ]
+    assert trace.explain_hang().is_empty()
+    assert trace.api_calls.select(pl.col("correlation").is_unique().all()).collect().item()
