@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -150,7 +151,8 @@ def convolutional(job: Job) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1024, 1000))
 
 
-def train(job: Job, device: str, seconds: float) -> None:
+def build(job: Job, device: str) -> tuple[nn.Module, torch.optim.Optimizer, list[torch.Tensor]]:
+    """A model, its optimizer, and a batch of inputs and labels."""
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high" if job.precision == "tf32" else "highest")
     with torch.device(device):
@@ -167,7 +169,11 @@ def train(job: Job, device: str, seconds: float) -> None:
         if job.compiled and isinstance(module, Gelu | RmsNorm):
             module.compile(backend="inductor" if device == "cuda" else "eager")
     how = {"fused": {"fused": True}, "foreach": {}, "loop": {"foreach": False}}[job.optimizer]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, **how)
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-5, **how), [inputs, labels]
+
+
+def train(job: Job, device: str, seconds: float) -> None:
+    model, optimizer, (inputs, labels) = build(job, device)
 
     def gradients() -> None:
         with torch.autocast(device, torch.bfloat16, enabled=job.precision == "bf16"):
@@ -189,16 +195,16 @@ def train(job: Job, device: str, seconds: float) -> None:
     print(statistics.median(ends[at] - ends[at - 1] for at in range(1, len(ends))), flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(jobs: Mapping[str, Job], train: Callable[..., None], description: str | None) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), metavar="JOB")
+    parser.add_argument("jobs", nargs="*", default=list(jobs), metavar="JOB")
     parser.add_argument("--seconds", type=float, default=2.0, help="of steps, for each job")
     parser.add_argument("--cpu", action="store_true", help="try the script out, with tiny jobs")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        job = JOBS[args.jobs[0]]
+        job = jobs[args.jobs[0]]
         if args.cpu:
             job = replace(job, batch=2, length=32, width=48, hidden=64, vocabulary=64)
         train(job, "cpu" if args.cpu else "cuda", args.seconds)
@@ -207,7 +213,7 @@ def main() -> None:
     children = {}
     for name in args.jobs:
         record = [sys.executable, "-m", "gpuscope", "record", "-o", f"{args.folder / name}.bin"]
-        child = [sys.executable, __file__, ".", name, "--child", f"--seconds={args.seconds}"]
+        child = [sys.executable, sys.argv[0], ".", name, "--child", f"--seconds={args.seconds}"]
         command = [*child, "--cpu"] if args.cpu else [*record, "--", *child]
         children[name] = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -225,4 +231,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(JOBS, train, __doc__)

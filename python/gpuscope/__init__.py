@@ -18,6 +18,7 @@ from gpuscope.errors import (
 )
 
 if TYPE_CHECKING:
+    from gpuscope._analysis.predict.memory import predict_memory
     from gpuscope._common.progress import watch_progress
     from gpuscope._diff import diff
     from gpuscope._engine.limits import set_limits
@@ -36,6 +37,7 @@ _HOMES = {
     "diff": "_diff",
     "from_frames": "_io.frames",
     "load": "_io.load",
+    "predict_memory": "_analysis.predict.memory",
     "range": "recording",
     "record": "recording",
     "set_limits": "_engine.limits",
@@ -58,6 +60,7 @@ __all__ = [
     "diff",
     "from_frames",
     "load",
+    "predict_memory",
     "record",
     "set_limits",
     "watch_progress",

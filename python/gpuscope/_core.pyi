@@ -13,6 +13,7 @@ __all__ = [
     "FrameStream",
     "Part",
     "Trace",
+    "align",
     "available_cpus",
     "category",
     "enable_cache",
@@ -23,6 +24,7 @@ __all__ = [
     "mask_secrets",
     "period",
     "recall",
+    "replay_allocations",
     "set_threads",
     "stage_report",
     "tables",
@@ -41,6 +43,16 @@ def available_cpus() -> int: ...
 def enable_cache(build: str, least_ms: int) -> None: ...
 def category(kernel: str) -> str: ...
 def period(readings: list[tuple[float, float]]) -> float | None: ...
+def align(
+    large: list[tuple[int, int, bool]], small: list[tuple[int, int, bool]], ratio: float
+) -> list[int | None]: ...
+def replay_allocations(
+    requests: list[tuple[int, int, int]],
+    events: list[int | None],
+    settings: str,
+    lenient: bool,
+    cap: int | None,
+) -> tuple[int, int, int] | None: ...
 def load(
     inputs: Sequence[Part | tuple[Path, Path, bool]],
     timezone: str | None,

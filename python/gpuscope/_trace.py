@@ -8,6 +8,7 @@ import polars as pl
 
 from gpuscope import _findings
 from gpuscope._analysis import hangs, kernels, memory, operators, ranks, time, view, waste
+from gpuscope._analysis.predict import ways_out
 from gpuscope._engine.arguments import integer, number
 from gpuscope._engine.handle import Handle
 from gpuscope._io import export, notebook, sql
@@ -527,6 +528,14 @@ class Trace:
         process's cap or the device's size, for a trace that lacks it, as snapshots do.
         """
         return self._handle.frame("explain_oom", number("capacity_bytes", capacity_bytes), layer)
+
+    def memory_fixes(self, capacity_bytes: int | None = None) -> pl.DataFrame:
+        """A row for each change that would make a PyTorch job hold less, the largest first.
+
+        `saving_bytes` estimates what it frees at the fatal failure, or else at the highest peak.
+        It is `enough` if even `saving_low_bytes` covers the `needed_bytes` that are lacking there.
+        """
+        return ways_out.memory_fixes(self, number("capacity_bytes", capacity_bytes))
 
     # Wasted memory, from `record --accesses`. An object is an allocation of the driver's or a
     # block of a pool. `thresholds` changes those of some rules: `{"temporary-idleness": 5}`.

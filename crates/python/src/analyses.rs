@@ -109,6 +109,7 @@ analyses! {
         events_before_window() => memory::events_before_window(trace);
         coverage() => model::coverage(trace);
         call_sites() => memory::call_sites(trace);
+        stack_phases() => memory::stack_phases(trace);
         time_stacks() => export::time_stacks(trace);
         timeline(buckets: i64, start: Option<i64>, end: Option<i64>, table: Option<&str>) =>
             view::timeline(trace, buckets, Window::new(start, end), table);

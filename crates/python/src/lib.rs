@@ -5,6 +5,7 @@ mod analyses;
 mod arrow_in;
 mod arrow_out;
 mod import;
+mod predict;
 mod run;
 mod trace;
 
@@ -77,7 +78,9 @@ mod _core {
         arrow_out::{FrameStream, PyFrame},
         available_cpus, category, enable_cache,
         import::{is_report, is_trace, load, recall, stage_report, too_expanded},
-        mask_secrets, period, set_threads, tables,
+        mask_secrets, period,
+        predict::{align, replay_allocations},
+        set_threads, tables,
         trace::{PyPart, PyTrace},
     };
 }

@@ -28,6 +28,7 @@ COMMANDS = {
     "operators": "show the MFU, and the time and FLOP/s of each operator and layer",
     "kernels": "show where the time went: kernels, ranges, idle time, rooflines",
     "memory": "show peak memory, what holds it, and why it ran out",
+    "fit": "predict the largest batch that fits, from recordings of small ones",
     "energy": "show the energy of the run and of each kernel",
     "ranks": "show which rank the others wait for, or which made the job hang",
     "check": "rank what to fix, with evidence and savings; fail a build on it",

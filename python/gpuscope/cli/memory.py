@@ -8,13 +8,21 @@ from gpuscope import Trace
 from gpuscope.cli import _input, _output, _plot
 from gpuscope.cli._limits import parse_size
 from gpuscope.reports import series, text
-from gpuscope.reports.memory import instant, replay, waste
+from gpuscope.reports.memory import fit, instant, replay, waste
 from gpuscope.reports.memory import run as whole_run
 from gpuscope.reports.plots import picture
 from gpuscope.reports.section import Section
 
 _USUAL = ("memory", "failures", "ledger", "call_sites", "kinds", "ranges", "pools", "culprits")
 _OVER_TIME = ("growth", "timeline", "fragmentation")
+
+# The tables that explain a fatal failure.
+_BY_CAUSE = {
+    "capacity": ("kinds", "call_sites"),
+    "fragmentation": ("ledger", "culprits", "call_sites"),
+    "other_pool": ("pools", "culprits", "call_sites"),
+    "outside_allocator": ("ledger", "call_sites"),
+}
 
 
 def _threshold(words: str) -> tuple[str, float]:
@@ -52,7 +60,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--capacity",
         type=parse_size,
         metavar="SIZE",
-        help="the cap or the device's size, such as 80GiB; default: the one the job ran under",
+        help="the cap or the device's size, such as 80GiB; alone, it asks whether the job fits",
     )
     group = parser.add_argument_group("waste, for a recording with --accesses")
     group.add_argument(
@@ -74,6 +82,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _output.add_arguments(parser)
     _plot.add_arguments(parser, "memory over time and the call sites that hold it")
     parser.epilog = (
+        "A failure or --capacity leaves out most tables: --format json has them all. "
         "--section by_range gives the pool's counters after each range, "
         "--section blocks the live blocks, --section map the address map, "
         "and --section waste every finding on wasted memory."
@@ -86,11 +95,12 @@ def _builders(
     """Each section by its key. Some take a pass over the trace, so none is built until wanted."""
     layer, capacity = args.layer, args.capacity
     time_ns = args.at and args.at.on(trace)
-    thresholds, drawn = dict(args.threshold), args.format in ("table", "markdown")
+    thresholds, drawn = dict(args.threshold), _is_for_people(args)
     heat = partial(waste.heatmap, trace, args.heatmap, time_ns, layer, drawn=drawn)
     return ({} if args.heatmap is None else {"heatmap": heat}) | {
         "memory": partial(whole_run.summary, trace, layer),
         "failures": partial(replay.failures, trace, capacity, layer),
+        "ways_out": partial(fit.ways_out, trace, capacity),
         "ledger": lambda: instant.ledger(focus()),
         "call_sites": lambda: instant.call_sites(focus()),
         "kinds": lambda: instant.kinds(focus()),
@@ -109,6 +119,29 @@ def _builders(
         "fixes": partial(waste.advice, trace, thresholds, layer),
         "waste": partial(waste.findings, trace, thresholds, layer),
     }
+
+
+def _is_for_people(args: argparse.Namespace) -> bool:
+    return args.format in ("table", "markdown")
+
+
+def _answer_first(
+    trace: Trace, keys: list[str], args: argparse.Namespace
+) -> tuple[list[Section], list[str]]:
+    """The answer to a failure or to `--capacity`, and the other tables that are still wanted."""
+    fatal = trace.explain_oom(args.capacity, layer=args.layer).filter("fatal")
+    if fatal.height and args.at is None and _is_for_people(args):
+        cause = fatal["cause"][0]
+        ways = ["ways_out"] * (cause == "capacity" and args.layer is None)
+        keys = ["failures", *ways, *_BY_CAUSE[cause]]
+    elif "capacity" in fatal["cause"] and args.layer is None:
+        keys = [*keys, "ways_out"]
+    if args.capacity is None:
+        return [], keys
+    found = fit.against_capacity(trace, args.capacity, args.layer)
+    if _is_for_people(args) and not fatal.height and args.at is None:
+        keys = ["kinds"]
+    return [section for section in found if section.key not in keys], keys
 
 
 def _draw(trace: Trace, focus: instant.Focus, args: argparse.Namespace) -> None:
@@ -130,6 +163,7 @@ def run(args: argparse.Namespace) -> int:
         wasted = ["fixes", "needed"] if waste.is_recorded(trace) else []
         keys += (wasted or ["fixes"]) * (args.waste or bool(args.threshold))
         keys += ["heatmap"] * (args.heatmap is not None)
+        first: list[Section] = []
         if args.section is not None:
             _output.check_section(args.section, builders)
             keys = [args.section]
@@ -139,7 +173,10 @@ def run(args: argparse.Namespace) -> int:
             # The tables over time have rows for each device, so they are kept for a single one.
             single = trace.memory_summary(layer=args.layer).height == 1
             keys = [*_USUAL, *_OVER_TIME[: None if single else 1], *wasted]
+            first, keys = _answer_first(trace, keys, args)
         sections = [builders[key]() for key in keys]
+        # Scripts find the tables where they were, and people find the answer at the top.
+        sections = [*first, *sections] if _is_for_people(args) else [*sections, *first]
         if args.plot:
             _draw(trace, focus(), args)
     _output.emit(sections, args)

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+EXIT_AFTER_STEPS = "GPUSCOPE_EXIT_AFTER_STEPS"
+# A prediction of memory reads no more of a recording than this.
+MOST_ALLOCATIONS = 100_000
 
 # What `uninstall` has to do, last first.
 _undo: list[Callable[[], object]] = []
@@ -63,6 +66,11 @@ def install(
         watcher.on_import("cupy", _follow_cupy)
     if operators or sample_operators:
         watcher.on_import("torch.cuda", lambda cuda: _follow_operators(cuda, operators))
+    if steps := int(os.environ.get(EXIT_AFTER_STEPS, 0)):
+        from . import _early_exit
+
+        watcher.on_import("torch.optim.optimizer", lambda it: _early_exit.after_steps(it, steps))
+        watcher.on_import("torch.cuda", _early_exit.after_allocations)
     atexit.register(_at_exit)
     _undo.extend([watcher.stop, lambda: atexit.unregister(_at_exit)])
     # An error that leaves `with gpuscope.record()` ends that recording. The block may itself lie

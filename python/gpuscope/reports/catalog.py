@@ -21,7 +21,7 @@ from gpuscope.reports import (
     steps,
     time,
 )
-from gpuscope.reports.memory import instant, replay, run
+from gpuscope.reports.memory import fit, instant, replay, run
 from gpuscope.reports.section import Section
 
 
@@ -98,7 +98,9 @@ def _memory(trace: Trace) -> list[Section]:
         sites = replace(instant.call_sites(instant.Focus.on(trace)), top=5)
     except MissingDataError as error:
         return [Section("memory", "Memory", notes=(str(error),))]
-    return [run.summary(trace), replace(replay.failures(trace), top=3), sites]
+    failures = replace(replay.failures(trace), top=3)
+    is_full = failures.frame.height and failures.frame.filter("fatal", cause="capacity").height
+    return [run.summary(trace), failures, *([fit.ways_out(trace)] if is_full else []), sites]
 
 
 def _is_parallel(trace: Trace) -> bool:

@@ -5,6 +5,7 @@ pub mod host;
 pub mod memory;
 pub mod operators;
 mod pass;
+pub mod predict;
 pub mod ranks;
 pub mod time;
 pub mod waste;

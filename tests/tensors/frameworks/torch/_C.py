@@ -50,6 +50,7 @@ class Allocator:
         self.device = device
         self.segments = []
         self.fraction = 1.0
+        self.count = 0
         self.next_address = (device + 1) << 40
         self.peaks = {"requested": 0, "allocated": 0, "reserved": 0}
 
@@ -92,6 +93,7 @@ class Allocator:
             )
         block.requested, block.state = requested, "active_allocated"
         self.peaks = {name: max(now, self.peaks[name]) for name, now in self.totals().items()}
+        self.count += 1
         self.tell(ALLOC, block.address, requested, stream, pool)
         return block.address
 
@@ -159,7 +161,10 @@ def _cuda_hasPrimaryContext(device):
 
 
 def _cuda_memoryStats(device):
-    return {"reserved_bytes": {"all": {"current": allocators[device].totals()["reserved"]}}}
+    return {
+        "reserved_bytes": {"all": {"current": allocators[device].totals()["reserved"]}},
+        "allocation": {"all": {"allocated": allocators[device].count}},
+    }
 
 
 def _cuda_isHistoryEnabled():

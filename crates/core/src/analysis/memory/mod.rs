@@ -34,7 +34,7 @@ pub use self::liveness::Liveness;
 pub use self::ranges::{RangeMemory, by_range_name, peaks_between};
 pub use self::replay::{advise, explain_oom, replay};
 pub use self::restate::events_before_window;
-pub use self::sites::call_sites;
+pub use self::sites::{call_sites, stack_phases};
 pub use self::state::Levels;
 pub(super) use self::summary::audit;
 pub use self::summary::summary;

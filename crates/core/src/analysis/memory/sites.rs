@@ -217,3 +217,14 @@ fn describe(frame: &stacks::Row, strings: &Strings) -> String {
 pub fn call_sites(trace: &Trace) -> Result<Frame> {
     Ok(Frame::of(&Sites::of(trace)?.names).text("call_site", String::clone).done())
 }
+
+/// A row for each stack that shows a phase of training.
+pub fn stack_phases(trace: &Trace) -> Result<Frame> {
+    let sites = Sites::of(trace)?;
+    let rows = sites.by_stack.iter().filter_map(|(&key, site)| Some((key, site.phase?)));
+    Ok(Frame::of(&rows.collect::<Vec<_>>())
+        .cells("rank", |row| row.0.0)
+        .cells("stack", |row| row.0.1)
+        .text("phase", |row| format!("{:?}", row.1).to_lowercase())
+        .done())
+}

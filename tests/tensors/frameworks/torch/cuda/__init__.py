@@ -45,3 +45,7 @@ def set_per_process_memory_fraction(fraction, device=0):
 def empty_cache():
     for allocator in _C.allocators:
         allocator.empty_cache()
+
+
+def synchronize():
+    init()
