@@ -5,6 +5,8 @@ import io
 import json
 import subprocess
 import sys
+from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,7 @@ import gpuscope
 from gpuscope.cli._limits import parse_size
 from gpuscope.reports import text
 from gpuscope.reports.names import distinct_names, short_name
+from gpuscope.reports.text import abridged_apart
 
 ORIGIN = 1_800_000_000 * 10**9
 HOSTILE = "=cmd|\x1b[31m[/b]<script>\n漢"
@@ -173,6 +176,52 @@ def test_kernels_that_would_share_a_short_name_are_told_apart():
         "each<FillFunctor> [long]",
         "other",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        (
+            "std::enable_if<((8)>(0))&&v::ok<H>::exists, void>::type v::norm<H, 8>(H*, int)",
+            "norm<H, 8>",
+        ),
+        ("void at::each<4, at::clamp(at::It&)::{lambda()#1}, int>(int)", "each<clamp>"),
+        ("void internal::gemvx::kernel<int, 7>(P)", "gemvx::kernel<int, 7>"),
+    ],
+)
+def test_a_short_name_says_what_the_kernel_is(name, short):
+    assert distinct_names([name]) == {name: short}
+
+
+def test_names_that_are_cut_to_fit_still_differ():
+    parts = product(["nt", "nn"], ["64x64", "128x64"], ["a", "b"])
+    names = [
+        f"sm90_xmma_gemm_bf16_{a}_{'x' * 50}_tile{b}_{'y' * 50}_{c}_{'z' * 40}" for a, b, c in parts
+    ]
+    for width in (40, 60, 100):
+        cut = set(abridged_apart(names, width).values())
+        assert len(cut) == len(names)
+        assert max(map(len, cut)) <= width
+
+
+@pytest.mark.parametrize(("library", "hints"), [("waste", 1), ("libcublas.so.13", 0)])
+def test_a_call_site_with_no_line_comes_with_one_hint(cli, tmp_path, library, hints):
+    events = {"time_ns": [0], "action": ["alloc"], "address": [64], "size_bytes": [8], "stack": [1]}
+    stacks = {"stack": [1], "depth": [0], "library": [library], "offset": [0x8E8B]}
+    gpuscope.from_frames(memory_events=events, stacks=stacks).save(tmp_path / "t.bin")
+    said = cli("memory", tmp_path / "t.bin").stdout
+    assert f"{library}+0x8e8b" in said
+    assert said.count("build with `-g`") == hints
+
+
+@pytest.mark.parametrize("name", ["gpt2-train.bin", "out-of-memory.pickle.gz", "wasteful.bin"])
+def test_a_report_fits_a_screen_and_all_has_every_table(cli, name, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    path = Path(__file__).parents[1] / "examples" / name
+    short, full = (cli("report", path, *options).stdout for options in ([], ["--all"]))
+    assert short.count("\n") <= 40
+    assert "`gpuscope memory`" in short
+    assert ("Call sites at" in short, "Call sites at" in full) == (False, True)
 
 
 def test_a_warning_is_said_once_for_all_gpus(cli, tmp_path):

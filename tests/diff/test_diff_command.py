@@ -7,6 +7,7 @@ import pytest
 from made_up_runs import SITES, STEP, real, run
 
 import gpuscope
+from gpuscope.reports import changes
 
 DATA = Path(__file__).with_name("data")
 BEFORE, AFTER = (DATA.parents[2] / "examples" / name for name in ("before.bin", "after.bin"))
@@ -79,7 +80,8 @@ def test_what_people_and_scripts_get(cli, pair):
     at = lines.index("Changes, causes first")
     assert lines[at + 2].startswith("appeared +16.0 µs 0 s kernel time =new")
     assert lines[at + 3].startswith("+20.0% +6.00 µs 30.0 µs")
-    assert (done.returncode, "Appeared" in lines, "Vanished" in lines) == (0, True, False)
+    assert (done.returncode, done.stdout.count("=new"), done.stdout.count("wall time")) == (0, 1, 1)
+    assert "=new" in cli("diff", *pair, "--section", "appeared").stdout
     assert "The longer run is cut to the shorter" in " ".join(lines)
     assert "gemm" not in done.stdout
     assert "gemm" in cli("diff", *pair, "--all", "--top=0").stdout
@@ -88,6 +90,19 @@ def test_what_people_and_scripts_get(cli, pair):
     tables = json.loads(cli("diff", *pair, "--format=json").stdout)
     assert tables["changes"] == gpuscope.diff(*pair).to_dicts()
     assert [row["name"] for row in tables["appeared"]] == ["=new\x1b[0m"]
+
+
+def test_a_noise_above_the_figure_itself_is_an_amount():
+    row = {"metric": "gpu_ns", "before": 1_000.0, "after": 9e6, "noise": 53_590.0}
+    assert (changes.within(row), changes.within(row | {"noise": 360.0})) == ("±53.6 µs", "±36%")
+
+
+def test_python_frames_do_not_appear_or_vanish():
+    def run(line):
+        ranges = {"start_ns": [0, 0], "end_ns": [10**9] * 2, "kind": ["python", "annotation"]}
+        return gpuscope.from_frames(ranges=ranges | {"name": [f"a.py({line}): f", line]})
+
+    assert gpuscope.diff(run("x"), run("y")).filter(verdict="appeared")["name"].to_list() == ["y"]
 
 
 def test_a_change_that_a_wide_noise_may_hide_is_not_called_unchanged(cli):

@@ -106,6 +106,8 @@ def test_the_commands_show_the_lines(tmp_path, capsys):
     trace = Job().loop(60, faulty).sampled()
     trace.save(path)
     assert main(["report", path]) == 0
+    assert "waited longest for train.py:" in " ".join(capsys.readouterr().out.split())
+    assert main(["report", path, "--all"]) == 0
     report = capsys.readouterr().out
     assert "Lines that stall the GPU" in report
     assert "Steps far slower than the median" in report

@@ -62,3 +62,14 @@ def test_summed_levels_equal_a_replay_or_are_not_given(monkeypatch, flawed):
         if summed:
             replayed = trace.select(start_ns=start_ns, end_ns=start_ns + 300).memory_timeline(100)
             assert summed[0].equals(replayed[summed[0].columns])
+
+
+async def test_idle_python_threads_come_last_in_the_timeline(explore, tables):
+    start_ns, end_ns = tables["ranges"].select(pl.min("start_ns"), pl.max("end_ns")).row(0)
+    frames = pl.DataFrame({"thread": [1] * 30 + [2], "depth": [*range(30), 0]}).with_columns(
+        start_ns=start_ns, end_ns=end_ns, kind=pl.lit("python"), name=pl.format("f{}", "thread")
+    )
+    ranges = pl.concat([frames, tables["ranges"].with_columns(thread=2)], how="diagonal_relaxed")
+    async with explore(gpuscope.from_frames(**{**tables, "ranges": ranges})) as user:
+        await user.press("2")
+        assert user.row_of("▏step") < user.row_of("▏f2") < user.row_of("▏f1")

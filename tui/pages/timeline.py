@@ -19,7 +19,7 @@ from gpuscope.tui.scope import Scope, Span, gpus_in
 from gpuscope.tui.stall import StallSheet
 from gpuscope.tui.time_page import TimePage
 from gpuscope.tui.widgets.drawing import Paragraphs
-from gpuscope.tui.widgets.lanes import Bucket, Lane, Lanes, Search, by_lane
+from gpuscope.tui.widgets.lanes import Bucket, Lane, Lanes, Search, by_lane, in_order
 from gpuscope.tui.widgets.plot import Chart
 
 _EXTENT_BUCKETS = 256
@@ -49,7 +49,7 @@ def _extent(scope: Scope, table: str | None) -> _Extent | None:
     active = timeline.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
     middle_ns = sum(later["event_start_ns", "event_end_ns"].row(0)) // 2
     lane = Lane(*later.select(Lane._fields).row(0))
-    return _Extent(list(by_lane(timeline)), Span(*active), middle_ns, lane)
+    return _Extent(in_order(by_lane(timeline)), Span(*active), middle_ns, lane)
 
 
 def _with_power(scope: Scope) -> Scope:

@@ -1,7 +1,7 @@
 """Streams, copies, ranges and calls as lanes of events."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import ClassVar, NamedTuple
@@ -89,6 +89,13 @@ class Bucket(NamedTuple):
     @property
     def share(self) -> float:
         return min(1, self.busy_ns / (self.end_ns - self.start_ns))
+
+
+def in_order(lanes: Iterable[Lane]) -> list[Lane]:
+    """Python's frames come last, and last of all those of threads that do nothing else."""
+    every = list(lanes)
+    working = {lane.thread for lane in every if lane.kind != "python"}
+    return sorted(every, key=lambda it: (it.kind == "python", it.thread not in working))
 
 
 def by_lane(timeline: pl.DataFrame) -> dict[Lane, pl.DataFrame]:

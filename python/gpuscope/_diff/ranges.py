@@ -106,8 +106,11 @@ def _kinds(trace: Trace) -> pl.DataFrame:
 
 
 def unrecorded(run: Run, other: Run, stems: pl.Series) -> set[str]:
-    """The names in `run` that `other` could not have had, as it recorded none of their kind."""
+    """The names in `run` whose absence from `other` says nothing.
+
+    It may have recorded none of their kind, and a Python frame's name changes with its line.
+    """
     own = _kinds(run.trace)
     if run.sources == other.sources:
-        own = own.join(_kinds(other.trace), on="kind", how="anti")
+        own = own.join(_kinds(other.trace).filter(pl.col("kind") != "python"), "kind", "anti")
     return set(own.select(_name(stems)).to_series())

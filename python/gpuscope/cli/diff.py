@@ -109,7 +109,9 @@ def run(args: argparse.Namespace) -> int:
                 _input.print_warnings(trace, f"{path}: ")
     if args.format in ("table", "markdown"):
         notes = changes.caveats(found, before, after)
-        sections = changes.for_people(found, notes, everything=args.all, top=args.top)
+        sections = changes.for_people(
+            found, notes, everything=args.all, top=args.top, sides=args.section is not None
+        )
     else:
         sections = changes.for_scripts(found)
     _output.emit(sections, args)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuscope._common.output import Kind, Output
 from gpuscope.cli import _destination, _input, _output
-from gpuscope.reports import html
+from gpuscope.reports import brief, html
 from gpuscope.reports.catalog import report
 from gpuscope.reports.text import printable
 
@@ -16,6 +16,11 @@ _PAGE = Kind.starting("a report", r"<!doctype html>.* · gpuscope</title>".encod
 def configure(parser: argparse.ArgumentParser) -> None:
     _input.add_arguments(parser)
     _output.add_arguments(parser)
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="print every table, as --top and the formats json and csv do, and not one screen",
+    )
     parser.add_argument(
         "--html",
         type=Path,
@@ -31,6 +36,9 @@ def run(args: argparse.Namespace) -> int:
             output.check()
         sections = report(trace)
         page = output and html.render(trace, sections)
+        asked = (args.all, args.section, args.top) != (False, None, None)
+        if not asked and args.format in ("table", "markdown"):
+            sections = brief.of(trace, sections)
     if page:
         with output.writing() as scratch:
             scratch.write_text(page, encoding="utf-8")
@@ -38,6 +46,6 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "csv":
         # CSV holds the first table, which for scripts is the run's.
         sections.sort(key=lambda section: section.key != "run")
-    if not page or (args.format, args.section, args.top) != ("table", None, None):
+    if not page or asked or args.format != "table":
         _output.emit(sections, args)
     return 0

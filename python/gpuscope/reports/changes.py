@@ -7,6 +7,7 @@ import polars as pl
 
 from gpuscope import Trace
 from gpuscope.reports import text
+from gpuscope.reports.names import distinct_names
 from gpuscope.reports.section import Row, Section
 
 KINDS = ("run", "kernel", "copy", "range", "call_site")
@@ -56,7 +57,9 @@ def within(row: Row) -> str:
     if not (row["noise"] is not None and row["before"] and row["after"]):
         return ""
     share = row["noise"] / row["before"]
-    return f"±{share:.1%}" if share < 0.0995 else f"±{share:,.0%}"
+    if share >= 0.995:
+        return f"±{quantity(row, 'noise')}"
+    return f"±{share:.1%}" if share < 0.0995 else f"±{share:.0%}"
 
 
 def verdict(row: Row) -> str:
@@ -102,10 +105,14 @@ def with_words(
         outside = looped and row["per"] == "run" and not row["metric"].endswith("bytes")
         mark = "*" * outside + "/launch" * (looped and row["per"] == "launch")
         amounts = (quantity(row, column) for column in ("change", "before", "after"))
-        return by(row), *amounts, within(row), verdict(row), what(row) + mark, subject(row)
+        label = row["kind"] == "kernel" and names.get(row["name"])
+        label = text.printable(label) if label else subject(row)
+        return by(row), *amounts, within(row), verdict(row), what(row) + mark, label
 
     schema = dict.fromkeys([*_FIGURES, "outcome", "what", "label"], pl.String)
     shown = found.head(top or found.height)
+    kernels = shown.filter(pl.col("name").str.len_chars() <= text.LONGEST, kind="kernel")
+    names = distinct_names(kernels["name"].unique(maintain_order=True))
     frame = pl.DataFrame(map(words, shown.iter_rows(named=True)), schema, orient="row")
     frame = frame.vstack(frame.clear(found.height - shown.height))
     # Text is aligned to the left, and figures belong to the right.
@@ -207,8 +214,9 @@ def for_scripts(found: pl.DataFrame) -> list[Section]:
 
 
 def for_people(
-    found: pl.DataFrame, notes: Sequence[str], *, everything: bool, top: int | None
+    found: pl.DataFrame, notes: Sequence[str], *, everything: bool, top: int | None, sides: bool
 ) -> list[Section]:
+    """What appeared or vanished is among the changes. `sides` also gives each a table."""
     totals = table("totals", "Totals", with_words(_totals(found)), "what was is by within outcome")
     remarks = [basis(found), *notes]
     if not totals.frame.is_empty():
@@ -220,17 +228,17 @@ def for_people(
         rows = with_words(rows, found)
         shown = f"by amount was within {'outcome' * everything} label"
         sections.append(table(f"{kind}s", f"Time by {kind}", rows, shown, _TOP // 2))
+    # The totals have been shown. Of them, only idle time can be a cause with no row of its own.
+    total = (pl.col("kind") == "run") & (pl.col("metric") != "idle_ns")
     found = found.filter(~pl.col("kind").is_in(MODEL_KINDS))
-
-    rows = with_words(
-        found if everything else found.filter(REAL), found, _TOP if top is None else top
-    )
+    causes = found.filter(~total, everything | REAL)
+    rows = with_words(causes, found, _TOP if top is None else top)
     shown = f"by amount was within {'outcome' * everything} what label"
     ranked = table("changes", "Changes, causes first", rows, shown, _TOP)
     remarks += [NOTHING] * unchanged
     remarks += [OUTSIDE] * rows["what"].str.ends_with("*").any()
     sections.append(replace(ranked, notes=tuple(remarks)))
-    for side, figure in (("appeared", "is"), ("vanished", "was")):
+    for side, figure in (("appeared", "is"), ("vanished", "was")) * sides:
         rows = with_words(_one_sided(found, side), found, _TOP // 2 if top is None else top)
         sections.append(table(side, side.title(), rows, f"{figure} what label", _TOP // 2))
     return sections

@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, groupby
 
 import polars as pl
 import polars.selectors as cs
@@ -16,7 +16,7 @@ from rich.text import Text
 
 from gpuscope._common.sanitize import CONTROLS, escape_formulas
 from gpuscope.reports import text
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Section, with_debug_hint
 
 _GAP = "  "
 _PIPED_WIDTH = 160
@@ -58,7 +58,7 @@ def _grid(section: Section, top: int | None) -> _Grid:
 
 def _shown(sections: Sequence[Section]) -> list[Section]:
     """Scripts get every section. People get those that have something to say."""
-    filled = [section for section in sections if not section.is_blank]
+    filled = with_debug_hint([section for section in sections if not section.is_blank])
     return filled or [replace(section, notes=("None.",)) for section in sections]
 
 
@@ -112,6 +112,10 @@ def as_text(section: Section, width: int, top: int | None = None) -> Text:
                 [row.pop(), *more] for row, more in zip(grid.rows, grid.prose, strict=True)
             ]
         widths = _widths(grid, width)
+        for index, column in enumerate(zip(*grid.rows, strict=True)):
+            apart = text.abridged_apart(column, widths[index])
+            for row in grid.rows:
+                row[index] = apart[row[index]]
         lines.append(Text(_line(grid.headings, widths, grid.numeric), "bold"))
         for row, sentences in zip(grid.rows, grid.prose, strict=True):
             lines.append(Text(_line(row, widths, grid.numeric), "yellow" if sentences else ""))
@@ -125,7 +129,11 @@ def as_text(section: Section, width: int, top: int | None = None) -> Text:
 def write_table(sections: Sequence[Section], top: int | None) -> None:
     console = Console(highlight=False)
     width = console.width if console.is_terminal else shutil.get_terminal_size((_PIPED_WIDTH, 0))[0]
-    blocks = Text("\n\n").join(as_text(section, width, top) for section in _shown(sections))
+    runs = groupby(_shown(sections), lambda section: section.tight)
+    blocks = Text("\n\n").join(
+        Text("\n" if tight else "\n\n").join(as_text(section, width, top) for section in run)
+        for tight, run in runs
+    )
     if console.is_terminal:
         console.print(blocks, soft_wrap=True)
     else:

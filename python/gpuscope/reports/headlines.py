@@ -79,7 +79,9 @@ def memory(trace: Trace) -> Headline:
     rank, device = (text.cell(key, (failure or first)[key]) for key in ("rank", "device"))
     where = f"on rank {rank} GPU {device}" if summary.height > 1 else None
     if failure:
-        details = [f"cause: {failure['cause'].replace('_', ' ')}", where or f"{peak} at the peak"]
+        asked, held = (text.size(failure[f"{key}_bytes"]) for key in ("request", "allocated"))
+        details = [f"cause: {failure['cause'].replace('_', ' ')}", f"{asked} on top of {held}"]
+        details += [where] if where else []
         survived = "(survived)" if failure["fatal"] is False else ""
         return Headline("Out of memory", survived, details, alarming=True)
     reserved = f"{text.size(first['peak_reserved_bytes'])} reserved"

@@ -74,7 +74,7 @@ def messages(diagnostics: pl.DataFrame) -> list[tuple[str, str]]:
     merged = merged.sort(pl.col("severity") == "info", "severity", maintain_order=True)
     lines = []
     for severity, _, message, count, others in merged.rows():
-        more = f" (and so for {others:,} more)" if others else f" ({count:,})" * (count > 1)
+        more = f" (and so for {others:,} more)" if others else f" ({count:,} in all)" * (count > 1)
         lines.append((severity, message + more))
     return lines
 

@@ -3,12 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 
 _TOKEN = re.compile(r"[<>()]|[^<>()]+")
 _NAMESPACES = re.compile(r"(?:\w+::)+")
 _WORD = re.compile(r"[A-Za-z_]\w{3,}")
 # What a generic kernel was instantiated with usually says what it does.
 _DESCRIPTIVE = re.compile(r"[Ff]unctor|[Kk]ernel|Ops?$|Epilogue|_cuda$|^cutlass_|_impl$")
+# The function that a lambda was written in.
+_ENCLOSING = re.compile(r"(\w{4,})(?:<[^()]*>)?\([^()]*\)::[{\[]lambda")
 _MOST_DIFFERENCES = 4
 _WRAPPER = re.compile(r"Kernel2?|device_kernel")
 _GENERIC = re.compile(
@@ -44,9 +47,12 @@ def short_name(name: str) -> str:
     if not words or outside.endswith(" ") or (len(words) > 1 and "<" not in plain):
         return name
     function = _NAMESPACES.sub("", words[-1])
+    if function == "kernel":
+        function = "::".join(words[-1].split("::")[-2:])
     hints = _WORD.findall(_NAMESPACES.sub("", arguments))
     descriptive = (h for h in hints if _DESCRIPTIVE.search(h) and not _GENERIC.fullmatch(h))
-    if hint := next(descriptive, None):
+    enclosing = (h for h in _ENCLOSING.findall(arguments) if not _GENERIC.fullmatch(h))
+    if hint := next(chain(descriptive, enclosing), None):
         return hint if _WRAPPER.fullmatch(function) else f"{function}<{hint}>"
     return function + _NAMESPACES.sub("", arguments)
 

@@ -1,7 +1,8 @@
 """A titled table with its chart: what the terminal, JSON, HTML, `--plot` and the TUI all show."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from gpuscope.reports.names import distinct_names
 Row = dict[str, Any]
 
 _MOST_NAMES = 2000
+# An offset in a program, and not in a library, which the user cannot rebuild.
+_NO_LINE = re.compile(r"(?<![\w.-])(?![\w.-]*\.so\b)[\w.-]+\+0x[0-9a-f]+")
+_BUILD_WITH_G = "A call site shown as an offset has no line. To get its line, build with `-g`."
 
 
 class Bars(NamedTuple):
@@ -59,6 +63,8 @@ class Section:
     """Columns of sentences, with their headings. They are wrapped, and never cut."""
     summary: tuple[str, ...] = ()
     """Sentences that people get in place of the table."""
+    tight: bool = False
+    """No blank line comes between two such sections."""
     raw: bool = False
     """Every column is shown, and numbers as they are: a query may give a name any meaning."""
     bars: Bars | None = None
@@ -75,7 +81,7 @@ class Section:
         """The heading of each column to show. A column with no value is left out."""
         plain = {name: name.replace("_", " ") for name in self.frame.columns}
         chosen = {} if self.summary else plain if self.columns is None else self.columns
-        filled = (name for name in chosen if name in plain and self.frame[name].count())
+        filled = (name for name in chosen if name in plain and _has_value(self.frame[name]))
         return {name: chosen[name] for name in (chosen if self.raw else filled)}
 
     @cached_property
@@ -99,6 +105,22 @@ class Section:
             digits = ".6g" if abs(value) < 1e6 else ".0f"
             return format(value, digits) if isinstance(value, float) else str(value)
         return text.shown(column, value, self.origin_ns)
+
+
+def _has_value(column: pl.Series) -> bool:
+    return bool((column != "").any() if column.dtype == pl.String else column.count())
+
+
+def with_debug_hint(sections: Sequence[Section]) -> list[Section]:
+    """Says once, under the first table that shows one, what an offset for a call site means."""
+    hinted = list(sections)
+    for index, section in enumerate(sections):
+        for name in {"site", "call_site", "subject"} & section.headings.keys():
+            sites = section.frame[name].head(section.top or _MOST_NAMES).cast(pl.String)
+            if any(_NO_LINE.search(site[: text.LONGEST]) for site in sites.drop_nulls()):
+                hinted[index] = replace(section, notes=(*section.notes, _BUILD_WITH_G))
+                return hinted
+    return hinted
 
 
 def gpu_columns(frame: pl.DataFrame) -> dict[str, str]:

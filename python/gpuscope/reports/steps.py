@@ -90,7 +90,7 @@ def _stacked(
         if not (every := parts.filter(kind=kind)["name", "time_ns"].rows()):
             continue
         large = [part for part in every if part[1] >= least_ns and part[0] != "other"]
-        named = large[: len(_HUES[kind])]
+        named = large[: len(_HUES[kind])] or [part for part in every[:1] if part[0] != "other"]
         rest = [part for part in every if part not in named]
         named += rest if len(rest) < 2 else [("other", sum(time_ns for _, time_ns in rest))]
         labels = [name if kind == "gpu" else f"waiting ({name})" for name, _ in named]

@@ -1,5 +1,10 @@
 """Values as people read them. Text from a trace is made harmless here."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import zip_longest
+
 from rich.cells import cell_len, chop_cells, set_cell_size
 
 from gpuscope._common.sanitize import printable as printable
@@ -19,6 +24,8 @@ from gpuscope.reports.names import short_name
 LONGEST = 4096
 """Longer text is cut to this many characters before it is shortened."""
 
+# A short command, or a number and its unit.
+_UNBROKEN = re.compile(r"`[^`]{1,36}`|\d (?:[nµm]?s|[KMGT]iB|[mk]?J|W)\b")
 _INSTANTS = ("start_ns", "end_ns", "time_ns")
 _IDENTIFIERS = ("rank", "device", "stream", "thread", "pool", "stack", "correlation", "line")
 _UNITS = {"_ns": duration, "_bytes": size, "_j": energy, "_w": power, "bytes_per_s": rate}
@@ -41,7 +48,9 @@ def cut(words: str, width: int) -> str:
 def wrap(words: str, width: int, most_lines: int = 1000) -> list[str]:
     """Text from anywhere, made harmless, broken at spaces where it has some."""
     lines = [""]
-    for word in printable(words[: 2 * width * most_lines + 1]).split(" "):
+    words = printable(words[: 2 * width * most_lines + 1])
+    tied = _UNBROKEN.sub(lambda m: m[0].replace(" ", "\0" if len(m[0]) < width else " "), words)
+    for word in (word.replace("\0", " ") for word in tied.split(" ")):
         joined = f"{lines[-1]} {word}" if lines[-1] else word
         if cell_len(joined) <= width:
             lines[-1] = joined
@@ -60,6 +69,21 @@ def abridged(words: str, width: int) -> str:
         return words
     tail = width // 2
     return f"{words[: width - tail - 1]}…{words[-tail:]}"
+
+
+def abridged_apart(cells: Iterable[str], width: int) -> dict[str, str]:
+    """Each cell `abridged`. Those that would then look alike keep the words where they differ."""
+    short = {cell: abridged(cell, width) for cell in cells}
+    alike = defaultdict(list)
+    for cell, words in short.items():
+        alike[words].append(cell)
+    for group in (group for group in alike.values() if len(group) > 1):
+        columns = zip_longest(*(re.split(r"[\W_]+", cell) for cell in group), fillvalue="")
+        differing = [column for column in columns if len(set(column)) > 1]
+        for cell, *parts in zip(group, *differing, strict=True):
+            rest = "…" + "…".join(filter(None, parts))[: 2 * width // 3] + "…"
+            short[cell] = cell[: max(width - len(rest), 0)] + rest
+    return short
 
 
 def pair(first: str, joint: str, second: str) -> str:

@@ -33,6 +33,9 @@ def fragmentation(trace: Trace, buckets: int, layer: str | None = None) -> Secti
     columns |= {"largest_free_bytes": "longest run", "fragmentation": "fragmentation"}
     columns |= {"rounding_bytes": "rounding"}
     title = "Fragmentation over time"
+    if set(frame["free_bytes"]) | set(frame["rounding_bytes"]) == {0}:
+        notes = ("At these times, nothing was cached or lost to rounding.",)
+        return Section("fragmentation", title, frame, {}, notes=notes)
     return Section("fragmentation", title, frame, columns, origin_ns=trace.origin_ns)
 
 
