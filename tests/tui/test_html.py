@@ -74,6 +74,29 @@ def test_charts_keep_to_the_job_in_a_long_power_log(tables):
     assert html.charts.data(gpuscope.from_frames(sensors=early))["span"] == pytest.approx([0, 1])
 
 
+def test_the_stack_of_call_sites_adds_up_to_the_live_blocks():
+    trace = gpuscope.load(Path(__file__).parents[2] / "examples/out-of-memory.pickle.gz")
+    chart = html.sites.data(trace)
+    assert chart["at"] in chart["times"]
+    for n in (300, 1100, 1900, chart["times"].index(chart["at"])):
+        live = trace.memory_at(trace.origin_ns + round(chart["times"][n] * 1e9))
+        assert sum(curve["values"][n] for curve in chart["curves"]) == live["size_bytes"].sum()
+
+
+def test_the_timeline_has_one_step_with_nested_ranges_apart(tables, monkeypatch):
+    inner = tables["ranges"].with_columns(pl.col("end_ns") - 10**7, name=pl.lit("inner"))
+    trace = gpuscope.from_frames(**{**tables, "ranges": pl.concat([inner, tables["ranges"]])})
+    step = html.step.data(trace)
+    lanes = {
+        lane["label"]: [step["names"][event[2]] for event in lane["events"]]
+        for lane in step["lanes"]
+    }
+    assert (step["span"], lanes["stream 7"][1:4]) == ([0, 0.1], ["softmax"] * 3)
+    assert ({*lanes["annotations"]}, {*lanes["· annotations"]}) == ({"step"}, {"inner"})
+    monkeypatch.setattr(html.step, "_MOST_EVENTS", 3)
+    assert "Only its first 65.0 ms" in html.step.data(trace)["note"]
+
+
 def test_a_table_that_is_asked_for_is_printed_too(cli, trace, tmp_path):
     trace.save(tmp_path / "t.bin")
     command = "report", tmp_path / "t.bin", "--html", tmp_path / "t.html"
@@ -93,16 +116,26 @@ def test_in_a_browser_it_draws_zooms_sorts_and_filters(page, tmp_path):
             tab.on(event, lambda found: trouble.append(str(found)))
         tab.goto((tmp_path / "report.html").as_uri())
 
-        memory = tab.locator("figure.memory")
+        memory = tab.locator("#charts figure.memory")
         memory.scroll_into_view_if_needed()
-        box = memory.locator("svg").bounding_box()
+        box = memory.locator(".plot").bounding_box()
         left, width = box["x"] + 72, box["width"] - 72
         tab.mouse.move(left + 0.65 * width, box["y"] + 50)
         assert "allocated 800 MiB" in " ".join(memory.inner_text().split())
         tab.mouse.down()
         tab.mouse.move(left + 0.75 * width, box["y"] + 50)
         tab.mouse.up()
-        assert "0.70 s" in memory.locator("svg").text_content()
+        assert "0.72 s" in tab.locator("#charts figure.energy").inner_text()
+        memory.locator(".plot").dblclick()
+        assert "0.2 s" in tab.locator("#charts figure.energy").inner_text()
+        assert "(forward) 700 MiB" in " ".join(tab.locator("#sites").inner_text().split())
+
+        lanes = tab.locator("#step .plot")
+        lanes.hover(position={"x": 0.4 * lanes.bounding_box()["width"], "y": 10})
+        assert tab.locator("#step .about").inner_text().startswith("50 ms")
+        for width in (400, 1300):
+            tab.set_viewport_size({"width": width, "height": 800})
+            tab.wait_for_function(f"() => document.documentElement.scrollWidth === {width}")
 
         kernels = tab.locator("section", has=tab.get_by_role("heading", name="Kernels", exact=True))
         rows = kernels.locator("tbody tr:visible")

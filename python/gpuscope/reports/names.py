@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable
+from itertools import chain, zip_longest
 
 _TOKEN = re.compile(r"[<>()]|[^<>()]+")
 _NAMESPACES = re.compile(r"(?:\w+::)+")
@@ -59,16 +59,27 @@ def short_name(name: str) -> str:
 
 def distinct_names(names: Iterable[str]) -> dict[str, str]:
     """The short name of each. Those that would be the same get the words where they differ."""
-    labels = {name: short_name(name) for name in names}
+    short = {name: short_name(name) for name in names}
+    # A namespace tells names apart only if nothing else does.
+    return told_apart(
+        short,
+        lambda name, marks: short[name] + marks,
+        lambda name: re.findall(r"\w+", f"{_NAMESPACES.sub('', name)} {name}"),
+    )
+
+
+def told_apart(
+    names: Iterable[str], label: Callable[[str, str], str], words: Callable[[str], list[str]]
+) -> dict[str, str]:
+    """Labels, each made of a name and its marks: the first `words` in which it is unlike others."""
+    marks = dict.fromkeys(names, "")
     for _ in range(_MOST_DIFFERENCES):
         groups = defaultdict(list)
-        for name, label in labels.items():
-            groups[label].append(name)
+        for name, mark in marks.items():
+            groups[label(name, mark)].append(name)
         for group in (group for group in groups.values() if len(group) > 1):
-            # A namespace tells names apart only if nothing else does.
-            texts = (f"{_NAMESPACES.sub('', name)} {name}" for name in group)
-            columns = zip(*(re.findall(r"\w+|$", words) for words in texts), strict=False)
-            differing = next((words for words in columns if len(set(words)) > 1), ())
+            columns = zip_longest(*map(words, group), fillvalue="")
+            differing = next((column for column in columns if len(set(column)) > 1), ())
             for name, word in zip(group, differing, strict=False):
-                labels[name] += f" [{word}]" if word else ""
-    return labels
+                marks[name] += f" [{word}]" if word else ""
+    return {name: label(name, mark) for name, mark in marks.items()}

@@ -1,9 +1,7 @@
 """Values as people read them. Text from a trace is made harmless here."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
-from itertools import zip_longest
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
@@ -19,7 +17,7 @@ from gpuscope._common.units import percent as percent
 from gpuscope._common.units import power as power
 from gpuscope._common.units import rate as rate
 from gpuscope._common.units import size as size
-from gpuscope.reports.names import short_name
+from gpuscope.reports.names import short_name, told_apart
 
 LONGEST = 4096
 """Longer text is cut to this many characters before it is shortened."""
@@ -72,18 +70,13 @@ def abridged(words: str, width: int) -> str:
 
 
 def abridged_apart(cells: Iterable[str], width: int) -> dict[str, str]:
-    """Each cell `abridged`. Those that would then look alike keep the words where they differ."""
-    short = {cell: abridged(cell, width) for cell in cells}
-    alike = defaultdict(list)
-    for cell, words in short.items():
-        alike[words].append(cell)
-    for group in (group for group in alike.values() if len(group) > 1):
-        columns = zip_longest(*(re.split(r"[\W_]+", cell) for cell in group), fillvalue="")
-        differing = [column for column in columns if len(set(column)) > 1]
-        for cell, *parts in zip(group, *differing, strict=True):
-            rest = "…" + "…".join(filter(None, parts))[: 2 * width // 3] + "…"
-            short[cell] = cell[: max(width - len(rest), 0)] + rest
-    return short
+    """Each cell `abridged`. Those that would then look alike get the words where they differ."""
+
+    def label(cell: str, marks: str) -> str:
+        marks = marks[: 2 * width // 3]
+        return abridged(cell, width - len(marks)) + marks
+
+    return told_apart(cells, label, lambda cell: re.split(r"[\W_]+", cell))
 
 
 def pair(first: str, joint: str, second: str) -> str:

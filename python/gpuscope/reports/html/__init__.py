@@ -10,20 +10,22 @@ from importlib.resources import files
 
 from gpuscope import MissingDataError, Trace, __version__
 from gpuscope.reports import headlines, info
-from gpuscope.reports.html import charts, tables
+from gpuscope.reports.html import charts, sites, step, tables
 from gpuscope.reports.html.tables import escaped
-from gpuscope.reports.section import Section
+from gpuscope.reports.section import Section, with_debug_hint
 
 
 def render(trace: Trace, sections: Sequence[Section]) -> str:
     """The page: headline figures, charts over time, then each section as a table."""
-    style, script = (
-        files(__name__).joinpath(f"report.{kind}").read_text("utf-8") for kind in ("css", "js")
+    names = "report.css", "report.js", "dygraphs/dygraph.min.js", "dygraphs/LICENSE.txt"
+    style, script, library, licence = (
+        files(__name__).joinpath(n).read_text("utf-8") for n in names
     )
+    script = f"/* dygraphs\n{licence}*/\n{library}\n{script}"
     # Should any text ever escape, the browser still runs and fetches nothing but our own.
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
     title = escaped(", ".join(path.name for path in trace.paths[:1]) or "trace")
-    shown = [section for section in sections if not section.is_blank]
+    shown = with_debug_hint([section for section in sections if not section.is_blank])
     # The steps and what to fix come before the warnings and the charts.
     place = next((n + 1 for n, section in enumerate(shown) if section.key == "findings"), 0)
     # Whoever is sent the page does not see the warnings that its author saw.
@@ -32,10 +34,11 @@ def render(trace: Trace, sections: Sequence[Section]) -> str:
         place += 1
     parts = [tables.render(section, f"s{n}") for n, section in enumerate(shown)]
     links = [f'<a href="#s{n}">{escaped(section.title)}</a>' for n, section in enumerate(shown)]
-    if (curves := charts.data(trace))["gpus"]:
-        parts.insert(place, '<section id="charts"></section>')
-        links.insert(place, '<a href="#charts">Over time</a>')
-    data = json.dumps(curves, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    figures = {"step": step.data(trace), "charts": charts.data(trace), "sites": sites.data(trace)}
+    drawn = {key: figure["title"] for key, figure in figures.items() if figure}
+    parts[place:place] = (f'<section id="{key}"></section>' for key in drawn)
+    links[place:place] = (f'<a href="#{key}">{name}</a>' for key, name in drawn.items())
+    data = json.dumps(figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return f"""\
 <!doctype html>
 <html lang="en">

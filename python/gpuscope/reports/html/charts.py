@@ -12,7 +12,7 @@ _MOST_RANKS = 16
 _BUCKETS, _FEWEST_BUCKETS = 8000, 1000
 
 
-def data(trace: Trace) -> dict[str, Any]:
+def data(trace: Trace) -> dict[str, Any] | None:
     """For each GPU, its charts. Times are in seconds since the trace began."""
     ranks, notes = trace.ranks, []
     if (job := series.on_job(trace)) is not trace:
@@ -22,7 +22,7 @@ def data(trace: Trace) -> dict[str, Any]:
         notes.append(f"These are {_MOST_RANKS} of {len(ranks):,} ranks: --rank picks others.")
         trace = trace.select(rank=ranks[:_MOST_RANKS])
     if trace.span_ns is None:
-        return {"gpus": []}
+        return None
     (first_ns, last_ns), origin_ns = trace.span_ns, trace.origin_ns or 0
     buckets = max(_BUCKETS // len(ranks), _FEWEST_BUCKETS)
     gpus: dict[str, list[object]] = {}
@@ -31,13 +31,16 @@ def data(trace: Trace) -> dict[str, Any]:
             rounded = pl.col(*each.labels).cast(pl.Float64).fill_nan(None).round_sig_figs(4)
             for gpu, rows in series.by_gpu(each.read(trace, buckets).with_columns(rounded)).items():
                 curves = [
-                    {"label": label, "mean": name.startswith("mean"), "values": list(rows[name])}
+                    {"label": label, "values": list(rows[name])}
                     for name, label in each.distinct(rows).items()
                 ]
                 times = [(time_ns - origin_ns) / 1e9 for time_ns in rows["time_ns"]]
                 chart = {"kind": each.topic, "title": each.title, "times": times, "curves": curves}
                 gpus.setdefault(gpu, []).append(chart)
+    if not gpus:
+        return None
     return {
+        "title": "Over time",
         "span": [(first_ns - origin_ns) / 1e9, (last_ns + 1 - origin_ns) / 1e9],
         "step": (last_ns + 1 - first_ns) / buckets / 1e9,
         "note": " ".join(notes),

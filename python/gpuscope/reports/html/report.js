@@ -1,19 +1,12 @@
-"use strict";
 // Text from a trace reaches the page only as text nodes: nothing here parses markup.
 
 const FIRST_ROWS = 12;
-const [LEFT, TOP, FOOT, HEIGHT] = [72, 8, 20, 150];
 
 function add(parent, tag, attributes = {}, words = "") {
-  const drawn = tag === "svg" || parent instanceof SVGElement;
-  const child = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  set(child, attributes).textContent = words;
+  const child = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) child.setAttribute(name, value);
+  child.textContent = words;
   return parent.appendChild(child);
-}
-
-function set(element, attributes) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  return element;
 }
 
 function addSortAndFilter(table) {
@@ -65,120 +58,187 @@ function addSortAndFilter(table) {
 }
 
 const figure3 = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumFractionDigits: 3 });
+const scaled = (base, units) => (value) => {
+  const power = Math.max(0, Math.min(units.length - 1, Math.floor(Math.log(value) / Math.log(base) + 1e-9)));
+  return `${figure3(value / base ** power)} ${units[power]}`;
+};
+const duration = (time) => scaled(1000, ["ns", "µs", "ms", "s"])(time * 1e9);
 const UNITS = {
   time: (share) => `${Math.round(share * 100)}%`,
   energy: (watts) => `${figure3(watts)} W`,
-  memory(size) {
-    const power = Math.max(0, Math.min(4, Math.floor(Math.log2(size) / 10)));
-    return `${figure3(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-  },
+  memory: scaled(1024, ["B", "KiB", "MiB", "GiB", "TiB"]),
 };
-const seconds = (time, step) => `${time.toFixed(Math.max(0, Math.min(9, -Math.floor(Math.log10(step)))))} s`;
+const seconds = (time) => `${Number(time.toFixed(9))} s`;
+const rounded = (time, step) => seconds(Number(time.toFixed(Math.max(0, Math.min(9, -Math.floor(Math.log10(step)))))));
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-// A curve's value in each of `columns` slices of the view: its mean or its highest, or null.
-function reduced(times, curve, step, [start, end], columns) {
-  const slices = Array.from({ length: columns }, () => []);
-  const scale = columns / (end - start);
-  times.forEach((time, index) => {
-    if (curve.values[index] === null) return;
-    const last = Math.min(columns, Math.ceil((time + step - start) * scale));
-    for (let x = Math.max(0, Math.floor((time - start) * scale)); x < last; x++) slices[x].push(curve.values[index]);
-  });
-  const reduce = (values) => (curve.mean ? values.reduce((a, b) => a + b) / values.length : Math.max(...values));
-  return slices.map((values) => (values.length ? reduce(values) : null));
+function addHeader(section, title) {
+  const header = add(section, "header");
+  add(header, "h2", {}, title);
+  const when = add(header, "span");
+  add(header, "span", { class: "note" }, "Drag to zoom. Double-click to see it all.");
+  return [header, when];
 }
 
-// Draws one chart, and returns the function that moves its cursor and its selection.
-function drawChart(parent, chart, step, view) {
+function addKey(parent, hue, label) {
+  const entry = add(parent, "span");
+  add(entry, "span", { class: "key" }, "■ ").style.color = hue;
+  add(entry, "span", { class: "note" }, `${label} `);
+  return add(entry, "span", { class: "readout" });
+}
+
+// dygraphs writes its labels as markup. So it gets numbers alone, and the legends are ours.
+Dygraph.PLUGINS = [Dygraph.Plugins.Axes, Dygraph.Plugins.Grid];
+
+function plot(figure, height, rows, options, x = {}, y = {}) {
+  const area = add(figure, "div", { class: "plot", role: "img" });
+  area.style.height = `${height}px`;
+  return new Dygraph(area, rows, {
+    labels: rows[0].map((_, column) => String(column)),
+    gridLineColor: colour("rule"),
+    axisLineColor: colour("rule"),
+    axisLabelFontSize: 11,
+    xRangePad: 4,
+    highlightCircleSize: 2,
+    // A drag up or down would zoom the values, which no one means.
+    zoomCallback() {
+      if (this.isZoomed("y") && !y.valueRange) this.updateOptions({ valueRange: null });
+    },
+    axes: { x: { axisLabelFormatter: seconds, pixelsPerLabel: 90, drawGrid: false, ...x }, y: { axisLabelWidth: 62, ...y } },
+    ...options,
+  });
+}
+
+// Draws curves over time. `onPoint` gets the time under the pointer, and `point` shows the values at one.
+function drawCurves(parent, chart, step, hues, height, options, onPoint) {
   const unit = UNITS[chart.kind];
   const figure = add(parent, "figure", { class: chart.kind });
   const header = add(figure, "header");
-  add(header, "b", {}, chart.title);
-  const svg = add(figure, "svg", { role: "img", "aria-label": `${chart.title} over time` });
-  const columns = Math.max(1, Math.floor(svg.clientWidth - LEFT));
-  const highest = Math.max(...chart.curves.map((curve) => Math.max(...curve.values)));
-  const top = chart.kind === "time" ? 1 : Math.max(highest, 1);
-  const y = (value) => (HEIGHT - FOOT - ((HEIGHT - FOOT - TOP) * value) / top).toFixed(1);
-
-  for (const value of [0, top / 2, top]) {
-    add(svg, "line", { class: "grid", x1: LEFT, x2: LEFT + columns, y1: y(value), y2: y(value) });
-    add(svg, "text", { x: LEFT - 8, y: y(value), dy: 4, "text-anchor": "end" }, unit(value));
-  }
-  const least = ((view[1] - view[0]) * 100) / columns;
-  const tick = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(least))).find((size) => size >= least);
-  for (let n = Math.ceil(view[0] / tick); n * tick < view[1] - least / 3; n++) {
-    const x = LEFT + ((n * tick - view[0]) / (view[1] - view[0])) * columns;
-    add(svg, "text", { x, y: HEIGHT - 4, "text-anchor": "middle" }, seconds(n * tick, tick));
-  }
-
-  const readouts = chart.curves.map((curve, layer) => {
-    const values = reduced(chart.times, curve, step, view, columns);
-    const outline = values.map((value, x) => `V${y(value ?? 0)}H${LEFT + x + 1}`).join("");
-    add(svg, "path", { class: `layer${layer}`, d: `M${LEFT} ${y(0)}${outline}V${y(0)}Z` });
-    const entry = add(header, "span");
-    add(entry, "span", { class: `key layer${layer}` }, "■ ");
-    add(entry, "span", { class: "note" }, `${curve.label} `);
-    return [values, add(entry, "span")];
+  if (chart.title) add(header, "b", {}, chart.title);
+  const readouts = chart.curves.map((curve, n) => addKey(header, hues[n], curve.label));
+  const rows = chart.times.flatMap((time, n) => {
+    const row = [time, ...chart.curves.map((curve) => curve.values[n])];
+    const gap = !(chart.times[n + 1] < time + 1.5 * step);
+    return gap ? [row, [time + step, ...chart.curves.map(() => null)]] : [row];
   });
-  const brush = add(svg, "rect", { class: "brush", y: 0, height: y(0), width: 0 });
-  const cursor = add(svg, "line", { class: "cursor", x1: -1, x2: -1, y1: 0, y2: y(0) });
-  return (at, from) => {
-    const x = Math.min(Math.floor(at * columns), columns - 1);
-    set(cursor, { x1: LEFT + x + 0.5, x2: LEFT + x + 0.5 });
-    set(brush, { x: LEFT + Math.min(at, from ?? at) * columns, width: Math.abs(at - (from ?? at)) * columns });
-    for (const [values, readout] of readouts) readout.textContent = values[x] === null ? "-" : unit(values[x]);
-  };
+  const graph = plot(
+    figure,
+    height,
+    rows,
+    { colors: hues, stepPlot: true, fillGraph: true, includeZero: true, highlightCallback: (_, time) => onPoint(time), ...options },
+    {},
+    { axisLabelFormatter: unit, labelsKMG2: chart.kind === "memory", ...(chart.kind === "time" && { valueRange: [0, 1.05] }) },
+  );
+  function point(time) {
+    const n = rows.findLastIndex((row) => row[0] <= time + step / 100);
+    readouts.forEach((readout, column) => {
+      const value = rows[n]?.[column + 1] ?? null;
+      readout.textContent = value === null ? "-" : unit(value);
+    });
+    graph.setSelection(n < 0 ? false : n);
+  }
+  return { graph, point };
 }
 
 function showCharts(section, data) {
-  const header = add(section, "header");
-  add(header, "h2", {}, "Over time");
-  const when = add(header, "span");
-  add(header, "span", { class: "note" }, "Drag to zoom. Double-click to see it all.");
+  const [header, when] = addHeader(section, data.title);
   const chooser = add(header, "select", { "aria-label": "GPU" });
   data.gpus.forEach((gpu) => add(chooser, "option", {}, gpu.name));
   chooser.hidden = data.gpus.length < 2;
-  const charts = add(section, "div");
+  const parent = add(section, "div");
   add(section, "p", { class: "note" }, data.note);
-  let [view, from, movers] = [data.span, null, []];
+  let [view, charts] = [data.span, []];
 
-  function draw() {
-    const shown = data.gpus[chooser.selectedIndex].charts;
-    charts.replaceChildren();
-    movers = shown.map((chart) => drawChart(charts, chart, data.step, view));
+  // Where many buckets share a pixel, activity is their mean. Memory and power keep their peaks.
+  const fitted = (kind) => ({
+    dateWindow: view,
+    rollPeriod: kind === "time" ? Math.ceil((view[1] - view[0]) / data.step / parent.clientWidth) : 1,
+  });
+  function zoomCallback(start, end) {
+    view = this.isZoomed("x") ? [start, end] : data.span;
+    for (const { graph, kind } of charts) graph.updateOptions({ ...fitted(kind), valueRange: null });
   }
-  function share(event) {
-    const box = charts.getBoundingClientRect();
-    return Math.max(0, Math.min(1, (event.clientX - box.left - LEFT) / (box.width - LEFT)));
+  function onPoint(time) {
+    when.textContent = rounded(time, data.step);
+    for (const chart of charts) chart.point(time);
   }
-  const time = (at) => view[0] + at * (view[1] - view[0]);
+  chooser.onchange = () => {
+    for (const { graph } of charts) graph.destroy();
+    parent.replaceChildren();
+    charts = data.gpus[chooser.selectedIndex].charts.map((chart) => {
+      const hues = [chart.kind, "quiet", "hue7"].map(colour);
+      const faint = { fillGraph: false, strokeWidth: 0.6 };
+      const options = { ...fitted(chart.kind), zoomCallback, series: { 2: faint, 3: faint } };
+      return { kind: chart.kind, ...drawCurves(parent, chart, data.step, hues, 150, options, onPoint) };
+    });
+  };
+  chooser.onchange();
+}
 
-  charts.onpointerdown = (event) => {
-    from = share(event);
-    charts.setPointerCapture(event.pointerId);
+function showSites(section, data) {
+  const [, when] = addHeader(section, data.title);
+  // dygraphs puts the first curve on top.
+  const curves = data.curves.toReversed();
+  const hues = curves.map((_, n) => colour(`hue${curves.length - 1 - n}`) || colour("quiet"));
+  function underlayCallback(canvas, area, graph) {
+    canvas.fillStyle = colour("alarm");
+    canvas.fillRect(graph.toDomXCoord(data.at) - 0.5, area.y, 1, area.h);
+  }
+  const options = { stackedGraph: true, stackedGraphNaNFill: "none", fillAlpha: 0.75, strokeWidth: 0, underlayCallback };
+  const chart = drawCurves(section, { kind: "memory", times: data.times, curves }, data.step, hues, 280, options, onPoint);
+  add(section, "p", { class: "note" }, data.note);
+  function onPoint(time) {
+    when.textContent = rounded(time, data.step);
+    chart.point(time);
+  }
+  onPoint(data.at);
+}
+
+function showStep(section, data) {
+  const ROW = 22;
+  addHeader(section, data.title);
+  const figure = add(section, "figure", { class: "lanes" });
+  const header = add(figure, "header");
+  for (const [hue, label] of data.keys) addKey(header, colour(hue), label);
+  const labels = add(figure, "div", { class: "labels note" });
+  for (const lane of data.lanes) add(labels, "div", { title: lane.label }, lane.label);
+
+  function underlayCallback(canvas, area, graph) {
+    const hues = data.keys.map(([hue]) => colour(hue));
+    const [host, text, quiet] = ["rule", "text", "quiet"].map(colour);
+    canvas.font = "11px system-ui, sans-serif";
+    data.lanes.forEach((lane, row) => {
+      const y = area.y + row * ROW;
+      for (const [start, length, name, hue] of lane.events) {
+        const left = Math.max(area.x, graph.toDomXCoord(start));
+        const width = Math.min(area.x + area.w, graph.toDomXCoord(start + length)) - left;
+        if (width < 0) continue;
+        canvas.fillStyle = hues[hue] ?? (width > 3 ? host : quiet);
+        canvas.fillRect(left, y + 1, width > 3 ? width - 1 : Math.max(width, 0.3), ROW - 3);
+        if (width < 30) continue;
+        canvas.fillStyle = hue < 0 ? text : "#fff";
+        canvas.fillText(data.names[name].slice(0, (width - 8) / 6.5), left + 3, y + 14, width - 6);
+      }
+    });
+  }
+  const rows = data.span.map((time) => [time, null]);
+  const x = { axisLabelFormatter: (time) => `${Number((time * 1000).toFixed(6))} ms` };
+  const y = { axisLabelWidth: labels.clientWidth, axisLabelFormatter: () => "", drawGrid: false, valueRange: [0, 1] };
+  const graph = plot(figure, data.lanes.length * ROW + 20, rows, { underlayCallback }, x, y);
+  const about = add(section, "p", { class: "about" }, "Point at an event to see its name and length.");
+  add(section, "p", { class: "note" }, data.note);
+  figure.lastChild.onpointermove = figure.lastChild.onclick = (event) => {
+    const [left, top] = graph.eventToDomCoords(event);
+    const [from, to] = [left - 1, left + 1].map((at) => graph.toDataXCoord(at));
+    const near = data.lanes[Math.floor(top / ROW)]?.events.filter(([start, length]) => start <= to && start + length >= from);
+    if (!near?.length || left < graph.getArea().x) return;
+    const [, length, name] = near.reduce((a, b) => (b[1] > a[1] ? b : a));
+    about.textContent = `${duration(length)}  ${data.names[name]}`;
   };
-  charts.onpointermove = (event) => {
-    when.textContent = seconds(time(share(event)), (view[1] - view[0]) / 500);
-    movers.forEach((move) => move(share(event), from));
-  };
-  charts.onpointerup = (event) => {
-    const ends = [from ?? share(event), share(event)].sort((a, b) => a - b);
-    from = null;
-    if (ends[1] - ends[0] > 0.005) {
-      const [start, end] = ends.map(time);
-      view = [start, Math.max(end, start + 10 * data.step)];
-      draw();
-    }
-  };
-  charts.onpointercancel = () => (from = null);
-  charts.ondblclick = () => {
-    view = data.span;
-    draw();
-  };
-  chooser.onchange = window.onresize = draw;
-  draw();
 }
 
 document.querySelectorAll("table").forEach(addSortAndFilter);
 const data = JSON.parse(document.getElementById("data").textContent);
-if (data.gpus.length) showCharts(document.getElementById("charts"), data);
+for (const [id, show] of Object.entries({ step: showStep, charts: showCharts, sites: showSites })) {
+  if (data[id]) show(document.getElementById(id), data[id]);
+}

@@ -9,7 +9,7 @@ from gpuscope.reports.html import flames
 from gpuscope.reports.section import Row, Section, StackedBar
 
 _MOST_ROWS = 2000
-_CODE = re.compile(r"`([^`]+)`|(\b[A-Z_]{4,}=\S*\w)")
+_CODE = re.compile(r"(?:`([^`]+)`|(\b[A-Z_]{4,}=\S*\w))([.,:]?)")
 
 
 def escaped(words: str) -> str:
@@ -18,9 +18,12 @@ def escaped(words: str) -> str:
 
 def _sentences(words: str) -> str:
     """Commands and settings are set as code, which breaks only at a space or after an =."""
-    return _CODE.sub(
-        lambda m: f"<code>{(m[1] or m[2]).replace('=', '=<wbr>')}</code>", escaped(words)
-    )
+
+    def code(found: re.Match[str]) -> str:
+        inside = (found[1] or found[2]).replace("=", "=<wbr>")
+        return f'<span class="whole"><code>{inside}</code>{found[3]}</span>'
+
+    return _CODE.sub(code, escaped(words))
 
 
 def _cell(section: Section, column: str, value: object) -> str:
