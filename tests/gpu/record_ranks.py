@@ -27,6 +27,7 @@ PARALLEL = {
     "grid": ("late", 2, 2, 2),
     "spawn": ("late", 2, 1, 2),
     "stop": ("stop", 2, 1, 2),
+    "graph": ("graph", 2, 1, 2),
     "mismatch": ("mismatch", 3, 1, 1),
     "dead": ("dead", 2, 1, 1),
     "timeout": ("timeout", 2, 1, 1),

@@ -62,6 +62,7 @@ def test_a_rank_that_sleeps_is_named_with_its_line(job):
     ("name", "rank", "cause", "mark"),
     [
         ("stop", 3, "missing", "sleep"),
+        ("graph", 3, "missing", "sleep"),
         ("timeout", 1, "missing", "sleep"),
         ("mismatch", 2, "mismatch", "tensor"),
         ("dead", 1, "dead", None),
@@ -72,6 +73,16 @@ def test_a_hang_is_explained(rank_recordings, name, rank, cause, mark, copy):
     (row,) = gpuscope.load(rank_recordings / f"ranks_{name}{copy}.bin").explain_hang().to_dicts()
     assert (row["rank"], row["cause"]) == (rank, cause)
     assert not mark or line("parallel.py", mark) in row["message"]
+
+
+def test_collectives_in_a_graph_have_their_groups(rank_recordings):
+    replayed = (
+        gpuscope.load(rank_recordings / "ranks_graph.bin")
+        .collectives()
+        .filter(size_bytes=32 * 256 * 4)
+    )
+    members = replayed.group_by("communicator").agg(pl.col("rank").unique().sort()).collect()
+    assert sorted(members["rank"].to_list()) == [[0, 2], [1, 3]]
 
 
 @pytest.mark.parametrize("name", ["spin", "spin_queue", "spin_graph"])

@@ -67,7 +67,29 @@ def test_calls_are_numbered_in_each_communicator(tmp_path):
     assert "open-range" not in trace.diagnostics.collect()["code"]
 
 
-def test_a_process_with_several_gpus_is_no_member_and_counts_no_sequence(tmp_path):
+def test_a_replayed_kernel_has_the_call_that_was_captured(tmp_path):
+    """The first graph is never replayed, and the second has two calls in one group."""
+    code = """
+        nccl.call("AllReduce", 1, 1)
+        for sizes in ([500], [20, 30]):
+            gpu.capture(True)
+            for size in sizes:
+                nccl.call("AllReduce", 1, size, ns=0)
+            gpu.add_node()
+            nccl.call("AllReduce", 2, 7, ns=0)
+            gpu.add_node()
+            gpu.capture(False)
+        gpu.instantiate_graph(0)
+        gpu.launch("ncclDevKernel_AllReduce", 4, graph=1)
+        nccl.call("AllReduce", 2, 9)
+        gpu.synchronize()
+    """
+    found = record(tmp_path, code).collectives().collect()
+    rows = found.select(pl.col("communicator").cast(int), "size_bytes").rows()
+    assert rows == [(1, 1), (1, 50), (2, 7), (1, 50), (2, 7), (2, 9)]
+
+
+def test_a_process_with_several_gpus_is_no_member_and_counts_no_sequence(tmp_path, cli):
     code = """
         for device in range(2):
             nccl.init(1, 4, 2 + device, device)
@@ -78,6 +100,7 @@ def test_a_process_with_several_gpus_is_no_member_and_counts_no_sequence(tmp_pat
     trace = record(tmp_path, code)
     assert trace.collective_calls.collect()["sequence"].to_list() == [None, None]
     assert trace.ranks == [0]
+    assert cli("check", tmp_path / "t.bin", "--fail-on", "hang").returncode == 0
 
 
 @pytest.mark.parametrize(

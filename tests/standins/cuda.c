@@ -11,8 +11,8 @@ static _Atomic int started, has_context;
 static _Atomic uint32_t correlations;
 static uint64_t busy_until_ns;
 static int capturing, shape[6] = {1, 2, 3, 32, 4, 5};
-/* The nodes of the latest capture are numbered from 1, and their clones follow. */
-static uint64_t nodes, next_node;
+/* The nodes of the latest capture are numbered from `base` + 1, and their clones follow. */
+static uint64_t base, nodes, next_node;
 
 void standin_attach(const Tool *attached) { tool = attached; }
 static void emit(Record record, uint64_t ends_ns) { if (tool) tool->emit(&record, ends_ns); }
@@ -60,14 +60,14 @@ static void announce(uint32_t id) {
   for (int site = 0; tool && site < 2; site++) tool->notify(id, site, correlation, NULL, NULL);
 }
 
-void gpu_capture(int64_t on) { nodes *= !on, announce((capturing = on) ? CU_BEGIN_CAPTURE : CU_END_CAPTURE); }
-void gpu_add_node(void) { nodes++; if (tool) tool->add_node(nodes, 0); }
+void gpu_capture(int64_t on) { base += on * 2 * nodes, nodes *= !on, announce((capturing = on) ? CU_BEGIN_CAPTURE : CU_END_CAPTURE); }
+void gpu_add_node(void) { nodes++; if (tool) tool->add_node(base + nodes, 0); }
 
 /* The kernels of graphs that follow are the clones, in turn. */
 void gpu_instantiate(int64_t flags) {
   if (!tool) return;
   tool->notify(CU_GRAPH_INSTANTIATE, 0, ++correlations, (int64_t[]){0, 0, flags}, NULL);
-  for (uint64_t node = 1; node <= nodes; node++) tool->add_node(nodes + node, 0), tool->add_node(nodes + node, node);
+  for (uint64_t node = base + 1; node <= base + nodes; node++) tool->add_node(nodes + node, 0), tool->add_node(nodes + node, node);
   tool->notify(CU_GRAPH_INSTANTIATE, 1, correlations, (int64_t[]){0, 0, flags}, NULL);
 }
 
@@ -112,7 +112,7 @@ void gpu_launch(const char *name, int64_t count, int64_t duration_ns, int64_t de
     PUT(kernel, 6, uint16_t, 40), PUT(kernel, 40, uint32_t, device), PUT(kernel, 48, uint32_t, 7);
     memcpy(kernel.bytes + 52, shape, sizeof shape), PUT(kernel, 76, int32_t, 1000), PUT(kernel, 80, int32_t, 24);
     PUT(kernel, 92, uint32_t, correlation), PUT(kernel, 104, const char *, name), PUT(kernel, 156, uint32_t, graph);
-    if (graph && nodes) PUT(kernel, 144, uint64_t, nodes + 1 + next_node++ % nodes);
+    if (graph && nodes) PUT(kernel, 144, uint64_t, base + nodes + 1 + next_node++ % nodes);
     const long carveout = setting("STANDIN_CARVEOUT", -1);
     PUT(kernel, 4, uint8_t, 0x10 | setting("STANDIN_CACHE_CONFIG", 0));
     PUT(kernel, 137, uint8_t, carveout >= 0), PUT(kernel, 138, uint8_t, carveout);

@@ -18,8 +18,10 @@ def missing(trace: Trace, name: str) -> str | None:
         except MissingDataError as error:
             return str(error)
         return None
+    sources = trace.metadata.filter(key="source").collect()["value"]
+    if name == "hang" and "gpuscope" in sources and trace._handle.has("api_calls"):
+        return None
     if name in SEVERITIES:
-        sources = trace.metadata.filter(key="source").collect()["value"]
         others = [] if sources.is_in(_TIMELINES).any() else ["memory_events", "counters", "sensors"]
         tables = ["kernels", *others]
     elif on_memory:

@@ -69,6 +69,17 @@ def main(rank):
         torch.cuda.synchronize()
 
     step()
+    if MODE == "graph":
+        x, graph = torch.ones(64, 256, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            dist.all_reduce(x * 2, group=tensor)
+            dist.all_reduce(x[:32] * 2, group=data)
+
+        def step(pause_s=0.001):
+            load_batch(pause_s)
+            graph.replay()
+            torch.cuda.synchronize()
+
     Path(f"{PREFIX}.ready").touch()
     while not Path(f"{PREFIX}.go").exists():
         time.sleep(0.02)

@@ -1,16 +1,17 @@
 //! Each GPU's part in its collectives: the kernel, and the call that says what it was for.
 
 use std::collections::VecDeque;
+use std::mem::take;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gpuscope_format::StrId;
-use gpuscope_format::schema::collective_calls;
+use gpuscope_format::schema::{collective_calls, graph_nodes};
 
 use self::Pattern::*;
 use super::calls::{QUEUE_NS, Role};
 use super::category::Words;
 use super::{Category, Launch, Subscriber, Union};
-use crate::{ByName, Result, Trace};
+use crate::{ByName, Result, Trace, Window};
 
 /// The kind of a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -178,6 +179,10 @@ pub struct CollectiveScan<'a> {
     /// Each kernel that a thread's call is known for: the thread, the call's place among its
     /// calls, the GPU and the kernel's place there.
     joined: Vec<(i64, usize, usize, usize)>,
+    /// For each node of a graph, the thread that captured it, and how many calls that had made.
+    nodes: HashMap<i64, (i64, usize)>,
+    /// As `joined`, for the kernels that graphs replay.
+    replayed: Vec<(i64, usize, usize, usize)>,
     kinds: ByName<(Pattern, bool)>,
     gpus: Vec<GpuCollectives>,
 }
@@ -186,7 +191,11 @@ impl<'a> CollectiveScan<'a> {
     /// It keeps the first `room` of them.
     pub fn new(trace: &'a Trace, rank: i64, room: usize) -> Result<Self> {
         let window = trace.window().widened(QUEUE_NS);
-        let scan = trace.scan_all(collective_calls::TABLE).window(window);
+        // A graph's calls were made as it was captured, which may be long before.
+        let captures = trace.scan_all(graph_nodes::TABLE).window(Window::ALL).rank(rank);
+        let (first_ns, last_ns) = captures.span().unwrap_or((i64::MAX, i64::MAX));
+        let start_ns = window.start_ns.min(first_ns.saturating_sub(QUEUE_NS));
+        let scan = trace.scan_all(collective_calls::TABLE).window(Window { start_ns, ..window });
         let mut rows = scan.ordered(rank).rows::<collective_calls::Row>();
         let mut calls = Vec::new();
         let mut by_correlation = HashMap::default();
@@ -195,14 +204,39 @@ impl<'a> CollectiveScan<'a> {
             && let Some(row) = rows.next_until(i64::MAX)?
         {
             match (row.correlation, row.thread) {
+                _ if last_ns < row.time_ns && row.time_ns < window.start_ns => continue,
                 (Some(id), _) => _ = by_correlation.insert(id, calls.len()),
                 (None, Some(thread)) => by_thread.entry(thread).or_default().push(calls.len()),
                 (None, None) => continue,
             }
             calls.push(row);
         }
-        let (left_out, joined, kinds, gpus) = Default::default();
-        Ok(Self { trace, room, left_out, calls, by_correlation, by_thread, joined, kinds, gpus })
+        let mut nodes = HashMap::default();
+        let mut rows = captures.ordered(rank).rows::<graph_nodes::Row>();
+        while !by_thread.is_empty()
+            && nodes.len() < 2 * room
+            && let Some(row) = rows.next_until(window.end_ns)?
+        {
+            if let Some((&thread, own)) = row.thread.and_then(|id| by_thread.get_key_value(&id))
+                && let before @ 1.. = own.partition_point(|&n| calls[n].time_ns <= row.time_ns)
+            {
+                nodes.insert(row.node, (thread, before));
+            }
+        }
+        let (left_out, joined, replayed, kinds, gpus) = Default::default();
+        Ok(Self {
+            trace,
+            room,
+            left_out,
+            calls,
+            by_correlation,
+            by_thread,
+            joined,
+            nodes,
+            replayed,
+            kinds,
+            gpus,
+        })
     }
 
     fn kind(&mut self, name: StrId) -> (Pattern, bool) {
@@ -248,6 +282,10 @@ impl<'a> CollectiveScan<'a> {
         if let Some(&call) = work.correlation.and_then(|id| self.by_correlation.get(&id)) {
             self.describe(gpu, at, self.calls[call]);
         } else if is_nccl
+            && let Some(&(thread, before)) = work.node.and_then(|id| self.nodes.get(&id))
+        {
+            self.replayed.push((thread, before, gpu, at));
+        } else if is_nccl
             && let Some(call) =
                 launch.call.filter(|call| !call.guessed && call.role == Role::Kernel)
             && let Some(thread) = call.thread
@@ -260,17 +298,24 @@ impl<'a> CollectiveScan<'a> {
 
     /// The GPUs that communicate, in order of their numbers.
     pub fn finish(mut self) -> Vec<GpuCollectives> {
-        let mut joined = std::mem::take(&mut self.joined);
+        let (mut joined, mut replayed) = (take(&mut self.joined), take(&mut self.replayed));
+        replayed.sort_unstable();
+        let replays = || replayed.chunk_by(|a, b| (a.0, a.1, a.2) == (b.0, b.1, b.2));
+        joined.extend(replays().map(|kernels| kernels[0]));
         joined.sort_unstable();
+        let captured: HashSet<_> = self.nodes.values().copied().collect();
         let mut done = (i64::MIN, 0);
         // At the end of a group, NCCL launches one kernel on each GPU for all the group's calls.
         for kernels in joined.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
             let (thread, before, ..) = kernels[0];
             let first = if done.0 == thread { done.1 } else { before - 1 };
+            // What an earlier node captured is no part of this launch.
+            let first =
+                (first..before).rfind(|&n| captured.contains(&(thread, n))).unwrap_or(first);
             done = (thread, before);
             let own = &self.by_thread[&thread];
             let mut call = self.calls[own[before - 1]];
-            // Calls on other communicators launched nothing here: they may have been captured.
+            // Calls on other communicators launched nothing here.
             let group = own[first..before].iter().map(|&n| &self.calls[n]);
             let group: Vec<_> = group.filter(|one| one.communicator == call.communicator).collect();
             let (count, total) = (group.len(), group.iter().filter_map(|one| one.size_bytes));
@@ -282,6 +327,14 @@ impl<'a> CollectiveScan<'a> {
                 if count > 1 && one.kind.is_point_to_point() {
                     (one.kind, one.peer) = (SendRecv, None);
                 }
+            }
+        }
+        for kernels in replays() {
+            let all = &mut self.gpus[kernels[0].2].all;
+            let Collective { kind, communicator, size_bytes, peer, .. } = all[kernels[0].3];
+            for &(.., at) in kernels {
+                all[at] =
+                    Collective { kind, communicator, sequence: None, size_bytes, peer, ..all[at] };
             }
         }
         self.gpus.retain(|gpu| !gpu.all.is_empty());

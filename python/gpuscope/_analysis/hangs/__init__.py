@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 import polars as pl
 
@@ -11,6 +12,7 @@ from gpuscope._analysis.hangs.recording import QUIET_NS, Recording, Standstill, 
 from gpuscope._common.expressions import CALL_SITE
 from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration, ranks_text
+from gpuscope._engine.handle import Handle
 from gpuscope.errors import MissingDataError
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ _SCHEMA = pl.Schema(
 )
 # A kernel is not stuck until it has run this many times longer than any of its name that ended.
 _LONGER = 3
+# The rule and the sections all ask.
+_EXPLAINED: WeakKeyDictionary[Handle, pl.DataFrame] = WeakKeyDictionary()
 
 
 class _Verdict(NamedTuple):
@@ -42,6 +46,12 @@ class _Verdict(NamedTuple):
 
 
 def explain_hang(trace: "Trace") -> pl.DataFrame:
+    if trace._handle not in _EXPLAINED:
+        _EXPLAINED[trace._handle] = _explain(trace)
+    return _EXPLAINED[trace._handle].clone()
+
+
+def _explain(trace: "Trace") -> pl.DataFrame:
     # Who is at fault does not depend on the selection, which only picks among the answers.
     whole = type(trace)(trace._handle.whole())
     unfinished = whole.collective_calls.filter(~pl.col("finished"))

@@ -106,11 +106,11 @@ def _stopped(dumps: Dumps) -> Iterator[tuple[int, Fault]]:
                     yield rank, Fault("missing", following, evidence)
 
 
-def _unstarted(dumps: Dumps, failed: set[int]) -> Iterator[tuple[int, Fault]]:
+def _unstarted(dumps: Dumps, mismatched: set[int]) -> Iterator[tuple[int, Fault]]:
     """Where every member has come to a collective that does not end, those that got least far."""
     for calls in dumps.fronts.values():
         if calls[0].kind in _SYNCHRONISING and len(calls) == len(calls[0].group.members):
-            if any(call.rank in failed for call in calls):
+            if any(call.rank in mismatched for call in calls):
                 continue
             progress = {c.rank: (bool(c.started), len(dumps.pending[c.rank])) for c in calls}
             ahead = max(calls, key=lambda call: progress[call.rank])
@@ -158,7 +158,8 @@ def find(dumps: Dumps) -> dict[int, list[Fault]]:
     behind = [*_dead(dumps, beyond=0)]
     groups = Counter(rank for rank, _ in {(rank, fault.evidence) for rank, fault in behind})
     if found or any(groups[r] > 1 or dumps.lacks(r, fault.call) for r, fault in behind):
-        found += [*behind, *_stopped(dumps), *_unstarted(dumps, failed)]
+        mismatched = {rank for rank, fault in found if fault.cause == "mismatch"}
+        found += [*behind, *_stopped(dumps), *_unstarted(dumps, mismatched)]
     faults: dict[int, list[Fault]] = {}
     for rank, fault in found or _in_cycle(dumps):
         faults.setdefault(rank, []).append(fault)
