@@ -1,8 +1,9 @@
-"""Hangs, from Flight Recorder dumps and from the counts of NCCL's ranges."""
+"""Hangs, from Flight Recorder dumps and from the tables of recordings."""
 
 import json
 import pickle
 import shutil
+from collections import Counter, defaultdict
 
 import polars as pl
 import pytest
@@ -223,6 +224,73 @@ def test_a_kernel_is_stuck_once_it_has_run_far_longer_than_usual(usual_s, quiet_
         },
     )
     assert faults(trace) == [(0, "kernel")] * is_hung
+
+
+def recorded(calls, end_s=10):
+    """Each rank's calls as (group, kind, peer's position, when called, when its kernel ended)."""
+    tables = defaultdict(list)
+    for rank, own in calls.items():
+        counts = Counter()
+        for number, (group, kind, peer, start_s, done_s) in enumerate(
+            [("0", "all_reduce", None, 0, 0.1), *own], 1
+        ):
+            counts[group] += peer is None
+            start_ns, launch = (
+                int(start_s * SECOND) + 10 * number,
+                {"rank": rank, "correlation": number},
+            )
+            call = {"kind": kind, "communicator": group, "peer_position": peer, "thread": 1}
+            call |= {
+                "rank": rank,
+                "time_ns": start_ns,
+                "sequence": counts[group] if peer is None else None,
+            }
+            tables["collective_calls"].append(call)
+            launch |= {"name": "ncclDevKernel", "start_ns": start_ns + 1, "end_ns": start_ns + 2}
+            tables["api_calls"].append(launch | {"name": "cuLaunchKernelEx"})
+            if done_s is not None:
+                tables["kernels"].append(launch | {"end_ns": int(done_s * SECOND)})
+            if done_s is None or done_s > start_s + 1:
+                noted = {name: launch[name] for name in ("rank", "correlation", "name")}
+                tables["unfinished_kernels"].append(noted | {"time_ns": start_ns + SECOND})
+        for group, ranks in GROUPS.items():
+            if rank in ranks:
+                place = {"size": len(ranks), "position": ranks.index(rank)}
+                tables["communicators"].append({"rank": rank, "communicator": group} | place)
+        reading = {"time_ns": end_s * SECOND, "sensor": "sm_clock_mhz", "value": 1980.0}
+        tables["sensors"].append({"rank": rank} | reading)
+    return gpuscope.from_frames(**{name: pl.DataFrame(rows) for name, rows in tables.items()})
+
+
+def test_a_recorded_pipeline_is_followed_to_the_stage_that_stopped():
+    waiting = {rank: [("0", "recv", rank + 1, 1, None)] for rank in range(3)}
+    assert faults(recorded(waiting | {3: []})) == [(3, "missing")]
+    assert faults(recorded(waiting)) == [(3, "no_dump")]
+    assert faults(recorded(waiting | {3: []}, end_s=5)) == []
+
+
+def test_recorded_ranks_that_call_their_groups_in_another_order():
+    calls = {
+        rank: [
+            ("0", "all_reduce", None, 1, None),
+            (str(1 + rank // 2), "all_gather", None, 1, None),
+        ]
+        for rank in range(4)
+    }
+    calls[2].reverse()
+    assert {*faults(recorded(calls))} in ({(2, "mismatch")}, {(2, "mismatch"), (3, "mismatch")})
+
+
+def test_a_long_wait_that_ended_is_no_hang():
+    calls = {rank: [("0", "all_reduce", None, 30 if rank == 0 else 1, 30.1)] for rank in range(4)}
+    assert not faults(recorded(calls, end_s=31))
+    assert not faults(recorded(calls, end_s=60))
+
+
+def test_ranks_that_went_on_in_their_own_group_are_named_together():
+    waiting = {rank: [("0", "all_reduce", None, 1, None)] for rank in (0, 1)}
+    busy = {rank: [("2", "all_reduce", None, n, n + 0.5) for n in range(1, 10)] for rank in (2, 3)}
+    assert faults(recorded(waiting | busy)) == [(2, "missing"), (3, "missing")]
 
 
 @pytest.mark.parametrize("case", ["gpu_error_1st", "lock_gil_1st"])

@@ -124,7 +124,8 @@ def _from_recording(trace: "Trace") -> Iterator[tuple[object, ...]]:
             verdict = found.get(rank) or _Verdict(rank, "", "", waiting)
             found[rank] = verdict._replace(cause="kernel", evidence=evidence)
     sized = trace.communicators.drop_nulls("size").collect()
-    if not found and waiting and job.pending.join(sized, "communicator", "semi").is_empty():
+    matchable = job.pending.filter(pl.coalesce("sequence", "peer_position").is_not_null())
+    if not found and waiting and matchable.join(sized, "communicator", "semi").is_empty():
         found = {verdict.rank: verdict for verdict in _not_waiting(job, dumps, waiting)}
 
     for rank, verdict in sorted(found.items()):
