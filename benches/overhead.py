@@ -181,30 +181,9 @@ def gpt2(folder: Path, args: argparse.Namespace) -> None:
     report("GPT-2 training, a step", results, [])
 
 
-def with_operators(folder: Path, job: Command) -> dict[str, Command]:
-    """`window_cost.py` measures the described steps themselves, which are too rare for this."""
-    without = recorded(folder, job, "--no-operators")
-    return {"--no-operators": without, "gpuscope": recorded(folder, job)}
-
-
-def operators_launch_bound(folder: Path, args: argparse.Namespace) -> None:
-    job = [sys.executable, str(WORKLOADS / "train.py"), "launch_bound"]
-    variants = with_operators(folder, job) | {"--operators": recorded(folder, job, "--operators")}
-    results = measure(variants, block=8, copies=args.copies, rounds=args.rounds)
-    report("Operators in launch-bound PyTorch, a step", results, [])
-
-
-def operators_gpt2(folder: Path, args: argparse.Namespace) -> None:
-    job = [sys.executable, str(WORKLOADS / "train.py"), "gpt2", "--share"]
-    variants = with_operators(folder, job)
-    results = measure(variants, block=10, copies=args.copies, rounds=args.rounds, at_once=False)
-    report("Operators in GPT-2 training, a step", results, [])
-
-
 def main() -> None:
     benches: dict[str, Callable[[Path, argparse.Namespace], None]]
-    every = storm, launch_bound, gpt2, operators_launch_bound, operators_gpt2
-    benches = {bench.__name__: bench for bench in every}
+    benches = {bench.__name__: bench for bench in (storm, launch_bound, gpt2)}
     counts = range(2, len(STUDENT) + 1)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benches, default=list(benches))

@@ -4,7 +4,7 @@
     python benches/window_cost.py loop.bin
 
 Each described step is compared with the median of the 20 nearest others. The first step cannot be,
-so its operators are given the cost of the rest. `overhead.py` measures the time between windows.
+so its operators are given the cost of the rest. `option_cost.py` measures the other steps.
 """
 
 import statistics

@@ -14,7 +14,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -207,6 +209,7 @@ def main(jobs: Mapping[str, Job], train: Callable[..., None], description: str |
         job = jobs[args.jobs[0]]
         if args.cpu:
             job = replace(job, batch=2, length=32, width=48, hidden=64, vocabulary=64)
+        input()
         train(job, "cpu" if args.cpu else "cuda", args.seconds)
         return
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -218,7 +221,15 @@ def main(jobs: Mapping[str, Job], train: Callable[..., None], description: str |
         children[name] = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
-    ready = [name for name, each in children.items() if "ready\n" in each.stdout]
+
+    def warm_up(name: str) -> bool:
+        print(file=children[name].stdin, flush=True)
+        return "ready\n" in children[name].stdout
+
+    # All their activations at once would not fit.
+    with ThreadPoolExecutor(6) as pool:
+        order = sorted(children, key=lambda name: "compiled" not in name)
+        ready = list(compress(order, pool.map(warm_up, order)))
     steps = {}
     for name in ready:
         print(file=children[name].stdin, flush=True)

@@ -86,7 +86,7 @@ def _caveats(frame: pl.DataFrame) -> Iterator[str]:
 def operators(trace: Trace) -> Section:
     frame = _per_step(trace, trace.operator_summary(steady=True), "gpu_ns", "count", "energy_j")
     frame = frame.with_columns(
-        operator=pl.Series(starmap(_label, frame["name", "shapes", "category"].rows()), dtype=str),
+        operator=pl.Series(starmap(_label, frame["name", "shapes", "category"].rows()), dtype=pl.String),
         # FLOP/s say nothing of work that only moves bytes.
         dense_flops_per_s=pl.when(pl.col("category").is_in(_DENSE)).then("flops_per_s"),
         roof=pl.when(pl.col("flops").is_null()).then(pl.lit("no model")).otherwise("bound"),

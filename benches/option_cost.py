@@ -1,9 +1,10 @@
-"""What sampling the host adds to a recording of the launch-bound loop. It needs a GPU and PyTorch.
+"""What an option adds to a recording of the launch-bound loop. It needs a GPU and PyTorch.
 
-    python benches/host_overhead.py SECONDS
+    python benches/option_cost.py host|sample_operators SECONDS
 
-Processes differ by more than the cost. So one process records short blocks with and without
-samples, in a shuffled order, and each pair gives a ratio of median step times.
+Processes differ by more than the cost. So one process records short blocks with and without the
+option, in a shuffled order, and each pair gives a ratio of median step times. The median leaves out
+the few steps whose operators are described: `window_cost.py` measures those.
 """
 
 import math
@@ -22,7 +23,7 @@ import gpuscope
 WARMUP_STEPS, STEPS = 15, 25
 
 
-def main(seconds: float) -> None:
+def main(option: str, seconds: float) -> None:
     model, loss = launch_bound()
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -34,17 +35,17 @@ def main(seconds: float) -> None:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    def block(host: bool) -> float:
+    def block(on: bool) -> float:
         with (
             tempfile.TemporaryDirectory() as folder,
-            gpuscope.record(Path(folder, "trace.bin"), host=host),
+            gpuscope.record(Path(folder, "trace.bin"), **{option: on}),
         ):
             return statistics.median([step() for _ in range(WARMUP_STEPS + STEPS)][WARMUP_STEPS:])
 
     block(True)
     logs, deadline = [], time.monotonic() + seconds
     while time.monotonic() < deadline or len(logs) < 2:
-        times = {host: block(host) for host in random.sample([False, True], 2)}
+        times = {on: block(on) for on in random.sample([False, True], 2)}
         logs.append(math.log(times[True] / times[False]))
     mean, margin = statistics.mean(logs), 2 * statistics.stdev(logs) / math.sqrt(len(logs))
     print(f"{mean:+.2%} ({mean - margin:+.2%} to {mean + margin:+.2%}) over {len(logs)} pairs")
@@ -52,4 +53,4 @@ def main(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    main(sys.argv[1], float(sys.argv[2]))
