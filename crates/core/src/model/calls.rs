@@ -16,7 +16,7 @@ use crate::{ByName, Result, Rows, Trace};
 pub const SKEW_NS: i64 = 2_000_000;
 /// With a time window, launch calls are looked for this long before it.
 pub(super) const QUEUE_NS: i64 = 10_000_000_000;
-/// This many calls are remembered. CUDA queues about a thousand launches on a stream.
+/// At least this many calls are remembered. CUDA queues about a thousand launches on a stream.
 const REMEMBERED: usize = 1 << 17;
 /// The search for a launch with no work goes back over this many calls at most.
 const SEARCHED: usize = 1 << 12;
@@ -123,7 +123,7 @@ pub(super) struct Calls<'a> {
     threads: HashMap<Option<i64>, Thread>,
     /// By correlation. Those climb, and work runs in about the order of its calls,
     /// so both ends of this are nearly always one step from where they were.
-    recent: VecDeque<Call>,
+    recent: Vec<Call>,
     last_found: Cell<usize>,
     guesses: VecDeque<Call>,
     /// Whether any work so far had a correlation.
@@ -165,9 +165,12 @@ impl<'a> Calls<'a> {
     fn forget(&mut self) {
         // Only a graph's launch can have more work to come, and a short queue stays in the cache.
         let is_done = |call: &&Call| call.role != Role::Graph && call.matched.get();
-        let behind = self.recent.range(..self.last_found.get().saturating_sub(NEAR));
+        let behind = self.recent[..self.last_found.get().saturating_sub(NEAR)].iter();
         let count =
             behind.take_while(is_done).count().max(self.recent.len().saturating_sub(REMEMBERED));
+        if 2 * count < self.recent.len() {
+            return;
+        }
         self.forgotten_untimed +=
             self.recent.drain(..count).filter(|call| call.pending.get()).count() as i64;
         self.last_found.update(|at| at.saturating_sub(count));
@@ -228,10 +231,14 @@ impl<'a> Calls<'a> {
             self.guesses.push_back(call(true));
         }
         if let Some(id) = correlation.filter(|_| role != Role::Sync) {
-            match self.recent.back().filter(|last| last.id >= id).map(|_| self.search(id)) {
-                None => self.recent.push_back(call(false)),
-                Some(Ok(index)) => self.recent[index] = call(false),
-                Some(Err(index)) => self.recent.insert(index, call(false)),
+            if self.recent.last().is_none_or(|last| last.id < id) {
+                // Unlike `push`, this builds the call in place.
+                self.recent.extend(std::iter::once_with(|| call(false)));
+            } else {
+                match self.search(id) {
+                    Ok(index) => self.recent[index] = call(false),
+                    Err(index) => self.recent.insert(index, call(false)),
+                }
             }
         }
         self.thread.note(row, role);
@@ -267,11 +274,11 @@ impl<'a> Calls<'a> {
     pub fn add_unmatched(&self, ahead: &[Work], more_to_come: bool) -> bool {
         // Some profilers lose the correlation, and then this is the work of a launch that has none.
         let (work, first) = (&ahead[0], self.last_found.get().saturating_sub(NEAR));
-        let near = self.recent.range(first..).take(if self.correlated { 2 * NEAR } else { 0 });
+        let near = self.recent[first..].iter().take(if self.correlated { 2 * NEAR } else { 0 });
         let launched = near.filter(|call| call.pending.get() && call.start_ns <= work.start_ns);
         let is_spare = |call: &&Call| ahead.iter().all(|work| work.correlation != Some(call.id));
         launched.take(8).find(is_spare).inspect(|call| call.pending.set(false));
-        let first = self.recent.front().map(|call| call.id).or(more_to_come.then_some(i64::MAX));
+        let first = self.recent.first().map(|call| call.id).or(more_to_come.then_some(i64::MAX));
         work.correlation.zip(first).is_some_and(|(id, first)| 0 < id && id < first)
     }
 
@@ -283,7 +290,7 @@ impl<'a> Calls<'a> {
         if self.recent.get(last.checked_sub(1)?)?.matched.get() {
             return None;
         }
-        let earlier = self.recent.range(..last).rev().take(SEARCHED);
+        let earlier = self.recent[..last].iter().rev().take(SEARCHED);
         let unmatched = earlier.take_while(|call| !call.matched.get());
         let is_due = |call: &&Call| call.pending.get() && call.end_ns <= self.recent[last].start_ns;
         let never = |call: &&Call| {

@@ -89,19 +89,23 @@ struct Join<'a> {
     last_launched_ns: Option<i64>,
     step_at: usize,
     window_at: usize,
+    /// Returning it with each launch would cost a copy of every launch.
+    failure: Result<()>,
 }
 
 impl Join<'_> {
     /// When work whose call is missing was launched, and the ranges that it belongs to.
     #[cold]
-    fn without_call(&mut self, work: &Work, precedes_all: bool) -> Result<(i64, Names)> {
+    fn without_call(&mut self, work: &Work, precedes_all: bool) -> (i64, Names) {
         if precedes_all && self.last_launched_ns.is_none() {
-            return Ok((i64::MIN, Names::default()));
+            return (i64::MIN, Names::default());
         }
         let new = || OpenRanges::new(self.trace, self.rank, self.wants_ranges);
         let ranges = self.ranges_on_gpu.get_or_insert_with(new);
-        ranges.advance_to(work.start_ns, None)?;
-        Ok((self.last_launched_ns.unwrap_or(work.start_ns), ranges.names()))
+        if self.failure.is_ok() {
+            self.failure = ranges.advance_to(work.start_ns, None);
+        }
+        (self.last_launched_ns.unwrap_or(work.start_ns), ranges.names())
     }
 
     #[inline(always)]
@@ -125,7 +129,7 @@ impl Join<'_> {
         after_ns: i64,
         calls: &'a Calls,
         more_calls: bool,
-    ) -> Result<Launch<'a>> {
+    ) -> Launch<'a> {
         let (work, known) = (&ahead[0], calls.find(&ahead[0]));
         let gpu =
             self.devices.iter().position(|known| known.0 == work.device).unwrap_or_else(|| {
@@ -153,7 +157,7 @@ impl Join<'_> {
         };
         let (launched_ns, ranges) = match known {
             Some(call) => (*self.last_launched_ns.insert(call.start_ns), call.ranges.clone()),
-            None => self.without_call(work, calls.add_unmatched(ahead, more_calls))?,
+            None => self.without_call(work, calls.add_unmatched(ahead, more_calls)),
         };
         let (step, phase) = self.step(launched_ns);
         let category = *self.categories.get_or(work.name, || match work.is_kernel {
@@ -161,7 +165,7 @@ impl Join<'_> {
             false => Category::Copy,
         });
         let next_ns = ahead.get(1).map_or(after_ns, |next| next.start_ns);
-        Ok(Launch {
+        Launch {
             call: known.or_else(|| calls.guess(work)),
             alone: since_ns.max(others_until_ns) <= work.start_ns && work.end_ns <= next_ns,
             work,
@@ -175,7 +179,7 @@ impl Join<'_> {
             others_until_ns,
             gap_ns,
             unknown_ns,
-        })
+        }
     }
 }
 
@@ -202,6 +206,7 @@ pub(super) fn join(
         last_launched_ns: None,
         step_at: 0,
         window_at: 0,
+        failure: Ok(()),
     };
     let (mut rows, mut calls) =
         (calls::rows(all, rank), Calls::new(all, OpenRanges::new(all, rank, complete)));
@@ -211,10 +216,9 @@ pub(super) fn join(
         let (mut ahead, after_ns) = (&slice[..], stream.next_start()?);
         while !ahead.is_empty() {
             let (count, more_calls) = (calls.read(&mut rows, ahead)?, rows.next_start()?.is_some());
-            let mut launches = Vec::with_capacity(count);
-            for at in 0..count {
-                launches.push(join.launch(&ahead[at..], after_ns, &calls, more_calls)?);
-            }
+            let joined = |at| join.launch(&ahead[at..], after_ns, &calls, more_calls);
+            let mut launches: Vec<_> = (0..count).map(joined).collect();
+            std::mem::replace(&mut join.failure, Ok(()))?;
             if let Some(devices) = &trace.selection().devices {
                 launches.retain(|one| one.work.device.is_none_or(|own| devices.contains(&own)));
                 subscriber

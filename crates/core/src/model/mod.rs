@@ -20,6 +20,6 @@ pub use self::launches::{Launch, Subscriber, for_each, scan};
 pub use self::operators::{
     Described, Describer, Operator, Operators, Pass, has_shapes, sample, sort_by_launch,
 };
-pub use self::ranges::{NameSet, Names};
+pub use self::ranges::Names;
 pub use self::steps::{Phase, Step, steps};
 pub use self::work::{Union, Work, WorkStream};

@@ -24,31 +24,24 @@ pub type Names = Rc<Vec<StrId>>;
 
 /// A set of names that is emptied in constant time.
 #[derive(Default)]
-pub struct NameSet {
+struct NameSet {
     /// The `round` in which each name was last added.
     added: Vec<u64>,
     round: u64,
 }
 
 impl NameSet {
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         self.round += 1;
     }
 
     /// Says whether the name is new.
     #[inline]
-    pub fn insert(&mut self, StrId(name): StrId) -> bool {
+    fn insert(&mut self, StrId(name): StrId) -> bool {
         if self.added.len() <= name as usize {
             self.added.resize(name as usize + 1, u64::MAX);
         }
         std::mem::replace(&mut self.added[name as usize], self.round) != self.round
-    }
-
-    /// Says whether the name was there.
-    #[inline]
-    pub fn remove(&mut self, StrId(name): StrId) -> bool {
-        let round = self.round;
-        self.added.get_mut(name as usize).is_some_and(|at| std::mem::replace(at, u64::MAX) == round)
     }
 }
 
@@ -138,9 +131,9 @@ impl Lists {
 
     fn distinct(&mut self, names: impl Iterator<Item = StrId>) -> Names {
         self.seen.clear();
-        let mut names: Vec<_> = names.collect();
-        names.retain(|&name| self.seen.insert(name));
-        names.into()
+        let mut distinct = Vec::with_capacity(names.size_hint().0);
+        names.filter(|&name| self.seen.insert(name)).for_each(|name| distinct.push(name));
+        distinct.into()
     }
 
     #[inline(always)]

@@ -74,20 +74,25 @@ impl Probe {
         }
     }
 
+    /// Says whether the value is inside the interval, and so must also be given to `keep`.
     #[inline(always)]
-    pub fn add(&mut self, value: u64) {
-        let Interval { low, width, expected } = self.interval;
+    pub fn count(&mut self, value: u64) -> bool {
+        let Interval { low, width, .. } = self.interval;
         let offset = value.wrapping_sub(low);
         self.below += u64::from(value < low);
         // Values below or inside the interval wrap to more than any value above it.
         self.above = self.above.min(offset.wrapping_sub(width));
-        if offset < width {
-            self.inside += 1;
-            match self.shift {
-                Some(shift) => self.cells[(offset >> shift) as usize] += 1,
-                None if self.inside <= expected => self.cells.push(offset),
-                None => {}
-            }
+        offset < width
+    }
+
+    #[inline(always)]
+    pub fn keep(&mut self, value: u64) {
+        let offset = value - self.interval.low;
+        self.inside += 1;
+        match self.shift {
+            Some(shift) => self.cells[(offset >> shift) as usize] += 1,
+            None if self.inside <= self.interval.expected => self.cells.push(offset),
+            None => {}
         }
     }
 
@@ -153,7 +158,10 @@ mod tests {
             let found = loop {
                 let (mut left, mut right) =
                     (Probe::new(interval, budget), Probe::new(interval, budget));
-                values.iter().for_each(|&v| if rng.bool() { left.add(v) } else { right.add(v) });
+                for &value in &values {
+                    let probe = if rng.bool() { &mut left } else { &mut right };
+                    probe.count(value).then(|| probe.keep(value));
+                }
                 left.merge(right);
                 match left.finish(count as u64, values[0], values[count - 1]) {
                     Ok(median) => break median,

@@ -8,7 +8,7 @@ use gpuscope_format::schema::{copies, kernels, ranges};
 
 use super::summary;
 use crate::analysis::pass;
-use crate::model::{Launch, NameSet, Names, Subscriber, Union, Work};
+use crate::model::{Launch, Names, Subscriber, Union, Work};
 use crate::{ByName, Frame, Result, Trace, Window};
 
 /// A job that numbers its ranges has endless names. Once this many times by class are held,
@@ -84,7 +84,6 @@ struct Tally {
     found: RangeWork,
     /// How many more times by class may be held.
     room: usize,
-    set: NameSet,
 }
 
 impl Tally {
@@ -110,19 +109,18 @@ impl Tally {
         }
     }
 
-    /// Puts a class inside other ranges.
+    /// Puts a class inside other ranges. One that changes places is left and entered again.
     fn enter(&mut self, class: &mut Class, names: &Names) {
-        let mut entered = std::mem::take(&mut class.entered);
-        self.set.clear();
-        names.iter().for_each(|&name| _ = self.set.insert(name));
+        let (mut entered, mut new) = (std::mem::take(&mut class.entered), &names[..]);
         entered.retain(|&(name, totals)| {
-            let stays = self.set.remove(name);
-            if !stays {
-                self.leave(class, name, totals);
+            let stays = new.first() == Some(&name);
+            match stays {
+                true => new = &new[1..],
+                false => self.leave(class, name, totals),
             }
             stays
         });
-        entered.extend(names.iter().filter(|&&n| self.set.remove(n)).map(|&n| (n, class.totals)));
+        entered.extend(new.iter().map(|&name| (name, class.totals)));
         (class.entered, class.names) = (entered, names.clone());
     }
 }

@@ -36,13 +36,13 @@ impl Durations {
     }
 
     #[inline(always)]
-    fn add(&mut self, duration: u64) {
+    fn add(&mut self, duration: u64) -> bool {
         self.count += 1;
         self.total += u128::from(duration);
         self.squares = self.squares.saturating_add(u128::from(duration).pow(2));
         self.min = self.min.min(duration);
         self.max = self.max.max(duration);
-        self.probe.add(duration);
+        self.probe.count(duration)
     }
 
     fn merge(&mut self, other: Durations) {
@@ -88,13 +88,21 @@ fn pass(
     let fits = |&most: &u64| costs(most) <= BUDGET / rayon::current_num_threads() as u64;
     let most = (6..=20).rev().map(|bits| 1 << bits).find(fits).unwrap_or(1 << 6);
     let add = |groups: &mut ByName<Durations>, batch: &Batch| {
-        for (name, duration) in named_durations(batch, key) {
+        // The values near a median are kept in a loop of their own, where cache misses overlap.
+        let (mut inside, mut count) = (vec![0; batch.rows], 0);
+        for (row, (name, duration)) in named_durations(batch, key).enumerate() {
+            inside[count] = row as u32;
             if let Some(group) = groups.get_mut(name) {
-                group.add(duration);
+                count += usize::from(group.add(duration));
             } else if let Some(probe) = (intervals.get(name).map(|&own| Probe::new(own, most)))
                 .or_else(|| Some(Probe::new(unlisted?, u64::MAX)))
             {
-                groups.get_or(name, || Durations::new(probe)).add(duration);
+                count += usize::from(groups.get_or(name, || Durations::new(probe)).add(duration));
+            }
+        }
+        for row in inside[..count].iter().map(|&row| row as usize) {
+            if let Some(group) = groups.get_mut(batch.get(key, row)) {
+                group.probe.keep(batch.column(DURATION)[row] as u64);
             }
         }
     };

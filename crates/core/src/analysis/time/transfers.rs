@@ -93,7 +93,9 @@ impl Transfers {
         let duration_ns = row.end_ns - row.start_ns;
         self.burst.kernel_count += 1;
         self.burst.kernel_ns = self.burst.kernel_ns.saturating_add(duration_ns);
-        self.burst.main = self.burst.main.max(Some((duration_ns, row.name)));
+        if self.burst.kernel_count <= MOST_KERNELS {
+            self.burst.main = self.burst.main.max(Some((duration_ns, row.name)));
+        }
         self.busy.add(row.start_ns, row.end_ns);
     }
 
