@@ -162,3 +162,9 @@ def busy(scope: Scope, span: Span) -> Curves:
     frame = series.busy(scope.narrowed(None, scope.gpu).trace, _BUSY_BUCKETS, span)
     layers = _curves(frame, series.BUSY, levels.step_ns(span, _BUSY_BUCKETS))
     return Curves(layers, text.percent, least_top=1)
+
+
+def activity(scope: Scope, span: Span, columns: int) -> Curves:
+    frame = scope.ask(series.activity, _FINE_BUCKETS)
+    layers = _curves(frame, series.ACTIVITY, levels.step_ns(scope.bounds, _FINE_BUCKETS))
+    return Curves(layers, text.percent, 1, scope.bounds, finest=True)

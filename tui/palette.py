@@ -20,6 +20,8 @@ _COLORS = {
     "warning": ("#ffd75f", "#af5f00"),
     "success": ("#87d787", "#008700"),
     "time": ("#5fafff", "#0087d7"),
+    "time_faint": ("#005f87", "#afd7ff"),
+    "time_faintest": ("#303030", "#dadada"),
     "memory": ("#5fd7af", "#00875f"),
     "memory_faint": ("#005f5f", "#87d7af"),
     "memory_faintest": ("#303030", "#dadada"),

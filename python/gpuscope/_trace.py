@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import _findings
-from gpuscope._analysis import hangs, kernels, memory, operators, ranks, time, view, waste
+from gpuscope._analysis import energy, hangs, kernels, memory, operators, ranks, time, view, waste
 from gpuscope._analysis.predict import ways_out
 from gpuscope._engine.arguments import integer, number
 from gpuscope._engine.handle import Handle
@@ -233,6 +233,7 @@ class Trace:
         `idle_ns` the time for which the GPU waited. `startup_ns` is the time before these steps.
         `flops` are those of the model's matmuls, convolutions and attention, and `mfu` their share
         of the GPU's peak. `hfu` adds recomputation. `modelled_share` of the GPU's time has a model.
+        `energy_j` is measured, and `token_energy_j` is that over the step's `tokens`.
         """
         return operators.step_summary(self._handle)
 
@@ -356,7 +357,7 @@ class Trace:
         `compute_share` are how near it comes to each roof, and `bound` names the nearer. The
         roofs are the data sheet's, or those measured in `roofs`, a result of `gpuscope bench`.
         """
-        return kernels.roofline(self, roofs)
+        return kernels.roofline(self._handle, roofs)
 
     # Ranks
 
@@ -590,10 +591,19 @@ class Trace:
 
         `energy_j` estimates all that the board drew while the kernel ran, and `energy_low_j` and
         `energy_high_j` are its 95% interval. `resolved` is true if the readings, and not the
-        prior, hold it within 25%. Kernels that cannot be told apart share a `group`, whose
-        energy is known better than theirs. With no usable power readings the energies are null.
+        prior, hold it within 25%. Its `basis` is then `readings`. Otherwise that is `work` if its
+        FLOPs and bytes are known, and else `time`. Kernels that cannot be told apart share a
+        `group`, whose energy is known better than theirs. With no usable power readings the
+        energies are null.
         """
-        return self._handle.timed("kernel_energy")
+        return self._handle.timed("kernel_energy", energy.rates(self._handle))
+
+    def category_energy(self, *, steady: bool = False) -> pl.DataFrame:
+        """A row for each category of work: its `gpu_ns`, and its energy as in `kernel_energy`.
+
+        `steady` keeps only the steps after warm-up, and gives rows for each `phase`.
+        """
+        return operators.category_energy(self._handle, steady)
 
     def energy_summary(self) -> pl.DataFrame:
         """A row for each rank and device: the measured `total_j`, and how it divides.
@@ -601,7 +611,7 @@ class Trace:
         `kernel_j` and `idle_j` add up to the total. `idle_j` includes `copy_j`, the energy of
         copies. Ranks that share a GPU share its idle energy, so the column's sum is right.
         """
-        return self._handle.timed("energy_summary")
+        return self._handle.timed("energy_summary", energy.rates(self._handle))
 
     def power_timeline(self, buckets: int = 1000) -> pl.DataFrame:
         """A row for each rank, device and time bucket: the lowest, mean and highest power.

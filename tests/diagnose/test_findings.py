@@ -374,14 +374,22 @@ def test_ranks_that_are_late_in_turn_a_little_or_once():
     assert ranks(lambda step, rank: (step == rank == 0) * 900 * MS + rank * US).is_empty()
 
 
-def test_time_memory_and_energy_are_ranked_together():
+def test_time_and_memory_are_ranked_together():
     job = loop(lambda job: (job.launch(200 * MS), job.work(1000 * MS)))
     events = [(0, "alloc", 1 << 30, 900 * MIB), (MS, "oom", None, 200 * MIB)]
     memory = pl.DataFrame(events, ["time_ns", "action", "address", "size_bytes"], orient="row")
     memory = memory.with_columns(device=0, layer=pl.lit("pytorch"))
     trace = job.trace(memory_events=memory, sensors=sensors(12))
-    assert check_order(trace.findings()) == ["out-of-memory", "waiting-on-host", "idle-energy"]
+    assert check_order(trace.findings()) == ["out-of-memory", "waiting-on-host"]
     assert check_order(trace.findings(quick=True)) == check_order(trace.findings())
+
+
+def test_idle_energy_is_a_finding_only_if_no_other_explains_the_gaps():
+    job = loop(lambda job: (job.launch(200 * MS), job.work(1000 * MS)))
+    trace = job.trace(sensors=sensors(12))
+    assert check_order(trace.findings()) == ["waiting-on-host"]
+    without_calls = gpuscope.from_frames(kernels=trace.kernels, sensors=trace.sensors)
+    assert check_order(without_calls.findings()) == ["idle-energy"]
 
 
 def test_allocator_settings_come_from_a_replay():

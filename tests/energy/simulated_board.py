@@ -151,6 +151,7 @@ def against_truth(trace, truth):
     """`kernel_energy()`, with each estimate's `error` and whether its interval `covers`."""
     true_j = pl.col("name").replace_strict(truth)
     return trace.kernel_energy().with_columns(
+        true_j=true_j,
         error=(pl.col("energy_j") / true_j - 1).abs(),
         covers=true_j.is_between("energy_low_j", "energy_high_j"),
         margin=(pl.col("energy_high_j") - pl.col("energy_low_j")) / 2 / pl.col("energy_j"),

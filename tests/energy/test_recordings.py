@@ -45,11 +45,11 @@ def test_a_fixed_loop_is_not_called_resolved():
     assert found["covered"].mean() >= 0.8
 
 
-def test_a_kernels_name_does_not_change_its_energy():
+def test_a_name_that_gives_no_category_does_not_change_a_kernels_energy():
     trace = gpuscope.load(DATA / "h200-1-fixed.bin")
     kernels = trace.kernels.drop("raw_name").collect()
     number = pl.col("name").cast(pl.String).rank("dense")
-    names = [pl.col("name"), pl.format("k{}", number), pl.format("ncclDevKernel_{}", number)]
+    names = [pl.format(form, number) for form in ("k{}", "spin_kernel<{}>", "ncclDevKernel_{}")]
     found = [
         gpuscope.from_frames(kernels=kernels.with_columns(name=name), sensors=trace.sensors)
         .kernel_energy()

@@ -56,9 +56,9 @@ def test_a_graph_has_the_layers_of_its_eager_run():
 def test_operators_share_the_energy_of_their_kernels():
     trace = load("graph")
     found = trace.operator_summary()
-    kernels_j = trace.kernel_energy()["energy_j"].sum()
-    assert kernels_j > 0
-    assert found["energy_j"].sum() == pytest.approx(kernels_j, rel=0.05)
+    work_j = sum(trace.energy_summary()["kernel_j", "copy_j"].row(0))
+    assert work_j > 0
+    assert found["energy_j"].sum() == pytest.approx(work_j, rel=0.001)
     assert (found["energy_low_j"] <= found["energy_j"]).all()
     assert 0 < trace.module_summary()["energy_j"][0] < found["energy_j"].sum()
 

@@ -51,9 +51,8 @@ def _energy(row: Row) -> list[tuple[str, str]]:
         return []
     estimate, low, high = (text.energy(row[f"energy{end}_j"]) for end in ("", "_low", "_high"))
     words = f"About {estimate} (95%: {low} to {high})"
-    if row["resolved"]:
-        return [(f"{words}, at {text.power(row['mean_power_w'])}.", "energy")]
-    return [(f"{words}, not resolved by the readings.", "quiet")]
+    words += f", at {text.power(row['mean_power_w'])}, from its {row['basis']}."
+    return [(words, "quiet" if row["basis"] == "time" else "energy")]
 
 
 def show_kernels(

@@ -1,4 +1,4 @@
-"""Every stream, copy, range and call over time, with memory and power beneath."""
+"""Every stream, copy, range and call over time, with memory, power and activity beneath."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -57,7 +57,11 @@ def _with_power(scope: Scope) -> Scope:
 
 
 # For each chart, how to narrow a rank to one GPU, and how to read its curves.
-_CHARTS = {"Memory": (Scope.on_fullest_gpu, curves.memory), "Power": (_with_power, curves.power)}
+_CHARTS = {
+    "Memory": (Scope.on_fullest_gpu, curves.memory),
+    "Power": (_with_power, curves.power),
+    "Active units": (_with_power, curves.activity),
+}
 
 
 def _about(bucket: Bucket | None) -> list[tuple[str, str]]:

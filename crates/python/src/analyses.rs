@@ -12,6 +12,7 @@ use crate::arrow_out::PyFrame;
 use crate::trace::PyTrace;
 
 type Layer<'a> = Option<&'a str>;
+type Rates = Vec<(String, Option<u32>, energy::PeakShares)>;
 
 macro_rules! analyses {
     ($trace:ident; $($cached:literal: { $($name:ident($($argument:ident: $type:ty),*) => $body:expr;)* })*) => {
@@ -56,8 +57,7 @@ analyses! {
         batches(edges: batches::Edges) => batches::batches(trace, &edges);
         range_batches(edges: batches::Edges) => batches::range_batches(trace, &edges);
 
-        operator_launches(always: bool, with_energy: bool) =>
-            operators::operator_launches(trace, always, with_energy);
+        operator_launches(always: bool) => operators::operator_launches(trace, always);
 
         host_stalls() => host::host_stalls(trace);
         host_places() => host::host_places(trace);
@@ -94,9 +94,11 @@ analyses! {
         memory_heatmap(address: i64, time: i64, buckets: i64, steps: i64, layer: Layer) =>
             waste::heatmap(trace, address, time, buckets, steps, layer);
 
-        kernel_energy() => energy::kernel_energy(trace);
-        energy_summary() => energy::energy_summary(trace);
-        range_energy() => energy::range_energy(trace);
+        kernel_energy(rates: Rates) => energy::kernel_energy(trace, &rates);
+        energy_summary(rates: Rates) => energy::energy_summary(trace, &rates);
+        range_energy(rates: Rates) => energy::range_energy(trace, &rates);
+        group_energy(rates: Rates, all: energy::ClassTimes, groups: Vec<energy::ClassTimes>) =>
+            energy::group_energy(trace, &rates, &all, &groups);
         sensor_summary() => energy::sensor_summary(trace);
         power_timeline(buckets: usize) => energy::power_timeline(trace, buckets);
 

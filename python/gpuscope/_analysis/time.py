@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from gpuscope._analysis.energy import rates
 from gpuscope._common.concurrent import side_by_side
 from gpuscope._engine.handle import Handle
 from gpuscope.errors import MissingDataError
@@ -14,11 +15,11 @@ _RANGE_COLUMNS = {
 
 def range_summary(handle: Handle) -> pl.DataFrame:
     def with_energy() -> pl.DataFrame:
-        return _joined(handle.timed("range_summary"), optional("range_energy"))
+        return _joined(handle.timed("range_summary"), optional("range_energy", rates(handle)))
 
-    def optional(analysis: str) -> pl.DataFrame:
+    def optional(analysis: str, *arguments: object) -> pl.DataFrame:
         try:
-            return handle.frame(analysis)
+            return handle.frame(analysis, *arguments)
         except MissingDataError:
             return pl.DataFrame(schema={"name": pl.String})
 

@@ -54,6 +54,8 @@ def findings(run: Run) -> pl.DataFrame:
             for row in later
             if row["rule"] not in known
         ]
+    if any(row["rule"] in power.CAUSES for row in rows):
+        rows = [row for row in rows if row["rule"] not in power.RULES]
     # Where a rank is a guess, its number alone does not say which process is meant.
     guessed = run.trace.known_diagnostics().filter(code="rank-assigned")
     files = dict(guessed.select("rank", "message").iter_rows())

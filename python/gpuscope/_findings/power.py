@@ -5,10 +5,13 @@ from collections.abc import Iterator
 import polars as pl
 
 from gpuscope._common.units import duration, energy, percent, power
+from gpuscope._findings import idle
 from gpuscope._findings.finding import Finding, Saving
 from gpuscope._findings.run import Run, total
 
 RULES = ("idle-energy",)
+CAUSES = (*idle.RULES, "copies-around-every-launch", "late-rank")
+"""The rules that say why a GPU idles. Beside one of their findings, this rule would restate it."""
 
 _IDLE_SHARE = 0.2
 
@@ -38,9 +41,8 @@ def _idle_energy(run: Run) -> Iterator[Finding]:
         "gaps between kernels",
         f"The GPU drew about {power(gaps_j / idle_ns * 1e9)} through {duration(idle_ns)} with "
         f"nothing to run: {energy(gaps_j)}, or {percent(gaps_j / whole_j)} of the run's energy.",
-        "Close the gaps: `gpuscope kernels --section idle` gives their causes. Failing that, let "
-        "another job share the GPU.",
+        "No one cause of the gaps stands out: `gpuscope kernels --section idle` lists them. If "
+        "they cannot be closed, let another job share the GPU.",
         Saving("j", gaps_j / 2, 0, gaps_j),
-        # It is the effect of what the rules on time name.
         "info",
     )

@@ -7,7 +7,7 @@ import polars as pl
 
 from gpuscope import Trace
 from gpuscope.cli import _input, _output, _plot
-from gpuscope.reports import energy, series, text
+from gpuscope.reports import energy, operators, series, text
 from gpuscope.reports.catalog import ENERGY
 from gpuscope.reports.plots import picture
 from gpuscope.reports.section import Section
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "--section iterations lists every iteration, and --section sensors every mark."
 
 
-def _sections(trace: Trace, wanted: str | None) -> list[Section]:
+def _sections(trace: Trace, wanted: str | None, for_people: bool) -> list[Section]:
     if wanted in ("period", "iterations", "sensors"):
         return [ENERGY[wanted].build(trace)]
     totals = energy.summary(trace)
@@ -30,7 +30,12 @@ def _sections(trace: Trace, wanted: str | None) -> list[Section]:
     if totals.frame["kernel_j"].is_null().all():
         return [energy.sensors(trace), totals, energy.period(trace)]
     ranges = replace(energy.ranges(trace), top=10)
-    return [energy.kernels(trace), totals, energy.period(trace), *[ranges][: ranges.frame.height]]
+    kernels, categories = energy.kernels(trace), energy.categories(trace)
+    rest = [energy.period(trace), *[ranges][: ranges.frame.height]]
+    if for_people:
+        return [totals, *operators.each_phase(categories), kernels, *rest]
+    # CSV holds the first table.
+    return [kernels, totals, *rest, categories]
 
 
 def _draw(trace: Trace, args: argparse.Namespace) -> None:
@@ -50,7 +55,7 @@ def _draw(trace: Trace, args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
-        sections = _sections(trace, args.section)
+        sections = _sections(trace, args.section, args.format in ("table", "markdown"))
         if args.plot:
             _draw(trace, args)
     _output.emit(sections, args)

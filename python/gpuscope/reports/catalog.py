@@ -57,6 +57,7 @@ MODEL = {
 
 ENERGY = {
     "kernel_energy": Entry(energy.kernels, "Kernels", 8),
+    "category_energy": Entry(energy.categories, "Categories"),
     "range_energy": Entry(energy.ranges, "Ranges"),
     "iterations": Entry(energy.iterations, "Iterations"),
     "period": Entry(energy.period, None),

@@ -3,12 +3,18 @@
 import polars as pl
 
 from gpuscope import MissingDataError, Trace
+from gpuscope.reports import operators, steps
 from gpuscope.reports.section import Bars, Section, with_share
-from gpuscope.reports.text import energy, percent, power
+from gpuscope.reports.text import energy, power
 from gpuscope.reports.time import TOP
 
 _GPU = {"rank": "rank", "device": "device"}
 _ESTIMATE = {"energy_j": "≈energy", "energy_low_j": "95% from", "energy_high_j": "to"}
+_BASES = {
+    "readings": "the readings alone",
+    "work": "work in FLOPs and bytes",
+    "time": "time, category and grid",
+}
 _OF_AN_ITERATION = {"duration_ns": "period", "gpu_ns": "GPU time", "energy_j": "energy"}
 _OF_AN_ITERATION |= {"edp_js": "EDP (J s)", "peak_allocated_bytes": "peak memory"}
 _WHY_NO_POWER = ["mig-instance", "sensor-stuck", "power-elsewhere", "log-not-aligned"]
@@ -41,32 +47,68 @@ def summary(trace: Trace) -> Section:
     return Section("energy", "Energy", frame, columns, 16, (f"{note}.",))
 
 
-def _separation_notes(frame: pl.DataFrame) -> list[str]:
-    notes = []
+def _how_well(frame: pl.DataFrame) -> list[str]:
+    """What the estimates rest on, and then which kernels are known better together."""
+    margin_j = (pl.col("energy_high_j") - pl.col("energy_low_j")) / 2
+    bases = frame.group_by("basis").agg(pl.sum("share"), margin_j.sum() / pl.sum("energy_j"))
+    known = {basis: rest for basis, *rest in bases.filter(pl.col("share") >= 0.005).iter_rows()}
+    parts = [
+        f"{known[basis][0]:.0%} on {words} (±{known[basis][1]:.0%} a kernel)"
+        for basis, words in _BASES.items()
+        if basis in known
+    ]
+    notes = [f"These estimates rest {', and '.join(parts)}."]
     groups = frame.drop_nulls("group").group_by("group", maintain_order=True)
     for (number,), members in list(groups)[:3]:
         joules, low, high = members.select("^group_energy.*$").row(0)
         notes.append(
-            f"The {members.height:,} kernels of group {number} cannot be told apart. "
-            f"Together they used {energy(joules)} ({energy(low)} to {energy(high)})."
+            f"The {members.height:,} kernels of group {number} are known better together: "
+            f"{energy(joules)} ({energy(low)} to {energy(high)})."
         )
-    unresolved = float(frame.filter(~pl.col("resolved"))["share"].sum())
-    if unresolved > 0.25:
-        notes.append(
-            f"{percent(unresolved)} of this energy is not resolved, and rests partly on a prior. "
-            "To resolve a steady loop, record it with --separate-energy."
-        )
-    return notes
+    if known.get("time", [0])[0] > 0.25:
+        notes.append("To narrow the intervals, record with --counters or --separate-energy.")
+    return notes if parts else []
 
 
 def kernels(trace: Trace) -> Section:
+    purposes = trace.kernel_summary().select("name", "category")
     frame = with_share(trace.kernel_energy(), "energy_j")
-    columns = {"share": "share", **_ESTIMATE, "resolved": "resolved", "mean_power_w": "≈power"}
-    columns |= {"total_ns": "time", "count": "count", "group": "group", "name": "kernel"}
+    frame = frame.join(purposes, "name", "left", maintain_order="left")
+    columns = {"share": "share", **_ESTIMATE, "mean_power_w": "≈power", "basis": "basis"}
+    columns |= {"total_ns": "time", "group": "group", "category": "category", "name": "kernel"}
     bars = Bars("energy_j", ("name",), lambda row: f"at {power(row['mean_power_w'])}")
-    notes = _separation_notes(frame) if frame.height else ["There are no kernels here."]
+    notes = _how_well(frame) if frame.height else ["There are no kernels here."]
     title = "Energy by kernel (estimates, with 95% intervals)"
     return Section("kernel_energy", title, frame, columns, TOP, tuple(notes), bars=bars)
+
+
+def categories(trace: Trace) -> Section:
+    """The energy of each kind of work in a step of each phase, and in a token."""
+    frame = operators.per_step(trace, trace.category_energy(steady=True), "gpu_ns", *_ESTIMATE)
+    phases = steps.phases(trace)
+    tokens = {row["phase"]: row["tokens"] for row in phases if row["tokens"]}
+    count = pl.Series([tokens.get(phase) for phase in frame["phase"]], dtype=pl.Float64)
+    frame = frame.with_columns(
+        share=(pl.col("energy_j") / pl.sum("energy_j").over("phase")).fill_nan(None),
+        mean_power_w=pl.when(pl.col("gpu_ns") > 0).then(
+            pl.col("energy_j") / pl.col("gpu_ns") * 1e9
+        ),
+        token_energy_j=pl.col("step_energy_j") / count,
+    )
+    columns = operators.phase_column(frame) | {"share": "share"}
+    columns |= {f"step_{name}": heading for name, heading in _ESTIMATE.items()}
+    columns |= {"token_energy_j": "≈a token", "mean_power_w": "≈power", "basis": "basis"}
+    columns |= {"step_gpu_ns": "time", "category": "category"}
+    notes = tuple(
+        f"A {row['phase']} step".replace(" None", "")
+        + f" draws {energy(row['energy_j'])} as measured, with the time that it waits"
+        + (f", or {energy(row['token_energy_j'])} a token." if row["token_energy_j"] else ".")
+        for row in phases
+        if row["energy_j"] is not None
+    )
+    title = "Energy by category" + " in a step" * bool(phases)
+    bars = Bars("step_energy_j", ("category",), lambda row: f"at {power(row['mean_power_w'])}")
+    return Section("category_energy", title, frame, columns, 2 * TOP, notes, bars=bars)
 
 
 def ranges(trace: Trace) -> Section:

@@ -42,7 +42,7 @@ def _by_phase(trace: Trace) -> pl.DataFrame:
     )
 
 
-def _per_step(trace: Trace, frame: pl.DataFrame, *columns: str) -> pl.DataFrame:
+def per_step(trace: Trace, frame: pl.DataFrame, *columns: str) -> pl.DataFrame:
     """Adds each row's `share` of its phase, and a `step_` column for each of these."""
     frame = frame.join(_by_phase(trace), "phase", "left", nulls_equal=True, maintain_order="left")
     each = (pl.col(*columns) / pl.col("steps").fill_null(1)).name.prefix("step_")
@@ -50,7 +50,7 @@ def _per_step(trace: Trace, frame: pl.DataFrame, *columns: str) -> pl.DataFrame:
     return frame.sort("phase_ns", descending=True, maintain_order=True).drop("phase_ns", "steps")
 
 
-def _phase_column(frame: pl.DataFrame) -> dict[str, str]:
+def phase_column(frame: pl.DataFrame) -> dict[str, str]:
     return {"phase": "phase"} if frame["phase"].n_unique() > 1 else {}
 
 
@@ -84,16 +84,18 @@ def _caveats(frame: pl.DataFrame) -> Iterator[str]:
 
 
 def operators(trace: Trace) -> Section:
-    frame = _per_step(trace, trace.operator_summary(steady=True), "gpu_ns", "count", "energy_j")
+    frame = per_step(trace, trace.operator_summary(steady=True), "gpu_ns", "count", "energy_j")
     frame = frame.with_columns(
-        operator=pl.Series(starmap(_label, frame["name", "shapes", "category"].rows()), dtype=pl.String),
+        operator=pl.Series(
+            starmap(_label, frame["name", "shapes", "category"].rows()), dtype=pl.String
+        ),
         # FLOP/s say nothing of work that only moves bytes.
         dense_flops_per_s=pl.when(pl.col("category").is_in(_DENSE)).then("flops_per_s"),
         roof=pl.when(pl.col("flops").is_null()).then(pl.lit("no model")).otherwise("bound"),
     )
     if ((calls := frame["step_count"]) == calls.round()).all():
         frame = frame.with_columns(calls.cast(pl.Int64))
-    columns = _phase_column(frame) | {"share": "share", "step_gpu_ns": "time"}
+    columns = phase_column(frame) | {"share": "share", "step_gpu_ns": "time"}
     columns |= {"step_count": "calls", "dense_flops_per_s": "rate", "peak_share": "of peak"}
     columns |= {"roof": "bound", "step_energy_j": "≈energy", "operator": "operator"}
     columns |= {"module": "module"}
@@ -159,8 +161,8 @@ def modules(trace: Trace, fold: bool = True) -> Section:
     frame = pl.DataFrame(rows, schema)
     if frame.is_empty():
         return Section("modules", "Model", frame, notes=(_NO_MODULES,))
-    frame = _per_step(trace, frame, "gpu_ns", "self_ns", "forward_ns", "backward_ns", "energy_j")
-    columns = _phase_column(frame) | {"share": "share", "step_gpu_ns": "time"}
+    frame = per_step(trace, frame, "gpu_ns", "self_ns", "forward_ns", "backward_ns", "energy_j")
+    columns = phase_column(frame) | {"share": "share", "step_gpu_ns": "time"}
     columns |= {"flops_per_s": "rate", "kept_bytes": "memory", "step_energy_j": "≈energy"}
     columns |= {"step_self_ns": "self"}
     if frame["backward_ns"].sum():

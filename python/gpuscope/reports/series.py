@@ -10,6 +10,7 @@ from gpuscope.reports import text
 
 # A job that is shorter than this share of its trace is charted by itself.
 _LEAST_SHARE = 0.5
+_ACTIVE = {f"mean_{unit}_share": f"{unit}_active_pct" for unit in ("tensor", "dram", "sm")}
 
 
 def _parts(trace: Trace) -> Iterator[pl.DataFrame]:
@@ -70,6 +71,31 @@ def busy(trace: Trace, buckets: int, span: tuple[int, int] | None = None) -> pl.
     )
 
 
+def activity(trace: Trace, buckets: int) -> pl.DataFrame:
+    """How active tensor cores, DRAM and SMs were. A reading stands for the time before it."""
+    first_ns, last_ns = trace.span_ns or (0, 0)
+    step_ns = (last_ns + 1 - first_ns) / buckets
+    bucket, gpu = pl.col("bucket"), ["rank", "device"]
+    means = (
+        trace.sensors.filter(pl.col("sensor").is_in(list(_ACTIVE.values())))
+        .group_by(*gpu, bucket=((pl.col("time_ns") - first_ns) / step_ns).cast(pl.Int64))
+        .agg(
+            **{name: pl.col("value").filter(sensor=it).mean() / 100 for name, it in _ACTIVE.items()}
+        )
+        .collect()
+    )
+    grid = means.group_by(gpu).agg(pl.int_range(bucket.min(), bucket.max() + 1)).explode("bucket")
+    return (
+        grid.join(means, [*gpu, "bucket"], "left", nulls_equal=True)
+        .sort(*gpu, "bucket")
+        .select(
+            *gpu,
+            (first_ns + (bucket * step_ns).cast(pl.Int64)).alias("time_ns"),
+            pl.col(*_ACTIVE).fill_nan(None).clip(0, 1).backward_fill().over(gpu),
+        )
+    )
+
+
 def by_gpu(frame: pl.DataFrame) -> dict[str, pl.DataFrame]:
     parts = frame.sort("rank", "device", "time_ns").partition_by("rank", "device", as_dict=True)
     return {f"rank {r}, GPU {text.cell('device', gpu)}": rows for (r, gpu), rows in parts.items()}
@@ -100,5 +126,7 @@ LEVELS = {"allocated_bytes": "allocated", "reserved_bytes": "reserved", "driver_
 _WATTS = {"mean_power_w": "mean", "max_power_w": "highest"}
 
 BUSY = Series("time", "GPU activity", {"mean_share": "busy"}, busy)
+_UNITS = dict(zip(_ACTIVE, ["tensor cores", "DRAM", "SMs"], strict=True))
+ACTIVITY = Series("time", "Active units", _UNITS, activity)
 MEMORY = Series("memory", "Memory", LEVELS, Trace.memory_timeline)
 POWER = Series("energy", "Power", _WATTS, Trace.power_timeline)

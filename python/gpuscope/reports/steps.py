@@ -23,7 +23,7 @@ def phases(trace: Trace) -> list[Row]:
     """A step of each phase, averaged over the GPUs. The phase that took longest is first."""
     groups = trace.step_summary().group_by("phase", maintain_order=True)
     frame = groups.agg(
-        pl.mean("^(mean_ns|median_ns|gpu_ns|energy_j|mfu|hfu|modelled_share|tokens)$"),
+        pl.mean("^(mean_ns|median_ns|gpu_ns|(token_)?energy_j|mfu|hfu|modelled_share|tokens)$"),
         pl.max("count", "max_ns"),
         pl.min("startup_ns"),
         gpus=pl.len(),
@@ -58,6 +58,7 @@ def _sentences(rows: list[Row]) -> Iterator[str]:
         words += _utilization(row)
         if row["energy_j"] is not None:
             words += f". {text.energy(row['energy_j'])} a step" + " on each" * (row["gpus"] > 1)
+            words += f", {text.energy(row['token_energy_j'])} a token" * bool(tokens)
         yield f"{words}."
 
 

@@ -11,6 +11,7 @@ from gpuscope._analysis.kernels.gpus import Gpu, Gpus
 from gpuscope._analysis.kernels.occupancy import of_shapes
 from gpuscope._analysis.kernels.roofline import MeasuredRoofs, of_launches
 from gpuscope._analysis.kernels.spellings import same_kernels
+from gpuscope._engine.handle import Handle
 
 if TYPE_CHECKING:
     from gpuscope._trace import Trace
@@ -20,19 +21,19 @@ _STEADY_SHARE = 0.1
 
 def occupancy(trace: "Trace") -> pl.DataFrame:
     gpus = Gpus(trace.devices)
-    return of_shapes(_shapes_by_gpu(trace, gpus), _profiled_launches(trace), gpus)
+    return of_shapes(_shapes_by_gpu(trace, gpus), _profiled_launches(trace._handle), gpus)
 
 
-def roofline(trace: "Trace", roofs: str | os.PathLike[str] | None) -> pl.DataFrame:
+def roofline(handle: Handle, roofs: str | os.PathLike[str] | None) -> pl.DataFrame:
     measured = None if roofs is None else _read_roofs(roofs)
-    return of_launches(_profiled_launches(trace), Gpus(trace.devices), measured)
+    return of_launches(_profiled_launches(handle), Gpus(handle.table("devices")), measured)
 
 
-def _profiled_launches(trace: "Trace") -> pl.DataFrame:
-    launches = metrics.launches(trace.counters)
+def _profiled_launches(handle: Handle) -> pl.DataFrame:
+    launches = metrics.launches(handle.table("counters"))
     if launches.is_empty():
         return launches
-    timed = trace.kernel_summary()
+    timed = handle.timed("kernel_summary")
     names = same_kernels({*launches["name"]}, {*timed["name"]})
     launches = launches.with_columns(pl.col("name").replace(names))
     # Counters with no duration take the timeline's, if every launch has much the same.

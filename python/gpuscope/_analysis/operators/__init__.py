@@ -2,12 +2,20 @@
 
 import polars as pl
 
+from gpuscope._analysis import energy
 from gpuscope._analysis.operators import modules
 from gpuscope._analysis.operators.inputs import parse_shapes
-from gpuscope._analysis.operators.launches import launches
+from gpuscope._analysis.operators.launches import DENSE, launches
 from gpuscope._engine.handle import Handle
 
-__all__ = ["launches", "module_summary", "operator_summary", "parse_shapes", "step_summary"]
+__all__ = [
+    "category_energy",
+    "launches",
+    "module_summary",
+    "operator_summary",
+    "parse_shapes",
+    "step_summary",
+]
 
 # FLOPs are totalled only if this part of the matmuls, convolutions and attention has a model.
 _ENOUGH = 0.8
@@ -15,8 +23,7 @@ _ENERGY = ["energy_j", "energy_low_j", "energy_high_j"]
 _STEP_COLUMNS = ["flops", "mfu", "hfu", "modelled_share"]
 
 _flops, _bytes, _gpu_ns, _dense = map(pl.col, ("flops", "bytes", "gpu_ns", "dense"))
-_needs_model = _dense | pl.col("kernel_category").is_in(["matmul", "convolution", "attention"])
-_needs_model |= pl.col("category").is_in(["matmul", "convolution", "attention"])
+_needs_model = _dense | pl.col("kernel_category").is_in(DENSE) | pl.col("category").is_in(DENSE)
 
 
 def _known_sum(values: pl.Expr) -> pl.Expr:
@@ -38,7 +45,7 @@ def _main(frame: pl.DataFrame, keys: list[str], column: str) -> pl.DataFrame:
 
 
 def _chosen(handle: Handle, steady: bool) -> pl.DataFrame:
-    frame = launches(handle, always=True, energy=True)
+    frame = launches(handle, always=True)
     return frame.filter("steady") if steady else frame.with_columns(phase=pl.lit(None, pl.String))
 
 
@@ -54,7 +61,7 @@ def operator_summary(handle: Handle, steady: bool) -> pl.DataFrame:
 
     found = frame.group_by(keys).agg(
         pl.sum("count", "gpu_ns"),
-        *(_known_sum(pl.col(name)).alias(name) for name in ("flops", "bytes", *_ENERGY)),
+        *(_known_sum(pl.col(name)).alias(name) for name in ("flops", "bytes")),
         seen_share=_ratio(pl.sum("seen_ns"), _time(pl.col("name").is_not_null())),
         flops_per_s=_ratio(_flops.sum() * 1e9, _time(_flops.is_not_null())),
         bytes_per_s=_ratio(_bytes.sum() * 1e9, _time(_bytes.is_not_null())),
@@ -64,6 +71,7 @@ def operator_summary(handle: Handle, steady: bool) -> pl.DataFrame:
     )
     for column in ("category", "module", "call_site"):
         found = found.join(_main(frame, keys, column), keys, nulls_equal=True)
+    found = found.join(energy.of_groups(handle, frame, keys), keys, nulls_equal=True)
     compute, memory = pl.col("compute"), pl.col("memory")
     # Each roof alone says something only of the work that it usually bounds.
     known = pl.when(_dense).then(compute).otherwise(memory).is_not_null()
@@ -80,7 +88,15 @@ def operator_summary(handle: Handle, steady: bool) -> pl.DataFrame:
         *_ENERGY,
         "module",
         "call_site",
+        "basis",
     )
+
+
+def category_energy(handle: Handle, steady: bool) -> pl.DataFrame:
+    frame, keys = _chosen(handle, steady), ["category", "phase"]
+    found = frame.group_by(keys).agg(_gpu_ns.sum())
+    found = found.join(energy.of_groups(handle, frame, keys), keys, nulls_equal=True)
+    return found.sort("energy_j", "gpu_ns", *keys, descending=True, nulls_last=True)
 
 
 def module_summary(handle: Handle, fold: bool, steady: bool) -> pl.DataFrame:
@@ -103,14 +119,17 @@ def module_summary(handle: Handle, fold: bool, steady: bool) -> pl.DataFrame:
         pl.when(known >= _ENOUGH).then(flops).alias("flops"),
         _known_sum(_bytes).alias("bytes"),
         _ratio(flops * 1e9, _gpu_ns.sum() * known).alias("flops_per_s"),
-        *(_known_sum(pl.col(name)).alias(name) for name in _ENERGY),
     )
+    keys = ["module", "phase"]
+    found = found.join(energy.of_groups(handle, frame, keys), keys, nulls_equal=True)
     return found.sort("phase", "order").drop("order")
 
 
 def step_summary(handle: Handle) -> pl.DataFrame:
-    steps = handle.timed("step_summary")
-    if handle.timed("operator_launches", False, False).is_empty():
+    steps = handle.timed("step_summary").with_columns(
+        token_energy_j=_ratio(pl.col("energy_j"), pl.col("tokens"))
+    )
+    if handle.timed("operator_launches", False).is_empty():
         return steps.with_columns(pl.lit(None, pl.Float64).alias(name) for name in _STEP_COLUMNS)
     # Where shapes change, only the `complete` steps have them.
     complete = pl.col("complete")

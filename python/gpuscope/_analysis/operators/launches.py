@@ -8,6 +8,8 @@ from gpuscope._analysis.kernels.gpus import Gpus
 from gpuscope._analysis.operators import models, modules
 from gpuscope._engine.handle import Handle
 
+DENSE = ["matmul", "convolution", "attention"]
+
 _INPUTS = ["name", "shapes", "dtypes", "arguments"]
 _SIZES = ["m", "n", "k", "batch"]
 _COSTS = {name: pl.Boolean if name == "dense" else pl.Float64 for name in models.Cost._fields}
@@ -15,10 +17,10 @@ _PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat1
 _TF32 = r"(?i)tf32|xf32|tensorop|nvjet"
 _16_BITS = r"(?i)bf16|fp16|f16f16|nvjet_(sm\d+_)?[th]|gemm_f16|h884|h1688"
 
-_cached: WeakKeyDictionary[Handle, dict[tuple[bool, bool], pl.DataFrame]] = WeakKeyDictionary()
+_cached: WeakKeyDictionary[Handle, dict[bool, pl.DataFrame]] = WeakKeyDictionary()
 
 
-def launches(handle: Handle, *, always: bool = False, energy: bool = False) -> pl.DataFrame:
+def launches(handle: Handle, *, always: bool = False) -> pl.DataFrame:
     """A row for each launch at one `position` of the steps that share a sequence, its `variant`.
 
     Launches outside the `steady` state have neither, and are summed by operator and kernel. The
@@ -26,10 +28,12 @@ def launches(handle: Handle, *, always: bool = False, energy: bool = False) -> p
     `always`, a trace with no shapes has no rows, and costs no scan.
     """
     frames = _cached.setdefault(handle, {})
-    if (always, energy) not in frames:
-        frame = _with_costs(_with_modules(handle.timed("operator_launches", always, energy)))
-        frames[always, energy] = _with_peaks(frame, Gpus(handle.table("devices")))
-    return frames[always, energy]
+    # Where there are shapes, `always` changes nothing.
+    always = always and handle.timed("operator_launches", False).is_empty()
+    if always not in frames:
+        frame = _with_costs(_with_modules(handle.timed("operator_launches", always)))
+        frames[always] = _with_peaks(frame, Gpus(handle.table("devices")))
+    return frames[always]
 
 
 def _with_modules(frame: pl.DataFrame) -> pl.DataFrame:

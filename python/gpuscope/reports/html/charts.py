@@ -26,7 +26,7 @@ def data(trace: Trace) -> dict[str, Any] | None:
     (first_ns, last_ns), origin_ns = trace.span_ns, trace.origin_ns or 0
     buckets = max(_BUCKETS // len(ranks), _FEWEST_BUCKETS)
     gpus: dict[str, list[object]] = {}
-    for each in (series.BUSY, series.MEMORY, series.POWER):
+    for each in (series.BUSY, series.ACTIVITY, series.MEMORY, series.POWER):
         with suppress(MissingDataError):
             rounded = pl.col(*each.labels).cast(pl.Float64).fill_nan(None).round_sig_figs(4)
             for gpu, rows in series.by_gpu(each.read(trace, buckets).with_columns(rounded)).items():

@@ -9,7 +9,7 @@ use super::metered_bins::MeteredBins;
 use super::overlap::WorkClass;
 use super::series::{MinMeanMax, Series, TimeOrigin};
 use super::usage::{BoardUsage, Usage};
-use super::{fit_windows, idle_power};
+use super::{WorkRates, expected, fit_windows, idle_power};
 use crate::{Result, Trace, Window};
 
 /// How far the measured energy of a bin may scale what the model gives its work.
@@ -54,6 +54,7 @@ pub(super) struct BoardAnalysis<'a> {
     pub trace: &'a Trace,
     pub board: &'a Board,
     pub origin: TimeOrigin,
+    pub rates: &'a WorkRates,
 }
 
 impl BoardEnergy {
@@ -187,13 +188,14 @@ impl BoardAnalysis<'_> {
             [metered_bins.known.0, metered_bins.known.1].map(|time| self.origin.nanoseconds(time));
         let known = Window { start_ns, end_ns };
         let windows = fit_windows::choose(self.trace, usage, known)?;
+        let fills = fit_windows::fills(self.trace, board, &windows)?;
 
         let input = FitInput {
             meter,
             clock: board.sensors.get(word::SM_CLOCK_MHZ),
             limit_w,
             classes,
-            fills: &fit_windows::fills(self.trace, board, &windows)?,
+            expected: &expected::of_classes(self.trace, classes, &fills, self.rates)?,
             fit_windows: &fit_windows::read(self.trace, usage, &windows, self.origin)?,
             periods: &metered_bins.periods,
         };

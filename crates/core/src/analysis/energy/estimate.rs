@@ -24,12 +24,24 @@ pub struct Estimate {
     pub above_idle_j: f64,
     /// Half the interval under a prior that has only the bounds.
     flat_margin_j: f64,
+    /// The part of `joules` whose FLOPs and bytes are known.
+    from_work_j: f64,
 }
 
 impl Estimate {
     pub fn resolved(&self) -> bool {
         let margin = (self.high_j - self.joules).max(self.joules - self.low_j);
         self.joules > 0.0 && margin.max(self.flat_margin_j) <= RESOLVED * self.joules
+    }
+
+    /// What the estimate mostly rests on.
+    pub fn basis(&self) -> String {
+        match () {
+            _ if self.resolved() => "readings",
+            _ if self.from_work_j > self.joules / 2.0 => "work",
+            _ => "time",
+        }
+        .into()
     }
 }
 
@@ -41,6 +53,7 @@ impl AddAssign for Estimate {
         self.high_j += other.high_j;
         self.above_idle_j += other.above_idle_j;
         self.flat_margin_j += other.flat_margin_j;
+        self.from_work_j += other.from_work_j;
     }
 }
 
@@ -98,7 +111,9 @@ impl BoardEnergy {
         let idle_low = fit.idle_w - Z_95 * fit.covariance[(IDLE, IDLE)].sqrt();
         let floor = (idle_low * sensitivity[IDLE]).min(joules) * (1.0 - Z_95 * MODEL_ERROR);
         let ceiling = (fit.ceiling_w * sum(|entry| entry.seconds)).max(joules + Z_95 * model);
+        let from_work = subset.iter().filter(|(index, _)| fit.class_columns[*index].from_work);
         Some(Estimate {
+            from_work_j: from_work.map(|&(index, part)| part * self.entries[index].joules).sum(),
             joules,
             low_j: (joules - half).max(floor).max(0.0),
             high_j: (joules + half).min(ceiling),

@@ -8,7 +8,7 @@ use nalgebra::DMatrix;
 use super::attribution::{BoardEnergy, ClassEnergy};
 use super::estimate::Estimate;
 
-use super::{EnergyModel, groups};
+use super::{EnergyModel, WorkRates, groups};
 use crate::{Frame, Result, Trace};
 
 /// The names with the most energy are grouped one by one, and the rest as a whole.
@@ -79,9 +79,8 @@ fn assign_groups(model: &EnergyModel, rows: &mut [Row]) {
     }
 }
 
-pub fn kernel_energy(trace: &Trace) -> Result<Frame> {
-    let model = EnergyModel::of(trace)?;
-    model.note_unmetered(trace);
+pub fn kernel_energy(trace: &Trace, rates: &WorkRates) -> Result<Frame> {
+    let model = EnergyModel::of(trace, rates)?;
     let energies = &model.energies;
     let mut names = BTreeMap::<StrId, Positions>::new();
     for (at, energy) in energies.iter().enumerate() {
@@ -129,5 +128,6 @@ pub fn kernel_energy(trace: &Trace) -> Result<Frame> {
         .cells("group_energy_j", |row| row.group.map(|group| group.1.joules))
         .cells("group_energy_low_j", |row| row.group.map(|group| group.1.low_j))
         .cells("group_energy_high_j", |row| row.group.map(|group| group.1.high_j))
+        .text("basis", |row| Some(row.estimate?.basis()))
         .done())
 }

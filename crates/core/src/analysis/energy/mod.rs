@@ -2,11 +2,13 @@
 //!
 //! `meter` turns a board's sensors into joules. `usage` totals the time of each class of work, and
 //! `fit_windows` reads a few windows of it run by run. `fit` regresses each class's power from
-//! those, and `attribution` divides the measured energy in the proportions of the fit.
+//! those, starting from what its work makes `expected`, and `attribution` divides the measured
+//! energy in the proportions of the fit.
 
 mod attribution;
 mod boards;
 mod estimate;
+mod expected;
 mod fit;
 mod fit_windows;
 mod groups;
@@ -33,22 +35,27 @@ use rayon::prelude::*;
 use self::attribution::{BoardAnalysis, BoardEnergy};
 pub(crate) use self::boards::sharing;
 use self::boards::{BoardGroup, note};
-pub(crate) use self::estimate::Estimate;
+use self::estimate::Estimate;
+pub use self::expected::{PeakShares, WorkRates};
 pub(crate) use self::fit::Response;
 pub use self::kernels::kernel_energy;
 pub use self::measured::{power_timeline, sensor_summary};
+pub(crate) use self::overlap::WorkClass;
 pub use self::power_period::power_period;
-pub(crate) use self::ranges::of_work;
-pub use self::ranges::range_energy;
+pub use self::ranges::{ClassTimes, group_energy, range_energy};
 use self::series::TimeOrigin;
 pub(crate) use self::steps::StepMeter;
 pub use self::summary::energy_summary;
 pub use self::usage::{BoardUsage, UsageScan};
 use super::pass;
+use crate::cache::Key;
 use crate::{Error, Result, Trace, Window};
 
 const HOW_TO_RECORD: &str = "Record with `gpuscope record`, or load a power log with the trace: \
     `nvidia-smi --query-gpu=timestamp,index,power.draw --format=csv -lms 50 -f power.csv`";
+
+/// The key of a memo which says that some fit has left its notes on the trace.
+const NOTED: &str = "energy noted";
 
 /// The energy of every board, by class of work.
 struct EnergyModel {
@@ -73,7 +80,7 @@ fn require_power(trace: &Trace) -> Result<()> {
     if has_sensors(trace) { Ok(()) } else { Err(no_power(trace)) }
 }
 
-fn board_energies(trace: &Trace, ranks: Vec<i64>) -> Result<Vec<BoardEnergy>> {
+fn board_energies(trace: &Trace, ranks: Vec<i64>, rates: &WorkRates) -> Result<Vec<BoardEnergy>> {
     let origin = origin(trace);
     let further = [word::SM_CLOCK_MHZ, word::SM_UTILIZATION_PCT, word::PROCESS_COUNT];
     let group = BoardGroup::read(trace, ranks, origin, &further)?;
@@ -88,22 +95,27 @@ fn board_energies(trace: &Trace, ranks: Vec<i64>) -> Result<Vec<BoardEnergy>> {
         }
     }
     for (board, parts) in group.boards.iter().zip(by_board) {
-        energies
-            .push(BoardAnalysis { trace, board, origin }.run(BoardUsage::merged(trace, parts)?)?);
+        let analysis = BoardAnalysis { trace, board, origin, rates };
+        energies.push(analysis.run(BoardUsage::merged(trace, parts)?)?);
     }
     Ok(energies)
 }
 
 impl EnergyModel {
-    fn of(trace: &Trace) -> Result<Arc<EnergyModel>> {
-        trace.memo("energy", || {
+    fn of(trace: &Trace, rates: &WorkRates) -> Result<Arc<EnergyModel>> {
+        let bits = rates.iter().map(|(name, size, shares)| (name, size, shares.map(f64::to_bits)));
+        trace.memo(&format!("energy {:?}", Key::of(bits.collect::<Vec<_>>())), || {
             let mut energies = Vec::new();
             // A few at a time: a waiting thread would start on more, and each holds its fit windows.
             for groups in boards::sharing(trace)?.chunks(rayon::current_num_threads()) {
-                let found = groups.par_iter().map(|ranks| board_energies(trace, ranks.clone()));
+                let found =
+                    groups.par_iter().map(|ranks| board_energies(trace, ranks.clone(), rates));
                 energies.extend(found.collect::<Result<Vec<_>>>()?.into_iter().flatten());
             }
-            Ok(EnergyModel { energies })
+            let model = EnergyModel { energies };
+            model.note_unmetered(trace);
+            trace.memo(NOTED, || Ok(()))?;
+            Ok(model)
         })
     }
 
@@ -131,7 +143,7 @@ impl EnergyModel {
 /// Notes on the trace whatever the energy analyses have to skip or assume.
 pub(super) fn audit(trace: &Trace) -> Result<()> {
     if has_sensors(trace) {
-        EnergyModel::of(trace)?.note_unmetered(trace);
+        trace.memo(NOTED, || EnergyModel::of(trace, &[]).map(drop))?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::{Result, Selection, Trace, Window};
 
 /// Work that is taken to draw one power: a name, at one size, with one degree of overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct WorkClass {
+pub(crate) struct WorkClass {
     pub name: StrId,
     /// The rank, and the device or `NULL`.
     place: (i64, i64),
@@ -30,6 +30,16 @@ impl WorkClass {
     pub fn of(rank: i64, work: &Work) -> WorkClass {
         let traits = size_of(work.end_ns - work.start_ns) << 3 | u32::from(work.is_kernel);
         WorkClass { name: work.name, place: (rank, work.device.unwrap_or(NULL)), traits }
+    }
+
+    /// A number that tells it from the other classes on its GPU.
+    pub fn number(self) -> i64 {
+        i64::from(self.name.0) << 16 | i64::from(self.traits)
+    }
+
+    pub fn numbered((rank, device): RankDevice, number: i64) -> WorkClass {
+        let (name, traits) = (StrId((number >> 16) as u32), number as u16 as u32);
+        WorkClass { name, place: (rank, device.unwrap_or(NULL)), traits }
     }
 
     pub fn alone(self) -> WorkClass {

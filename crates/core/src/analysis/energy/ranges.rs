@@ -1,4 +1,4 @@
-//! The energy of the GPU work that each range launched.
+//! The energy of the GPU work that each range launched, and of any other group of work.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,9 +9,8 @@ use rayon::prelude::*;
 
 use super::estimate::Estimate;
 use super::overlap::WorkClass;
-use super::{EnergyModel, require_power};
+use super::{EnergyModel, WorkRates, has_sensors, require_power};
 use crate::analysis::pass;
-use crate::model::Work;
 use crate::{ByName, Frame, Result, Trace};
 
 /// The nanoseconds of each class that ran, as if all ran alone.
@@ -25,8 +24,8 @@ struct Prices {
 }
 
 impl Prices {
-    fn of(trace: &Trace) -> Result<Prices> {
-        let model = EnergyModel::of(trace)?;
+    fn of(trace: &Trace, rates: &WorkRates) -> Result<Prices> {
+        let model = EnergyModel::of(trace, rates)?;
         let mut entries = HashMap::<WorkClass, (f64, Vec<(usize, usize)>)>::default();
         for (at, energy) in model.energies.iter().enumerate() {
             for (index, entry) in energy.entries.iter().enumerate() {
@@ -52,16 +51,48 @@ impl Prices {
     }
 }
 
-/// The energy of so many nanoseconds of work that is like an example on a rank.
-pub(crate) fn of_work(trace: &Trace, work: &[(i64, Work, i64)]) -> Result<Vec<Option<Estimate>>> {
-    let prices = Prices::of(trace)?;
-    let price = |(rank, example, ns): &(i64, Work, i64)| {
-        prices.estimate([(WorkClass::of(*rank, example), *ns as f64)])
+/// Some work: ranks, devices, the numbers of classes on them, and their nanoseconds.
+pub type ClassTimes = Vec<(i64, Option<i64>, i64, f64)>;
+
+/// A row for each group, in their order. `all` is the whole of the work, given in the same way.
+///
+/// Launches of several sizes are given under the class of a typical one. So what `all` claims of a
+/// class beyond its time is taken from the sizes of that name that have time left over.
+pub fn group_energy(
+    trace: &Trace,
+    rates: &WorkRates,
+    all: &ClassTimes,
+    groups: &[ClassTimes],
+) -> Result<Frame> {
+    let prices = has_sensors(trace).then(|| Prices::of(trace, rates)).transpose()?;
+    let timed = |&(rank, device, number, ns): &_| (WorkClass::numbered((rank, device), number), ns);
+    let claimed: NsByClass = all.iter().map(timed).collect();
+    let (mut kept, mut spare) = (NsByClass::default(), BTreeMap::<_, BTreeMap<_, f64>>::new());
+    for (&class, (seconds, _)) in prices.iter().flat_map(|prices| &prices.entries) {
+        let (ns, claimed_ns) = (seconds * 1e9, claimed.get(&class).copied().unwrap_or(0.0));
+        kept.insert(class, (ns / claimed_ns).min(1.0));
+        if ns > claimed_ns {
+            spare.entry((class.name, class.device())).or_default().insert(class, ns - claimed_ns);
+        }
+    }
+    let spread = |(class, ns): (WorkClass, f64)| {
+        let own_ns = ns * kept.get(&class).unwrap_or(&0.0);
+        let others = spare.get(&(class.name, class.device())).into_iter().flatten();
+        let part = (ns - own_ns) / others.clone().map(|other| other.1).sum::<f64>();
+        others.map(move |(&other, spare_ns)| (other, part * spare_ns)).chain([(class, own_ns)])
     };
-    Ok(work.par_iter().map(price).collect())
+    let price =
+        |work: &ClassTimes| prices.as_ref()?.estimate(work.iter().map(timed).flat_map(spread));
+    let rows: Vec<_> = groups.par_iter().map(price).collect();
+    Ok(Frame::of(&rows)
+        .cells("energy_j", |row| row.map(|e| e.joules))
+        .cells("energy_low_j", |row| row.map(|e| e.low_j))
+        .cells("energy_high_j", |row| row.map(|e| e.high_j))
+        .text("basis", |row| row.map(|e| e.basis()))
+        .done())
 }
 
-pub fn range_energy(trace: &Trace) -> Result<Frame> {
+pub fn range_energy(trace: &Trace, rates: &WorkRates) -> Result<Frame> {
     require_power(trace)?;
     let ranks = pass::ranks(trace)?;
     let mut by_range = ByName::<Option<NsByClass>>::default();
@@ -84,7 +115,7 @@ pub fn range_energy(trace: &Trace) -> Result<Frame> {
 
     let mut rows: Vec<(StrId, Option<Estimate>)> = Vec::new();
     if !by_range.entries().is_empty() {
-        let prices = Prices::of(trace)?;
+        let prices = Prices::of(trace, rates)?;
         let price = |(name, by_class): (StrId, Option<NsByClass>)| {
             (name, prices.estimate(by_class.unwrap_or_default()))
         };

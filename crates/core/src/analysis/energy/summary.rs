@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::EnergyModel;
 use super::attribution::{BoardEnergy, Totals};
 use super::boards::RankDevice;
 use super::estimate::Estimate;
 use super::fit::Fit;
+use super::{EnergyModel, WorkRates};
 use crate::{Frame, Result, Trace};
 
 const JOULES_PER_KWH: f64 = 3.6e6;
@@ -70,9 +70,8 @@ fn rows(energy: &BoardEnergy) -> Vec<Row<'_>> {
     places.into_iter().map(row).collect()
 }
 
-pub fn energy_summary(trace: &Trace) -> Result<Frame> {
-    let model = EnergyModel::of(trace)?;
-    model.note_unmetered(trace);
+pub fn energy_summary(trace: &Trace, rates: &WorkRates) -> Result<Frame> {
+    let model = EnergyModel::of(trace, rates)?;
     let mut rows: Vec<Row> = model.energies.iter().flat_map(rows).collect();
     rows.sort_by_key(|row| row.place);
     let seconds_to_ns = |seconds: f64| (seconds * 1e9) as i64;

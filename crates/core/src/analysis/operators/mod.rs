@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use self::tally::Row;
 pub(super) use self::tally::{OperatorScan, OperatorWork};
-use super::energy::{self, Estimate};
+use super::energy::WorkClass;
 use super::memory::sites::Sites;
 use super::pass;
 use crate::model::{self, Category, Launch, Operator, Pass};
@@ -45,12 +45,11 @@ struct Line<'a> {
     operator: Operator,
     /// By the kernel's name alone, and by its operator.
     categories: [Category; 2],
-    energy: Option<Estimate>,
 }
 
 /// A row for each position in each distinct sequence of a step's launches, and for each other kind
 /// of launch. Unless `always`, a trace with no shapes has none.
-pub fn operator_launches(trace: &Trace, always: bool, with_energy: bool) -> Result<Frame> {
+pub fn operator_launches(trace: &Trace, always: bool) -> Result<Frame> {
     let strings = trace.strings();
     let ranks = if always || model::has_shapes(trace) { trace.ranks() } else { Vec::new() };
     let found = ranks.par_iter().map(|&rank| of_rank(trace, rank)).collect::<Result<Vec<_>>>()?;
@@ -68,13 +67,8 @@ pub fn operator_launches(trace: &Trace, always: bool, with_energy: bool) -> Resu
             let decided = decided.entry((operator.name, operator.pass));
             let categories =
                 [own, usual.under(*decided.or_insert_with(|| operator.category(strings)))];
-            lines.push(Line { rank, work, row, operator, categories, energy: None });
+            lines.push(Line { rank, work, row, operator, categories });
         }
-    }
-    if with_energy && energy::has_sensors(trace) {
-        let work: Vec<_> = lines.iter().map(|l| (l.rank, l.row.typical, l.row.inside_ns)).collect();
-        let energies = energy::of_work(trace, &work)?;
-        lines.iter_mut().zip(energies).for_each(|(line, energy)| line.energy = energy);
     }
     let any_stack = lines.iter().any(|line| line.operator.source.stack.is_some());
     let sites = any_stack.then(|| Sites::of(trace)).transpose()?;
@@ -84,6 +78,7 @@ pub fn operator_launches(trace: &Trace, always: bool, with_energy: bool) -> Resu
         of_stack.or_else(|| call_site(strings.get(source.function?)))
     };
     let path = |line: &Line, module: Option<u32>| Some(line.work.operators.path(module?, strings));
+    let class = |line: &Line| WorkClass::of(line.rank, &line.row.typical);
     Ok(Frame::of(&lines)
         .cells("rank", |line| line.rank)
         .cells("device", |line| line.row.key.device)
@@ -111,9 +106,9 @@ pub fn operator_launches(trace: &Trace, always: bool, with_energy: bool) -> Resu
         .text("call_site", site)
         .cells("backward", |line| matches!(line.operator.pass, Pass::Backward | Pass::Recomputed))
         .cells("recomputed", |line| line.operator.pass == Pass::Recomputed)
-        .cells("energy_j", |line| line.energy.map(|energy| energy.joules))
-        .cells("energy_low_j", |line| line.energy.map(|energy| energy.low_j))
-        .cells("energy_high_j", |line| line.energy.map(|energy| energy.high_j))
+        .cells("inside_ns", |line| line.row.inside_ns)
+        .cells("work_class", |line| class(line).number())
+        .cells("work_size", |line| i64::from(class(line).size()))
         .done())
 }
 

@@ -23,7 +23,8 @@ use self::prior::{Levels, Prior};
 use self::regression::{Noise, Row, Solution, inverse};
 use self::response::Observed;
 pub use self::response::Response;
-use super::fit_windows::{FitWindow, GridFills};
+use super::expected::Expected;
+use super::fit_windows::FitWindow;
 use super::meter::Meter;
 use super::overlap::WorkClass;
 use super::series::{Series, quantile};
@@ -32,7 +33,7 @@ use crate::{Control, Result};
 
 const MOST_ROUNDS: usize = 4;
 /// A power limit holds the mean over many milliseconds. A single kernel can draw this much more.
-const OVER_LIMIT: f64 = 1.5;
+const OVER_LIMIT: f64 = 1.6;
 /// Where the limit is unknown, the most that a kernel draws over the highest level seen.
 const OVER_SEEN: f64 = 1.9;
 
@@ -50,7 +51,7 @@ pub struct FitInput<'a> {
     pub clock: &'a Series,
     pub limit_w: Option<f64>,
     pub classes: &'a [(WorkClass, Usage)],
-    pub fills: &'a GridFills,
+    pub expected: &'a [Expected],
     pub fit_windows: &'a [FitWindow],
     pub periods: &'a [MeteredBin],
 }
@@ -243,9 +244,9 @@ impl Fitter<'_> {
 }
 
 pub fn fit(input: &FitInput, control: &Control) -> Result<Fit> {
-    let FitInput { meter, clock, classes, fills, fit_windows, periods, .. } = *input;
+    let FitInput { meter, clock, classes, expected, fit_windows, periods, .. } = *input;
     let levels = input.levels();
-    let prior = Prior::new(classes, fills, levels);
+    let prior = Prior::new(classes, expected, levels);
     let response = Response::usual(meter.sensor);
     let mut designs: Vec<_> =
         fit_windows.iter().map(|e| WindowDesign::new(e, meter, &response)).collect();
@@ -275,6 +276,13 @@ pub fn fit(input: &FitInput, control: &Control) -> Result<Fit> {
         }
         fitter.solve(2);
     }
+    for _ in 0..MOST_ROUNDS {
+        control.check()?;
+        if !fitter.prior.widen(&fitter.solution) {
+            break;
+        }
+        fitter.solve(1);
+    }
 
     let Fitter { prior, solution, designs, .. } = &fitter;
     Ok(Fit {
@@ -283,7 +291,7 @@ pub fn fit(input: &FitInput, control: &Control) -> Result<Fit> {
         watts: prior.by_class(&solution.powers),
         class_columns: prior.class_columns.clone(),
         gains: periods.iter().map(|period| fitter.period_gain(period)).collect(),
-        covariance: inverse(&solution.information + &prior.precision),
+        covariance: solution.covariance.clone(),
         flat_covariance: inverse(&solution.information + &prior.flat_precision),
         response: fitter.response,
         adc_hz: designs.iter().find_map(|design| Some(design.adc.as_ref()?.hertz)),

@@ -34,6 +34,9 @@ pub enum Noise {
 
 pub struct Solution {
     pub powers: DVector<f64>,
+    /// The powers before they are confined to their bounds, and their covariance.
+    pub unbounded: DVector<f64>,
+    pub covariance: DMatrix<f64>,
     /// The Fisher information of the rows.
     pub information: DMatrix<f64>,
     /// For each row, one over the variance of its noise.
@@ -52,6 +55,8 @@ impl Solution {
         let (powers, information) =
             (prior.mean.clone(), DMatrix::zeros(prior.mean.len(), prior.mean.len()));
         Solution {
+            unbounded: powers.clone(),
+            covariance: prior.covariance.clone(),
             powers,
             information,
             weights: Vec::new(),
@@ -170,12 +175,22 @@ pub fn solve(rows: &[Row], prior: &Prior, last: &Solution) -> Solution {
     let information = fade * information;
     let covariance = inverse(&information + &prior.precision);
     let freedom = covariance.dot(&information);
-    let powers = bounded::mean(&covariance * gradient, covariance, &prior.ceilings);
+    let unbounded = &covariance * gradient;
+    let powers = bounded::mean(unbounded.clone(), covariance.clone(), &prior.ceilings);
     let readings = || errors.iter().filter(|error| error.is_reading());
     let squares: f64 = readings().map(|e| (e.row.watts - e.row.duties.dot(&powers)).powi(2)).sum();
     let residual_w = (squares / readings().count().max(1) as f64).sqrt();
     let level = |q| quantile(readings().map(|error| error.dynamic), q).unwrap_or(0.0);
     let explained_w = (level(0.75) - level(0.25)) / 1.35;
     let weights = errors.iter().map(|error| error.variance.recip()).collect();
-    Solution { powers, information, weights, freedom, residual_w, explained_w }
+    Solution {
+        powers,
+        unbounded,
+        covariance,
+        information,
+        weights,
+        freedom,
+        residual_w,
+        explained_w,
+    }
 }
