@@ -224,6 +224,10 @@ def test_a_report_fits_a_screen_and_all_has_every_table(cli, name, monkeypatch):
     assert ("Call sites at" in short, "Call sites at" in full) == (False, True)
 
 
+def test_a_span_after_the_end_is_warned_of(cli, path):
+    assert "after the trace's end" in cli("kernels", path, "--from", "1h").stderr
+
+
 def test_a_warning_is_said_once_for_all_gpus(cli, tmp_path):
     messages = [f"GPU {gpu}: its clock jumped" for gpu in range(4)]
     diagnostics = {"severity": ["warning"] * 4, "code": ["x"] * 4, "count": [1] * 4}

@@ -107,6 +107,11 @@ def test_a_bad_query_gets_one_line(query, cause, path, cli):
         assert done.stderr.count("\n") == 1
 
 
+def test_a_query_needs_a_trace_and_quotes(path, cli):
+    for arguments in (["select 1"], [path, "SELECT", "1"]):
+        assert "the query in quotes" in cli("sql", *arguments).stderr
+
+
 def test_formats(path, cli):
     query = "select name, start_ns / 4 as start_ns, null as gap from kernels"
     assert [line.split() for line in cli("sql", path, query, "--top", 2).stdout.splitlines()][

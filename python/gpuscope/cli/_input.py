@@ -14,7 +14,7 @@ from gpuscope.cli import _import_options
 from gpuscope.cli._limits import add_limits, apply_limits
 from gpuscope.cli._progress import progress_bar
 from gpuscope.reports import info
-from gpuscope.reports.text import printable
+from gpuscope.reports.text import instant, printable
 
 _TIME = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)?")
 _UNIT_NS = {
@@ -90,6 +90,9 @@ def load(args: argparse.Namespace, path: str | None = None) -> gpuscope.Trace:
 
 def select(whole: gpuscope.Trace, args: argparse.Namespace) -> gpuscope.Trace:
     start, end = (time and time.on(whole) for time in (args.start, args.end))
+    if start is not None and (span := whole.span_ns) and start > span[1]:
+        last = instant(span[1], whole.origin_ns)
+        print(f"gpuscope: warning: --from is after the trace's end, at {last}", file=sys.stderr)
     return whole.select(start_ns=start, end_ns=end, rank=args.rank, device=args.device)
 
 

@@ -5,11 +5,13 @@ import os
 
 import polars.selectors as cs
 
+from gpuscope import UsageError
 from gpuscope._io import sql
 from gpuscope.cli import _input, _output
 from gpuscope.reports import formats
 from gpuscope.reports.section import Section
 
+_EXAMPLE = 'gpuscope sql trace.bin "select name, total_ns from kernel_summary limit 5"'
 _ROWS = 40
 _BATCH_ROWS = 1 << 16
 
@@ -20,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] TRACE [TRACE ...] [QUERY]"
     parser.epilog = (
         "With no query, the tables and analyses are listed with their columns. "
-        'For example: gpuscope sql trace.bin "select name, total_ns from kernel_summary limit 5"'
+        f"For example: {_EXAMPLE}"
     )
 
 
@@ -28,6 +30,9 @@ def run(args: argparse.Namespace) -> int:
     *paths, last = args.traces
     has_query = paths and len(last.split()) > 1 and not os.path.lexists(last)
     args.traces = paths if has_query else args.traces
+    for path in args.traces:
+        if path.lower().split()[:1] == ["select"] and not os.path.lexists(path):
+            raise UsageError(f"give the trace, and then the query in quotes: {_EXAMPLE}")
     with _input.opened(args) as trace, sql.query_errors():
         if not has_query:
             columns = {"name": "name", "kind": "kind"}

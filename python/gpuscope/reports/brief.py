@@ -59,7 +59,7 @@ def _time(trace: Trace, found: _Sections) -> Iterator[str]:
     more = ["kernels", *["operators"] * ("operators" in found)]
     name, share = _first(kernels, "name"), _first(kernels, "share")
     if kernels.frame.height > 1:
-        yield f"Of {kernels.frame.height:,} kernels, {name} takes the most of the run: {share}."
+        yield f"Of {kernels.frame.height:,} kernels, {name} has the most of their time: {share}."
     else:
         yield f"The only kernel is {name}, with a median of {_first(kernels, 'median_ns')}."
     stalls = found.get("stalls")
@@ -120,7 +120,8 @@ def _missing(found: _Sections) -> Iterator[str]:
 
 
 def _ranks(found: _Sections) -> Iterator[str]:
-    if section := found.get("ranks") or found.get("hang"):
+    communicates = "communicators" in found or "hang" in found
+    if communicates and (section := found.get("ranks") or found.get("hang")):
         # A verdict that is a finding has been said already.
         said = " ".join(found["findings"].frame["message"].head(found["findings"].top or 0))
         yield from (

@@ -86,7 +86,8 @@ def pair(first: str, joint: str, second: str) -> str:
 
 def instant(time_ns: int, origin_ns: int) -> str:
     """A time as `--from` and `--to` take it: seconds since the trace began."""
-    return f"{(time_ns - origin_ns) / 1e9:.3f} s"
+    seconds = (time_ns - origin_ns) / 1e9
+    return f"{seconds:.{6 if 0 < seconds < 0.05 and seconds != round(seconds, 3) else 3}f} s"
 
 
 def shown(column: str, value: object, origin_ns: int | None = None) -> str:
