@@ -63,17 +63,16 @@ def solo_truths(trace: gpuscope.Trace, calls: dict[str, int]) -> pl.DataFrame:
 
 
 def of_workload(folder: Path) -> Iterator[Phase]:
-    def calls(path: Path) -> dict[str, int]:
-        return dict(json.loads(path.with_suffix(".json").read_text()))
-
-    for solo in sorted(folder.glob("*-solo.bin")):
-        truths = solo_truths(gpuscope.load(solo), calls(solo))
+    """A phase that failed has left no JSON file, and is left out."""
+    for solo in sorted(folder.glob("*-solo.json")):
+        truths = solo_truths(gpuscope.load(solo.with_suffix(".bin")), json.loads(solo.read_text()))
         for phase in PHASES:
             if (path := solo.with_name(solo.name.replace("solo", phase))).exists():
+                calls = json.loads(path.read_text())
                 # The whole recording is fitted, as a user's is. Warm-up adds four calls of each.
-                count = pl.col("operator").replace_strict(calls(path), default=0) + 4
+                count = pl.col("operator").replace_strict(calls, default=0) + 4
                 totals = truths.with_columns(pl.col("solo_ns", "above_idle_j") * count)
-                yield Phase(path.stem, gpuscope.load(path), totals)
+                yield Phase(path.stem, gpuscope.load(path.with_suffix(".bin")), totals)
 
 
 def of_ranges(folder: Path) -> Iterator[Phase]:
