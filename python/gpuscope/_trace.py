@@ -644,6 +644,23 @@ class Trace:
         """
         return _findings.findings(_findings.Run(self, quick, roofs))
 
+    def what_if(self, fixes: _findings.replay.Fixes) -> pl.DataFrame:
+        """One row: the mean step, and an estimate of it with all of `fixes` made, with bounds.
+
+        `fixes` is a list of rule names, or rows of `findings`. A sample of the steps is replayed
+        over their dependencies, so savings that overlap count once. `replayed` is false where the
+        trace does not allow that, and the rules' own shares were multiplied.
+        """
+        return _findings.what_if(_findings.Run(self, False), fixes)
+
+    def critical_path(self, time_ns: int | None = None) -> pl.DataFrame:
+        """A row for each part of the chain that decides a step's length, on the first rank.
+
+        The step is the one that has the GPU at `time_ns`, or one of the median length. `kind`
+        is `kernel`, `copy`, `host`, or `latency` for the time from one of those to the next.
+        """
+        return self._handle.timed("critical_path", number("time_ns", time_ns))
+
     # Views, whose size depends on the screen and not on the trace
 
     def timeline(

@@ -1,7 +1,8 @@
 """Which line is charged for a gap, and what is said of it."""
 
+import polars as pl
 import pytest
-from host.stalled_job import AUTOGRAD, MS, SAVE, US, Job, faulty
+from host.stalled_job import AUTOGRAD, LOADER, MS, SAVE, US, Job, faulty
 
 from gpuscope.cli import main
 
@@ -119,3 +120,16 @@ def test_the_commands_show_the_lines(tmp_path, capsys):
     assert sum(map(int, weights.values())) == trace.host_stalls()["idle_ns"].sum()
     assert main(["report", path, "--html", page]) == 0
     assert "<title>[gc]: 1.2" in (tmp_path / "t.html").read_text()
+
+
+@pytest.mark.parametrize("source", ["sampled", "profiled"])
+def test_the_step_without_one_line_is_that_of_the_job_without_it(source, tmp_path):
+    def step(job, number):
+        job.do(10, 17 * MS + number * 100_000, "io", [LOADER])
+        job.launch(12 * MS)
+        job.do(20, 9 * MS)
+
+    job = Job().loop(40, step)
+    trace = job.sampled() if source == "sampled" else job.profiled(tmp_path / "trace.json")
+    loader = trace.findings().filter(pl.col("message").str.contains("data loader"))
+    assert loader["fixed_step_ns"].item() == pytest.approx(12 * MS, rel=0.05)

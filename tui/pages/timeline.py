@@ -19,7 +19,7 @@ from gpuscope.tui.scope import Scope, Span, gpus_in
 from gpuscope.tui.stall import StallSheet
 from gpuscope.tui.time_page import TimePage
 from gpuscope.tui.widgets.drawing import Paragraphs
-from gpuscope.tui.widgets.lanes import Bucket, Lane, Lanes, Search, by_lane, in_order
+from gpuscope.tui.widgets.lanes import PATH, Bucket, Lane, Lanes, Search, by_lane, in_order
 from gpuscope.tui.widgets.plot import Chart
 
 _EXTENT_BUCKETS = 256
@@ -75,6 +75,27 @@ def _about(bucket: Bucket | None) -> list[tuple[str, str]]:
     return [(f"{text.duration(bucket.event.length_ns)}  {name}", "foreground"), (more, "quiet")]
 
 
+def _path_buckets(path: pl.DataFrame, columns: list[Span]) -> pl.DataFrame:
+    """The part of a critical path that is at the middle of each column."""
+    parts = path.select(
+        name=pl.coalesce("name", "kind"), event_start_ns="start_ns", event_end_ns="end_ns"
+    )
+    middle = pl.col("start_ns") + (pl.col("end_ns") - pl.col("start_ns")) // 2
+    return (
+        pl.DataFrame(columns, ["start_ns", "end_ns"], orient="row")
+        .with_columns(middle=middle, busy_ns=pl.col("end_ns") - pl.col("start_ns"), events=1)
+        .join_asof(parts, left_on="middle", right_on="event_start_ns")
+        .filter(pl.col("middle") < pl.col("event_end_ns"))
+        .select(Bucket._fields)
+    )
+
+
+def _about_path(path: pl.DataFrame) -> tuple[str, str]:
+    kinds = path.group_by("kind").agg(ns=(pl.col("end_ns") - pl.col("start_ns")).sum())
+    parts = (f"{kind} {text.duration(ns)}" for kind, ns in kinds.sort("ns").reverse().rows())
+    return f"The step's critical path: {', '.join(parts)}.", "quiet"
+
+
 class TimelinePage(TimePage):
     TITLE = "Timeline"
     HINTS = "hjkl move, +-0 zoom, ⏎ to event, v select, / search, wb next event, i details"
@@ -89,6 +110,7 @@ class TimelinePage(TimePage):
         key("n", "find(False)", "Next match"),
         key("N", "find(True)", "Previous match"),
         key("i", "inspect", "Show the event in full"),
+        key("c", "critical_path", "Show or hide the critical path of the step at the cursor"),
         key("escape", "unmark", "Stop selecting, or clear the search"),
     ]
 
@@ -105,6 +127,7 @@ class TimelinePage(TimePage):
         self._charted: dict[Chart, Scope] = {}
         self._timeline = pl.DataFrame()
         self._match: Span | None = None
+        self._path = pl.DataFrame()
 
     def body(self) -> Iterable[Widget]:
         return self.axis, self._lanes, *self._charts, self._detail
@@ -113,6 +136,7 @@ class TimelinePage(TimePage):
         shown = self.scope.narrowed(None, self.scope.gpu).on_one_rank()
         if shown is not getattr(self, "_shown", None):
             self._shown, self._indexed, self._charted = shown, "", {}
+            self._set_path(pl.DataFrame())
         self.set_view(shown)
         self.view.selected = self.scope.span
         if self._indexed is not None:
@@ -129,7 +153,7 @@ class TimelinePage(TimePage):
             if found and not self._lanes.lanes and not self._lanes.search:
                 self._open_on(found)
             if found and (table is None or self._lanes.notice):
-                self._lanes.set_lanes(found.lanes)
+                self._lanes.set_lanes([PATH] * bool(self._path.height) + found.lanes)
                 self._share_height()
                 self._indexed = table
                 self._read_lanes()
@@ -194,7 +218,9 @@ class TimelinePage(TimePage):
 
         def show(timeline: pl.DataFrame) -> None:
             self._timeline = timeline
-            self._lanes.show(by_lane(timeline))
+            edges = [self.view.span_of(column, columns) for column in range(columns)]
+            path = {PATH: _path_buckets(self._path, edges)} if self._path.height else {}
+            self._lanes.show(by_lane(timeline) | path)
             self.read_cursor(False)
 
         read = partial(trace.timeline, columns, start_ns=start_ns, end_ns=end_ns, table=table)
@@ -213,7 +239,8 @@ class TimelinePage(TimePage):
         gpu = self._shown.gpu
         place = [self.view.clock.instant(self.view.cursor_ns, column.length_ns), lane.describe()]
         self._detail.heading = " · ".join(filter(None, [*place, gpu and f"rank {gpu.rank}"]))
-        self._detail.show(_about(self._bucket))
+        about = _about(self._bucket)
+        self._detail.show([about[0], _about_path(self._path)] if lane == PATH else about)
 
     def exported(self) -> Section | None:
         return None if self._lanes.notice else Section("timeline", "Timeline", self._timeline)
@@ -240,6 +267,28 @@ class TimelinePage(TimePage):
             self.view.frame(min(near)[1].event, 1)
             self.changed()
 
+    def _set_path(self, path: pl.DataFrame) -> None:
+        self._path = path
+        others = [lane for lane in self._lanes.lanes if lane != PATH]
+        self._lanes.set_lanes([PATH] * bool(path.height) + others)
+        self._share_height()
+
+    def action_critical_path(self) -> None:
+        cursor_ns = self.view.cursor_ns
+        find = partial(self._shown.trace.critical_path, cursor_ns)
+
+        def show(path: pl.DataFrame) -> None:
+            self._set_path(path)
+            if path.height:
+                self._lanes.current = 0
+                self.view.show(Span(path["start_ns"][0], path["end_ns"][-1]))
+            self.changed()
+
+        if self._path.height and self._path["start_ns"][0] <= cursor_ns < self._path["end_ns"][-1]:
+            show(pl.DataFrame())
+        else:
+            jobs.start(self, find, show, lambda error: tell(self, str(error), "warning"), "path")
+
     def action_select_event(self) -> None:
         if (bucket := self._bucket) and bucket.event.length_ns:
             self.post_message(self.Narrow(bucket.event, self.scope.gpu))
@@ -263,7 +312,15 @@ class TimelinePage(TimePage):
                 "start_ns": str(bucket.event_start_ns),
                 "where": lane.describe() or text.UNKNOWN,
             }
-            await self.app.push_screen(Sheet({f"One of the {lane.table}": list(fields.items())}))
+            await self.app.push_screen(
+                Sheet(
+                    {
+                        "On the critical path"
+                        if lane == PATH
+                        else f"One of the {lane.table}": list(fields.items())
+                    }
+                )
+            )
 
     async def action_search(self) -> None:
         def search(words: str | None) -> None:

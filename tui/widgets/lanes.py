@@ -56,6 +56,8 @@ class Lane(NamedTuple):
             case "kernels":
                 stream = "stream" if len(f"{gpu}{self.stream}") <= 3 else "s"
                 return gpu + ("kernels" if self.stream is None else f"{stream} {self.stream}")
+            case "path":
+                return "critical"
             case "copies":
                 return gpu + (
                     "memset" if self.kind == "set" else text.printable(f"copy {self.kind}")
@@ -69,6 +71,10 @@ class Lane(NamedTuple):
     def describe(self) -> str:
         parts = {"GPU": self.device, "stream": self.stream, "thread": self.thread}
         return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None)
+
+
+PATH = Lane("path", None, None, None, None, None)
+"""The critical path of one step."""
 
 
 class Bucket(NamedTuple):

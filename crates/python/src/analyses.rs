@@ -2,7 +2,7 @@
 
 use gpuscope_core::analysis::time::{self, batches, summary};
 use gpuscope_core::analysis::waste::{self, Search};
-use gpuscope_core::analysis::{self, energy, host, memory, operators, ranks};
+use gpuscope_core::analysis::{self, energy, host, memory, operators, predict, ranks};
 use gpuscope_core::{Trace, Window, export, model, view};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
@@ -63,6 +63,9 @@ analyses! {
         host_places() => host::host_places(trace);
         idle_stacks() => host::idle_stacks(trace);
         slow_steps() => host::slow_steps(trace);
+
+        what_if(scenarios: Vec<Vec<predict::Edit>>) => predict::what_if(trace, &scenarios);
+        critical_path(time: Option<i64>) => predict::critical_path(trace, time);
 
         rank_waits() => ranks::waits(trace);
         stragglers(by_collective: bool) => ranks::stragglers(trace, by_collective);

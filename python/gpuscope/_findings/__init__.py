@@ -4,12 +4,12 @@ A module of rules has `RULES`, their names, and `find(run)`, which yields `Findi
 trace lacks what it needs, it yields nothing or raises `MissingDataError`.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from weakref import WeakKeyDictionary
 
 import polars as pl
 
+from gpuscope._engine.handle import Handle
 from gpuscope._findings import (
     copies,
     idle,
@@ -18,13 +18,14 @@ from gpuscope._findings import (
     operators,
     power,
     ranks,
+    replay,
     throttling,
     waste,
 )
 from gpuscope._findings.finding import Finding
 from gpuscope._findings.run import WARNING_SHARE
 from gpuscope._findings.run import Run as Run
-from gpuscope.errors import MissingDataError
+from gpuscope.errors import MissingDataError, UsageError
 
 _MODULES = (memory, waste, copies, idle, ranks, operators, kernels, throttling, power)
 
@@ -43,14 +44,17 @@ _SCHEMA = pl.Schema(
         **dict.fromkeys(["step_ns", "fixed_step_ns"], pl.Int64()),
     }
 )
+_AFTER = ", after the main loop"
+# The last findings of each trace, so that `what_if` knows what their rows would change.
+_kept: WeakKeyDictionary[Handle, list[Finding]] = WeakKeyDictionary()
 
 
 def findings(run: Run) -> pl.DataFrame:
-    rows = [_row(run, finding) for finding in _found(run)]
+    rows = [_row(run, one) for one in replay.with_savings(run, _found(run))]
     if run.timed and (rest := run.after_steps):
         known, later = {row["rule"] for row in rows}, (_row(rest, one) for one in idle.find(rest))
         rows += [
-            row | {"subject": f"{row['subject']}, after the main loop"}
+            row | {"subject": f"{row['subject']}{_AFTER}"}
             for row in later
             if row["rule"] not in known
         ]
@@ -68,15 +72,29 @@ def findings(run: Run) -> pl.DataFrame:
     )
 
 
-def _found(run: Run) -> Iterator[Finding]:
+def _found(run: Run) -> list[Finding]:
+    found: list[Finding] = []
     for module in _MODULES:
         with suppress(MissingDataError):
-            yield from module.find(run)
+            found += module.find(run)
+    if not run.quick:
+        _kept[run.trace._handle] = found
+    return found
+
+
+def what_if(run: Run, fixes: replay.Fixes) -> pl.DataFrame:
+    names, rows = replay.parse(fixes, RULES)
+    found = _kept.get(run.trace._handle) or _found(run)
+    chosen = [one for one in found if (one.rule, one.subject) in rows or one.rule in names]
+    for rule, subject in sorted(rows - {(one.rule, one.subject) for one in chosen}):
+        if not subject.endswith(_AFTER):
+            raise UsageError(f"{run.trace._handle.label} has no finding {rule} on {subject}")
+    return replay.together(run, chosen, names - {one.rule for one in chosen})
 
 
 def _row(run: Run, finding: Finding) -> dict[str, object]:
     share = run.share(finding)
-    row = asdict(finding) | {"saving_share": share}
+    row = vars(finding) | {"saving_share": share}
     if (saving := finding.saving) is None:
         # What has no saving comes last, and the order is by severity.
         return row | {"severity": "error" if finding.severity == "error" else "info"}
@@ -84,7 +102,12 @@ def _row(run: Run, finding: Finding) -> dict[str, object]:
         value /= run.gpus if saving.unit == "ns" else 1
         number = float(value) if saving.unit == "j" else min(round(value), 2**63 - 1)
         row[f"saving_{part}{saving.unit}"] = number
-    if saving.unit == "ns" and share and finding.scope != "startup" and (step_ns := run.step_ns):
+    if (
+        saving.unit == "ns"
+        and share is not None
+        and finding.scope != "startup"
+        and (step_ns := run.step_ns)
+    ):
         row |= {"step_ns": round(step_ns), "fixed_step_ns": round(step_ns * (1 - share))}
     usual = "warning" if (share or 0) >= WARNING_SHARE else "info"
     return row | {"severity": finding.severity or usual}

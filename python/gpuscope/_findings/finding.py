@@ -1,7 +1,7 @@
 """What a rule says."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Severity = Literal["error", "warning", "info"]
 Topic = Literal["kernel", "operator", "time", "memory", "energy"]
@@ -22,6 +22,15 @@ class Saving:
         return cls("ns", (low_ns + high_ns) / 2, low_ns, high_ns)
 
 
+class Edit(NamedTuple):
+    """What a fix does to a step. `crates/core/src/analysis/predict/edits.rs` lists the kinds."""
+
+    kind: Literal["work", "launch", "graph", "wait", "pause", "rank"]
+    subject: str = ""
+    nth: int | None = None
+    share: float = 1.0
+
+
 @dataclass(frozen=True)
 class Finding:
     rule: str
@@ -40,5 +49,10 @@ class Finding:
     start_ns: int | None = None
     end_ns: int | None = None
     """A span that shows the evidence well."""
-    scope: Literal["steps", "run", "startup"] = "steps"
-    """What a saving of time was summed over: the steady state, the whole run, or the rest."""
+    scope: Literal["steps", "run", "startup", "replay"] = "steps"
+    """What a saving of time was summed over: the steady state, the whole run, the rest, or for a
+    replay the steps from end to end, with their time before the GPU's first work."""
+    edits: tuple[Edit, ...] = ()
+    """With these, a replay of the steps replaces the rule's own estimate of the saving."""
+    needs_replay: bool = False
+    """Whether it is worth showing only if that replay finds it so."""

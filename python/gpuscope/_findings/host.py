@@ -8,7 +8,7 @@ import polars as pl
 from gpuscope._common.expressions import CALL_SITE
 from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration
-from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.finding import Edit, Finding, Saving
 from gpuscope._findings.run import FEWEST_REPEATS, Run, largest, total
 from gpuscope.errors import MissingDataError
 
@@ -125,4 +125,5 @@ def _finding(run: Run, rows: pl.DataFrame, lost: Callable[[float], str]) -> Find
         device=top["device"],
         start_ns=start_ns,
         end_ns=start_ns and start_ns + top["longest_ns"],
+        edits=(Edit("pause", top["cause"], share=saved_ns / (idle_ns or 1)),),
     )

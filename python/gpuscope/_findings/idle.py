@@ -8,7 +8,7 @@ import polars as pl
 from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration, percent
 from gpuscope._findings import host
-from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.finding import Edit, Finding, Saving
 from gpuscope._findings.run import (
     FEWEST_REPEATS,
     STALLED_SHARE,
@@ -114,6 +114,7 @@ def _syncs(run: Run, stalls: pl.DataFrame | None, lost: Lost) -> Iterator[Findin
         device=worst["device"],
         start_ns=worst["max_start_ns"],
         end_ns=worst["max_start_ns"] + worst["max_ns"],
+        edits=(Edit("wait", worst["call"]), *[Edit("pause", "allocator")] * (kind == "allocator")),
     )
 
 
@@ -142,6 +143,7 @@ def _launches(run: Run, lost: Lost) -> Iterator[Finding]:
         device=worst["device"],
         start_ns=worst["start_ns"],
         end_ns=worst["end_ns"],
+        edits=(Edit("graph"),),
     )
 
 
@@ -158,6 +160,7 @@ def _host(run: Run, lost: Lost) -> Iterator[Finding]:
     repeated_ns = idle_ns - total(gaps, "max_ns")
     # Work that is only moved hides behind the GPU's own at most. Two workers would halve it.
     hidden_ns = min(repeated_ns, total(run.gpu_time, "busy_ns"))
+    saved_ns = max(hidden_ns, repeated_ns / 2)
     start_ns, longest_ns = worst["max_start_ns"], worst["max_ns"]
     yield Finding(
         "waiting-on-host",
@@ -169,9 +172,10 @@ def _host(run: Run, lost: Lost) -> Iterator[Finding]:
         "Do that work while the GPU runs: prepare data ahead on other cores"
         f"{' (num_workers)' * run.is_pytorch}, and log or save in the background. In a trace from "
         "`gpuscope record`, `gpuscope kernels --section stalls` lists the lines.",
-        Saving("ns", max(hidden_ns, repeated_ns / 2), hidden_ns / 2, idle_ns),
+        Saving("ns", saved_ns, hidden_ns / 2, idle_ns),
         rank=worst["rank"],
         device=worst["device"],
         start_ns=start_ns,
         end_ns=start_ns + longest_ns,
+        edits=(Edit("pause", share=saved_ns / (repeated_ns or 1)),),
     )

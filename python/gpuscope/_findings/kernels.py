@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 
 from gpuscope._common.units import counted, duration, number, percent, rate, size
-from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.finding import Edit, Finding, Saving
 from gpuscope._findings.kernel_facts import (
     NEAR_ROOF_SHARE,
     SMALL_FILL,
@@ -53,7 +54,9 @@ def find(run: Run) -> Iterator[Finding]:
     rules = (_host_memory, _few_blocks, _rereads, _low_occupancy, _low_achieved, _bandwidth)
     for kernel in every:
         found = filter(None, (rule(kernel) for rule in rules))
-        yield from islice(chain.from_iterable(map(worthwhile, found)), 1)
+        for one in islice(chain.from_iterable(map(worthwhile, found)), 1):
+            share = one.saving.value / kernel.total_ns if one.saving and kernel.total_ns else 0
+            yield replace(one, edits=(Edit("work", kernel.name, share=share),) * bool(share))
 
 
 def _host_memory(kernel: Kernel) -> Finding | None:

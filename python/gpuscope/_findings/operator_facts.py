@@ -42,7 +42,8 @@ def numbered(launches: pl.DataFrame) -> pl.DataFrame:
         launches.filter("steady")
         .with_columns(known=known)
         .with_columns(
-            pl.col("gpu_ns", "count", "flops", "bytes", "written_bytes") * weight.fill_nan(1)
+            pl.col("gpu_ns", "count", "flops", "bytes", "written_bytes") * weight.fill_nan(1),
+            weight=weight.fill_nan(1),
         )
     )
     ordered = weighed.filter("known").sort(*SEQUENCE, "position")

@@ -5,6 +5,7 @@ with others. Each fault is a finding.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -14,7 +15,7 @@ from gpuscope._analysis.operators import launches
 from gpuscope._common.sites import short_site
 from gpuscope._common.units import counted, duration, percent
 from gpuscope._findings import operator_facts as facts
-from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.finding import Edit, Finding, Saving
 from gpuscope._findings.operator_facts import (
     ALIGNMENT,
     IS_MATMUL,
@@ -282,6 +283,27 @@ def _finding(rule: str, found: pl.DataFrame, run: Run, exposed: float) -> Findin
     )
 
 
+def _edits(rule: str, found: pl.DataFrame, every: pl.DataFrame) -> tuple[Edit, ...]:
+    """Each launch of a call is shortened alike. A fused optimizer also has just one launch."""
+    saved = found.select("call", saved_ns=_GPU_NS - pl.col("fixed_ns"))
+    if every["weight"].gt(1.1).any():
+        # The launches of most steps are not known one by one.
+        return (Edit("work", share=total(saved, "saved_ns") / total(every, "gpu_ns")),)
+    rows = every.with_columns(
+        nth=pl.int_range(pl.len()).over(*SEQUENCE, "kernel"), call_ns=_GPU_NS.sum().over("call")
+    ).join(saved, "call", "left", maintain_order="left")
+    is_fixed = pl.col("saved_ns").is_not_null()
+    goes = is_fixed & (is_fixed.cum_sum().over(SEQUENCE) > 1) & (rule == "unfused-optimizer")
+    parts = {"work": (pl.col("saved_ns") / pl.col("call_ns")).fill_nan(0), "launch": goes}
+    places = rows.with_columns(**parts).group_by("kernel", "nth", maintain_order=True)
+    shares = places.agg((pl.col(list(parts)) * _GPU_NS).sum() / _GPU_NS.sum()).fill_nan(0)
+    return tuple(
+        Edit(kind, name, nth, round(share, 6))
+        for kind in ("work", "launch")
+        for name, nth, share in shares.filter(pl.col(kind) != 0)["kernel", "nth", kind].rows()
+    )
+
+
 def _exposed(run: Run, kernels_ns: float) -> float:
     """The part of a kernel's time that the step waits for.
 
@@ -302,9 +324,12 @@ def find(run: Run) -> Iterator[Finding]:
     worth_ns = WORTH_SHARE * total(run.gpu_time, "span_ns") / exposed
     for rule, (pick, _) in _RULES.items():
         picked = pick(calls, run)
-        picked = picked.filter((_GPU_NS - pl.col("fixed_ns")).sum().over("fault") >= worth_ns)
-        for _, found in picked.group_by("fault", maintain_order=True):
-            yield _finding(rule, found, run, exposed)
-        calls = calls.join(picked, "call", "anti", maintain_order="left")
+        is_worth = (_GPU_NS - pl.col("fixed_ns")).sum().over("fault") >= worth_ns
+        # An optimizer's many launches may cost the host more than its kernels cost the GPU.
+        shown = picked.filter(is_worth | (rule == "unfused-optimizer"))
+        for _, found in shown.group_by("fault", maintain_order=True):
+            edits, is_small = _edits(rule, found, every), found.filter(is_worth).is_empty()
+            yield replace(_finding(rule, found, run, exposed), edits=edits, needs_replay=is_small)
+        calls = calls.join(picked.filter(is_worth), "call", "anti", maintain_order="left")
     claimed = every.join(calls, "call", "anti").group_by("kernel").agg(_GPU_NS.sum())
     run.claimed_ns.update(claimed.iter_rows())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gpuscope._findings.finding import Finding, Saving
+from gpuscope._findings.finding import Edit, Finding, Saving
 from gpuscope._findings.run import Run
 from gpuscope.errors import MissingDataError
 
@@ -46,5 +46,8 @@ def find(run: Run) -> Iterator[Finding]:
             )
             # If it has more work, the others have to take their share of that.
             saving = Saving("ns", cost_ns, cost_ns / 2, row["late_high_ns"] * run.gpus)
+        edits = (Edit("rank", share=0.5) if rank is None else Edit("rank", str(rank)),)
         where = {name: row[name] for name in ("rank", "device", "start_ns", "end_ns")}
-        yield Finding("late-rank", "time", subject, row["message"], fix, saving, **where)
+        yield Finding(
+            "late-rank", "time", subject, row["message"], fix, saving, edits=edits, **where
+        )

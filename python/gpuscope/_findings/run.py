@@ -108,6 +108,11 @@ class Run:
         return step_ns
 
     @cached_property
+    def steps_ns(self) -> float:
+        """The time of all those steps."""
+        return (self.step_ns or 0) * total(self.frame("step_summary"), "count")
+
+    @cached_property
     def after_steps(self) -> "Run | None":
         """The rest of the run, if the job goes on to other work after its last step."""
         steps = self.frame("step_summary")
@@ -156,6 +161,8 @@ class Run:
             return None
         if unit == "j":
             return total(self.energy, "total_j")
+        if finding.scope == "replay":
+            return self.steps_ns
         if self.gpu_time.height:
             times = self.gpu_time if finding.scope == "steps" else self.frame("gpu_time", False)
             return total(times, "busy_ns") + total(times, "idle_ns")

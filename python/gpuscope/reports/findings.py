@@ -29,6 +29,22 @@ def _saving(row: Row) -> tuple[str, str, str]:
     return in_full, effect, interval
 
 
+def _together(trace: Trace, shown: pl.DataFrame) -> Iterator[str]:
+    timed = shown.filter(pl.col("fixed_step_ns") < pl.col("step_ns"))
+    if timed.height > 1:
+        row = trace.what_if(timed).row(0, named=True)
+        step, fixed, low, high = (
+            text.duration(row[f"{name}_ns"])
+            for name in ("step", "fixed_step", "fixed_low", "fixed_high")
+        )
+        which = "Both" if timed.height == 2 else f"All {timed.height}"
+        which += " that save time" * (timed.height < shown.height)
+        yield (
+            f"{which} together: step {text.pair(step, '->', fixed)}, an estimate "
+            f"({text.pair(low, 'to', high)})."
+        )
+
+
 def _unchecked(trace: Trace, found: pl.DataFrame) -> Iterator[str]:
     """What the rules could not look at or do not explain, where that matters."""
     if is_distorted(trace):
@@ -61,7 +77,7 @@ def ranked(trace: Trace, top: int = 20, *, roofs: str | None = None) -> Section:
     savings = pl.DataFrame(map(_saving, frame.iter_rows(named=True)), schema, orient="row")
     columns = {"severity": "severity", "rule": "rule", "estimate": "est. saving"}
     columns |= {"saving_share": "share", "interval": "interval", "subject": "subject"}
-    notes = [*_unchecked(trace, frame)]
+    notes = [*_together(trace, frame.head(top)), *_unchecked(trace, frame)]
     if frame.is_empty():
         largest = ", ".join(
             f"{share:.0%} {name}" for name, share in [*steps.shares(trace).items()][:3]

@@ -40,7 +40,7 @@ pub enum Role {
 }
 
 impl Role {
-    pub(super) fn of(name: &str) -> Role {
+    pub fn of(name: &str) -> Role {
         let has = |part| name.contains(part);
         match () {
             _ if name.ends_with("(counters)") => Role::Counted,

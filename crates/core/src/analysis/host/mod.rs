@@ -1,5 +1,6 @@
 //! The source lines that leave the GPU idle, and the steps that they make slow.
 
+mod pauses;
 mod scan;
 mod slow_steps;
 mod stacks;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use gpuscope_format::schema::host_samples;
 
+pub(super) use self::pauses::{Activity, Pauses};
 use self::scan::Cause;
 pub(super) use self::scan::{HostScan, HostStalls};
 pub use self::slow_steps::slow_steps;

@@ -58,7 +58,7 @@ fn cause(stacks: &Stacks, (stack, kind): Blame) -> Cause {
     (stack.map(|stack| stacks.get(stack).line), kind)
 }
 
-fn blame(stacks: &Stacks, Doing { stack, state, .. }: Doing) -> Blame {
+pub(super) fn blame(stacks: &Stacks, Doing { stack, state, .. }: Doing) -> Blame {
     let kind = match (state, stack.and_then(|stack| stacks.get(stack).hint)) {
         (Some(kind @ (Kind::Gc | Kind::Gil | Kind::Cores)), _) | (_, Some(kind)) => kind,
         (state, None) => state.unwrap_or(Kind::Unknown),
@@ -150,18 +150,23 @@ pub struct HostStalls {
     pub gpus: Vec<Stalls>,
 }
 
+/// Whether a rank's threads were sampled, how often, and their stacks. It is `None` if the rank has
+/// neither samples nor Python calls.
+pub(super) fn sampling(trace: &Trace, rank: i64) -> Result<Option<(bool, i64, Stacks)>> {
+    let sampled = trace.scan(host_samples::TABLE, &[]).rank(rank).most_rows() > 0;
+    if !sampled && !trace.strings().iter().any(|text| text.contains(".py(")) {
+        return Ok(None);
+    }
+    let periods = trace.metadata("host_period_ns")?.into_iter().filter(|row| row.0 == rank);
+    let periods = periods.filter_map(|row| trace.strings().get(row.1.value?).parse::<u32>().ok());
+    let period_ns = periods.max().filter(|_| sampled).map_or(0, i64::from);
+    let stacks = if sampled { Stacks::read(trace, rank)? } else { Stacks::default() };
+    Ok(Some((sampled, period_ns, stacks)))
+}
+
 impl<'a> HostScan<'a> {
-    /// `None` if the rank has neither samples nor Python calls.
     pub fn new(trace: &'a Trace, rank: i64, steps: &'a [Step]) -> Result<Option<Self>> {
-        let sampled = trace.scan(host_samples::TABLE, &[]).rank(rank).most_rows() > 0;
-        if !sampled && !trace.strings().iter().any(|text| text.contains(".py(")) {
-            return Ok(None);
-        }
-        let periods = trace.metadata("host_period_ns")?.into_iter().filter(|row| row.0 == rank);
-        let periods =
-            periods.filter_map(|row| trace.strings().get(row.1.value?).parse::<u32>().ok());
-        let period_ns = periods.max().filter(|_| sampled).map_or(0, i64::from);
-        let stacks = if sampled { Stacks::read(trace, rank)? } else { Stacks::default() };
+        let Some((sampled, period_ns, stacks)) = sampling(trace, rank)? else { return Ok(None) };
         let (gpus, error) = (Vec::new(), None);
         Ok(Some(HostScan { trace, rank, steps, sampled, period_ns, stacks, gpus, error }))
     }

@@ -2,6 +2,13 @@
 
 mod alignment;
 mod allocations;
+mod dependencies;
+mod edits;
+mod events;
+mod graph;
+mod sample;
 
 pub use self::alignment::{Allocation, align};
 pub use self::allocations::replay_allocations;
+pub use self::edits::Edit;
+pub use self::sample::{critical_path, what_if};

@@ -3,6 +3,7 @@
 //! Members leave a collective together, so the one that came last has the shortest kernel. That
 //! much of each kernel is transfer, and the rest is waiting. This needs no common clock.
 
+mod arrivals;
 mod clocks;
 mod communicators;
 mod lateness;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use gpuscope_format::word;
 
+pub(super) use self::arrivals::{Arrival, for_each_collective, least_waiting};
 use self::clocks::Clocks;
 pub use self::communicators::{collectives, communicator_summary, wait_chain};
 pub use self::lateness::{rank_steps, stragglers, waits};
