@@ -53,7 +53,29 @@ def test_a_third_recording_shows_growth_that_is_neither_a_line_nor_a_square():
     truth = job(1024).peak_bytes
     two, three = (predicted(recordings(*it, job=job), 1024) for it in ((64, 128), (64, 96, 128)))
     assert three["peak_allocated_bytes"] == pytest.approx(truth, rel=0.002)
-    assert two["peak_allocated_bytes"] < 0.9 * truth
+    assert two["peak_allocated_bytes"] < 0.9 * truth < truth < two["peak_allocated_high_bytes"]
+
+
+@pytest.mark.parametrize("length", [200, 240, 300])
+def test_sequences_of_another_length_in_the_smaller_recording_widen_the_bounds(length):
+    row = predicted({2: Training(2, length).trace(), 4: Training(4).trace()}, 32)
+    low, high = row["peak_allocated_low_bytes"], row["peak_allocated_high_bytes"]
+    assert low < Training(32).peak_bytes < high
+
+
+def test_a_snapshot_that_starts_late_has_no_stacks_for_weights_or_the_backward_pass():
+    found = {}
+    for size in (2, 4):
+        job = Training(size)
+        lost = [number for frames, number in job.stacks.items() if frames[0][2] in (5, 10)]
+        job.events = [(*event[:3], None if event[3] in lost else event[3]) for event in job.events]
+        found[size] = job.trace()
+    for checkpoint in (False, True):
+        row, truth = (
+            predicted(found, 32, checkpoint=checkpoint),
+            Training(32, checkpoint=checkpoint),
+        )
+        assert row["peak_allocated_bytes"] == pytest.approx(truth.peak_bytes, rel=0.02)
 
 
 @pytest.mark.parametrize("at_two", [0, MIB, 16 * MIB, 90 * MIB])

@@ -125,7 +125,7 @@ def test_a_straggler_is_mended_until_the_next_slowest(ranks, skew_ns):
 
 
 def test_findings_and_the_report_take_their_steps_from_the_replay():
-    trace, _ = run(partial(training, syncs=True, kernel_ns=25 * US))
+    trace, _ = run(partial(training, syncs=True, pause_ns=600 * US, kernel_ns=10 * US))
     found = trace.findings().drop_nulls("fixed_step_ns")
     assert found.height > 1
     for row in found.iter_rows(named=True):
@@ -135,8 +135,9 @@ def test_findings_and_the_report_take_their_steps_from_the_replay():
     together = trace.what_if(found)
     assert together.equals(trace.what_if(found["rule"]))
     assert together.equals(trace.what_if(found.rows()))
-    _, true_ns = run(partial(training, graph=True, kernel_ns=25 * US))
-    assert together["fixed_step_ns"].item() == pytest.approx(true_ns, rel=0.05)
+    _, true_ns = run(partial(training, graph=True, kernel_ns=10 * US))
+    every = trace.what_if([*found["rule"], "needless-syncs"])
+    assert every["fixed_step_ns"].item() == pytest.approx(true_ns, rel=0.02)
     assert "together: step" in findings.ranked(trace).notes[0]
     nothing = trace.what_if([]).row(0, named=True)
     assert nothing["fixed_low_ns"] == nothing["fixed_high_ns"] == nothing["step_ns"]

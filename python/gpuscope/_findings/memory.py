@@ -38,7 +38,7 @@ def _failures(run: Run) -> Iterator[Finding]:
             f"A request for {size(row['request_bytes'])} failed with "
             f"{size(row['allocated_bytes'])} allocated. The cause is {row['cause']}: "
             f"{evidence}.{again}",
-            row["advice"] + (_ways_out(run) if row["fatal"] and row["cause"] == "capacity" else ""),
+            (_ways_out(run) if row["fatal"] and row["cause"] == "capacity" else "") + row["advice"],
             obstacle,
             severity="warning" if row["fatal"] is False else "error",
             rank=row["rank"],
@@ -51,7 +51,7 @@ def _failures(run: Run) -> Iterator[Finding]:
 def _ways_out(run: Run) -> str:
     fixes = run.trace.memory_fixes().select("fix", "saving_bytes").iter_rows()
     listed = "; ".join(f"{fix}, about {size(saving)}" for fix, saving in fixes)
-    return f" These would free the most: {listed}." * bool(listed)
+    return f"These would free the most: {listed}. " * bool(listed)
 
 
 def _obstacle(row: dict[str, Any]) -> tuple[Saving, str]:

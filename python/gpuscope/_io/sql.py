@@ -91,7 +91,8 @@ def _listing(trace: "Trace") -> pl.DataFrame:
     one |= {"value": 1.0, "action": "alloc", "address": 0, "size_bytes": 1, "device": 0}
     events = events.join(pl.DataFrame(one | {"thread": 0, "rank": [0, 1]}), how="cross")
     tables = "kernels", "ranges", "memory_events", "accesses", "sensors", "host_samples"
-    small = from_frames(**dict.fromkeys(tables, events))
+    events = events.with_columns(correlation="time_ns")
+    small = from_frames(**dict.fromkeys([*tables, "api_calls"], events))
     rows = []
     for name, build in _relations(small).items():
         columns = None

@@ -10,6 +10,7 @@ from gpuscope._common.sites import short_site
 from gpuscope._common.units import size as in_units
 from gpuscope.errors import UsageError
 
+CASES = ("likely", "low", "high")
 # A library's workspaces and temporaries outlive fewer allocations than this.
 _LASTING = 16
 # Tensors that only one recording has may come to this share of its peak.
@@ -79,7 +80,7 @@ def _bytes_in(small: Recording, large: Recording, ratio: float) -> pl.Series:
 
 def with_growth(recordings: Mapping[int, Recording]) -> pl.DataFrame:
     """The allocations of the largest recording. At `1 + x` times its size, one of them takes
-    `bytes + slope * x + curve * x**2`. `low` and `high` are the bounds of its slope.
+    `bytes + likely_slope * x + likely_curve * x**2`. `low_` and `high_` terms give its bounds.
     """
     *smaller, largest = sorted(recordings)
     large = recordings[largest]
@@ -106,13 +107,25 @@ def with_growth(recordings: Mapping[int, Recording]) -> pl.DataFrame:
     is_curve = (curve >= 1e-3 * _BYTES) & rises
     # A workspace's sizes may lie on a curve by chance.
     is_curve &= ~_IS_WORKSPACE | ((is_curve & (pl.col("life") > 1)).any() & (curve > 0.9 * _BYTES))
-    is_tensor = (is_line & (~_IS_WORKSPACE | (slope == 0) | (slope >= _BYTES))) | is_curve
-    likely = pl.when(is_tensor).then(slope).otherwise(chord.clip(0, _BYTES).fill_null(_BYTES))
+    is_proportional = (slope == 0) | (slope / _BYTES).is_between(0.98, 1.04)
+    is_checked = curve.is_not_null() & ~_IS_WORKSPACE & (len(sizes) == 2)
+    is_known = (is_line & (is_proportional | is_checked)) | is_curve
+    # A tensor that outgrows a line may be on its way to a square.
+    is_steep = (chord > 1.2 * _BYTES) & (pl.col("life") > 1) & ~pl.col("backward")
+    unknown = {
+        "likely": (chord.clip(0, _BYTES).fill_null(_BYTES), 0.0),
+        "low": (pl.lit(0.0), 0.0),
+        "high": (chord.clip(_BYTES, 2 * _BYTES).fill_null(_BYTES), 0.0),
+    }
+    steep = {"likely": (chord, 0.0), "low": (_BYTES, 0.0), "high": (2 * _BYTES, _BYTES)}
+    known = slope, pl.when(is_curve).then(curve).otherwise(0.0)
     return rows.with_columns(
-        slope=likely,
-        curve=pl.when(is_curve).then(curve).otherwise(0.0),
-        low=pl.when(is_tensor).then(slope).otherwise(0.0),
-        high=pl.when(is_tensor)
-        .then(slope)
-        .otherwise(chord.clip(_BYTES, 2 * _BYTES).fill_null(_BYTES)),
+        pl.when(is_known)
+        .then(known[at])
+        .when(is_steep)
+        .then(steep[case][at])
+        .otherwise(unknown[case][at])
+        .alias(f"{case}_{term}")
+        for case in CASES
+        for at, term in enumerate(["slope", "curve"])
     )

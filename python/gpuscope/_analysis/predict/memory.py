@@ -74,7 +74,7 @@ class Job:
             matched[size] = Recording(size, trace, rank, device)
         self.large, small = matched[self.sizes[-1]], matched[self.sizes[0]]
         self.allocations = growth.with_growth(matched)
-        grows = self.allocations.filter(pl.col("low") > 0)
+        grows = self.allocations.filter(pl.col("likely_slope") > 0, pl.col("life") > 1)
         if grows.is_empty() or self.large.peak_bytes < 0.9 * small.peak_bytes:
             raise UsageError(
                 f"{self.large.label} takes no more memory than {small.label}. Check that the job "
@@ -125,19 +125,19 @@ class Prediction:
         self.capacity_bytes, self.outside_bytes = capacity, outside
         self.room_bytes = max(capacity - (outside or 0), 0) if capacity else None
 
-    def bytes_at(self, size: int, slope: str = "slope") -> pl.Expr:
+    def bytes_at(self, size: int, case: str = "likely") -> pl.Expr:
         x = size / self.job.sizes[-1] - 1
-        extended = pl.col("bytes") + pl.col(slope) * x + pl.col("curve") * x * x
+        extended = pl.col("bytes") + pl.col(f"{case}_slope") * x + pl.col(f"{case}_curve") * x * x
         return extended.round().clip(1, _LARGEST_BYTES).cast(pl.Int64)
 
-    def replay(self, size: int, slope: str = "slope", cap: int | None = None) -> Peaks | None:
-        requests = self.allocations.select(self.bytes_at(size, slope), "stream", "pool").rows()
+    def replay(self, size: int, case: str = "likely", cap: int | None = None) -> Peaks | None:
+        requests = self.allocations.select(self.bytes_at(size, case), "stream", "pool").rows()
         peaks = _core.replay_allocations(requests, self._events, *self._settings, cap)
         return peaks and Peaks(*peaks)
 
-    def peaks(self, size: int, slope: str = "slope", cap: int | None = None) -> Peaks:
+    def peaks(self, size: int, case: str = "likely", cap: int | None = None) -> Peaks:
         """Under the cap if the job gets through there, and otherwise with all that it wants."""
-        peaks = self.replay(size, slope, cap) or self.replay(size, slope)
+        peaks = self.replay(size, case, cap) or self.replay(size, case)
         if peaks is None:
             raise UsageError(f"a size of {size:,} needs more memory than can be counted")
         return peaks
@@ -147,8 +147,8 @@ class Prediction:
         if (room := self.room_bytes) is None:
             return None
         margin = MARGIN + _CHECKPOINT_ERROR / 2 * self.checkpoint
-        trials = ("high", 1 - margin), ("slope", 1 - margin), ("slope", 1.0)
-        return all(self.replay(size, slope, int(share * room)) for slope, share in trials)
+        trials = ("high", 1 - margin), ("likely", 1 - margin), ("likely", 1.0)
+        return all(self.replay(size, case, int(share * room)) for case, share in trials)
 
     @cached_property
     def largest(self) -> int | None:
@@ -162,7 +162,7 @@ class Prediction:
         return fits or None
 
     def _row(self, size: int, largest: int | None) -> list[object]:
-        likely, *others = (self.peaks(size, it, self.room_bytes) for it in ("slope", "low", "high"))
+        likely, *others = (self.peaks(size, it, self.room_bytes) for it in growth.CASES)
         beyond = abs(1 - self.job.sizes[-1] / size) if size > self.job.sizes[-1] else 0.25
         bounds = []
         for level, error in enumerate((_ALLOCATED_ERROR, _RESERVED_ERROR)):

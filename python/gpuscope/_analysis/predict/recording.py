@@ -18,13 +18,15 @@ Stack = tuple[tuple[str, str, int], ...]
 NEVER = 1e18
 """The `end` of a block that is not freed."""
 _KEY_FRAMES = 16
-# Compilers name these after the shapes in them.
-_GENERATED = re.compile(r"torchinductor_|<eval_with_key>")
+# These have another name in each run.
+_GENERATED = re.compile(r"torchinductor_|<eval_with_key>|ipykernel_|<ipython-input")
 _MOST_CONTEXT_BYTES, _CONTEXT_SHARE = 768 << 20, 0.05
 
 
 def stacks(trace: "Trace", ids: pl.Series) -> dict[int, Stack]:
-    frames = trace.stacks.filter(pl.col("stack").is_in(ids.unique().implode())).collect()
+    """Only Python's frames. A snapshot also has those of C++, which vary with the size."""
+    is_python = pl.col("file").str.contains(r"\.py$|^<")
+    frames = trace.stacks.filter(pl.col("stack").is_in(ids.unique().implode()), is_python).collect()
     frames = frames.sort("depth", descending=True).select(
         "stack", pl.col("file", "function").fill_null(""), pl.col("line").fill_null(0)
     )

@@ -220,7 +220,7 @@ impl Builder<'_> {
         let ends = self.streams.iter().filter_map(|it| it.1.last().copied()).chain([host]);
         let edges: Vec<_> = ends.map(|end| edge(end, 0, Cost::Latency)).collect();
         let done_ns = self.backlog_ends_ns.last().map_or(time_ns, |&ns| ns.max(time_ns));
-let node =
+        let node =
             self.graph.node(edges.iter().map(|it| self.time(it.from)).fold(done_ns, i64::max));
         self.graph.edges[node] = edges;
         Ok(node)
