@@ -61,6 +61,12 @@ def test_sequences_of_another_length_in_the_smaller_recording_widen_the_bounds(l
     row = predicted({2: Training(2, length).trace(), 4: Training(4).trace()}, 32)
     low, high = row["peak_allocated_low_bytes"], row["peak_allocated_high_bytes"]
     assert low < Training(32).peak_bytes < high
+    assert "record them at their longest" in row["note"]
+
+
+def test_a_peak_beyond_what_is_read_is_not_passed_over(monkeypatch):
+    monkeypatch.setattr("gpuscope._analysis.predict.recording.MOST_ALLOCATIONS", 38)
+    assert "peaks later" in predicted(recordings(2, 4), 8)["note"]
 
 
 def test_a_snapshot_that_starts_late_has_no_stacks_for_weights_or_the_backward_pass():
@@ -85,7 +91,7 @@ def test_a_workspace_that_jumps_does_not_grow_faster_than_the_size(at_two):
     assert least <= row["peak_allocated_bytes"] <= least + 8 * 64 * MIB
 
 
-@pytest.mark.parametrize("steps", [(1, 4), (9, 2)])
+@pytest.mark.parametrize("steps", [(1, 4), (9, 2), (1, 1)])
 def test_recordings_may_differ_in_their_steps_and_their_folders(steps):
     small, large = Training(2, steps=steps[0], script="/old/train.py"), Training(4, steps=steps[1])
     row = predicted({2: small.trace(), 4: large.trace()}, 32)

@@ -117,6 +117,7 @@ def with_growth(recordings: Mapping[int, Recording]) -> pl.DataFrame:
         "low": (pl.lit(0.0), 0.0),
         "high": (chord.clip(_BYTES, 2 * _BYTES).fill_null(_BYTES), 0.0),
     }
+    steep: dict[str, tuple[pl.Expr, pl.Expr | float]]
     steep = {"likely": (chord, 0.0), "low": (_BYTES, 0.0), "high": (2 * _BYTES, _BYTES)}
     known = slope, pl.when(is_curve).then(curve).otherwise(0.0)
     return rows.with_columns(

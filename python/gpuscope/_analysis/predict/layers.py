@@ -36,7 +36,11 @@ def at_peak(prediction: Prediction, size: int) -> pl.DataFrame:
         pl.col("stack").replace_strict(lines, default=None, return_dtype=pl.String),
     )
     kind = pl.col("kind").fill_null(
-        pl.when(pl.col("life") < 2).then(pl.lit("temporaries")).otherwise(pl.lit("other"))
+        pl.when(phase="optimizersetup")
+        .then(pl.lit("optimizer_state"))
+        .when(pl.col("life") < 2)
+        .then(pl.lit("temporaries"))
+        .otherwise(pl.lit("other"))
     )
     groups = live.join(known, ["address", "time_ns"], "left", maintain_order="left").group_by(
         kind=kind, layer=pl.when(kind == "activations").then(layer), maintain_order=True
@@ -50,7 +54,7 @@ def recomputed_share(job: Job) -> float | None:
     """The GPU time of the repeated blocks' forward pass, over that of both passes of the model."""
     rows, trace = job.in_blocks, job.large.trace
     step = rows.filter(pl.col("step") == pl.col("step").filter("saved").max())
-    step = step.filter(pl.col("start") < pl.col("backward_end"), pl.col("phase") != "setup")
+    step = step.filter(pl.col("backward") | (pl.col("phase") == "forward"))
     calls = trace.api_calls.filter(pl.col("start_ns").is_between(*step["time_ns"].gather([0, -1])))
     work = trace.kernels.select("correlation", gpu_ns=pl.col("end_ns") - pl.col("start_ns"))
     launches = calls.unique("correlation").join(work, "correlation").sort("start_ns").collect()

@@ -20,6 +20,11 @@ MARGIN = 0.02
 # What the bounds add, as a share of the growth, for what small sizes cannot show.
 _ALLOCATED_ERROR, _RESERVED_ERROR = 0.02, 0.08
 _CHECKPOINT_ERROR = 0.1
+_WIDE = 1.2
+_IRREGULAR = (
+    "The bounds are wide, since many tensors are not in proportion to the size. Add a third "
+    "recording. If shapes vary from step to step, record them at their longest."
+)
 _LARGEST_SIZE, _LARGEST_BYTES = 2**31, 2.0**46
 _SCHEMA = pl.Schema(
     {"size": pl.Int64(), "peak_allocated_bytes": pl.Int64(), "peak_reserved_bytes": pl.Int64()}
@@ -30,7 +35,7 @@ _SCHEMA = pl.Schema(
         for b in ("low", "high")
     }
     | dict.fromkeys(["margin_bytes", "capacity_bytes", "outside_bytes"], pl.Int64())
-    | {"estimate": pl.Boolean(), "rank": pl.Int64(), "device": pl.Int64()}
+    | {"estimate": pl.Boolean(), "note": pl.String(), "rank": pl.Int64(), "device": pl.Int64()}
 )
 
 
@@ -79,6 +84,24 @@ class Job:
             raise UsageError(
                 f"{self.large.label} takes no more memory than {small.label}. Check that the job "
                 "uses the size, and that each recording has the right one"
+            )
+        self.notes: list[str] = []
+        start, phase = pl.col("start"), pl.col("phase")
+        passes = start.filter(phase == "forward")
+        is_late = (phase == "optimizersetup") & (start > passes.max())
+        if self.allocations.select(is_late.any()).item():
+            # It will be in place during the next forward pass.
+            earlier = passes.min() - 0.5 + 0.4 * start / start.max()
+            moved = pl.when(is_late).then(earlier).otherwise(start)
+            self.allocations = self.allocations.with_columns(start=moved).sort("start")
+            self.notes.append(
+                "Only one step was recorded, so the optimizer's state is added to it."
+            )
+        peak_ns = self.large.trace.memory_summary()["peak_time_ns"][0]
+        if self.large.is_cut and peak_ns > self.allocations["time_ns"].max():
+            self.notes.append(
+                f"Only the first {self.allocations.height:,} allocations count, and the recording "
+                "peaks later. The job may need more than this."
             )
 
     @cached_property
@@ -172,7 +195,10 @@ class Prediction:
         margin = None if self.room_bytes is None else self.room_bytes - likely.allocated
         limits = margin, self.capacity_bytes, self.outside_bytes
         verdict = self.fits(size), size == largest
-        return [size, *likely[:2], *verdict, *bounds, *limits, True, self.job.rank, self.job.device]
+        is_wide = max(it.allocated for it in others) > _WIDE * min(it.allocated for it in others)
+        notes = self.job.notes + [_IRREGULAR] * is_wide
+        rest = " ".join(notes) or None, self.job.rank, self.job.device
+        return [size, *likely[:2], *verdict, *bounds, *limits, True, *rest]
 
     def frame(self, sizes: Iterable[int] | None) -> pl.DataFrame:
         largest = self.largest

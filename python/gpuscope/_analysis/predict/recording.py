@@ -78,6 +78,7 @@ class Recording:
             bytes=pl.coalesce("requested_bytes", "size_bytes"),
         )
         blocks = blocks.filter(pl.col("bytes") > 0, action="alloc").head(MOST_ALLOCATIONS)
+        self.is_cut = blocks.height == MOST_ALLOCATIONS or events.height == 3 * MOST_ALLOCATIONS
         if blocks.is_empty():
             raise MissingDataError(f"{self.label} has no allocations of PyTorch's on rank {rank}")
         # PyTorch's profiler gives only the sum of the blocks that are older than its trace.

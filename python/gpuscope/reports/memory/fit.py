@@ -8,7 +8,6 @@ from gpuscope.reports import text
 from gpuscope.reports.plots import canvas
 from gpuscope.reports.section import Row, Section, with_share
 
-_WIDE = 1.25
 _PEAKS = {"size": "size"}
 for _level in ("allocated", "reserved"):
     _PEAKS |= {f"peak_{_level}_bytes": f"≈{_level}"}
@@ -88,14 +87,7 @@ def answer(frame: pl.DataFrame, checkpoint: bool) -> Section:
     first = frame.row(0, named=True)
     words = [_answer(frame, "With checkpointing, the" if checkpoint else "The")]
     words += [_outside(first)] if first["outside_bytes"] else []
-    if (
-        first["peak_allocated_high_bytes"] > _WIDE * first["peak_allocated_low_bytes"]
-        and not checkpoint
-    ):
-        words.append(
-            "The bounds are wide, since many tensors are not in proportion to the size. Add a "
-            "third recording. If shapes vary from step to step, record them at their longest."
-        )
+    words += [first["note"]] if first["note"] else []
     return Section("fit", "Fit", frame.filter("largest"), summary=tuple(words))
 
 
