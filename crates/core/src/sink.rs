@@ -9,7 +9,7 @@ use std::sync::Arc;
 use gpuscope_format::{Compression, Source, StrId, Writer};
 use tempfile::{SpooledData, SpooledTempFile};
 
-use crate::{Control, Error, Part, Result};
+use crate::{Error, Part, Result};
 
 /// Beyond this an import moves to an unnamed file in the temporary folder.
 const IN_MEMORY_BYTES: usize = 16 << 20;
@@ -20,7 +20,6 @@ const IN_MEMORY_BYTES: usize = 16 << 20;
 pub struct Sink {
     writer: Writer<SpooledTempFile>,
     path: PathBuf,
-    control: Control,
     /// By code: the severity, the count and the first message.
     notes: BTreeMap<&'static str, (StrId, i64, String)>,
     /// The rank of the rows that were pushed without one. It may be set at any time.
@@ -31,11 +30,10 @@ pub struct Sink {
 
 impl Sink {
     /// `path` names the input in messages.
-    pub fn new(path: impl Into<PathBuf>, control: &Control) -> Self {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
         Sink {
             writer: Writer::new(SpooledTempFile::new(IN_MEMORY_BYTES), Compression::Fast),
             path: path.into(),
-            control: control.clone(),
             notes: BTreeMap::new(),
             default_rank: None,
             time_offset_ns: 0,
@@ -44,10 +42,6 @@ impl Sink {
 
     pub fn path(&self) -> &Path {
         &self.path
-    }
-
-    pub fn control(&self) -> &Control {
-        &self.control
     }
 
     /// An error that names the input.

@@ -5,7 +5,7 @@ use gpuscope_format::schema::kernels::{self, Row};
 
 /// Many small chunks that overlap in time, with ties. `stream` numbers the rows.
 fn jumbled(rng: &mut fastrand::Rng) -> (Trace, Vec<Row>) {
-    let mut sink = Sink::new("test", &Control::default());
+    let mut sink = Sink::new("test");
     let reach = 1 << rng.u32(..9);
     let mut rows = Vec::new();
     for index in 0..rng.i64(1..400) {
@@ -55,7 +55,7 @@ fn a_cancelled_scan_stops() {
 #[test]
 fn added_parts_leave_earlier_ranks_alone() {
     let part = |rank, start_ns| {
-        let mut sink = Sink::new("test", &Control::default());
+        let mut sink = Sink::new("test");
         sink.default_rank = rank;
         sink.push(Row { start_ns, end_ns: 100, ..Row::default() });
         sink.finish().unwrap()

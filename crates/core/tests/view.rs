@@ -10,7 +10,7 @@ use gpuscope_format::schema::{kernels, ranges};
 const NAMES: [&str; 3] = ["Gemm", "softmax", "gemm_small"];
 
 fn sink() -> Sink {
-    Sink::new("test", &Control::default())
+    Sink::new("test")
 }
 
 /// Kernels on three streams, in many chunks: some of no length, some long, some overlapping.

@@ -57,7 +57,7 @@ fn finished() -> PyErr {
 impl Builder {
     #[new]
     fn new(label: PathBuf) -> Self {
-        Builder(Some(Sink::new(label, &Control::default())))
+        Builder(Some(Sink::new(label)))
     }
 
     fn push(&mut self, table: &str, rank: Option<i64>, frame: &Bound<'_, PyAny>) -> PyResult<()> {

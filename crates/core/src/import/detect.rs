@@ -146,7 +146,7 @@ pub fn detect(head: &[u8]) -> io::Result<Format> {
         return Err(foreign(*cause));
     }
     let mut text = Vec::new();
-    decoded(head)?.read_to_end(&mut text)?;
+    decoded(head).read_to_end(&mut text)?;
     if let Some(start) = kineto::sniff(&text) {
         let is_dump = flight_recorder::sniff(&text);
         return Ok(if is_dump { Format::FlightRecorder(start) } else { Format::Kineto(start) });

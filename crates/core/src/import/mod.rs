@@ -21,6 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use gpuscope_format::schema::kernels;
 use gpuscope_format::word;
 use rayon::prelude::*;
 
@@ -81,14 +82,10 @@ pub fn load(mut inputs: Vec<Input>, options: &Options, control: &Control) -> Res
         if only_logs && logs.is_empty() {
             return Err(Error::read(path, why));
         }
-        let mut sink = Sink::new(path.parent().unwrap_or(path), control);
+        let mut sink = Sink::new(path.parent().unwrap_or(path));
         for (_, path, why) in &skipped {
-            sink.diagnostic(
-                word::WARNING,
-                "file-skipped",
-                1,
-                &format!("{} was skipped: {why}", path.display()),
-            );
+            let message = format!("{} was skipped: {why}", path.display());
+            sink.diagnostic(word::WARNING, "file-skipped", 1, &message);
         }
         parts.push(sink.finish()?);
     }
@@ -149,6 +146,12 @@ fn foreign(cause: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, cause.into())
 }
 
+/// A kernel of which only the dimensions of its grid and of its blocks are known.
+fn with_dimensions(grid: [Option<i64>; 3], block: [Option<i64>; 3]) -> kernels::Row {
+    let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) = (grid, block);
+    kernels::Row { grid_x, grid_y, grid_z, block_x, block_y, block_z, ..Default::default() }
+}
+
 /// The size of one of PyTorch's scalar types, by its name in C++.
 fn dtype_bytes(name: &str) -> Option<i64> {
     Some(match name {
@@ -179,20 +182,16 @@ fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
     if matches!(format, Format::PowerLog(_) | Format::NcuCsv) {
         source.check_expansion()?;
     }
+    let json = |start: usize| {
+        let mut text = source.text()?;
+        io::copy(&mut text.by_ref().take(start as u64), &mut io::sink()).map(|_| text)
+    };
     let mut sink = source.sink();
     match format {
         Format::Native => return source.native().map(Opened::Part),
         Format::PowerLog(layout) => return power::Log::open(source, layout).map(Opened::Log),
-        Format::Kineto(start) => {
-            let mut text = source.text()?;
-            io::copy(&mut text.by_ref().take(start as u64), &mut io::sink())?;
-            kineto::import(text, &mut sink, kineto::SLICE_BYTES)?;
-        }
-        Format::FlightRecorder(start) => {
-            let mut text = source.text()?;
-            io::copy(&mut text.by_ref().take(start as u64), &mut io::sink())?;
-            flight_recorder::import_json(text, &mut sink)?;
-        }
+        Format::Kineto(start) => kineto::import(json(start)?, &mut sink, kineto::SLICE_BYTES)?,
+        Format::FlightRecorder(start) => flight_recorder::import_json(json(start)?, &mut sink)?,
         Format::Snapshot => {
             snapshot::import(source.binary(), &mut sink).map_err(io::Error::other)?
         }
@@ -260,7 +259,7 @@ pub fn stage_report(path: &Path, name: &Path, folder: &Path, control: &Control) 
 /// Reads Kineto JSON in slices of any size, so that small inputs cross many of their borders.
 #[doc(hidden)]
 pub fn kineto_in_slices(json: &[u8], slice_bytes: usize) -> Result<Trace> {
-    let mut sink = Sink::new("json", &Control::default());
+    let mut sink = Sink::new("json");
     kineto::import(json, &mut sink, slice_bytes).map_err(|error| sink.error(error))?;
     Trace::new(vec![sink.finish()?])
 }

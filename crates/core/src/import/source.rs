@@ -120,12 +120,12 @@ impl Source {
 
     /// The content as text, which moves the progress bar too.
     pub fn text(&self) -> io::Result<Stream> {
-        decoded(self.stream(true))
+        Ok(decoded(self.stream(true)))
     }
 
     /// The content as text, for a first look.
     pub fn preview(&self) -> io::Result<Stream> {
-        decoded(self.stream(false))
+        Ok(decoded(self.stream(false)))
     }
 
     /// Unzips the content and drops it. Before a slow reader, that makes the refusal of a bomb quick.
@@ -173,7 +173,7 @@ impl Source {
     }
 
     pub fn sink(&self) -> Sink {
-        Sink::new(&self.name, &self.control)
+        Sink::new(&self.name)
     }
 
     fn stream(&self, counted: bool) -> Stream {

@@ -252,6 +252,12 @@ impl Trace {
         Ok(all.iter().filter(|(_, row)| self.strings().get(row.key) == key).copied().collect())
     }
 
+    /// The first value that a rank's `metadata` has for this key.
+    pub fn fact(&self, rank: i64, key: &str) -> Result<Option<&str>> {
+        let found = self.whole().metadata(key)?.into_iter().find(|(of, _)| *of == rank);
+        Ok(found.and_then(|(_, row)| row.value).map(|value| self.strings().get(value)))
+    }
+
     /// Records what an analysis skipped or assumed. Saying the same again replaces the count.
     pub fn note(&self, severity: StrId, rank: i64, code: &str, count: i64, message: &str) {
         if count > 0 {

@@ -58,7 +58,8 @@ pub fn sniff(head: &[u8]) -> Option<usize> {
 pub fn import(input: impl Read, sink: &mut Sink, slice_bytes: usize) -> io::Result<()> {
     let mut reader = Reader {
         window: Window::new(input, slice_bytes * SLICES_IN_WINDOW),
-        out: Output::new(sink),
+        sink,
+        out: Output::default(),
         slice_bytes,
         found: Found::default(),
     };
@@ -101,7 +102,8 @@ struct Found {
 
 struct Reader<'a, R> {
     window: Window<R>,
-    out: Output<'a>,
+    sink: &'a mut Sink,
+    out: Output,
     slice_bytes: usize,
     found: Found,
 }
@@ -132,7 +134,7 @@ impl<R: Read> Reader<'_, R> {
             }
             Member::Devices(list) => {
                 for (row, name) in list {
-                    let name = (!name.is_empty()).then(|| self.out.sink.intern(&name));
+                    let name = (!name.is_empty()).then(|| self.sink.intern(&name));
                     self.out.devices.entry(row.device).or_insert(devices::Row { name, ..row });
                 }
             }
@@ -146,7 +148,7 @@ impl<R: Read> Reader<'_, R> {
         let (mut end, mut halt) = (0, Halt::Boundary);
         for slice in events::scan(self.window.bytes(), self.window.last, self.slice_bytes) {
             self.found.latest_ns = self.found.latest_ns.max(slice.rows.latest_ns);
-            self.out.write(slice.rows);
+            self.out.write(self.sink, slice.rows);
             (end, halt) = (slice.end, slice.halt);
         }
         self.window.consume(end + usize::from(halt == Halt::Closed));
@@ -199,7 +201,7 @@ impl<R: Read> Reader<'_, R> {
     }
 
     fn finish(self) -> io::Result<()> {
-        let Reader { mut out, found, .. } = self;
+        let Reader { sink, mut out, found, .. } = self;
         let has_rows = out.has_rows();
         if !has_rows && !found.event_list {
             return Err(match found.cut {
@@ -221,8 +223,8 @@ impl<R: Read> Reader<'_, R> {
         let is_unix =
             base_ns.is_some_and(|base| base.saturating_add(found.latest_ns) > UNIX_TIMES_NS);
         out.metadata.insert("clock", if is_unix { "unix" } else { "relative" }.into());
-        (out.sink.default_rank, out.sink.time_offset_ns) = (rank, base_ns.unwrap_or(0));
-        out.finish();
+        (sink.default_rank, sink.time_offset_ns) = (rank, base_ns.unwrap_or(0));
+        out.finish(sink);
         Ok(())
     }
 }

@@ -44,8 +44,8 @@ enum Kind {
     OtherDevice,
 }
 
-pub struct Output<'a> {
-    pub sink: &'a mut Sink,
+#[derive(Default)]
+pub struct Output {
     pub notes: Notes,
     /// Rows of `metadata` and `devices`, which hold for every rank.
     pub metadata: BTreeMap<&'static str, String>,
@@ -68,30 +68,7 @@ pub struct Output<'a> {
     unread_work: i64,
 }
 
-impl<'a> Output<'a> {
-    pub fn new(sink: &'a mut Sink) -> Self {
-        let (notes, metadata, devices, processes, streams, labels, pids, launchers) =
-            Default::default();
-        Output {
-            sink,
-            notes,
-            metadata,
-            devices,
-            processes,
-            streams,
-            labels,
-            pids,
-            launchers,
-            inputs: InputTexts::default(),
-            groups: Groups::default(),
-            several_launchers: false,
-            has_gpu_work: false,
-            xla_events: 0,
-            unknown_events: 0,
-            unread_work: 0,
-        }
-    }
-
+impl Output {
     pub fn has_rows(&self) -> bool {
         !self.pids.is_empty()
     }
@@ -101,16 +78,16 @@ impl<'a> Output<'a> {
         self.pids.keys().find_map(|&rank| rank)
     }
 
-    pub fn write(&mut self, rows: Rows) {
+    pub fn write(&mut self, sink: &mut Sink, rows: Rows) {
         self.notes.merge(rows.notes);
         for run in
             rows.entries.chunk_by(|a, b| a.pid == b.pid && !matches!(a.row, Row::ProcessName))
         {
             let process = self.process(&run[0]);
-            self.sink.set_rank(process.rank);
+            sink.set_rank(process.rank);
             let mut wrote = false;
             for entry in run {
-                wrote |= self.push(&entry.row, entry, process);
+                wrote |= self.push(sink, &entry.row, entry, process);
             }
             if wrote {
                 self.note_pid(run, process);
@@ -183,8 +160,7 @@ impl<'a> Output<'a> {
     }
 
     /// Returns whether it wrote a row.
-    fn push(&mut self, row: &Row, entry: &Entry, process: Process) -> bool {
-        let sink = &mut *self.sink;
+    fn push(&mut self, sink: &mut Sink, row: &Row, entry: &Entry, process: Process) -> bool {
         self.has_gpu_work |= matches!(row, Row::Kernel(_) | Row::Copy(_));
         match row {
             Row::Kernel(row) => {
@@ -193,7 +169,7 @@ impl<'a> Output<'a> {
             }
             Row::Collective(both) => {
                 self.groups.push(sink, process.rank, &both.0, &both.1);
-                return self.push(&Row::Kernel(Box::new(both.0)), entry, process);
+                return self.push(sink, &Row::Kernel(Box::new(both.0)), entry, process);
             }
             Row::Call(row) => {
                 let name = sink.intern(&entry.name);
@@ -212,7 +188,7 @@ impl<'a> Output<'a> {
             Row::Xla(event) => {
                 return self
                     .xla_row(event, entry, process)
-                    .is_some_and(|row| self.push(&row, entry, process));
+                    .is_some_and(|row| self.push(sink, &row, entry, process));
             }
             &Row::ThreadName(thread) => {
                 if let (Kind::XlaGpu(device), Some(stream)) =
@@ -284,7 +260,7 @@ impl<'a> Output<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self) {
+    pub fn finish(mut self, sink: &mut Sink) {
         self.notes.add_many(UNKNOWN, self.unknown_events);
         self.notes.add_many(UNREAD_WORK, self.unread_work);
         self.notes.add_many(XLA_LIMIT, (self.xla_events >= xla::MAX_EVENTS).into());
@@ -292,17 +268,17 @@ impl<'a> Output<'a> {
             self.pids.insert(None, None);
         }
         for (rank, pid) in self.pids {
-            self.sink.set_rank(rank);
-            self.sink.metadata("source", if self.xla_events > 0 { "xla" } else { "kineto" });
-            self.metadata.iter().for_each(|(key, value)| self.sink.metadata(key, value));
-            self.devices.values().for_each(|&device| self.sink.push(device));
+            sink.set_rank(rank);
+            sink.metadata("source", if self.xla_events > 0 { "xla" } else { "kineto" });
+            self.metadata.iter().for_each(|(key, value)| sink.metadata(key, value));
+            self.devices.values().for_each(|&device| sink.push(device));
             if let Some(pid) = pid {
-                self.sink.metadata("pid", &pid.to_string());
+                sink.metadata("pid", &pid.to_string());
             }
         }
-        self.groups.finish(self.sink);
-        self.sink.add_coverage();
-        self.sink.set_rank(None);
-        self.notes.write(self.sink);
+        self.groups.finish(sink);
+        sink.add_coverage();
+        sink.set_rank(None);
+        self.notes.write(sink);
     }
 }

@@ -10,6 +10,7 @@ use super::inputs::Inputs;
 use super::{collectives, xla};
 use crate::import::decimal::scaled;
 use crate::import::notes::{Note, Notes};
+use crate::import::with_dimensions;
 
 const DAY_NS: i64 = 86_400 * 1_000_000_000;
 /// CUPTI reports a start of 0 for work that it failed to time, which then seems to last decades.
@@ -186,15 +187,13 @@ impl<'a> Rows<'a> {
         let stream = || args.stream.or_else(|| id(event.tid.raw));
         let [graph, node] = [args.graph, args.node].map(|id| id.filter(|&id| id != 0));
         let copy = |kind, pageable| {
-            let size_bytes = args.bytes.filter(|&bytes| bytes >= 0);
-            let (device, stream) = (device(), stream());
             Row::Copy(Box::new(copies::Row {
                 start_ns,
                 end_ns,
                 kind,
-                size_bytes,
-                device,
-                stream,
+                size_bytes: args.bytes.filter(|&bytes| bytes >= 0),
+                device: device(),
+                stream: stream(),
                 correlation,
                 pageable,
                 graph,
@@ -203,25 +202,17 @@ impl<'a> Rows<'a> {
         };
         Some(match category {
             Category::Kernel => {
-                let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) =
-                    (args.grid, args.block);
                 let row = kernels::Row {
                     start_ns,
                     end_ns,
                     device: device(),
                     stream: stream(),
                     correlation,
-                    grid_x,
-                    grid_y,
-                    grid_z,
-                    block_x,
-                    block_y,
-                    block_z,
                     registers: args.registers,
                     shared_memory_bytes: args.shared_memory,
                     graph,
                     node,
-                    ..Default::default()
+                    ..with_dimensions(args.grid, args.block)
                 };
                 match &args.collective {
                     Some(collective) => Row::Collective(Box::new((row, **collective))),

@@ -7,6 +7,7 @@ use gpuscope_format::schema::{api_calls, copies, kernels};
 use gpuscope_format::word;
 
 use super::rows::{Range, Row, direction};
+use crate::import::with_dimensions;
 
 /// XLA drops the events after this many when it writes JSON.
 pub const MAX_EVENTS: u64 = 1_000_000;
@@ -58,8 +59,6 @@ impl Event<'_> {
             Some("Memset") => word::SET,
             Some("Memcpy") => direction(name.as_bytes()).unwrap_or(word::D2D),
             _ => {
-                let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) =
-                    (self.numbers("grid"), self.numbers("block"));
                 let shared = number("static_shared").zip(number("dynamic_shared"));
                 return Row::Kernel(Box::new(kernels::Row {
                     start_ns,
@@ -67,17 +66,11 @@ impl Event<'_> {
                     device,
                     stream,
                     correlation,
-                    grid_x,
-                    grid_y,
-                    grid_z,
-                    block_x,
-                    block_y,
-                    block_z,
                     registers: number("regs"),
                     shared_memory_bytes: shared
                         .and_then(|(fixed, dynamic)| fixed.checked_add(dynamic)),
                     graph,
-                    ..Default::default()
+                    ..with_dimensions(self.numbers("grid"), self.numbers("block"))
                 }));
             }
         };

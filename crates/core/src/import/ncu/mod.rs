@@ -29,11 +29,11 @@ pub fn score(cells: &[String]) -> usize {
 
 pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
     let mut locale = Locale::default();
-    Page::open(source.preview()?)?.visit(|metric| locale.observe(metric.number()))?;
+    visit(source.preview()?, |metric| locale.observe(metric.number()))?;
 
     let mut gpus: BTreeMap<i64, devices::Row> = BTreeMap::new();
     let (mut count, mut guessed) = (0, 0);
-    let mut notes = Page::open(source.text()?)?.visit(|metric| {
+    let mut notes = visit(source.text()?, |metric| {
         let (unit, exponent) = units::base(metric.unit);
         let number = locale.read(metric.number(), exponent, exponent == 0 && unit != "%");
         let mut optional = |text: &str| (!text.is_empty()).then(|| sink.intern(text));
@@ -52,11 +52,8 @@ pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
         };
         sink.push(row);
         if let Some(device) = metric.device {
-            describe(
-                gpus.entry(device).or_insert(devices::Row { device, ..Default::default() }),
-                &metric,
-                &row,
-            );
+            let gpu = gpus.entry(device).or_insert(devices::Row { device, ..Default::default() });
+            describe(gpu, &metric, &row);
         }
         count += 1;
         guessed += i64::from(number.is_some_and(|number| number.guessed));
@@ -113,124 +110,79 @@ impl Metric<'_> {
     }
 }
 
-struct Page<R> {
-    table: Table<R>,
-    names: Vec<String>,
-    notes: Notes,
-    /// Appended runs each count their launches from 0, so later ones are moved past the earlier.
-    first_launch: i64,
-    next_launch: i64,
-    repeats: u64,
+fn visit(input: impl Read, mut each: impl FnMut(Metric)) -> io::Result<Notes> {
+    let no_table = "it is the output of Nsight Compute, but holds no CSV table; run ncu with --csv";
+    let mut table = Table::find(input, score)?.ok_or_else(|| super::foreign(no_table))?;
+    let column = |name| table.header.iter().position(|title| simplified(title) == name);
+    let [id, kernel, device, capability] = ["id", "kernelname", "device", "cc"].map(column);
+    let [section, name, unit, value] =
+        ["sectionname", "metricname", "metricunit", "metricvalue"].map(column);
+    let raw = match (id, name, value) {
+        (None, ..) => {
+            return Err(io::Error::other("its table has no ID column to tell launches apart"));
+        }
+        (_, Some(_), Some(_)) => Vec::new(),
+        _ => raw_columns(&table.header)?,
+    };
+    let needed = raw.last().copied().max(value).max(name).unwrap_or(0);
+    let retyped = |name: &String| match name.contains(char::is_lowercase) {
+        true => name.clone(),
+        false => name.to_lowercase(),
+    };
+    let metrics: Vec<String> = table.header.iter().map(retyped).collect();
+    let (mut units, mut notes) = (None::<Row>, Notes::default());
+    let (mut repeats, mut first_launch, mut next_launch) = (0, 0i64, 0);
+    while let Some(row) = table.next()? {
+        if row.cells[0].starts_with("==") {
+            continue;
+        }
+        if !raw.is_empty() && row.cell(id).is_empty() && row.cell(kernel).is_empty() {
+            units = Some(row);
+            continue;
+        }
+        let whole =
+            row.cells.len() > needed + usize::from(row.torn) && !row.cell(kernel).is_empty();
+        let Some(launch) = integer(row.cell(id)).filter(|&id| whole && id >= 0) else {
+            notes.add(BAD_ROW);
+            continue;
+        };
+        // Appended runs each count their launches from 0, so later ones are moved past the earlier.
+        if std::mem::replace(&mut repeats, table.repeats) != table.repeats && launch == 0 {
+            first_launch = next_launch;
+        }
+        let launch = first_launch.saturating_add(launch);
+        next_launch = next_launch.max(launch.saturating_add(1));
+        let metric = Metric {
+            launch,
+            kernel: row.cell(kernel),
+            device: integer(row.cell(device)),
+            capability: row.cell(capability),
+            section: row.cell(section),
+            name: row.cell(name),
+            unit: row.cell(unit),
+            value: row.cell(value),
+        };
+        match (raw.is_empty(), metric.name.is_empty()) {
+            (true, true) => notes.add(RULES),
+            (true, false) => each(metric),
+            (false, _) => notes.add_many(NO_UNITS, units.is_none().into()),
+        }
+        for &column in &raw {
+            let unit = units.as_ref().map_or("", |units| units.cell(Some(column)));
+            each(Metric { name: &metrics[column], unit, value: &row.cells[column], ..metric });
+        }
+    }
+    Ok(notes)
 }
 
-impl<R: Read> Page<R> {
-    fn open(input: R) -> io::Result<Self> {
-        let no_table = || {
-            super::foreign(
-                "it is the output of Nsight Compute, but holds no CSV table; run ncu with --csv",
-            )
-        };
-        let table = Table::find(input, score)?.ok_or_else(no_table)?;
-        let names = table.header.iter().map(|name| simplified(name)).collect();
-        Ok(Page {
-            table,
-            names,
-            notes: Notes::default(),
-            first_launch: 0,
-            next_launch: 0,
-            repeats: 0,
-        })
-    }
-
-    fn column(&self, name: &str) -> Option<usize> {
-        self.names.iter().position(|column| column == name)
-    }
-
-    fn visit(mut self, mut each: impl FnMut(Metric)) -> io::Result<Notes> {
-        let [id, kernel, device, capability, section, name, unit, value] = [
-            "id",
-            "kernelname",
-            "device",
-            "cc",
-            "sectionname",
-            "metricname",
-            "metricunit",
-            "metricvalue",
-        ]
-        .map(|name| self.column(name));
-        let raw = match (id, name, value) {
-            (None, ..) => {
-                return Err(io::Error::other("its table has no ID column to tell launches apart"));
-            }
-            (_, Some(_), Some(_)) => Vec::new(),
-            _ => self.raw_columns()?,
-        };
-        let needed = raw.last().copied().max(value).max(name).unwrap_or(0);
-        let retyped = |name: &String| match name.contains(char::is_lowercase) {
-            true => name.clone(),
-            false => name.to_lowercase(),
-        };
-        let metrics: Vec<String> = self.table.header.iter().map(retyped).collect();
-        let mut units: Option<Row> = None;
-        while let Some(row) = self.table.next()? {
-            if row.cells[0].starts_with("==") {
-                continue;
-            }
-            if !raw.is_empty() && row.cell(id).is_empty() && row.cell(kernel).is_empty() {
-                units = Some(row);
-                continue;
-            }
-            let whole =
-                row.cells.len() > needed + usize::from(row.torn) && !row.cell(kernel).is_empty();
-            let Some(launch) = integer(row.cell(id)).filter(|&id| whole && id >= 0) else {
-                self.notes.add(BAD_ROW);
-                continue;
-            };
-            let metric = Metric {
-                launch: self.renumber(launch),
-                kernel: row.cell(kernel),
-                device: integer(row.cell(device)),
-                capability: row.cell(capability),
-                section: row.cell(section),
-                name: row.cell(name),
-                unit: row.cell(unit),
-                value: row.cell(value),
-            };
-            match (raw.is_empty(), metric.name.is_empty()) {
-                (true, true) => self.notes.add(RULES),
-                (true, false) => each(metric),
-                (false, _) => self.notes.add_many(NO_UNITS, units.is_none().into()),
-            }
-            for &column in &raw {
-                let unit = units.as_ref().map_or("", |units| units.cell(Some(column)));
-                each(Metric { name: &metrics[column], unit, value: &row.cells[column], ..metric });
-            }
-        }
-        Ok(self.notes)
-    }
-
-    /// The columns of a raw page that hold metrics. No other column has such a name.
-    fn raw_columns(&self) -> io::Result<Vec<usize>> {
-        let is_metric =
-            |name: &str| !name.contains(' ') && (name.contains('_') || name.contains('.'));
-        let columns = self.table.header.iter().enumerate();
-        let columns: Vec<usize> =
-            columns.filter(|(_, name)| is_metric(name)).map(|(column, _)| column).collect();
-        if columns.is_empty() {
-            let cause = "its table has neither Metric Name and Metric Value nor a column for each metric; \
+/// The columns of a raw page that hold metrics. No other column has such a name.
+fn raw_columns(header: &[String]) -> io::Result<Vec<usize>> {
+    let is_metric = |name: &str| !name.contains(' ') && (name.contains('_') || name.contains('.'));
+    let columns: Vec<usize> = (0..header.len()).filter(|&at| is_metric(&header[at])).collect();
+    if columns.is_empty() {
+        let cause = "its table has neither Metric Name and Metric Value nor a column for each metric; \
                          export it with `ncu --import REPORT --csv --page raw`";
-            return Err(io::Error::other(cause));
-        }
-        Ok(columns)
+        return Err(io::Error::other(cause));
     }
-
-    fn renumber(&mut self, id: i64) -> i64 {
-        if std::mem::replace(&mut self.repeats, self.table.repeats) != self.table.repeats && id == 0
-        {
-            self.first_launch = self.next_launch;
-        }
-        let launch = self.first_launch.saturating_add(id);
-        self.next_launch = self.next_launch.max(launch.saturating_add(1));
-        launch
-    }
+    Ok(columns)
 }

@@ -99,13 +99,8 @@ impl Database {
         let pages = Pages::new(File::open(path)?)?;
         let connection = connect(&std::path::absolute(path)?).map_err(failed)?;
         let roots = roots(&connection).map_err(failed)?;
-        Ok(Database {
-            connection,
-            pages,
-            control: control.clone(),
-            roots,
-            damage: RefCell::default(),
-        })
+        let (control, damage) = (control.clone(), RefCell::default());
+        Ok(Database { connection, pages, control, roots, damage })
     }
 
     pub fn has(&self, table: &str) -> bool {

@@ -10,6 +10,7 @@ use super::database::Database;
 use super::nccl;
 use super::output::{Output, pid, tid};
 use crate::import::notes::Note;
+use crate::import::with_dimensions;
 
 pub const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
 const GRAPHS: &str = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE";
@@ -42,9 +43,12 @@ const BAD_MEMORY: Note = Note::warning(
 );
 
 pub fn import(database: &Database, out: &mut Output) -> io::Result<()> {
-    [read_kernels, read_copies, read_memsets, read_calls, read_ranges, read_memory]
-        .into_iter()
-        .try_for_each(|read| read(database, out))
+    read_kernels(database, out)?;
+    read_copies(database, out, COPIES)?;
+    read_copies(database, out, MEMSETS)?;
+    read_calls(database, out)?;
+    read_ranges(database, out)?;
+    read_memory(database, out)
 }
 
 /// The writer skips and counts a row whose time is null.
@@ -52,40 +56,23 @@ fn time(cell: Option<i64>) -> i64 {
     cell.unwrap_or(NULL)
 }
 
+/// The columns that every table of GPU work has, and then `more`.
+fn work_columns<const MORE: usize, const N: usize>(more: [&str; MORE]) -> [&str; N] {
+    let all = ["start", "end", "deviceId", "streamId", "correlationId", "globalPid", "graphNodeId"];
+    [&all[..], &more].concat().try_into().expect("a name for each cell")
+}
+
 fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
     #[rustfmt::skip]
-    let columns = [
-        "start", "end", "deviceId", "streamId", "correlationId", "globalPid", "demangledName", "shortName", "mangledName",
-        "registersPerThread", "gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ", "staticSharedMemory",
-        "dynamicSharedMemory", "graphNodeId", "graphId",
-    ];
+    let columns = work_columns([
+        "demangledName", "shortName", "mangledName", "registersPerThread", "staticSharedMemory", "dynamicSharedMemory",
+        "graphId", "gridX", "gridY", "gridZ", "blockX", "blockY", "blockZ",
+    ]);
     let (has_graphs, mut traced_launches) = (database.has(GRAPHS), HashSet::default());
-    database.scan(KERNELS, columns, |row| {
-        let [
-            start,
-            end,
-            device,
-            stream,
-            correlation,
-            process,
-            demangled,
-            short,
-            mangled,
-            rest @ ..,
-        ] = row.cells;
-        let [
-            registers,
-            grid_x,
-            grid_y,
-            grid_z,
-            block_x,
-            block_y,
-            block_z,
-            fixed,
-            dynamic,
-            node,
-            graph,
-        ] = rest;
+    database.scan::<20>(KERNELS, columns, |row| {
+        let [start, end, device, stream, correlation, process, node, rest @ ..] = row.cells;
+        let [demangled, short, mangled, registers, fixed, dynamic, graph, sizes @ ..] = rest;
+        let [x, y, z, block @ ..] = sizes;
         let row = kernels::Row {
             start_ns: time(start),
             end_ns: time(end),
@@ -94,17 +81,11 @@ fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
             device,
             stream,
             correlation,
-            grid_x,
-            grid_y,
-            grid_z,
-            block_x,
-            block_y,
-            block_z,
             registers,
             shared_memory_bytes: fixed.and_then(|fixed| fixed.checked_add(dynamic.unwrap_or(0))),
             graph: graph.or(graph_of(node)).filter(|&graph| graph != 0),
-            carveout_pct: None,
             node: node.filter(|&node| node != 0),
+            ..with_dimensions([x, y, z], block)
         };
         if has_graphs && row.graph.is_some() && correlation.is_some() {
             traced_launches.insert((process, correlation));
@@ -113,28 +94,14 @@ fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
     })?;
 
     // By default nsys times a graph's launch as a whole, and not the kernels in it.
-    let columns = ["start", "end", "deviceId", "streamId", "correlationId", "globalPid", "graphId"];
-    database.scan(GRAPHS, columns, |row| {
-        let [start, end, device, stream, correlation, process, graph] = row.cells;
+    database.scan(GRAPHS, work_columns(["graphId"]), |row| {
+        let [start, end, device, stream, correlation, process, _, graph] = row.cells;
         if !traced_launches.contains(&(process, correlation)) {
-            let name = out
-                .sink
-                .intern(&graph.map_or("CUDA graph".into(), |id| format!("CUDA graph {id}")));
-            let (start_ns, end_ns) = (time(start), time(end));
+            let name = graph.map_or("CUDA graph".into(), |id| format!("CUDA graph {id}"));
+            let (start_ns, end_ns, name) = (time(start), time(end), out.sink.intern(&name));
+            let row = kernels::Row { start_ns, end_ns, name, ..Default::default() };
+            out.push(process, kernels::Row { device, stream, correlation, graph, ..row });
             out.notes.add(WHOLE_GRAPHS);
-            out.push(
-                process,
-                kernels::Row {
-                    start_ns,
-                    end_ns,
-                    name,
-                    device,
-                    stream,
-                    correlation,
-                    graph,
-                    ..Default::default()
-                },
-            );
         }
     })
 }
@@ -144,23 +111,11 @@ fn graph_of(node: Option<i64>) -> Option<i64> {
     node.map(|node| node >> 32).filter(|&graph| graph > 0)
 }
 
-fn read_copies(database: &Database, out: &mut Output) -> io::Result<()> {
-    let columns = [
-        "start",
-        "end",
-        "deviceId",
-        "streamId",
-        "correlationId",
-        "globalPid",
-        "bytes",
-        "copyKind",
-        "srcKind",
-        "dstKind",
-        "graphNodeId",
-    ];
-    database.scan(COPIES, columns, |row| {
-        let [start, end, device, stream, correlation, process, size_bytes, kind, from, to, node] =
-            row.cells;
+/// The table of memsets is like that of copies, without the columns of kinds.
+fn read_copies(database: &Database, out: &mut Output, table: &'static str) -> io::Result<()> {
+    database.scan::<11>(table, work_columns(["bytes", "copyKind", "srcKind", "dstKind"]), |row| {
+        let [start, end, device, stream, correlation, process, node, rest @ ..] = row.cells;
+        let [size_bytes, kind, from, to] = rest;
         // ENUM_CUDA_MEMCPY_OPER also has kinds for arrays, which are on the device, and for migrations.
         let kind = match kind {
             Some(1 | 3 | 11) => word::H2D,
@@ -168,62 +123,27 @@ fn read_copies(database: &Database, out: &mut Output) -> io::Result<()> {
             Some(5..=8 | 13) => word::D2D,
             Some(9) => word::H2H,
             Some(10) => word::P2P,
+            _ if table == MEMSETS => word::SET,
             _ => {
                 out.notes.add(BAD_COPY);
                 word::D2D
             }
         };
         let known = [from, to].iter().all(|side| side.is_some_and(|side| side != UNKNOWN_MEMORY));
-        let pageable =
-            if [from, to].contains(&Some(PAGEABLE)) { Some(true) } else { known.then_some(false) };
-        let (start_ns, end_ns, graph) = (time(start), time(end), graph_of(node));
-        out.push(
-            process,
-            copies::Row {
-                start_ns,
-                end_ns,
-                kind,
-                size_bytes,
-                device,
-                stream,
-                correlation,
-                pageable,
-                graph,
-                node: node.filter(|&node| node != 0),
-            },
-        );
-    })
-}
-
-fn read_memsets(database: &Database, out: &mut Output) -> io::Result<()> {
-    let columns = [
-        "start",
-        "end",
-        "deviceId",
-        "streamId",
-        "correlationId",
-        "globalPid",
-        "bytes",
-        "graphNodeId",
-    ];
-    database.scan(MEMSETS, columns, |row| {
-        let [start, end, device, stream, correlation, process, size_bytes, node] = row.cells;
-        let (start_ns, end_ns, kind, graph) = (time(start), time(end), word::SET, graph_of(node));
-        out.push(
-            process,
-            copies::Row {
-                start_ns,
-                end_ns,
-                kind,
-                size_bytes,
-                device,
-                stream,
-                correlation,
-                pageable: None,
-                graph,
-                node: node.filter(|&node| node != 0),
-            },
-        );
+        let pageable = [from, to].contains(&Some(PAGEABLE));
+        let row = copies::Row {
+            start_ns: time(start),
+            end_ns: time(end),
+            kind,
+            size_bytes,
+            device,
+            stream,
+            correlation,
+            pageable: (pageable || known).then_some(pageable),
+            graph: graph_of(node),
+            node: node.filter(|&node| node != 0),
+        };
+        out.push(process, row);
     })
 }
 
@@ -273,16 +193,8 @@ fn read_calls(database: &Database, out: &mut Output) -> io::Result<()> {
             out.notes.add(NESTED);
             correlation = None;
         }
-        out.push(
-            global,
-            api_calls::Row {
-                start_ns: time(start),
-                end_ns: time(end),
-                name,
-                thread: global.map(tid),
-                correlation,
-            },
-        );
+        let (start_ns, end_ns, thread) = (time(start), time(end), global.map(tid));
+        out.push(global, api_calls::Row { start_ns, end_ns, name, thread, correlation });
     })
 }
 
@@ -311,62 +223,48 @@ fn split_operator(text: &str) -> (&str, Option<Operator<'_>>) {
 fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
     let mut domains: HashMap<(Option<i64>, Option<i64>), String> = HashMap::default();
     let (mut unended, mut latest_ns) = (Vec::new(), NULL);
-    database.scan(
-        NVTX,
-        [
-            "start",
-            "end",
-            "eventType",
-            "globalTid",
-            "domainId",
-            "textId",
-            "$text",
-            "jsonTextId",
-            "$jsonText",
-        ],
-        |row| {
-            let [start, end, kind, global, domain, id, inline, json_id, json] = row.cells;
-            latest_ns = latest_ns.max(time(start)).max(time(end));
-            let text = id
-                .and_then(|id| out.names.get(&id))
-                .map(|name| &*name.text)
-                .or(row.text(inline))
-                .unwrap_or_default();
-            let domain = (global.map(pid), domain);
-            // ENUM_NSYS_EVENT_TYPE: marks, then ranges, then the creation of a domain. The rest name things.
-            let end = match kind {
-                Some(34 | 65) => start,
-                Some(59 | 60 | 70 | 71) => end,
-                Some(75) => return drop(domains.insert(domain, text.to_owned())),
-                _ => return,
-            };
-            let (text, operator) = split_operator(text);
-            let name = match domains.get(&domain) {
-                Some(domain) => out.sink.intern(&format!("{domain}:{text}")),
-                None => out.sink.intern(text),
-            };
-            let listed = json_id.and_then(|id| out.names.get(&id)).map(|name| &*name.text);
-            let payload = listed.or(row.text(json)).filter(|_| text.starts_with("nccl"));
-            let nccl_call = payload.map(|payload| (text.to_owned(), payload.to_owned()));
-            let thread = global.map(tid);
-            let row = ranges::Row {
-                start_ns: time(start),
-                end_ns: time(end),
-                name,
-                thread,
-                kind: Some(if operator.is_some() { word::OPERATOR } else { word::ANNOTATION }),
-                sequence: operator.and_then(|operator| operator.sequence),
-                shapes: operator
-                    .and_then(|operator| operator.shapes)
-                    .map(|shapes| out.sink.intern(&shapes.replace(' ', ""))),
-                ..Default::default()
-            };
-            if let Some((name, payload)) = nccl_call {
-                nccl::read_call(out, global, row.start_ns, &name, &payload);
-            }
-            if end.is_some() { out.push(global, row) } else { unended.push((global, row)) }
-        },
-    )?;
+    #[rustfmt::skip]
+    let columns = [
+        "start", "end", "eventType", "globalTid", "domainId", "textId", "$text", "jsonTextId", "$jsonText",
+    ];
+    database.scan(NVTX, columns, |row| {
+        let [start, end, kind, global, domain, id, inline, json_id, json] = row.cells;
+        latest_ns = latest_ns.max(time(start)).max(time(end));
+        let listed = |id: Option<i64>| Some(&*out.names.get(&id?)?.text);
+        let text = listed(id).or(row.text(inline)).unwrap_or_default();
+        let domain = (global.map(pid), domain);
+        // ENUM_NSYS_EVENT_TYPE: marks, then ranges, then the creation of a domain. The rest name things.
+        let end = match kind {
+            Some(34 | 65) => start,
+            Some(59 | 60 | 70 | 71) => end,
+            Some(75) => return drop(domains.insert(domain, text.to_owned())),
+            _ => return,
+        };
+        let (text, operator) = split_operator(text);
+        let name = match domains.get(&domain) {
+            Some(domain) => out.sink.intern(&format!("{domain}:{text}")),
+            None => out.sink.intern(text),
+        };
+        let payload = listed(json_id).or(row.text(json)).filter(|_| text.starts_with("nccl"));
+        let nccl_call = payload.map(|payload| (text.to_owned(), payload.to_owned()));
+        let thread = global.map(tid);
+        let row = ranges::Row {
+            start_ns: time(start),
+            end_ns: time(end),
+            name,
+            thread,
+            kind: Some(if operator.is_some() { word::OPERATOR } else { word::ANNOTATION }),
+            sequence: operator.and_then(|operator| operator.sequence),
+            shapes: operator
+                .and_then(|operator| operator.shapes)
+                .map(|shapes| out.sink.intern(&shapes.replace(' ', ""))),
+            ..Default::default()
+        };
+        if let Some((name, payload)) = nccl_call {
+            nccl::read_call(out, global, row.start_ns, &name, &payload);
+        }
+        if end.is_some() { out.push(global, row) } else { unended.push((global, row)) }
+    })?;
     out.notes.add_many(OPEN_RANGE, unended.len() as i64);
     unended
         .into_iter()
@@ -381,19 +279,8 @@ fn read_memory(database: &Database, out: &mut Output) -> io::Result<()> {
         "streamId", "localMemoryPoolAddress", "localMemoryPoolSize",
     ];
     database.scan(MEMORY, columns, |row| {
-        let [
-            start,
-            process,
-            device,
-            address,
-            size_bytes,
-            kind,
-            operation,
-            correlation,
-            stream,
-            pool,
-            pool_bytes,
-        ] = row.cells;
+        let [start, process, device, address, size_bytes, kind, rest @ ..] = row.cells;
+        let [operation, correlation, stream, pool, pool_bytes] = rest;
         let action = match operation {
             Some(0) => word::ALLOC,
             Some(1) => word::FREE,

@@ -102,49 +102,28 @@ fn gpus(database: &Database, sink: &mut Sink) -> io::Result<Vec<devices::Row>> {
     ];
     let mut gpus = Vec::new();
     database.scan("TARGET_INFO_GPU", columns, |row| {
-        let [
-            id,
-            name,
-            uuid,
+        let [id, name, uuid, memory_bytes, compute_major, compute_minor, rest @ ..] = row.cells;
+        let [sm_count, warps, warp_threads, blocks_per_sm, registers_per_sm, rest @ ..] = rest;
+        let [shared_memory_per_sm_bytes, l2_bytes, bandwidth_bytes_per_s, clock_hz] = rest;
+        let Some(device) = id.filter(|_| gpus.len() < MAX_GPUS) else { return };
+        let uuid = row.text(uuid).map(|uuid| format!("GPU-{}", uuid.trim_start_matches("GPU-")));
+        gpus.push(devices::Row {
+            device,
+            name: row.text(name).map(|name| sink.intern(name)),
+            uuid: uuid.map(|uuid| sink.intern(&uuid)),
             memory_bytes,
             compute_major,
             compute_minor,
             sm_count,
-            warps,
-            warp_threads,
-            rest @ ..,
-        ] = row.cells;
-        let [
+            threads_per_sm: warps.and_then(|warps| warps.checked_mul(warp_threads?)),
             blocks_per_sm,
             registers_per_sm,
             shared_memory_per_sm_bytes,
             l2_bytes,
             bandwidth_bytes_per_s,
-            clock_hz,
-        ] = rest;
-        gpus.extend(id.filter(|_| gpus.len() < MAX_GPUS).map(|device| {
-            devices::Row {
-                device,
-                name: row.text(name).map(|name| sink.intern(name)),
-                uuid: row
-                    .text(uuid)
-                    .map(|uuid| sink.intern(&format!("GPU-{}", uuid.trim_start_matches("GPU-")))),
-                memory_bytes,
-                compute_major,
-                compute_minor,
-                sm_count,
-                threads_per_sm: warps
-                    .zip(warp_threads)
-                    .and_then(|(warps, threads)| warps.checked_mul(threads)),
-                blocks_per_sm,
-                registers_per_sm,
-                shared_memory_per_sm_bytes,
-                l2_bytes,
-                bandwidth_bytes_per_s,
-                max_sm_clock_mhz: clock_hz.map(|hz| hz / 1_000_000),
-                power_limit_w: None,
-            }
-        }));
+            max_sm_clock_mhz: clock_hz.map(|hz| hz / 1_000_000),
+            power_limit_w: None,
+        });
     })?;
     Ok(gpus)
 }
@@ -155,31 +134,24 @@ fn metadata(database: &Database) -> io::Result<BTreeMap<&'static str, String>> {
         BTreeMap::from([("source", "nsys".to_owned()), ("clock", "relative".to_owned())]);
     for table in ["EXPORT_META_DATA", "META_DATA_EXPORT", "TARGET_INFO_SYSTEM_ENV"] {
         database.scan(table, ["$name", "$value"], |row| {
-            match row.cells.map(|cell| row.text(cell)) {
-                [Some("EXPORT_PRODUCT_VERSION"), Some(value)] => {
-                    drop(metadata.insert("version", value.into()))
-                }
-                [Some("Hostname"), Some(value)] => drop(metadata.insert("host", value.into())),
-                [Some("EXPORT_PARAM_TIME_NORMALIZE"), Some("true")] => {
-                    drop(metadata.insert("clock", "unix".into()))
-                }
-                _ => {}
-            }
+            let (key, value) = match row.cells.map(|cell| row.text(cell)) {
+                [Some("EXPORT_PRODUCT_VERSION"), Some(value)] => ("version", value),
+                [Some("Hostname"), Some(value)] => ("host", value),
+                [Some("EXPORT_PARAM_TIME_NORMALIZE"), Some("true")] => ("clock", "unix"),
+                _ => return,
+            };
+            metadata.insert(key, value.into());
         })?;
     }
-    database.scan(
-        "TARGET_INFO_SESSION_START_TIME",
-        ["utcEpochNs", "$utcTime", "$localTime"],
-        |row| {
-            let [unix_ns, utc, local] = row.cells;
-            metadata.extend(unix_ns.map(|unix_ns| ("unix_ns", unix_ns.to_string())));
-            let civil = |cell| row.text(cell)?.parse::<DateTime>().ok();
-            let offset = civil(local)
-                .zip(civil(utc))
-                .map(|(local, utc)| local.duration_since(utc).as_secs());
-            metadata.extend(offset.map(|seconds| ("utc_offset_s", seconds.to_string())));
-        },
-    )?;
+    let columns = ["utcEpochNs", "$utcTime", "$localTime"];
+    database.scan("TARGET_INFO_SESSION_START_TIME", columns, |row| {
+        let [unix_ns, utc, local] = row.cells;
+        metadata.extend(unix_ns.map(|unix_ns| ("unix_ns", unix_ns.to_string())));
+        let civil = |cell| row.text(cell)?.parse::<DateTime>().ok();
+        let offset =
+            civil(local).zip(civil(utc)).map(|(local, utc)| local.duration_since(utc).as_secs());
+        metadata.extend(offset.map(|seconds| ("utc_offset_s", seconds.to_string())));
+    })?;
     Ok(metadata)
 }
 

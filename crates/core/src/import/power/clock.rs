@@ -3,6 +3,7 @@
 use std::io;
 
 use gpuscope_format::word;
+use jiff::Timestamp;
 use jiff::tz::{Offset, TimeZone};
 
 use super::Log;
@@ -44,10 +45,6 @@ pub struct Stamped {
 }
 
 impl Stamped {
-    fn new(timeline: StampRange, zone: TimeZone) -> Self {
-        Stamped { timeline, zone, midnight_ns: 0 }
-    }
-
     pub fn to_unix(&self, time: i64, previous: Option<i64>) -> Option<i64> {
         match self.timeline.epoch {
             Epoch::Unix => Some(time),
@@ -61,17 +58,13 @@ impl Stamped {
     }
 
     fn zone_name(&self) -> String {
-        let Ok(offset) = self.zone.to_fixed_offset() else {
-            return self.zone.iana_name().unwrap_or("local").into();
-        };
-        match offset.seconds() / 60 {
-            0 => "UTC".into(),
-            minutes => format!(
-                "UTC{}{:02}:{:02}",
-                if minutes < 0 { '-' } else { '+' },
-                minutes.abs() / 60,
-                minutes.abs() % 60
-            ),
+        match self.zone.to_fixed_offset() {
+            Ok(Offset::UTC) => "UTC".into(),
+            Ok(_) => Timestamp::UNIX_EPOCH
+                .to_zoned_datetime(self.zone.clone())
+                .strftime("UTC%:z")
+                .to_string(),
+            Err(_) => self.zone.iana_name().unwrap_or("local").into(),
         }
     }
 }
@@ -85,12 +78,8 @@ pub fn own(
 ) -> io::Result<Clock> {
     let name = log.name();
     let Some(&timeline) = log.summary.timelines.first() else {
-        return Ok(Clock::Counted {
-            interval_ns: match interval_ns {
-                Some(given) => given,
-                None => guess_interval(log, sink)?,
-            },
-        });
+        let interval_ns = interval_ns.map_or_else(|| guess_interval(log, sink), Ok)?;
+        return Ok(Clock::Counted { interval_ns });
     };
     if log.summary.timelines.len() > 1 {
         let message = format!(
@@ -105,7 +94,8 @@ pub fn own(
         sink.note(word::INFO, "timezone-assumed", 1, message);
     }
     let zone = zone.filter(|_| timeline.epoch == Epoch::Local);
-    Ok(Clock::Stamped(Stamped::new(timeline, zone.cloned().unwrap_or(TimeZone::UTC))))
+    let zone = zone.cloned().unwrap_or(TimeZone::UTC);
+    Ok(Clock::Stamped(Stamped { timeline, zone, midnight_ns: 0 }))
 }
 
 fn guess_interval(log: &Log, sink: &mut Sink) -> io::Result<i64> {
@@ -171,7 +161,7 @@ pub fn beside(
         log.summary.timelines.iter().flat_map(|line| zones.iter().map(move |zone| (line, zone)))
     {
         for &midnight_ns in &midnights {
-            let clock = Stamped { midnight_ns, ..Stamped::new(timeline, zone.clone()) };
+            let clock = Stamped { timeline, zone: zone.clone(), midnight_ns };
             let Some((start, end)) = clock.span() else { continue };
             let overlap = (end + slack_ns).min(run.end_ns).saturating_sub(start.max(run.start_ns));
             if overlap >= 0 && fits.iter().all(|fit| fit.1 != start) {

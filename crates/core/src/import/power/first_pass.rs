@@ -37,13 +37,14 @@ pub enum Epoch {
 #[derive(Clone, Copy, Debug)]
 pub struct StampReader {
     order: DateOrder,
-    pub epoch: Option<Epoch>,
     previous: i64,
+    /// Of the timestamps so far.
+    range: Option<StampRange>,
 }
 
 impl StampReader {
     pub fn new(order: DateOrder) -> Self {
-        StampReader { order, epoch: None, previous: 0 }
+        StampReader { order, previous: 0, range: None }
     }
 
     pub fn read(&mut self, text: &str) -> Option<i64> {
@@ -55,7 +56,10 @@ impl StampReader {
                 (Epoch::Midnight, time + ((self.previous - time + DAY / 2) / DAY).min(3650) * DAY)
             }
         };
-        (*self.epoch.get_or_insert(epoch) == epoch).then(|| self.previous = time)?;
+        let new = StampRange { order: self.order, epoch, first: time, last: time, count: 0 };
+        let range = Some(self.range.get_or_insert(new)).filter(|range| range.epoch == epoch)?;
+        (range.first, range.last) = (range.first.min(time), range.last.max(time));
+        (range.count, self.previous) = (range.count + 1, time);
         Some(time)
     }
 }
@@ -91,29 +95,14 @@ fn label<'a>(row: &Row<'a>) -> Option<&'a str> {
 impl LogSummary {
     pub fn of(source: &Source, layout: Layout) -> io::Result<LogSummary> {
         let mut summary = LogSummary::default();
-        let mut readers = [DateOrder::MonthFirst, DateOrder::DayFirst]
-            .map(|order| (StampReader::new(order), None::<StampRange>));
+        let mut readers = [DateOrder::MonthFirst, DateOrder::DayFirst].map(StampReader::new);
         let (mut pattern, mut whole_seconds, mut whole_minutes) = (Vec::new(), true, true);
         rows::visit(layout, source.preview()?, |row| {
             summary.rows += 1;
             summary.observe(row);
             let Some(text) = row.stamp() else { return };
-            let mut time = None;
-            for (stamps, timeline) in &mut readers {
-                if let (Some(at), Some(epoch)) = (stamps.read(&text), stamps.epoch) {
-                    let line = timeline.get_or_insert(StampRange {
-                        order: stamps.order,
-                        epoch,
-                        first: at,
-                        last: at,
-                        count: 0,
-                    });
-                    (line.first, line.last, line.count) =
-                        (line.first.min(at), line.last.max(at), line.count + 1);
-                    time = time.or(Some(at));
-                }
-            }
-            let Some(time) = time else {
+            let times = readers.each_mut().map(|stamps| stamps.read(&text));
+            let Some(time) = times[0].or(times[1]) else {
                 summary.unreadable_stamp.get_or_insert(text);
                 return;
             };
@@ -124,7 +113,7 @@ impl LogSummary {
             }
         })?;
 
-        summary.timelines = readers.into_iter().filter_map(|(_, timeline)| timeline).collect();
+        summary.timelines = readers.into_iter().filter_map(|stamps| stamps.range).collect();
         let merit = |line: &StampRange| (line.count, line.first - line.last);
         let best = summary.timelines.iter().map(merit).max();
         summary.timelines.retain(|line| Some(merit(line)) == best);
@@ -155,7 +144,7 @@ impl LogSummary {
             None => self.gpus.len() as i64,
         };
         if self.gpu_of(row).is_none() && self.gpus.len() < MAX_GPUS {
-            let number = |field| Some(fields::value(field, row.get(field)?, &self.locale)?.value);
+            let number = |field| row.number(field, &self.locale);
             self.gpus.push(Gpu {
                 label: label(row).map(str::to_owned),
                 index,
@@ -184,16 +173,7 @@ impl LogSummary {
             if self.gpu_of(row) != Some(0) {
                 return;
             }
-            let read = |sensor| {
-                Some(
-                    fields::value(
-                        Field::Sensor(sensor),
-                        row.get(Field::Sensor(sensor))?,
-                        &self.locale,
-                    )?
-                    .value,
-                )
-            };
+            let read = |sensor| row.number(Field::Sensor(sensor), &self.locale);
             let current = read(word::POWER_AVERAGE_W)
                 .or_else(|| read(word::POWER_INSTANT_W))
                 .zip(read(word::ENERGY_J));

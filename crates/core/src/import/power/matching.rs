@@ -1,7 +1,8 @@
 //! Which of a trace's devices each GPU of a log is.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::ops::RangeInclusive;
 
 use gpuscope_format::schema::{copies, devices, kernels, memory_events, sensors};
 use gpuscope_format::{NULL, StrId, word};
@@ -32,14 +33,8 @@ pub struct TraceDevice {
     pub zero_ns: i64,
 }
 
-/// A span of Unix time for which a sensor of a device has its readings already.
-pub struct ExistingReadings {
-    pub rank: i64,
-    pub device: Option<i64>,
-    pub sensor: StrId,
-    pub start_ns: i64,
-    pub end_ns: i64,
-}
+/// By rank, device and sensor, the spans of Unix time that have their readings already.
+pub type ExistingReadings = BTreeMap<(Option<i64>, Option<i64>, StrId), Vec<RangeInclusive<i64>>>;
 
 /// What logs need to know of the trace that they are loaded with.
 #[derive(Default)]
@@ -47,7 +42,7 @@ pub struct TraceDevices {
     all: Vec<TraceDevice>,
     /// None if the trace's clock is not tied to the time of day.
     pub run: Option<TraceTime>,
-    pub existing_readings: Vec<ExistingReadings>,
+    pub existing_readings: ExistingReadings,
 }
 
 impl TraceDevices {
@@ -56,17 +51,11 @@ impl TraceDevices {
         let described = trace.records::<devices::Row>()?;
         let mut targets = TraceDevices::default();
         for rank in trace.ranks() {
-            let fact = |key| {
-                Ok(trace
-                    .metadata(key)?
-                    .into_iter()
-                    .find(|row| row.0 == rank)
-                    .and_then(|row| text(row.1.value)))
-            };
+            let fact = |key| trace.fact(rank, key);
             let spans = [kernels::TABLE, copies::TABLE, memory_events::TABLE]
                 .map(|table| trace.scan(table, &[]).rank(rank).span());
             let Some((start, end)) = spans.into_iter().flatten().next() else { continue };
-            let zero_ns = match fact("clock")?.as_deref() {
+            let zero_ns = match fact("clock")? {
                 Some("relative") => fact("unix_ns")?.and_then(|text| text.parse::<i64>().ok()),
                 Some("index") => None,
                 _ => Some(0),
@@ -89,7 +78,7 @@ impl TraceDevices {
                     rank,
                     device,
                     uuid,
-                    host: fact("host")?,
+                    host: fact("host")?.map(str::to_owned),
                     sm_count: row.and_then(|(_, row)| row.sm_count),
                     visible: described.iter().filter(|(owner, _)| *owner == rank).count(),
                     busy: Busy::default(),
@@ -97,13 +86,9 @@ impl TraceDevices {
                 });
             }
             for (device, sensor) in own_sensors(trace, rank)? {
-                targets.existing_readings.push(ExistingReadings {
-                    rank,
-                    device,
-                    sensor,
-                    start_ns: i64::MIN,
-                    end_ns: i64::MAX,
-                });
+                targets
+                    .existing_readings
+                    .insert((Some(rank), device, sensor), vec![i64::MIN..=i64::MAX]);
             }
         }
         let Some(grid) = targets.run.map(Grid::around) else { return Ok(targets) };
@@ -125,12 +110,9 @@ impl TraceDevices {
         sink: &mut Sink,
     ) -> io::Result<Vec<Option<TraceDevice>>> {
         let (gpus, name) = (&log.summary.gpus, log.name());
-        let is_host = |target: &&TraceDevice| {
-            target
-                .host
-                .as_ref()
-                .is_some_and(|host| names_host(&log.source.name.to_string_lossy(), host))
-        };
+        let path = log.source.name.to_string_lossy();
+        let is_host =
+            |it: &&TraceDevice| it.host.as_ref().is_some_and(|host| names_host(&path, host));
         let mut targets: Vec<&TraceDevice> = self.all.iter().filter(is_host).collect();
         if targets.is_empty() {
             targets = self.all.iter().collect();

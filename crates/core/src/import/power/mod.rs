@@ -103,13 +103,9 @@ impl Log {
                 zero_ns: 0,
             }));
         }
-        sink.note(
-            word::WARNING,
-            "no-events",
-            destinations.is_empty().into(),
-            format!("{} holds no readings", self.name()),
-        );
-        readings::write(self, &clock, &destinations, &[], sink).map(drop)
+        let message = format!("{} holds no readings", self.name());
+        sink.note(word::WARNING, "no-events", destinations.is_empty().into(), message);
+        readings::write(self, &clock, &destinations, &ExistingReadings::new(), sink).map(drop)
     }
 
     /// Writes the log onto a trace's clock and devices. The inner error says why it does not fit.
@@ -144,26 +140,13 @@ impl Log {
         let destinations: Vec<_> =
             assigned.iter().map(|target| target.as_ref().map(destination)).collect();
         let (start_ns, end_ns) = stamped.span().unwrap_or_default();
-        let written = readings::write(
-            self,
-            &Clock::Stamped(stamped),
-            &destinations,
-            &targets.existing_readings,
-            sink,
-        )?;
-        for (target, sensors) in assigned
-            .iter()
-            .zip(written)
-            .filter_map(|(target, sensors)| Some((target.as_ref()?, sensors)))
-        {
-            let (rank, device) = (target.rank, target.device);
-            targets.existing_readings.extend(sensors.into_iter().map(|sensor| ExistingReadings {
-                rank,
-                device,
-                sensor,
-                start_ns,
-                end_ns,
-            }));
+        let (clock, existing) = (Clock::Stamped(stamped), &mut targets.existing_readings);
+        let written = readings::write(self, &clock, &destinations, existing, sink)?;
+        for (destination, sensors) in destinations.into_iter().zip(written) {
+            let Some(Destination { rank, device, .. }) = destination else { continue };
+            for sensor in sensors {
+                existing.entry((rank, device, sensor)).or_default().push(start_ns..=end_ns);
+            }
         }
         Ok(Ok(()))
     }

@@ -65,39 +65,34 @@ struct GpuRows {
 struct Writer<'a> {
     log: &'a Log,
     destinations: &'a [Option<Destination>],
-    existing_readings: &'a [ExistingReadings],
+    existing_readings: &'a ExistingReadings,
     sink: &'a mut Sink,
     notes: Notes,
     series: Vec<GpuRows>,
 }
 
-/// Writes the readings that no claim covers, and returns the sensors of each GPU.
+/// Writes the readings that do not exist already, and returns the sensors of each GPU.
 pub fn write(
     log: &Log,
     clock: &Clock,
     destinations: &[Option<Destination>],
-    existing_readings: &[ExistingReadings],
+    existing_readings: &ExistingReadings,
     sink: &mut Sink,
 ) -> io::Result<Vec<Vec<StrId>>> {
     let summary = &log.summary;
     let series = vec![GpuRows::default(); destinations.len()];
     let mut writer =
         Writer { log, destinations, existing_readings, sink, notes: Notes::default(), series };
-    let mut stamps = match clock {
-        Clock::Stamped(stamped) => Some((StampReader::new(stamped.timeline.order), stamped)),
-        Clock::Counted { .. } => None,
-    };
+    let mut stamps = None;
     let mut turns = (0..destinations.len()).cycle();
     let visited = rows::visit(log.layout, log.source.text()?, |row| {
         let gpu = if summary.take_turns { turns.next() } else { summary.gpu_of(row) };
-        let time_ns = gpu.and_then(|gpu| match (clock, &mut stamps) {
-            (Clock::Counted { interval_ns }, _) => {
-                writer.series[gpu].count.checked_mul(*interval_ns)
-            }
-            (_, Some((stamps, stamped))) => {
+        let time_ns = gpu.and_then(|gpu| match clock {
+            Clock::Counted { interval_ns } => writer.series[gpu].count.checked_mul(*interval_ns),
+            Clock::Stamped(stamped) => {
+                let stamps = stamps.get_or_insert_with(|| StampReader::new(stamped.timeline.order));
                 stamped.to_unix(stamps.read(&row.stamp()?)?, writer.series[gpu].latest_ns)
             }
-            (_, None) => None,
         });
         match gpu.zip(time_ns) {
             Some((gpu, time_ns)) => writer.add(gpu, time_ns, row),
@@ -135,10 +130,8 @@ impl Writer<'_> {
             }
         }
         let series = &self.series[gpu];
-        self.notes.add_many(
-            BACKWARDS,
-            series.latest_ns.is_some_and(|latest| time_ns < latest - SECOND).into(),
-        );
+        let backwards = series.latest_ns.is_some_and(|latest| time_ns < latest - SECOND);
+        self.notes.add_many(BACKWARDS, backwards.into());
         if series.latest_ns != Some(time_ns) || series.waiting.len() == MAX_ROWS_IN_TICK {
             self.flush(gpu);
         }
@@ -161,24 +154,16 @@ impl Writer<'_> {
         for (order, values) in (0..).zip(series.waiting.drain(..)) {
             let time_ns = start_ns.saturating_add(tick_ns * order / count);
             for (sensor, value) in values {
-                let covers = |existing: &ExistingReadings| {
-                    (Some(existing.rank), existing.device, existing.sensor)
-                        == (rank, device, sensor)
-                        && (existing.start_ns..=existing.end_ns).contains(&time_ns)
-                };
-                if self.existing_readings.iter().any(covers) {
+                let existing = self.existing_readings.get(&(rank, device, sensor));
+                if existing.into_iter().flatten().any(|span| span.contains(&time_ns)) {
                     self.notes.add(SUPERSEDED);
                     continue;
                 }
                 if !series.sensors.contains(&sensor) {
                     series.sensors.push(sensor);
                 }
-                self.sink.push(sensors::Row {
-                    time_ns: time_ns.saturating_sub(zero_ns),
-                    sensor,
-                    value,
-                    device,
-                });
+                let time_ns = time_ns.saturating_sub(zero_ns);
+                self.sink.push(sensors::Row { time_ns, sensor, value, device });
             }
         }
     }

@@ -6,7 +6,8 @@ use super::fields::{self, Field};
 use super::stamp::{self, DateOrder};
 use crate::import::notes::{BAD_ROW, Notes};
 use crate::import::text::lines::Lines;
-use crate::import::text::table::Table;
+use crate::import::text::number::Locale;
+use crate::import::text::table::{Table, comma_cells};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
@@ -37,6 +38,10 @@ impl<'a> Row<'a> {
         let found =
             self.fields().find(|&(field, cell)| field == wanted && !fields::is_absent(cell));
         found.map(|(_, cell)| cell)
+    }
+
+    pub fn number(&self, field: Field, locale: &Locale) -> Option<f64> {
+        Some(fields::value(field, self.get(field)?, locale)?.value)
     }
 
     pub fn stamp(&self) -> Option<String> {
@@ -74,7 +79,7 @@ pub fn sniff(text: &[u8]) -> io::Result<Option<Layout>> {
 pub fn visit(layout: Layout, input: impl Read, mut each: impl FnMut(&Row)) -> io::Result<Visited> {
     let mut visited = Visited::default();
     let mut previous: Vec<String> = Vec::new();
-    let mut offer = |columns: &[Option<Field>], cells: Vec<String>, terminated: bool| {
+    let mut on_row = |columns: &[Option<Field>], cells: Vec<String>, terminated: bool| {
         let filled = cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
         let fits = cells.len() >= columns.len() && filled <= columns.len();
         if fits && (terminated || !is_cut(cells.last(), previous.last())) {
@@ -85,9 +90,9 @@ pub fn visit(layout: Layout, input: impl Read, mut each: impl FnMut(&Row)) -> io
         }
     };
     let (names, columns) = match layout {
-        Layout::Query => query(input, &mut offer)?,
-        Layout::Headless => headless(input, &mut offer)?,
-        Layout::Dmon => dmon(input, &mut offer)?,
+        Layout::Query => query(input, &mut on_row)?,
+        Layout::Headless => headless(input, &mut on_row)?,
+        Layout::Dmon => dmon(input, &mut on_row)?,
     };
     let unread =
         names.into_iter().zip(columns).filter(|(name, field)| field.is_none() && !name.is_empty());
@@ -104,16 +109,15 @@ fn is_cut(cell: Option<&String>, above: Option<&String>) -> bool {
 }
 
 type Header = (Vec<String>, Vec<Option<Field>>);
+/// Takes the meaning of each column, a row's cells, and whether its line had an end.
+type OnRow<'a> = &'a mut dyn FnMut(&[Option<Field>], Vec<String>, bool);
 
 fn query_score(cells: &[String]) -> usize {
     let known: Vec<Field> = cells.iter().filter_map(|cell| fields::query(cell)).collect();
     if known.iter().any(|field| matches!(field, Field::Sensor(_))) { known.len() } else { 0 }
 }
 
-fn query(
-    input: impl Read,
-    offer: &mut impl FnMut(&[Option<Field>], Vec<String>, bool),
-) -> io::Result<Header> {
+fn query(input: impl Read, on_row: OnRow) -> io::Result<Header> {
     let mut table =
         Table::find(input, query_score)?.ok_or_else(|| io::Error::other("it has no header"))?;
     let parse = |names: &[String]| {
@@ -129,14 +133,10 @@ fn query(
             columns = parse(&row.cells);
             table.header = row.cells;
         } else {
-            offer(&columns, row.cells, table.lines.terminated);
+            on_row(&columns, row.cells, table.lines.terminated);
         }
     }
     Ok((table.header, columns))
-}
-
-fn comma_cells(line: &str) -> Vec<String> {
-    line.split(", ").map(|cell| cell.trim().to_owned()).collect()
 }
 
 fn headless_columns(cells: &[String]) -> Vec<Option<Field>> {
@@ -148,10 +148,7 @@ fn headless_columns(cells: &[String]) -> Vec<Option<Field>> {
     cells.iter().map(field).collect()
 }
 
-fn headless(
-    input: impl Read,
-    offer: &mut impl FnMut(&[Option<Field>], Vec<String>, bool),
-) -> io::Result<Header> {
+fn headless(input: impl Read, on_row: OnRow) -> io::Result<Header> {
     let mut lines = Lines::new(input);
     let first = comma_cells(&lines.next()?.unwrap_or_default());
     let columns = headless_columns(&first);
@@ -161,9 +158,9 @@ fn headless(
              add a first line with the fields given to --query-gpu, such as `timestamp, index, power.draw`",
         ));
     }
-    offer(&columns, first, true);
+    on_row(&columns, first, true);
     while let Some(line) = lines.next()? {
-        offer(&columns, comma_cells(&line), lines.terminated);
+        on_row(&columns, comma_cells(&line), lines.terminated);
     }
     Ok(((1..=columns.len()).map(|number| format!("column {number}")).collect(), columns))
 }
@@ -193,19 +190,13 @@ fn dmon_header(line: &str) -> Option<Header> {
     (marked || sensors > 2).then_some((names, columns))
 }
 
-fn dmon(
-    input: impl Read,
-    offer: &mut impl FnMut(&[Option<Field>], Vec<String>, bool),
-) -> io::Result<Header> {
+fn dmon(input: impl Read, on_row: OnRow) -> io::Result<Header> {
     let mut lines = Lines::new(input);
     let (mut header, mut commas) = (Header::default(), false);
     while let Some(line) = lines.next()? {
         let mut cells = words(&line, commas);
-        let stamps = header
-            .1
-            .iter()
-            .take_while(|field| matches!(field, Some(Field::Date | Field::Time)))
-            .count();
+        let is_stamp = |field: &&_| matches!(field, Some(Field::Date | Field::Time));
+        let stamps = header.1.iter().take_while(is_stamp).count();
         let has_numbers =
             cells.iter().skip(stamps).any(|cell| cell.starts_with(|c: char| c.is_ascii_digit()));
         if header.1.is_empty() || !has_numbers {
@@ -217,7 +208,7 @@ fn dmon(
         if cells.get(stamps).is_some_and(|entity| entity == "GPU") {
             cells.remove(stamps);
         }
-        offer(&header.1, cells, lines.terminated);
+        on_row(&header.1, cells, lines.terminated);
     }
     Ok(header)
 }

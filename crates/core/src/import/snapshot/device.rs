@@ -108,12 +108,8 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(sink: &'a mut Sink) -> Self {
-        Reader {
-            sink,
-            entries: Entries::default(),
-            stacks: Stacks::default(),
-            pools: HashMap::default(),
-        }
+        let (entries, stacks, pools) = Default::default();
+        Reader { sink, entries, stacks, pools }
     }
 
     pub fn segment(&mut self, record: Record, device: &mut Device) -> Result<(), Problem> {

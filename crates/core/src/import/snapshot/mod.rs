@@ -8,7 +8,7 @@ pub(super) mod stacks;
 pub(super) mod value;
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 
 use foldhash::HashMap;
 use gpuscope_format::schema::{metadata, ranges};
@@ -18,7 +18,7 @@ use self::device::{Clock, Device, Reader};
 use self::pickle::Pickle;
 use self::value::{Document, Record, Value};
 use super::flight_recorder;
-use crate::{Result, Sink};
+use crate::Sink;
 
 const MAX_DEVICES: usize = 1 << 12;
 
@@ -59,13 +59,8 @@ pub fn sniff(head: &[u8]) -> bool {
     matches!(head, [0x80, 2..=5, ..])
 }
 
-pub fn import(input: impl Read, sink: &mut Sink) -> Result<()> {
-    let done = convert(BufReader::with_capacity(1 << 16, input), sink);
-    sink.control().check()?;
-    done.map_err(|problem| sink.error(problem))
-}
-
-fn convert(input: impl BufRead, sink: &mut Sink) -> Result<(), Problem> {
+pub(super) fn import(input: impl Read, sink: &mut Sink) -> Result<(), Problem> {
+    let input = BufReader::with_capacity(1 << 16, input);
     let mut reader = Reader::new(sink);
     let Pickle { turn: _turn, document, root } = pickle::read(input, &mut reader)?;
     let top = document.record(root)?;

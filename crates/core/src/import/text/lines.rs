@@ -2,28 +2,13 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use encoding_rs::{UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 pub const MAX_LINE_BYTES: usize = 16 << 20;
 
-/// `input` without its byte-order mark, and as UTF-8 if it was UTF-16. Other bytes pass unchanged.
-pub fn decoded<'a>(input: impl Read + Send + 'a) -> io::Result<Box<dyn Read + Send + 'a>> {
-    let mut input = input;
-    let mut start = Vec::new();
-    input.by_ref().take(4).read_to_end(&mut start)?;
-    let encoding = match start[..] {
-        [0xff, 0xfe, ..] | [1..=127, 0, 1..=127, 0] => UTF_16LE,
-        [0xfe, 0xff, ..] | [0, 1..=127, 0, 1..=127] => UTF_16BE,
-        _ => {
-            let rest = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&start).to_vec();
-            return Ok(Box::new(io::Cursor::new(rest).chain(input)));
-        }
-    };
-    let whole = io::Cursor::new(start).chain(input);
-    Ok(Box::new(
-        DecodeReaderBytesBuilder::new().encoding(Some(encoding)).strip_bom(true).build(whole),
-    ))
+/// `input` without its byte-order mark, and as UTF-8 if that says UTF-16. Other bytes pass unchanged.
+pub fn decoded<'a>(input: impl Read + Send + 'a) -> Box<dyn Read + Send + 'a> {
+    Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input))
 }
 
 pub struct Lines<R> {
@@ -31,7 +16,7 @@ pub struct Lines<R> {
     bytes: Vec<u8>,
     after_carriage_return: bool,
     /// The number of the last line read, from 1.
-    pub number: u64,
+    number: u64,
     /// Whether that line had its line end.
     pub terminated: bool,
 }
@@ -49,11 +34,7 @@ impl<R: Read> Lines<R> {
             if self.bytes.iter().all(|&byte| byte <= b' ') {
                 continue;
             }
-            let line = match str::from_utf8(&self.bytes) {
-                Ok(line) => line.into(),
-                Err(_) => WINDOWS_1252.decode_without_bom_handling(&self.bytes).0,
-            };
-            return Ok(Some(without_invisibles(&line)));
+            return Ok(Some(without_invisibles(&String::from_utf8_lossy(&self.bytes))));
         }
         Ok(None)
     }
@@ -113,18 +94,17 @@ mod tests {
     use super::*;
 
     fn lines(bytes: &[u8]) -> Vec<String> {
-        let mut lines = Lines::new(decoded(bytes).unwrap());
+        let mut lines = Lines::new(decoded(bytes));
         std::iter::from_fn(|| lines.next().unwrap()).collect()
     }
 
     #[test]
     fn encodings_and_line_ends_do_not_matter() {
         let utf16: Vec<u8> = "\u{feff}aé\r\nb".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let inputs: [&[u8]; 5] =
-            [b"a\xc3\xa9\nb\n", b"\xef\xbb\xbfa\xc3\xa9\r\n", b"a\xe9\rb", &utf16, &utf16[2..]];
-        for input in inputs {
+        for input in [&b"a\xc3\xa9\nb\n"[..], b"\xef\xbb\xbfa\xc3\xa9\r\n", &utf16] {
             assert_eq!(lines(input)[0], "aé");
         }
+        assert_eq!(lines(b"a\xe9\rb"), ["a\u{fffd}", "b"]);
         assert_eq!(lines(b"a\r\n \r\n\x1b[1mb\x1b[0m\rc"), ["a", "b", "c"]);
     }
 }

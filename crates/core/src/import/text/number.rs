@@ -31,23 +31,16 @@ impl Locale {
     ///
     /// `whole` says that the quantity is normally an integer, which decides if the file does not.
     pub fn read(&self, text: &str, exponent: i32, whole: bool) -> Option<Number> {
-        let (digits, guessed) = if !text.contains(['.', ',']) {
-            (normalize(text, '.')?, false)
-        } else {
-            match (normalize(text, '.'), normalize(text, ',')) {
-                (Some(point), Some(comma)) => {
-                    // A file that shows both marks settles as little as one that shows neither.
-                    let tied = self.decimal_point == self.decimal_comma;
-                    let is_point = match tied {
-                        true => text.contains('.') != whole,
-                        false => self.decimal_point,
-                    };
-                    // Reading `62.495` as it stands is no guess.
-                    let guessed = tied && (whole || !is_point);
-                    (if is_point { point } else { comma }, guessed)
-                }
-                (point, comma) => (point.or(comma)?, false),
+        let with_comma = text.contains(['.', ',']).then(|| normalize(text, ',')).flatten();
+        let (digits, guessed) = match (normalize(text, '.'), with_comma) {
+            (Some(point), Some(comma)) => {
+                // A file that shows both marks settles as little as one that shows neither.
+                let tied = self.decimal_point == self.decimal_comma;
+                let is_point = if tied { text.contains('.') != whole } else { self.decimal_point };
+                // Reading `62.495` as it stands is no guess.
+                (if is_point { point } else { comma }, tied && (whole || !is_point))
             }
+            (point, comma) => (point.or(comma)?, false),
         };
         let value = match exponent {
             0 => digits.parse(),

@@ -32,14 +32,8 @@ impl<R: Read> Table<R> {
             let scored = candidates.map(|(delimiter, cells)| (score(&cells), delimiter, cells));
             if let Some((1.., delimiter, header)) = scored.max_by_key(|(score, ..)| *score) {
                 let spaced = delimiter == ',' && line.contains(", ");
-                return Ok(Some(Self {
-                    lines,
-                    header,
-                    repeats: 0,
-                    delimiter,
-                    spaced,
-                    pending: None,
-                }));
+                let (repeats, pending) = Default::default();
+                return Ok(Some(Self { lines, header, repeats, delimiter, spaced, pending }));
             }
         }
         Ok(None)
@@ -69,7 +63,7 @@ impl<R: Read> Table<R> {
                 && cells.len() > self.header.len()
                 && line.split(", ").count() == self.header.len()
             {
-                cells = line.split(", ").map(|cell| cell.trim().to_owned()).collect();
+                cells = comma_cells(&line);
             }
             if cells == self.header {
                 self.repeats += 1;
@@ -132,6 +126,11 @@ fn split(line: &str, delimiter: char) -> (Vec<String>, bool) {
             _ => return (cells, false),
         }
     }
+}
+
+/// The cells of a line as nvidia-smi writes it, in which a comma with no space is a decimal mark.
+pub fn comma_cells(line: &str) -> Vec<String> {
+    line.split(", ").map(|cell| cell.trim().to_owned()).collect()
 }
 
 /// A column's name without what retyping changes: case, spaces and punctuation.
