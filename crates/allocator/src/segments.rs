@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 /// A fixed segment, or a run of mapped pages in an expandable one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Segment {
     pub address: i64,
     pub size: i64,
@@ -28,6 +29,7 @@ impl Segment {
 
 /// They never overlap.
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Segments {
     by_address: BTreeMap<i64, Segment>,
     pub bytes: i64,

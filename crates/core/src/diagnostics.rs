@@ -1,13 +1,13 @@
 //! Counts of what was lost, skipped, repaired or assumed.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
-use gpuscope_format::{StrId, Writer, word};
+use gpuscope_format::{StrId, word};
+use serde::{Deserialize, Serialize};
 
-use crate::Frame;
+use crate::{Frame, Selection};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Diagnostic {
     pub rank: Option<i64>,
     pub code: String,
@@ -16,7 +16,7 @@ pub struct Diagnostic {
     pub severity: StrId,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Diagnostics(BTreeMap<Diagnostic, i64>);
 
 impl Diagnostic {
@@ -36,19 +36,14 @@ impl Diagnostics {
         self.0.insert(diagnostic, count);
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&Diagnostic) -> bool) {
-        self.0.retain(|diagnostic, _| keep(diagnostic));
+    /// Keeps those of the selected ranks, and those of no rank.
+    pub fn select(mut self, selection: &Selection) -> Self {
+        self.0.retain(|found, _| found.rank.is_none_or(|rank| selection.has_rank(rank)));
+        self
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Diagnostic, i64)> {
         self.0.iter().map(|(diagnostic, &count)| (diagnostic, count))
-    }
-
-    pub fn write(&self, writer: &mut Writer<impl Write>) {
-        for (found, count) in self.iter() {
-            writer.set_rank(found.rank);
-            writer.diagnostic(found.severity, &found.code, count, &found.message);
-        }
     }
 
     /// The gravest first.

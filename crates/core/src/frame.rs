@@ -5,19 +5,10 @@ use std::borrow::Cow;
 use gpuscope_format::{Batch, Cell, Kind};
 use serde::{Deserialize, Serialize};
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Kind")]
-enum StoredKind {
-    Int,
-    Float,
-    Bool,
-    Str,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Values {
     /// Cells as in a batch, or none if all are null. Strings are ids in the trace's [`crate::Strings`].
-    Cells(#[serde(with = "StoredKind")] Kind, Vec<i64>),
+    Cells(Kind, Vec<i64>),
     /// Text that an analysis composed.
     Text(Vec<Option<String>>),
 }

@@ -19,8 +19,8 @@ pub struct Strings {
     bytes: usize,
 }
 
-impl Strings {
-    pub(crate) fn new() -> Self {
+impl Default for Strings {
+    fn default() -> Self {
         let (texts, ids, demangled) = Default::default();
         let mut strings = Strings { texts, ids, demangled, tried: 0, bytes: 0 };
         for word in word::ALL {
@@ -28,7 +28,9 @@ impl Strings {
         }
         strings
     }
+}
 
+impl Strings {
     /// Gives `None` once the limit on text is reached.
     pub(crate) fn intern(&mut self, text: &str) -> Option<StrId> {
         if let Some(id) = self.find(text) {
@@ -136,10 +138,6 @@ impl<T> ByName<T> {
     /// The entries, in the order that their names were met.
     pub fn entries(&self) -> &[(StrId, T)] {
         &self.entries
-    }
-
-    pub fn entries_mut(&mut self) -> impl Iterator<Item = (StrId, &mut T)> {
-        self.entries.iter_mut().map(|(name, value)| (*name, value))
     }
 
     pub fn into_entries(self) -> Vec<(StrId, T)> {

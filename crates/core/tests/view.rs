@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpuscope_core::view::{self, Direction};
-use gpuscope_core::{Control, Frame, Selection, Sink, Trace, Window};
+use gpuscope_core::view;
+use gpuscope_core::{Frame, Selection, Sink, Trace, Window};
 use gpuscope_format::StrId;
 use gpuscope_format::schema::{kernels, ranges};
 
@@ -119,16 +119,15 @@ fn a_search_finds_the_nearest_match_in_the_selection() {
         });
         let starts = matches.map(|event| event.start_ns);
         let time_ns = rng.i64(first_ns - 100..last_ns + 100);
-        let find = |text, direction| {
-            let sought = view::Sought::Part(text);
-            view::find_event(&trace, sought, time_ns, direction).unwrap().column("start_ns").pop()
+        let find = |text, backward| {
+            view::find_event(&trace, text, time_ns, backward, false)
+                .unwrap()
+                .column("start_ns")
+                .pop()
         };
-        assert_eq!(
-            find("GEMM", Direction::Forward),
-            starts.clone().filter(|&t| t >= time_ns).min()
-        );
-        assert_eq!(find("GEMM", Direction::Backward), starts.filter(|&t| t < time_ns).max());
-        assert_eq!(find("conv", Direction::Forward), None);
+        assert_eq!(find("GEMM", false), starts.clone().filter(|&t| t >= time_ns).min());
+        assert_eq!(find("GEMM", true), starts.filter(|&t| t < time_ns).max());
+        assert_eq!(find("conv", false), None);
     }
 }
 

@@ -118,10 +118,7 @@ analyses! {
         time_stacks() => export::time_stacks(trace);
         timeline(buckets: i64, start: Option<i64>, end: Option<i64>, table: Option<&str>) =>
             view::timeline(trace, buckets, Window::new(start, end), table);
-        find_event(text: &str, time: i64, backward: bool, exact: bool) => {
-            let sought = if exact { view::Sought::Name(text) } else { view::Sought::Part(text) };
-            let direction = if backward { view::Direction::Backward } else { view::Direction::Forward };
-            view::find_event(trace, sought, time, direction)
-        };
+        find_event(text: &str, time: i64, backward: bool, exact: bool) =>
+            view::find_event(trace, text, time, backward, exact);
     }
 }

@@ -4,20 +4,16 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gpuscope_format::StrId;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Part, Trace, lock};
 use crate::cache::{Cache, Key, worth_keeping};
-use crate::diagnostics::Diagnostic;
+use crate::diagnostics::Diagnostics;
 use crate::{Frame, Result};
 
 const MOST_FRAMES: usize = 32;
 const MOST_CELLS: usize = 1 << 18;
-
-/// Severity, rank, code, message and count.
-type Note = (u32, Option<i64>, String, String, i64);
 
 impl Part {
     /// The headers hold the checksum of every body, so they stand for the content.
@@ -113,10 +109,7 @@ impl Trace {
         let Some(cache) = Cache::find().filter(|_| lock(&self.files.bad_chunks).is_empty()) else {
             return;
         };
-        let note = |(found, count): (&Diagnostic, i64)| -> Note {
-            (found.severity.0, found.rank, found.code.clone(), found.message.clone(), count)
-        };
-        let notes: Vec<Note> = lock(&self.view.notes).iter().map(note).collect();
+        let notes = lock(&self.view.notes).clone();
         if let Ok(bytes) = postcard::to_stdvec(&(notes, value)) {
             cache.put(self.cache_key(key), &bytes);
         }
@@ -125,11 +118,8 @@ impl Trace {
     /// The value that `keep` was given for this selection, if the cache still has it.
     pub fn recall<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
         let bytes = Cache::find()?.get(self.cache_key(key))?;
-        let (notes, value): (Vec<Note>, T) = postcard::from_bytes(&bytes).ok()?;
-        for (severity, rank, code, message, count) in notes {
-            lock(&self.view.notes)
-                .set(Diagnostic::new(StrId(severity), rank, &code, message), count);
-        }
+        let (notes, value): (Diagnostics, T) = postcard::from_bytes(&bytes).ok()?;
+        notes.iter().for_each(|(found, count)| lock(&self.view.notes).set(found.clone(), count));
         Some(value)
     }
 }

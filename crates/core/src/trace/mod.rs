@@ -44,6 +44,7 @@ pub struct Trace {
     control: Control,
 }
 
+#[derive(Default)]
 struct Files {
     parts: Vec<Part>,
     /// The parts that hold each rank, so that a scan of one rank does not visit them all.
@@ -124,22 +125,15 @@ impl Files {
 
 impl Trace {
     pub fn new(parts: Vec<Part>) -> Result<Trace> {
-        let (by_rank, opening, bad_chunks) = Default::default();
-        Trace::of(
-            Files { parts: Vec::new(), by_rank, strings: Strings::new(), opening, bad_chunks },
-            parts,
-        )
+        Trace::of(Files::default(), parts)
     }
 
     /// This trace with more parts. The ranks that it has already given stay as they are.
     pub fn with(self, parts: Vec<Part>) -> Result<Trace> {
         let Files { parts: known, strings, opening, bad_chunks, .. } = &*self.files;
         let (strings, opening) = (strings.clone(), opening.clone());
-        let bad_chunks = Mutex::new(lock(bad_chunks).clone());
-        Trace::of(
-            Files { parts: known.clone(), by_rank: BTreeMap::new(), strings, opening, bad_chunks },
-            parts,
-        )
+        let (by_rank, bad_chunks) = (BTreeMap::new(), Mutex::new(lock(bad_chunks).clone()));
+        Trace::of(Files { parts: known.clone(), by_rank, strings, opening, bad_chunks }, parts)
     }
 
     fn of(mut files: Files, parts: Vec<Part>) -> Result<Trace> {
@@ -223,7 +217,7 @@ impl Trace {
     pub fn span(&self) -> Option<(i64, i64)> {
         let events = schema::ALL.iter().filter(|&&table| table != schema::coverage::TABLE);
         let spans = events.filter_map(|table| self.scan(table, &[]).span());
-        spans.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+        spans.reduce(process::hull)
     }
 
     /// Starts a pass over some columns of a table's selected rows.
@@ -296,7 +290,6 @@ impl Trace {
         }
         // An exported trace already holds the notes that analysing it will add.
         lock(&self.view.notes).iter().for_each(|(found, count)| all.set(found.clone(), count));
-        all.retain(|found| found.rank.is_none_or(|rank| self.view.selection.has_rank(rank)));
-        Ok(all.frame())
+        Ok(all.select(self.selection()).frame())
     }
 }

@@ -42,13 +42,8 @@ impl Ordered {
 
     /// The same rows, one at a time, for merging several tables.
     pub fn rows<R: Record>(self) -> Rows<R> {
-        Rows {
-            batches: self,
-            batch: Batch::new(R::TABLE, None),
-            row: 0,
-            ended: false,
-            record: PhantomData,
-        }
+        let batch = Batch::new(R::TABLE, None);
+        Rows { batches: self, batch, row: 0, ended: false, record: PhantomData }
     }
 
     /// Takes out the rows that no chunk still to come can precede.

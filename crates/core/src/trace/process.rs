@@ -145,10 +145,8 @@ pub fn list(parts: &mut [Part], folder: &Path, strings: &Strings) -> Vec<Process
     let mut lifetimes = BTreeMap::new();
     let identity = |p: &Process| (p.host, p.pid.ok_or(p.part), p.stated());
     for (process, span) in all.iter().filter_map(|p| Some((p, p.unix_span()?))) {
-        lifetimes
-            .entry(identity(process))
-            .and_modify(|so_far| *so_far = hull(*so_far, span))
-            .or_insert(span);
+        let so_far = lifetimes.entry(identity(process)).or_insert(span);
+        *so_far = hull(*so_far, span);
     }
     let mut first_alike = BTreeMap::new();
     for process in &mut all {

@@ -15,7 +15,9 @@ impl Trace {
     /// too, since they decide what is live in it, and whether that was used.
     pub fn save(&self, path: &Path) -> Result<()> {
         write_file(path, |out| {
-            let mut saver = Saver::new(Writer::new(out, Compression::Small));
+            let ids = vec![None; self.strings().iter().len()];
+            let mut saver =
+                Saver { writer: Writer::new(out, Compression::Small), ids, waiting: Vec::new() };
             for &table in schema::ALL {
                 for rank in self.ranks() {
                     let mut scan = self.scan_all(table).rank(rank).stored();
@@ -35,9 +37,10 @@ impl Trace {
                 }
             }
             saver.encode();
-            let mut damage = self.file_diagnostics();
-            damage.retain(|found| found.rank.is_none_or(|rank| self.selection().has_rank(rank)));
-            damage.write(&mut saver.writer);
+            for (found, count) in self.file_diagnostics().select(self.selection()).iter() {
+                saver.writer.set_rank(found.rank);
+                saver.writer.diagnostic(found.severity, &found.code, count, &found.message);
+            }
             saver.writer.finish().map(drop).map_err(|error| Error::write(path, error))
         })
     }
@@ -51,12 +54,7 @@ struct Saver<W: Write> {
 }
 
 impl<W: Write> Saver<W> {
-    fn new(writer: Writer<W>) -> Self {
-        Saver { writer, ids: Vec::new(), waiting: Vec::new() }
-    }
-
     fn translate(&mut self, mut batch: Batch, strings: &Strings) -> Batch {
-        self.ids.resize(strings.iter().len(), None);
         for (info, cells) in batch.table.columns.iter().zip(&mut batch.columns) {
             if info.kind == Kind::Str {
                 for cell in cells.iter_mut().filter(|cell| **cell != NULL) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use gpuscope_format::{Batch, Column, NULL, Projection, Table, Timing};
+use gpuscope_format::{Batch, Column, Projection, Table, Timing};
 use rayon::prelude::*;
 
 use super::{Batches, Ordered, Trace, Window, lock};
@@ -163,17 +163,10 @@ impl Scan {
         let whole =
             self.window.start_ns <= planned.earliest_ns && planned.latest_ns < self.window.end_ns;
         let times = self.table.time_columns().filter(|_| !whole);
-        let devices = self.trace.selection().devices.as_ref().zip(self.table.column("device"));
-        let mut wanted = self.wanted;
-        if let Some((start, end)) = times {
-            wanted = wanted.with(start).with(end);
-        }
-        if let Some((_, device)) = devices {
-            wanted = wanted.with(device);
-        }
-        if let Some(column) = self.unless {
-            wanted = wanted.with(column);
-        }
+        let selection = self.trace.selection();
+        let device = self.table.column("device").filter(|_| selection.devices.is_some());
+        let tested = [times.map(|it| it.0), times.map(|it| it.1), device, self.unless];
+        let wanted = tested.into_iter().flatten().fold(self.wanted, Projection::with);
 
         let files = &self.trace.files;
         let part = &files.parts[planned.part];
@@ -195,11 +188,8 @@ impl Scan {
                     .overlaps(start, if wanted.wants_durations() { start + end } else { end })
             });
         }
-        if let Some((devices, column)) = devices {
-            batch.retain(|batch, row| {
-                let device: i64 = batch.get(column, row);
-                device == NULL || devices.contains(&device)
-            });
+        if let Some(column) = device {
+            batch.retain(|batch, row| selection.has_device(batch.get(column, row)));
         }
         if let Some(column) = self.unless {
             let flags = std::mem::take(&mut batch.columns[column]);

@@ -54,6 +54,10 @@ impl Selection {
         self.ranks.as_ref().is_none_or(|ranks| ranks.contains(&rank))
     }
 
+    pub fn has_device(&self, device: Option<i64>) -> bool {
+        self.devices.as_ref().zip(device).is_none_or(|(all, device)| all.contains(&device))
+    }
+
     pub(super) fn intersect(&self, other: Selection) -> Selection {
         let both = |mine: &Option<Vec<i64>>, theirs: Option<Vec<i64>>| match (mine, theirs) {
             (Some(mine), Some(theirs)) => {

@@ -9,52 +9,36 @@ use crate::{Frame, Result, Trace, Window};
 /// The first look covers this share of the trace, and each further one four times as much.
 const FIRST_LOOK: i64 = 1 << 12;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Forward,
-    Backward,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Sought<'a> {
-    /// Any name that holds this text, in any case.
-    Part(&'a str),
-    Name(&'a str),
-}
-
 type Found = Option<(Lane, Piece)>;
 
-/// The first event to start at or after `time_ns`, or the last to start before it, whose name
-/// is sought. The frame has one row or none.
+/// The first event to start at or after `time_ns`, or `backward` the last to start before it, whose
+/// name holds `text` in any case, or is `text` if `exact`. The frame has one row or none.
 pub fn find_event(
     trace: &Trace,
-    sought: Sought,
+    text: &str,
     time_ns: i64,
-    direction: Direction,
+    backward: bool,
+    exact: bool,
 ) -> Result<Frame> {
-    let names = trace.strings().iter();
-    let matches: Vec<_> = match sought {
-        Sought::Name(text) => names.map(|name| name == text).collect(),
-        Sought::Part(text) => {
-            let text = text.to_lowercase();
-            names.map(|name| name.to_lowercase().contains(&text)).collect()
-        }
-    };
+    let lower = text.to_lowercase();
+    let is_sought =
+        |name: &str| if exact { name == text } else { name.to_lowercase().contains(&lower) };
+    let matches: Vec<_> = trace.strings().iter().map(is_sought).collect();
     let mut found = None;
     if let Some((first_ns, last_ns)) = trace.span().filter(|_| matches.contains(&true)) {
         let mut reach_ns = ((last_ns - first_ns) / FIRST_LOOK).max(1);
         let mut from_ns = time_ns;
         loop {
             // An event may start before the selection does, so the last look has no end.
-            let (start_ns, end_ns) = match direction {
-                Direction::Forward => (from_ns, from_ns.max(first_ns).saturating_add(reach_ns)),
-                Direction::Backward => match from_ns.min(last_ns).saturating_sub(reach_ns) {
+            let (start_ns, end_ns) = match backward {
+                false => (from_ns, from_ns.max(first_ns).saturating_add(reach_ns)),
+                true => match from_ns.min(last_ns).saturating_sub(reach_ns) {
                     start_ns if start_ns <= first_ns => (i64::MIN, from_ns),
                     start_ns => (start_ns, from_ns),
                 },
             };
-            found = nearest(trace, &matches, Window { start_ns, end_ns }, direction)?;
-            from_ns = if direction == Direction::Forward { end_ns } else { start_ns };
+            found = nearest(trace, &matches, Window { start_ns, end_ns }, backward)?;
+            from_ns = if backward { start_ns } else { end_ns };
             if found.is_some() || !(first_ns..=last_ns).contains(&from_ns) {
                 break;
             }
@@ -70,9 +54,9 @@ pub fn find_event(
     Ok(frame)
 }
 
-fn nearest(trace: &Trace, matches: &[bool], window: Window, direction: Direction) -> Result<Found> {
+fn nearest(trace: &Trace, matches: &[bool], window: Window, backward: bool) -> Result<Found> {
     let distance = |(lane, event): &(Lane, Piece)| {
-        let ahead = if direction == Direction::Forward { event.start_ns } else { -event.start_ns };
+        let ahead = if backward { -event.start_ns } else { event.start_ns };
         (ahead, *lane, event.end_ns, event.name)
     };
     let keep = |best: &mut Found, other: Found| {

@@ -29,8 +29,7 @@ pub(super) struct Lane {
     source: Source,
     device: Option<i64>,
     stream: Option<i64>,
-    /// A string's id.
-    kind: Option<i64>,
+    kind: Option<StrId>,
     thread: Option<i64>,
     depth: Option<i64>,
 }
@@ -175,7 +174,7 @@ fn gather_ranges(trace: &Trace, scan: &Scan, mut level: Level, budget: usize) ->
 pub(super) fn with_lanes<R>(frame: Builder<R>, lane: impl Fn(&R) -> Lane) -> Frame {
     frame
         .text("table", |row| lane(row).source.table().name.to_owned())
-        .cells("kind", |row| lane(row).kind.map(|id| StrId(id as u32)))
+        .cells("kind", |row| lane(row).kind)
         .cells("stream", |row| lane(row).stream)
         .cells("thread", |row| lane(row).thread)
         .cells("depth", |row| lane(row).depth)

@@ -27,17 +27,17 @@ pub(super) struct Piece {
 }
 
 /// A piece in the cache, where small numbers take less room.
-type Stored = (i64, i64, u32, i64, i64);
+type Stored = (i64, i64, StrId, i64, i64);
 
 impl From<Piece> for Stored {
     fn from(Piece { start_ns, end_ns, name, others_ns, count }: Piece) -> Stored {
-        (start_ns, end_ns - start_ns, name.0, others_ns, count)
+        (start_ns, end_ns - start_ns, name, others_ns, count)
     }
 }
 
 impl From<Stored> for Piece {
     fn from((start_ns, length_ns, name, others_ns, count): Stored) -> Piece {
-        Piece { start_ns, end_ns: start_ns + length_ns, name: StrId(name), others_ns, count }
+        Piece { start_ns, end_ns: start_ns + length_ns, name, others_ns, count }
     }
 }
 

@@ -6,6 +6,6 @@ mod lanes;
 mod level;
 mod timeline;
 
-pub use self::find::{Direction, Sought, find_event};
+pub use self::find::find_event;
 pub use self::kernels::{duration_histogram, launch_shapes};
 pub use self::timeline::timeline;

@@ -20,14 +20,8 @@ type RangePriority = (bool, bool, i64, Reverse<i64>);
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct EnclosingRange {
-    range: Option<u32>,
+    pub range: Option<StrId>,
     pub phase: Option<Phase>,
-}
-
-impl EnclosingRange {
-    pub fn range(&self) -> Option<StrId> {
-        self.range.map(StrId)
-    }
 }
 
 pub(super) fn start_of(block: &Block) -> Start {
@@ -73,11 +67,8 @@ fn survivors(
     Window { start_ns, end_ns }: Window,
 ) -> Result<Arc<(Vec<Start>, Vec<EnclosingRange>)>> {
     trace.whole().cached(&format!("memory origins {rank} {start_ns} {end_ns}"), || {
-        let all = history
-            .saved_blocks
-            .iter()
-            .flat_map(|saved_blocks| saved_blocks.iter())
-            .map(|saved| start_of(&saved.block));
+        let saved = history.saved_blocks.iter().flat_map(|of_pool| of_pool.iter());
+        let all = saved.map(|saved| start_of(&saved.block));
         let mut starts: Vec<_> =
             all.filter(|start| (start_ns..end_ns).contains(&start.0)).collect();
         starts.sort_unstable();
@@ -95,7 +86,7 @@ fn scan(
     mut saw: impl FnMut(Phase, i64),
 ) -> Result<Vec<EnclosingRange>> {
     let mut phase_of = ByName::default();
-    let mut found = vec![(None::<(RangePriority, u32)>, None::<Phase>); starts.len()];
+    let mut found = vec![(None::<(RangePriority, StrId)>, None::<Phase>); starts.len()];
     let mut from = 0;
     for batch in trace.scan_all(ranges::TABLE).rank(rank).window(window).batches() {
         for range in batch?.records::<ranges::Row>() {
@@ -115,12 +106,12 @@ fn scan(
                 let own_thread = range.thread.to_cell() == thread;
                 let fit = (named, own_thread, range.start_ns, Reverse(range.end_ns));
                 if range.kind != Some(word::PYTHON) {
-                    *best = (*best).max(Some((fit, range.name.0)));
+                    *best = (*best).max(Some((fit, range.name)));
                 }
             }
         }
     }
-    let origin = |(best, phase): (Option<(RangePriority, u32)>, _)| EnclosingRange {
+    let origin = |(best, phase): (Option<(RangePriority, StrId)>, _)| EnclosingRange {
         range: best.map(|b| b.1),
         phase,
     };

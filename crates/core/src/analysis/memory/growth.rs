@@ -200,6 +200,7 @@ impl PoolRun<'_> {
         };
         let is_early = |block: &&Block| block.start_ns < starts[1];
 
+        let has_kernels = trace.scan(kernels::TABLE, &[]).rank(rank).most_rows() > 0;
         let mut growing = Vec::new();
         for found in &climbing {
             let site = sites.number(rank, found.stack);
@@ -220,12 +221,7 @@ impl PoolRun<'_> {
             let found = GrowingSite { key, site, floors, starts, kept: Vec::new() };
             let in_loop = match &passes {
                 // Without stacks, only steps tell a loop from the layers of one pass.
-                Some(_)
-                    if site.is_none()
-                        && trace.scan(kernels::TABLE, &[]).rank(rank).most_rows() > 0 =>
-                {
-                    false
-                }
+                Some(_) if site.is_none() && has_kernels => false,
                 Some(passes) if are_many(kept) => {
                     found.accumulates(kept)
                         && !passes.are_of_one(kept, complete)

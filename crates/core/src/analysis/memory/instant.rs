@@ -111,15 +111,10 @@ pub fn by_stack(trace: &Trace) -> Result<Frame> {
     for (PoolSummary { key, .. }, time_ns, (mut bytes, stackless)) in pools {
         let starts: Vec<_> = stackless.iter().map(|block| block.0).collect();
         let instant = Window { start_ns: time_ns, end_ns: time_ns.saturating_add(1) };
-        let ranges = enclosing_ranges::find(
-            trace,
-            key.rank,
-            &starts,
-            instant,
-            &mut Phases::around(time_ns),
-        )?;
+        let phases = &mut Phases::around(time_ns);
+        let ranges = enclosing_ranges::find(trace, key.rank, &starts, instant, phases)?;
         for ((_, size), enclosing) in stackless.into_iter().zip(ranges) {
-            *bytes.entry((NULL, enclosing.range())).or_default() += size;
+            *bytes.entry((NULL, enclosing.range)).or_default() += size;
         }
         rows.extend(bytes.into_iter().map(|((stack, range), size)| (key, stack, range, size)));
     }

@@ -105,7 +105,7 @@ fn live_in(
     let starts: Vec<_> = live.iter().map(|live| start_of(&live.block)).collect();
     let origins = enclosing_ranges::find(trace, key.rank, &starts, nearby, &mut phases)?;
     for (live, origin) in live.iter_mut().zip(origins) {
-        (live.range, live.phase) = (origin.range(), live.phase.or(origin.phase));
+        (live.range, live.phase) = (origin.range, live.phase.or(origin.phase));
     }
     let parameters = live.iter().filter(|live| live.phase == Some(Phase::Setup));
     let sizes: HashSet<_> = parameters.map(|live| live.block.requested_or_size()).collect();
@@ -120,7 +120,7 @@ fn live_in(
     Ok(live)
 }
 
-/// Goes on from the instant: for a interval in full, to see the phases that follow, and then only
+/// Goes on from the instant: for an interval in full, to see the phases that follow, and then only
 /// between the checkpoints where a block of the instant ends. Returns where that interval ended.
 fn follow(trace: &Trace, mut walk: Walk, observer: &mut PhaseObserver) -> Result<i64> {
     let (rank, history) = (walk.rank, History::known(trace, walk.rank).unwrap_or_default());
@@ -132,12 +132,8 @@ fn follow(trace: &Trace, mut walk: Walk, observer: &mut PhaseObserver) -> Result
     drop(walk);
     // For each block, how many of the later checkpoints it is live at.
     let mut reached = vec![0; observer.live.len()];
-    for saved in history
-        .saved_blocks
-        .get(observer.summary.index)
-        .into_iter()
-        .flat_map(|saved_blocks| saved_blocks.iter())
-    {
+    let of_pool = history.saved_blocks.get(observer.summary.index);
+    for saved in of_pool.into_iter().flat_map(|blocks| blocks.iter()) {
         if let Some(&position) = observer.open.get(&saved.block.address)
             && observer.live[position].block.start_ns == saved.block.start_ns
         {

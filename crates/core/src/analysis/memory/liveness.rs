@@ -53,7 +53,8 @@ struct Ended {
 impl Ended {
     #[cold]
     fn switch_to(&mut self, pool: &PoolState) -> bool {
-        let chosen = pool.is_in(&self.selection) && self.layer.is_none_or(|id| id == pool.layer);
+        let chosen =
+            self.selection.has_device(pool.device) && self.layer.is_none_or(|id| id == pool.layer);
         self.runs.push((self.lifetimes.len(), [pool.layer.to_cell(), pool.device.to_cell()]));
         self.current.insert((pool.index, chosen)).1
     }

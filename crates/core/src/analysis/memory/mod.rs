@@ -81,10 +81,7 @@ pub(super) fn ends_early(trace: &Trace) -> bool {
 
 /// Whether the program had more to do when the recording of it ended.
 pub(super) fn cut_short(trace: &Trace, rank: i64) -> Result<bool> {
-    let value = |key| {
-        let found = trace.whole().metadata(key)?.into_iter().find(|(of, _)| *of == rank);
-        Ok::<_, Error>(found.and_then(|(_, row)| row.value).map(|id| trace.strings().get(id)))
-    };
+    let value = |key| trace.fact(rank, key);
     let taken_mid_run = matches!(value("source")?, Some("pytorch_snapshot" | "kineto"));
     let partial = value("fatal_error")?.or(value("history")?).is_some();
     Ok(taken_mid_run || partial || !trace.damage().is_empty())

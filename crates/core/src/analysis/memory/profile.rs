@@ -35,8 +35,7 @@ impl RangeTotals {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct PoolProfile {
-    /// By the id of the name.
-    pub ranges: Vec<(u32, RangeTotals)>,
+    pub ranges: Vec<(StrId, RangeTotals)>,
     /// The peak of allocated bytes in each step.
     pub step_peaks: Vec<Option<i64>>,
     /// The time and the level of each allocation that took the pool higher than ever.
@@ -183,12 +182,9 @@ impl<'a> Profiler<'a> {
         self.error.map_or(Ok(()), Err)?;
         let finish = |mut pool: PoolProfiler| {
             pool.advance(i64::MAX, self.edges)?;
-            let ranges = pool.totals.entries().iter().map(|(name, it)| (name.0, *it)).collect();
-            Ok(PoolProfile {
-                ranges,
-                floors: pool.floors.map(FloorTracker::finish),
-                ..pool.profile
-            })
+            let (ranges, floors) =
+                (pool.totals.into_entries(), pool.floors.map(FloorTracker::finish));
+            Ok(PoolProfile { ranges, floors, ..pool.profile })
         };
         self.pools.into_iter().map(finish).collect()
     }

@@ -163,10 +163,8 @@ impl RangeMemory {
         let more = sweep.step(ranges, &mut |sweep, range| {
             let found = sweep.usage.as_ref().zip(sweep.pool());
             let ledger = found.map(|(usage, pool)| usage.ledger(sweep.walk.pools(), pool));
-            rows.push((
-                range,
-                ledger.unwrap_or(Ledger { requested: sweep.at_first, ..Ledger::default() }),
-            ));
+            let empty = Ledger { requested: sweep.at_first, ..Ledger::default() };
+            rows.push((range, ledger.unwrap_or(empty)));
         })?;
         let frame = frame(&rows, *key);
         self.current.take_if(|_| !more);
@@ -207,7 +205,7 @@ pub fn by_range_name(trace: &Trace) -> Result<Frame> {
     for summary in pool_summaries(trace, None)? {
         for &(name, totals) in &History::of(trace, summary.key.rank)?.profiles[summary.index].ranges
         {
-            names.get_or(StrId(name), || RangeTotals { change: 0, ..totals }).add(totals);
+            names.get_or(name, || RangeTotals { change: 0, ..totals }).add(totals);
         }
     }
     Ok(Frame::of(names.entries())

@@ -28,7 +28,7 @@ pub(super) struct PoolSummary {
 
 fn summarize_rank(trace: &Trace, rank: i64) -> Result<Vec<PoolSummary>> {
     let history = History::of(trace, rank)?;
-    let pools = || history.pools.iter().filter(|pool| pool.is_in(trace.selection()));
+    let pools = || history.pools.iter().filter(|pool| trace.selection().has_device(pool.device));
     note_anomalies(trace, rank, &pools().collect::<Vec<_>>());
     let main: Vec<_> = main_pools(&history.pools, None).iter().map(|pool| pool.index).collect();
     let summary = |pool: &PoolState| {

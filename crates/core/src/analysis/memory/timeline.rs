@@ -109,7 +109,7 @@ pub fn for_each_level(
     struct Visitor<'a, F>(F, &'a Trace);
     impl<F: FnMut(i64, Option<i64>, StrId, Levels)> Observer for Visitor<'_, F> {
         fn settled(&mut self, pool: &PoolState, time_ns: i64) {
-            if pool.is_in(self.1.selection()) {
+            if self.1.selection().has_device(pool.device) {
                 self.0(time_ns, pool.device, pool.layer, pool.levels());
             }
         }

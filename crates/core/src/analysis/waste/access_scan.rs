@@ -38,7 +38,7 @@ pub struct AccessScan {
 }
 
 /// Bounds the records. Each time that they have grown by `window_bytes`, it compacts all that
-/// came before the interval, so what is compacted always has a interval of hindsight.
+/// came before the interval, so what is compacted always has an interval of hindsight.
 pub struct Compactor<'a> {
     window_bytes: usize,
     due_bytes: usize,
@@ -154,7 +154,7 @@ impl AccessScan {
                 compactor.run(self, trace)?;
             } else if bytes > MOST_BYTES || self.order.stream_count() > MOST_STREAMS {
                 self.stop(walk);
-            } else if !walk.step(until, &mut self.objects.observer())? {
+            } else if !walk.step(until, &mut self.objects)? {
                 return Ok(true);
             }
         }
@@ -164,11 +164,8 @@ impl AccessScan {
     /// A recording that began late lacks the first uses of what it found in place.
     fn mark_restated(&mut self, trace: &Trace) -> Result<()> {
         let mut restated = HashMap::default();
-        for (&pool, live_objects) in &self.objects.live_by_pool {
-            restated.insert(
-                pool,
-                live_objects.key.starts_mid_run(trace)?.then_some(live_objects.first_ns),
-            );
+        for (&pool, it) in &self.objects.live_by_pool {
+            restated.insert(pool, it.key.starts_mid_run(trace)?.then_some(it.first_ns));
         }
         for object in self.objects.all.iter_mut().filter(|it| it.life.start < self.first_tick) {
             object.inherited |= restated[&object.pool]
@@ -190,8 +187,8 @@ impl AccessScan {
 
     fn live(objects: &mut Objects, id: ObjectId) -> (&mut Object, &mut LiveObject) {
         let object = &mut objects.all[id as usize];
-        let live_objects = objects.live_by_pool.get_mut(&object.pool);
-        let live = live_objects.and_then(|live_objects| live_objects.live.get_mut(&object.address));
+        let of_pool = objects.live_by_pool.get_mut(&object.pool);
+        let live = of_pool.and_then(|it| it.live.get_mut(&object.address));
         (object, live.expect("only live objects are found"))
     }
 
@@ -248,9 +245,7 @@ impl AccessScan {
     /// An operation that was not observed may have used anything.
     fn touch_all(&mut self, op: OpId) {
         let Objects { all, live_by_pool, uses, .. } = &mut self.objects;
-        for live in
-            live_by_pool.values_mut().flat_map(|live_objects| live_objects.live.values_mut())
-        {
+        for live in live_by_pool.values_mut().flat_map(|it| it.live.values_mut()) {
             let object = &mut all[live.id as usize];
             live.parts.obscure();
             if !object.segment && object.uses.last() != Some(&op) {
@@ -273,11 +268,8 @@ impl AccessScan {
             };
             alike.map(single).reduce(|a, b| {
                 let bytes = a.bytes.start.min(b.bytes.start)..a.bytes.end.max(b.bytes.end);
-                PriorAccess {
-                    bytes,
-                    exact: a.exact && b.exact && a.bytes.end == b.bytes.start,
-                    ..a
-                }
+                let exact = a.exact && b.exact && a.bytes.end == b.bytes.start;
+                PriorAccess { bytes, exact, ..a }
             })
         };
         let new: Vec<_> = [false, true].into_iter().filter_map(claim).collect();

@@ -114,9 +114,9 @@ impl ByteUsage {
         let share = step.share();
         let exact = |touch: &ObjectAccess| touch.density.is_some();
         // A sampled launch also has an inexact span for each object, which adds nothing here.
-        let with_pool_columns =
+        let is_known =
             |touch: &ObjectAccess| exact(touch) || share < 1.0 && touch.mode != word::ARGUMENT;
-        if !touches.iter().all(with_pool_columns) || !touches.iter().any(exact) {
+        if !touches.iter().all(is_known) || !touches.iter().any(exact) {
             let skipped = sampled && !step.is_transfer() && step.row.observed != Some(word::ARGS);
             if !skipped || touches.iter().any(|touch| touch.mode == word::ARGUMENT) {
                 (self.obscured, self.tally) = (true, None);
@@ -216,16 +216,12 @@ impl AccessCounts {
             let gain = gain?;
             gained = [0, 1].map(|bound| gained[bound] + skipped * gain[bound]);
         }
-        let operations = self.seen + self.skipped;
+        let (whole, operations) = (0..size, self.seen + self.skipped);
+        let gaps = self.touched.gaps(&whole).map(|gap| length(&gap));
         let sliced = !self.overlapped && self.seen > 1;
         Some(Coverage {
             touched_bytes: (gained[0].min(gained[1]).round() as i64).min(size),
-            longest_gap_bytes: self
-                .touched
-                .gaps(&(0..size))
-                .map(|gap| length(&gap))
-                .max()
-                .unwrap_or(0),
+            longest_gap_bytes: gaps.max().unwrap_or(0),
             slices: sliced.then_some((operations, self.largest.round() as i64)),
             share: self.shares / operations as f64,
         })

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::access_scan::{AccessScan, Compactor};
 use super::gaps::{Gaps, openings};
-use super::objects::{CompactionPoint, Object};
+use super::objects::{CompactionPoint, LiveObjects, Object};
 use super::order::{OpId, Tick};
 use super::peak::{CompactedLevels, Fix, LevelTree};
 use super::reuse::ReusePool;
@@ -67,14 +67,14 @@ struct FindingsByPool<'a> {
 impl<'a> FindingsByPool<'a> {
     fn pools(&mut self, scan: &AccessScan) -> impl Iterator<Item = &mut PoolFindings<'a>> {
         let FindingsByPool { trace, query, sites, known_shrinkage, .. } = *self;
-        for (&pool, live_objects) in scan.objects.live_by_pool.iter() {
-            if query.covers(trace, live_objects.key) {
+        for (&pool, &LiveObjects { key, .. }) in &scan.objects.live_by_pool {
+            if query.covers(trace, key) {
                 self.pools.entry(pool).or_insert_with(|| PoolFindings {
                     query,
                     sites,
                     known_shrinkage,
                     pool,
-                    key: live_objects.key,
+                    key,
                     past: CompactedLevels::default(),
                     reuse_pool: ReusePool::default(),
                     entries: BTreeMap::new(),

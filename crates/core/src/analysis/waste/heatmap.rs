@@ -51,30 +51,30 @@ struct Map {
     block: Block,
     /// The offset at which each bucket starts, and then the object's size.
     edges: Vec<i64>,
-    bands: Vec<OperationGroup>,
-    /// The operations in a full band.
+    groups: Vec<OperationGroup>,
+    /// The operations in a full group.
     width: i64,
 }
 
 impl Map {
-    fn band(&self, step: &Operation) -> Option<OperationGroup> {
-        let mut band = None;
+    fn group(&self, step: &Operation) -> Option<OperationGroup> {
+        let mut group = None;
         let size = self.edges[self.edges.len() - 1];
         let seen =
             step.spans.iter().filter_map(|span| ObjectAccess::of(span, self.block.address, size));
         let anything = ObjectAccess { bytes: 0..size, mode: word::ARGUMENT, density: None };
         let unobserved = step.is_work() && step.row.observed == Some(word::NONE);
         for touch in seen.chain(unobserved.then_some(anything)) {
-            let band = band.get_or_insert_with(|| OperationGroup {
+            let group = group.get_or_insert_with(|| OperationGroup {
                 time_ns: step.row.time_ns,
                 operations: 1,
                 name: step.row.name.or(Some(step.row.kind)),
                 counted: false,
                 cells: vec![Heat::default(); self.edges.len() - 1],
             });
-            band.counted |= touch.density.is_some();
+            group.counted |= touch.density.is_some();
             let first = self.edges.partition_point(|&edge| edge <= touch.bytes.start) - 1;
-            let buckets = self.edges.windows(2).zip(&mut band.cells).skip(first);
+            let buckets = self.edges.windows(2).zip(&mut group.cells).skip(first);
             for (edges, cell) in buckets.take_while(|(edges, _)| edges[0] < touch.bytes.end) {
                 let bytes = edges[1].min(touch.bytes.end) - edges[0].max(touch.bytes.start);
                 cell.traffic += touch.density.unwrap_or(0.0) * bytes as f64;
@@ -84,23 +84,23 @@ impl Map {
                 cell.named |= touch.mode == word::ARGUMENT;
             }
         }
-        band
+        group
     }
 
-    /// When the bands run out, neighbours are joined.
-    fn push(&mut self, band: OperationGroup, most: usize) {
-        let full = |map: &Map| map.bands.last().is_none_or(|last| last.operations >= map.width);
-        if full(self) && self.bands.len() == most {
-            let mut old = std::mem::take(&mut self.bands).into_iter();
+    /// When the groups run out, neighbours are joined.
+    fn push(&mut self, group: OperationGroup, most: usize) {
+        let full = |map: &Map| map.groups.last().is_none_or(|last| last.operations >= map.width);
+        if full(self) && self.groups.len() == most {
+            let mut old = std::mem::take(&mut self.groups).into_iter();
             while let Some(mut first) = old.next() {
                 old.next().inspect(|second| first.absorb(second));
-                self.bands.push(first);
+                self.groups.push(first);
             }
             self.width *= 2;
         }
-        match (full(self), self.bands.last_mut()) {
-            (false, Some(last)) => last.absorb(&band),
-            _ => self.bands.push(band),
+        match (full(self), self.groups.last_mut()) {
+            (false, Some(last)) => last.absorb(&group),
+            _ => self.groups.push(group),
         }
     }
 }
@@ -130,7 +130,8 @@ fn locate(
     let mut walk = Walk::near(&trace.whole(), rank, &[col::stack], Moment::after(time_ns));
     walk.run(Moment::after(time_ns), &mut ())?;
     let chosen = |pool: &&PoolState| {
-        pool.is_in(trace.selection()) && layer.map_or(pool.layer != word::HOST, |l| l == pool.layer)
+        trace.selection().has_device(pool.device)
+            && layer.map_or(pool.layer != word::HOST, |l| l == pool.layer)
     };
     let holder = |pool: &PoolState| {
         let holds = |b: &Block| (b.address..b.address.saturating_add(b.size)).contains(&address);
@@ -168,27 +169,25 @@ pub fn heatmap(
         let count = buckets.min(size);
         let edge = |index| (i128::from(size) * i128::from(index) / i128::from(count)) as i64;
         let edges = (0..=count).map(edge).collect();
-        let mut map = Map { key, block, edges, bands: Vec::new(), width: 1 };
+        let mut map = Map { key, block, edges, groups: Vec::new(), width: 1 };
         let mut work = Operations::new(trace, rank, life.intersect(trace.window()));
         while let Some(step) = work.advance()? {
-            if let Some(band) = map.band(step) {
-                map.push(band, steps as usize);
+            if let Some(group) = map.group(step) {
+                map.push(group, steps as usize);
             }
         }
         maps.push(map);
     }
     if maps.is_empty() {
-        let (label, address) = (trace.label(), address as u64);
-        return Err(Error::Usage(format!(
-            "{label} has no live object at {address:#x} at that time"
-        )));
+        let message = format!("{} has no live object at {address:#x} at that time", trace.label());
+        return Err(Error::Usage(message));
     }
 
     let mut rows = Vec::new();
     for map in &maps {
-        for (step, band) in (0i64..).zip(&map.bands) {
-            let cells = map.edges.windows(2).zip(&band.cells);
-            rows.extend(cells.map(|(edges, cell)| (map, step, band, edges[0]..edges[1], cell)));
+        for (step, group) in (0i64..).zip(&map.groups) {
+            let cells = map.edges.windows(2).zip(&group.cells);
+            rows.extend(cells.map(|(edges, cell)| (map, step, group, edges[0]..edges[1], cell)));
         }
     }
     let frame = Frame::of(&rows)
@@ -198,8 +197,8 @@ pub fn heatmap(
         .cells("name", |row| row.2.name)
         .cells("offset_bytes", |row| row.3.start)
         .cells("size_bytes", |row| row.3.end - row.3.start)
-        .cells("touches", |(_, _, band, bytes, cell)| {
-            let known = band.counted || !cell.partial;
+        .cells("touches", |(_, _, group, bytes, cell)| {
+            let known = group.counted || !cell.partial;
             known.then(|| cell.traffic / (bytes.end - bytes.start) as f64)
         })
         .cells("exact", |row| !row.4.partial)

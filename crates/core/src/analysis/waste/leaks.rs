@@ -37,7 +37,7 @@ fn objects(pools: &[PoolState], pool: &PoolState) -> Vec<Block> {
 }
 
 /// The leaks of a rank. `scanned` are those that its accesses gave, which know their saving.
-pub fn leaks(trace: &Trace, rank: i64, query: &Query, studied: &[Row]) -> Result<Vec<Row>> {
+pub fn leaks(trace: &Trace, rank: i64, query: &Query, scanned: &[Row]) -> Result<Vec<Row>> {
     let (history, sites) = (History::of(trace, rank)?, Sites::of(trace)?);
     let (ends_early, cut_short) = (ends_early(trace), cut_short(trace, rank)?);
     let end = Walk::to(trace, rank, &[col::stack], Moment::before(trace.window().end_ns))?;
@@ -48,7 +48,7 @@ pub fn leaks(trace: &Trace, rank: i64, query: &Query, studied: &[Row]) -> Result
         let likely = cut_short || pool.failures > 0;
         let left =
             || blocks.iter().map(|block| Row::leak(key, pool.peak().allocated, block, likely));
-        let known = || studied.iter().filter(|row| row.key == key).cloned();
+        let known = || scanned.iter().filter(|row| row.key == key).cloned();
         if query.by_object {
             let judged: HashSet<_> = known().map(|row| row.address).collect();
             let others = left().filter(|row| !ends_early && !judged.contains(&row.address));

@@ -87,9 +87,8 @@ impl Thresholds {
         for (rule, value) in changes {
             let Some((at, _, (_, least, most))) = adjustable().find(|found| found.1 == rule) else {
                 let names = adjustable().map(|(_, name, _)| name).collect::<Vec<_>>().join(", ");
-                return Err(Error::Usage(format!(
-                    "{rule:?} has no threshold: choose from {names}"
-                )));
+                let message = format!("{rule:?} has no threshold: choose from {names}");
+                return Err(Error::Usage(message));
             };
             if !(least..=most).contains(value) {
                 let top = if most.is_finite() { format!("to {most}") } else { "up".into() };
@@ -133,13 +132,8 @@ impl Query {
 
     fn covers(&self, trace: &Trace, key: PoolKey) -> bool {
         let chosen = self.layer.map_or(key.layer != word::HOST, |layer| layer == key.layer);
-        chosen && is_selected(trace, key)
+        chosen && trace.selection().has_device(key.device)
     }
-}
-
-fn is_selected(trace: &Trace, key: PoolKey) -> bool {
-    let chosen = trace.selection().devices.as_ref().zip(key.device);
-    chosen.is_none_or(|(devices, device)| devices.contains(&device))
 }
 
 /// The ranks whose accesses were recorded. There is at least one.

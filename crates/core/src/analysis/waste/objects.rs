@@ -25,7 +25,7 @@ pub struct CompactionPoint {
 }
 
 /// An allocation of the driver's, or a block of a pool.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Object {
     /// The index of its pool.
     pub pool: u32,
@@ -76,6 +76,7 @@ pub struct PriorAccess {
 }
 
 /// What is kept only while an object lives.
+#[derive(Default)]
 pub struct LiveObject {
     pub id: ObjectId,
     end: i64,
@@ -99,12 +100,15 @@ impl LiveObjects {
     }
 }
 
+#[derive(Default)]
 pub struct Objects {
     rank: i64,
     pub all: Vec<Object>,
     /// By the index of the pool. The host's have none.
     pub live_by_pool: BTreeMap<u32, LiveObjects>,
     tick: Tick,
+    /// The time of the memory event that is being applied.
+    now_ns: i64,
     /// How often something had to be inferred so far.
     pub guesses: u64,
     /// The kernels so far that are known only by their arguments, though the level is a deeper one.
@@ -116,14 +120,12 @@ pub struct Objects {
 
 impl Objects {
     pub fn new(rank: i64) -> Objects {
-        let (all, live_by_pool) = Default::default();
-        Objects { rank, all, live_by_pool, tick: 0, guesses: 0, unpatched: 0, insides: 0, uses: 0 }
+        Objects { rank, ..Objects::default() }
     }
 
     /// What is held now, and what the rules will add for it.
     pub fn bytes(&self) -> usize {
-        let live: usize =
-            self.live_by_pool.values().map(|live_objects| live_objects.live.len()).sum();
+        let live: usize = self.live_by_pool.values().map(|it| it.live.len()).sum();
         self.all.len() * (size_of::<Object>() + 192)
             + self.insides * size_of::<ByteFindings>()
             + self.uses * 40
@@ -151,15 +153,12 @@ impl Objects {
                 needed.extend(gaps::openings(order, object, cut.op).0);
                 needed.extend(object.inside.iter().flat_map(|inside| inside.operations()));
             }
-            let live_objects =
+            let of_pool =
                 self.live_by_pool.get_mut(&object.pool).filter(|_| object.end_ns.is_none());
-            if let Some(live) =
-                live_objects.and_then(|live_objects| live_objects.live.get_mut(&object.address))
-            {
+            if let Some(live) = of_pool.and_then(|it| it.live.get_mut(&object.address)) {
                 live.id = id;
-                needed.extend(
-                    live.prior_accesses.iter().map(|it| it.op).chain(live.parts.operations()),
-                );
+                needed.extend(live.prior_accesses.iter().map(|it| it.op));
+                needed.extend(live.parts.operations());
             }
         }
         self.uses = self.all.iter().map(|object| object.uses.len()).sum();
@@ -172,7 +171,7 @@ impl Objects {
     pub fn find(&self, span: &Range<i64>, device: Option<i64>, mut visit: impl FnMut(ObjectId)) {
         let mut any = false;
         for own in [true, false] {
-            let chosen = |live_objects: &&LiveObjects| (live_objects.key.device == device) == own;
+            let chosen = |it: &&LiveObjects| (it.key.device == device) == own;
             for live in self.live_by_pool.values().filter(chosen).flat_map(|a| a.overlapping(span))
             {
                 any = true;
@@ -189,15 +188,9 @@ impl Objects {
     /// Takes the driver's blocks under a span of a pool's for segments.
     pub fn cover(&mut self, device: Option<i64>, address: i64, size: i64) {
         let span = address..address.saturating_add(size);
-        let under = |live_objects: &&LiveObjects| {
-            live_objects.key.layer == word::DRIVER && may_be_one(live_objects.key.device, device)
-        };
-        for live in self
-            .live_by_pool
-            .values()
-            .filter(under)
-            .flat_map(|live_objects| live_objects.overlapping(&span))
-        {
+        let under =
+            |it: &&LiveObjects| it.key.layer == word::DRIVER && may_be_one(it.key.device, device);
+        for live in self.live_by_pool.values().filter(under).flat_map(|it| it.overlapping(&span)) {
             self.all[live.id as usize].segment = true;
         }
     }
@@ -219,42 +212,12 @@ impl Objects {
         self.insides += usize::from(informative);
     }
 
-    fn release(&mut self, pool: &PoolState, block: &Block, time_ns: i64) {
-        let live_objects = self.live_by_pool.get_mut(&(pool.index as u32));
-        if let Some(live) =
-            live_objects.and_then(|live_objects| live_objects.live.remove(&block.address))
-        {
-            let tick = self.next_tick();
-            self.retire(live, Some((tick, time_ns)));
-        }
-    }
-
     /// Ends the objects that are still live.
     pub fn finish(&mut self) {
-        let rest = self
-            .live_by_pool
-            .values_mut()
-            .map(|live_objects| std::mem::take(&mut live_objects.live));
+        let rest = self.live_by_pool.values_mut().map(|it| std::mem::take(&mut it.live));
         for live in rest.collect::<Vec<_>>().into_iter().flat_map(BTreeMap::into_values) {
             self.retire(live, None);
         }
-    }
-}
-
-/// Whether two devices may be the same one.
-pub fn may_be_one(a: Option<i64>, b: Option<i64>) -> bool {
-    a == b || a.is_none() || b.is_none()
-}
-
-/// An observer of the memory events that feeds [`Objects`].
-pub struct ObjectObserver<'a> {
-    objects: &'a mut Objects,
-    now_ns: i64,
-}
-
-impl Objects {
-    pub fn observer(&mut self) -> ObjectObserver<'_> {
-        ObjectObserver { objects: self, now_ns: 0 }
     }
 
     pub fn add(&mut self, pool: &PoolState, block: &Block) {
@@ -263,10 +226,10 @@ impl Objects {
         }
         let span = block.address..block.address.saturating_add(block.size);
         // The driver's events have their own source, and may be stamped just after the pool's.
-        let holds_blocks = |live_objects: &LiveObjects| {
-            live_objects.key.layer != word::DRIVER
-                && may_be_one(live_objects.key.device, pool.device)
-                && live_objects.overlapping(&span).next().is_some()
+        let holds_blocks = |it: &LiveObjects| {
+            it.key.layer != word::DRIVER
+                && may_be_one(it.key.device, pool.device)
+                && it.overlapping(&span).next().is_some()
         };
         let segment = !pool.is_suballocator() && self.live_by_pool.values().any(holds_blocks);
         if pool.is_suballocator() {
@@ -280,40 +243,29 @@ impl Objects {
             requested: block.requested_or_size().clamp(1, block.size),
             stack: block.stack,
             start_ns: block.start_ns,
-            end_ns: None,
             life: tick..NEVER,
-            uses: Vec::new(),
-            earlier: None,
-            inside: None,
             pooled: pool.is_suballocator() || block.pool != NULL,
             segment,
-            inherited: false,
-            named: false,
-            likely: false,
-            unwatched: false,
-            concurrent: false,
+            ..Object::default()
         });
         let fresh = || LiveObjects {
             key: PoolKey::of(self.rank, pool),
             first_ns: pool.first_ns,
             live: BTreeMap::new(),
         };
-        let (parts, prior_accesses) = Default::default();
-        let (guesses_before, unpatched_before) = (self.guesses, self.unpatched);
-        let live = LiveObject {
-            id,
-            end: span.end,
-            guesses_before,
-            unpatched_before,
-            parts,
-            prior_accesses,
-        };
-        let live_objects = self.live_by_pool.entry(pool.index as u32).or_insert_with(fresh);
-        live_objects.live.insert(block.address, live);
+        let (end, guesses_before, unpatched_before) = (span.end, self.guesses, self.unpatched);
+        let live = LiveObject { id, end, guesses_before, unpatched_before, ..Default::default() };
+        let of_pool = self.live_by_pool.entry(pool.index as u32).or_insert_with(fresh);
+        of_pool.live.insert(block.address, live);
     }
 }
 
-impl Observer for ObjectObserver<'_> {
+/// Whether two devices may be the same one.
+pub fn may_be_one(a: Option<i64>, b: Option<i64>) -> bool {
+    a == b || a.is_none() || b.is_none()
+}
+
+impl Observer for Objects {
     const NEEDS_PEAKS: bool = false;
 
     fn coming(&mut self, _: &PoolState, event: Event) {
@@ -321,16 +273,20 @@ impl Observer for ObjectObserver<'_> {
     }
 
     fn allocated(&mut self, pool: &PoolState, block: &Block) {
-        self.objects.add(pool, block);
+        self.add(pool, block);
     }
 
     fn freed(&mut self, pool: &PoolState, block: &Block, time_ns: i64) {
-        self.objects.release(pool, block, time_ns);
+        let of_pool = self.live_by_pool.get_mut(&(pool.index as u32));
+        if let Some(live) = of_pool.and_then(|it| it.live.remove(&block.address)) {
+            let tick = self.next_tick();
+            self.retire(live, Some((tick, time_ns)));
+        }
     }
 
     /// The program has done its part, and the block no longer counts as allocated.
     fn deferred(&mut self, pool: &PoolState, block: &Block) {
-        self.objects.release(pool, block, self.now_ns);
+        self.freed(pool, block, self.now_ns);
     }
 
     fn resized(&mut self, pool: &PoolState, event: Event) {
@@ -338,7 +294,7 @@ impl Observer for ObjectObserver<'_> {
             && [word::SEGMENT_ALLOC, word::SEGMENT_MAP].contains(&event.action())
         {
             let size = event.bytes(col::size_bytes).unwrap_or(0);
-            self.objects.cover(pool.device, event.cell(col::address), size);
+            self.cover(pool.device, event.cell(col::address), size);
         }
     }
 }

@@ -55,10 +55,7 @@ impl Row {
             stack: object.stack,
             evidence: finding.evidence,
             operation: op.map(|op| op.name),
-            other_stack: candidate
-                .map(|candidate| candidate.stack)
-                .or(op.map(|op| op.stack))
-                .unwrap_or(NULL),
+            other_stack: candidate.map(|it| it.stack).or(op.map(|op| op.stack)).unwrap_or(NULL),
         }
     }
 

@@ -37,7 +37,7 @@ pub fn for_each_track(trace: &Trace, rank: i64, mut visit: impl FnMut(Track)) ->
     for object in scan.objects.all.iter().filter(|object| !object.segment) {
         trace.control().check()?;
         let key = scan.objects.live_by_pool[&object.pool].key;
-        if !super::is_selected(trace, key) {
+        if !trace.selection().has_device(key.device) {
             continue;
         }
         let start_ns = object.start_ns.max(first_ns);

@@ -32,19 +32,16 @@ impl Display for Micros {
     }
 }
 
-/// The members of `args` that are known.
-pub struct Args<'a> {
-    pub numbers: &'a [(&'static str, Option<i64>)],
-    pub sizes: &'a [(&'static str, [Option<i64>; 3])],
-}
+/// The members of `args` that are known, and a kernel's grid and block.
+pub struct Args<'a>(pub &'a [(&'static str, Option<i64>)], pub [[Option<i64>; 3]; 2]);
 
 impl Display for Args<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut separator = "";
-        for (key, value) in self.numbers.iter().filter_map(|(key, value)| Some((key, (*value)?))) {
+        for (key, value) in self.0.iter().filter_map(|(key, value)| Some((key, (*value)?))) {
             write!(out, "{}\"{key}\":{value}", std::mem::replace(&mut separator, ","))?;
         }
-        for (key, sizes) in self.sizes {
+        for (key, sizes) in ["grid", "block"].into_iter().zip(self.1) {
             if let [Some(x), Some(y), Some(z)] = sizes {
                 write!(out, "{}\"{key}\":[{x},{y},{z}]", std::mem::replace(&mut separator, ","))?;
             }
@@ -78,6 +75,21 @@ impl<W: Write> Events<W> {
 
     pub fn time(&self, time_ns: i64) -> Micros {
         Micros((time_ns - self.base_ns).max(0))
+    }
+
+    /// Writes a slice of the thread `(pid, tid)`. `label` is its category and its name.
+    pub fn slice(
+        &mut self,
+        (pid, tid): (i64, i64),
+        label: (&str, &str),
+        span: (i64, i64),
+        args: impl Display,
+    ) {
+        let (category, name, ts) = (label.0, Quoted(label.1), self.time(span.0));
+        let dur = Micros(span.1.saturating_sub(span.0).max(0));
+        self.event(format_args!(
+            r#""ph":"X","cat":"{category}","name":{name},"pid":{pid},"tid":{tid},"ts":{ts},"dur":{dur},"args":{{{args}}}"#
+));
     }
 
     pub fn counter(&mut self, pid: i64, name: &str, time_ns: i64, value: impl Display) {

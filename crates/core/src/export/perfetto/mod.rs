@@ -14,15 +14,16 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use foldhash::HashMap;
 use gpuscope_format::schema::{self, api_calls, copies, devices, kernels, ranges, sensors};
-use gpuscope_format::{StrId, word};
+use gpuscope_format::{StrId, Table, word};
 
-use self::json::{Args, Events, Micros, Quoted};
+use self::json::{Args, Events};
 use self::lanes::Lanes;
 use crate::analysis::memory;
 use crate::{Error, Result, Rows, Trace, Window, write_file};
 
 /// Below this, about 13 days, a float holds every nanosecond, and times are written as they are.
 const EXACT_TIMES_NS: i64 = 1 << 50;
+const NO_SIZES: [[Option<i64>; 3]; 2] = [[None; 3]; 2];
 
 /// Writes the selection as JSON, through gzip if `path` ends in `.gz`.
 /// With `objects`, each allocation gets a track.
@@ -47,19 +48,11 @@ pub fn write_perfetto(trace: &Trace, path: &Path, objects: bool) -> Result<()> {
 /// An event that reaches into the window starts before it, and Perfetto drops negative times.
 fn first_time(trace: &Trace) -> Result<Option<i64>> {
     let mut first = trace.span().map(|(start, _)| start);
-    for table in schema::ALL
-        .iter()
-        .filter(|table| table.time_columns().is_some() && trace.window() != Window::ALL)
+    let is_cut = |table: &&&Table| table.time_columns().is_some() && trace.window() != Window::ALL;
+    for batch in
+        schema::ALL.iter().filter(is_cut).flat_map(|table| trace.scan(table, &[0]).batches())
     {
-        let keep = |first: &mut Option<i64>, other: Option<i64>| {
-            *first = first.iter().copied().chain(other).min()
-        };
-        let found = trace.scan(table, &[0]).fold(
-            || None,
-            |first, batch| keep(first, batch.column(0).iter().copied().min()),
-            keep,
-        )?;
-        keep(&mut first, found);
+        first = batch?.column(0).iter().copied().chain(first).min();
     }
     Ok(first)
 }
@@ -104,10 +97,9 @@ struct Thread {
 struct Slice<'a> {
     process: Process,
     thread: Option<i64>,
-    start_ns: i64,
-    end_ns: i64,
-    category: &'static str,
-    name: &'a str,
+    span: (i64, i64),
+    /// Its category and its name.
+    label: (&'static str, &'a str),
     /// The correlation that an arrow from a call to its work is drawn for.
     flow: Option<i64>,
 }
@@ -142,12 +134,11 @@ impl<'a, W: Write> Timeline<'a, W> {
             Process::Objects(Some(device)) => format!("objects on GPU {device}"),
             Process::Gpu(None) => "GPU".to_owned(),
             Process::Gpu(Some(device)) => {
-                let known =
-                    self.gpus.iter().find(|(rank, gpu)| (*rank, gpu.device) == (self.rank, device));
-                let model = known
-                    .and_then(|(_, gpu)| gpu.name)
-                    .map(|name| format!(" ({})", self.text(name)));
-                format!("GPU {device}{}", model.unwrap_or_default())
+                let is_it = |it: &&(i64, devices::Row)| (it.0, it.1.device) == (self.rank, device);
+                let model = self.gpus.iter().find(is_it).and_then(|(_, gpu)| gpu.name);
+                model.map_or(format!("GPU {device}"), |it| {
+                    format!("GPU {device} ({})", self.text(it))
+                })
             }
         };
         self.last_id += 1;
@@ -159,7 +150,7 @@ impl<'a, W: Write> Timeline<'a, W> {
     fn slice(&mut self, slice: Slice, args: Args) {
         let pid = self.pid(slice.process);
         let thread = self.threads.entry((pid, slice.thread)).or_default();
-        let lane = thread.lanes.place(slice.start_ns, slice.end_ns);
+        let lane = thread.lanes.place(slice.span.0, slice.span.1);
         if lane == thread.tids.len() {
             self.last_id += 1;
             thread.tids.push(self.last_id);
@@ -168,15 +159,8 @@ impl<'a, W: Write> Timeline<'a, W> {
             let extra = if lane > 0 { format!(" (overlap {lane})") } else { String::new() };
             self.events.label("thread", pid, self.last_id, &format!("{what}{number}{extra}"));
         }
-        let (tid, ts, dur) = (
-            thread.tids[lane],
-            self.events.time(slice.start_ns),
-            Micros(slice.end_ns - slice.start_ns),
-        );
-        let (category, name) = (slice.category, Quoted(slice.name));
-        self.events.event(format_args!(
-            r#""ph":"X","cat":"{category}","name":{name},"pid":{pid},"tid":{tid},"ts":{ts},"dur":{dur},"args":{{{args}}}"#
-        ));
+        let (tid, ts) = (thread.tids[lane], self.events.time(slice.span.0));
+        self.events.slice((pid, tid), slice.label, slice.span, args);
         if let Some(correlation) = slice.flow {
             let id = self.rank << 32 | correlation & 0xffff_ffff;
             let phase = if slice.process == Process::Host { r#""s""# } else { r#""f","bp":"e""# };
@@ -189,55 +173,32 @@ impl<'a, W: Write> Timeline<'a, W> {
         let has_calls = self.trace.scan(api_calls::TABLE, &[]).rank(self.rank).most_rows() > 0;
         loop {
             if let Some(row) = kernels.next_until(copies.next_start()?.unwrap_or(i64::MAX))? {
-                let kernels::Row { start_ns, end_ns, device, stream, correlation, .. } = row;
+                let kernels::Row { device, stream: thread, correlation, .. } = row;
                 let numbers = &[
                     ("device", device),
-                    ("stream", stream),
+                    ("stream", thread),
                     ("correlation", correlation),
                     ("registers per thread", row.registers),
                     ("shared memory", row.shared_memory_bytes),
                     ("graph id", row.graph),
                 ];
-                let sizes = &[
-                    ("grid", [row.grid_x, row.grid_y, row.grid_z]),
-                    ("block", [row.block_x, row.block_y, row.block_z]),
-                ];
-                let (process, name, flow) =
-                    (Process::Gpu(device), self.text(row.name), correlation.filter(|_| has_calls));
-                self.slice(
-                    Slice {
-                        process,
-                        thread: stream,
-                        start_ns,
-                        end_ns,
-                        category: "kernel",
-                        name,
-                        flow,
-                    },
-                    Args { numbers, sizes },
-                );
+                let sizes =
+                    [[row.grid_x, row.grid_y, row.grid_z], [row.block_x, row.block_y, row.block_z]];
+                let (span, label) = ((row.start_ns, row.end_ns), ("kernel", self.text(row.name)));
+                let (process, flow) = (Process::Gpu(device), correlation.filter(|_| has_calls));
+                self.slice(Slice { process, thread, span, label, flow }, Args(numbers, sizes));
             } else if let Some(row) = copies.next_until(i64::MAX)? {
-                let copies::Row { start_ns, end_ns, device, stream, correlation, .. } = row;
+                let copies::Row { device, stream: thread, correlation, .. } = row;
                 let numbers = &[
                     ("device", device),
-                    ("stream", stream),
+                    ("stream", thread),
                     ("correlation", correlation),
                     ("bytes", row.size_bytes),
                 ];
                 let (category, name) = copy_name(&row);
+                let (span, label) = ((row.start_ns, row.end_ns), (category, &*name));
                 let (process, flow) = (Process::Gpu(device), correlation.filter(|_| has_calls));
-                self.slice(
-                    Slice {
-                        process,
-                        thread: stream,
-                        start_ns,
-                        end_ns,
-                        category,
-                        name: &name,
-                        flow,
-                    },
-                    Args { numbers, sizes: &[] },
-                );
+                self.slice(Slice { process, thread, span, label, flow }, Args(numbers, NO_SIZES));
             } else {
                 return Ok(());
             }
@@ -249,14 +210,12 @@ impl<'a, W: Write> Timeline<'a, W> {
         let mut together = Vec::new();
         while let Some(start_ns) = ranges.next_start()?.into_iter().chain(calls.next_start()?).min()
         {
-            let slice = |thread, end_ns, category, name| Slice {
+            let slice = |thread, end_ns, label, flow| Slice {
                 process: Process::Host,
                 thread,
-                start_ns,
-                end_ns,
-                category,
-                name,
-                flow: None,
+                span: (start_ns, end_ns),
+                label,
+                flow,
             };
             while let Some(row) = ranges.next_until(start_ns)? {
                 let category = match row.kind {
@@ -264,22 +223,21 @@ impl<'a, W: Write> Timeline<'a, W> {
                     Some(word::MODULE | word::PYTHON) => "python_function",
                     _ => "user_annotation",
                 };
-                together.push((slice(row.thread, row.end_ns, category, self.text(row.name)), None));
+                let label = (category, self.text(row.name));
+                together.push((slice(row.thread, row.end_ns, label, None), None));
             }
             while let Some(row) = calls.next_until(start_ns)? {
                 let name = self.text(row.name);
                 let flow = row.correlation.filter(|_| {
                     ["Launch", "Memcpy", "Memset"].iter().any(|verb| name.contains(verb))
                 });
-                together.push((
-                    Slice { flow, ..slice(row.thread, row.end_ns, "cuda_runtime", name) },
-                    row.correlation,
-                ));
+                let call = slice(row.thread, row.end_ns, ("cuda_runtime", name), flow);
+                together.push((call, row.correlation));
             }
             // Of those that start together, the longest is the outermost.
-            together.sort_by_key(|(slice, _)| Reverse(slice.end_ns));
+            together.sort_by_key(|(slice, _)| Reverse(slice.span.1));
             for (slice, correlation) in together.drain(..) {
-                self.slice(slice, Args { numbers: &[("correlation", correlation)], sizes: &[] });
+                self.slice(slice, Args(&[("correlation", correlation)], NO_SIZES));
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::json::{Micros, Quoted};
+use super::json::Quoted;
 use super::{Process, Timeline};
 use crate::Result;
 use crate::analysis::waste::{Track, for_each_track};
@@ -23,20 +23,14 @@ impl<W: Write> Timeline<'_, W> {
         let name = format!("{} {address:#x}", &site[folders..]);
         self.events.label("thread", pid, tid, &name);
 
-        let mut slice = |category, name: &str, start_ns: i64, end_ns: i64, args: &str| {
-            let (name, ts) = (Quoted(name), self.events.time(start_ns));
-            let dur = Micros(end_ns.saturating_sub(start_ns).max(0));
-            self.events.event(format_args!(
-                r#""ph":"X","cat":"{category}","name":{name},"pid":{pid},"tid":{tid},"ts":{ts},"dur":{dur},"args":{{{args}}}"#
-            ));
-        };
         let (layer, call_site) = (Quoted(layer), Quoted(track.call_site.as_deref().unwrap_or("")));
         let args = format!(
             r#""bytes":{size},"address":"{address:#x}","layer":{layer},"call site":{call_site}"#
         );
-        slice("object", &format!("{size} bytes"), track.start_ns, track.end_ns, &args);
+        let life = (track.start_ns, track.end_ns);
+        self.events.slice((pid, tid), ("object", &format!("{size} bytes")), life, args);
         for &(start_ns, end_ns, rule) in &track.gaps {
-            slice("waste", rule, start_ns, end_ns, "");
+            self.events.slice((pid, tid), ("waste", rule), (start_ns, end_ns), "");
         }
         for &(time_ns, name) in &track.uses {
             let (name, ts) = (Quoted(self.text(name)), self.events.time(time_ns));

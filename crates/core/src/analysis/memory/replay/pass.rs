@@ -50,7 +50,7 @@ impl<'a> ReplayPass<'a> {
     #[cold]
     fn open(&mut self, pool: &PoolState) {
         let wanted = self.layer.map_or(pool.layer != word::HOST, |layer| layer == pool.layer);
-        let wanted = wanted && pool.is_in(self.trace.selection());
+        let wanted = wanted && self.trace.selection().has_device(pool.device);
         let recorded = wanted.then(|| Recorded::of(self.trace, PoolKey::of(self.rank, pool)));
         let recorded = recorded.and_then(|found| found.map_err(|e| self.error = Some(e)).ok());
         self.replays.push(recorded.and_then(|recorded| {

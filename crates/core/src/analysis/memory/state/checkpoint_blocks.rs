@@ -83,7 +83,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn stays_come_back_as_they_went_in() {
+    fn blocks_come_back_as_they_went_in() {
         let mut random = fastrand::Rng::with_seed(3);
         let mut cell = || [i64::MIN, i64::MAX, random.i64(..), random.i64(0..9)][random.usize(..4)];
         let saved_blocks: Vec<_> = (0..500)

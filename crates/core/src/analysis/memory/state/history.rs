@@ -93,11 +93,9 @@ impl History {
     /// A walk that starts at one of the checkpoints.
     pub fn walk_from(&self, trace: &Trace, rank: i64, more: &[Column], from: &Checkpoint) -> Walk {
         let mut state = from.state.clone();
-        for (pool, saved_blocks) in state.pools.iter_mut().zip(&self.saved_blocks) {
-            let live = saved_blocks
-                .iter()
-                .filter(|saved| (saved.first..=saved.last).contains(&from.serial));
-            pool.restore(live.map(|saved| saved.block));
+        for (pool, saved) in state.pools.iter_mut().zip(&self.saved_blocks) {
+            let live = saved.iter().filter(|it| (it.first..=it.last).contains(&from.serial));
+            pool.restore(live.map(|it| it.block));
         }
         Walk::resume(trace, rank, more, from.moment, state)
     }
@@ -118,11 +116,8 @@ impl History {
                     return Some(CheckpointBlock { last: saved.last + u32::from(lives), ..saved });
                 }
                 slot += unmatched[slot..].iter().position(Option::is_some)?;
-                Some(CheckpointBlock {
-                    block: *unmatched[slot].take()?,
-                    first: serial,
-                    last: serial,
-                })
+                let block = *unmatched[slot].take()?;
+                Some(CheckpointBlock { block, first: serial, last: serial })
             };
             *saved_blocks = std::iter::from_fn(next).collect();
         }
@@ -132,11 +127,8 @@ impl History {
     /// The blocks and segments that are held only for the sake of earlier checkpoints.
     fn spare(&self) -> usize {
         let Some((newest, earlier)) = self.checkpoints.split_last() else { return 0 };
-        let ended = self
-            .saved_blocks
-            .iter()
-            .flat_map(CheckpointBlocks::iter)
-            .filter(|saved| saved.last < newest.serial);
+        let saved = self.saved_blocks.iter().flat_map(CheckpointBlocks::iter);
+        let ended = saved.filter(|it| it.last < newest.serial);
         ended.count() + earlier.iter().map(|point| point.state.segment_count()).sum::<usize>()
     }
 
@@ -148,9 +140,7 @@ impl History {
         let needed = |saved: &CheckpointBlock| {
             points[points.partition_point(|point| point.serial < saved.first)].serial <= saved.last
         };
-        self.saved_blocks
-            .iter_mut()
-            .for_each(|saved_blocks| *saved_blocks = saved_blocks.iter().filter(needed).collect());
+        self.saved_blocks.iter_mut().for_each(|it| *it = it.iter().filter(needed).collect());
     }
 }
 

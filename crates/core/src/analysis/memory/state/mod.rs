@@ -7,8 +7,6 @@ mod event;
 mod history;
 mod layout;
 mod pool_state;
-
-mod stored;
 mod walk;
 
 pub use self::block::{Block, Levels};

@@ -12,15 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::block::{AnomalyCounts, Block, Levels};
 use super::event::Event;
-
-use super::stored;
 use super::walk::{Moment, Observer};
-use crate::Selection;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PoolState {
     pub device: Option<i64>,
-    #[serde(with = "stored::Layer")]
     pub layer: StrId,
     /// Its position among the walk's pools.
     pub index: usize,
@@ -28,12 +24,11 @@ pub struct PoolState {
     pub allocations: i64,
     pub failures: i64,
     pub anomalies: AnomalyCounts,
-    #[serde(with = "stored::segments")]
     pub(super) segments: Segments,
     /// Whether the pool reports its segments itself.
     pub has_segments: bool,
-    #[serde(skip)]
     /// Positions in `blocks`, by address.
+    #[serde(skip)]
     slots: HashMap<i64, u32>,
     #[serde(skip)]
     blocks: Vec<Block>,
@@ -59,37 +54,8 @@ pub struct PoolState {
 
 impl PoolState {
     pub(super) fn new(device: Option<i64>, layer: StrId, index: usize, now: Moment) -> PoolState {
-        PoolState {
-            device,
-            layer,
-            index,
-            first_ns: now.time_ns,
-            allocations: 0,
-            failures: 0,
-            anomalies: AnomalyCounts::default(),
-            segments: Segments::default(),
-            has_segments: false,
-            slots: HashMap::default(),
-            blocks: Vec::new(),
-            vacant: Vec::new(),
-            requested: 0,
-            held: 0,
-            pending: 0,
-            unsegmented: 0,
-            anonymous: 0,
-            saw_requested: false,
-            reported_allocated: None,
-            reported_pools: BTreeMap::new(),
-            reported_reserved: 0,
-            peak: Levels::default(),
-            peak_at: now,
-            earlier_peak: Levels::default(),
-        }
-    }
-
-    pub fn is_in(&self, selection: &Selection) -> bool {
-        let chosen = selection.devices.as_ref().zip(self.device);
-        chosen.is_none_or(|(devices, device)| devices.contains(&device))
+        let first_ns = now.time_ns;
+        PoolState { device, layer, index, first_ns, peak_at: now, ..PoolState::default() }
     }
 
     #[inline]

@@ -22,7 +22,7 @@ const LEVELS: [Column; 4] =
     [col::requested_bytes, col::pool, col::total_allocated_bytes, col::total_reserved_bytes];
 
 /// A point between two events. Several events can share a time, so it also counts them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment {
     pub time_ns: i64,
     /// How many of the rank's events come before it, at most.
@@ -174,7 +174,7 @@ impl Walk {
     /// The pools that stand for the selected devices.
     pub fn main_pools(&self, layer: Option<StrId>) -> Vec<&PoolState> {
         let mut pools = main_pools(self.pools(), layer);
-        pools.retain(|pool| pool.is_in(&self.selection));
+        pools.retain(|pool| self.selection.has_device(pool.device));
         pools
     }
 
