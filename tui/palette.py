@@ -28,27 +28,18 @@ _COLORS = {
     "energy": ("#ffaf5f", "#d75f00"),
     "energy_faint": ("#875f00", "#ffd7af"),
 }
-_DARK_HUES = (
-    "#5fafff",
-    "#87d787",
-    "#ffaf5f",
-    "#d787d7",
-    "#5fd7d7",
-    "#d7d75f",
-    "#ff8787",
-    "#af87ff",
+# What names are told apart by.
+_HUES = (
+    ("#5fafff", "#005fd7"),
+    ("#87d787", "#008700"),
+    ("#ffaf5f", "#af5f00"),
+    ("#d787d7", "#af00af"),
+    ("#5fd7d7", "#008787"),
+    ("#d7d75f", "#878700"),
+    ("#ff8787", "#d7005f"),
+    ("#af87ff", "#5f5fd7"),
 )
-_LIGHT_HUES = (
-    "#005fd7",
-    "#008700",
-    "#af5f00",
-    "#af00af",
-    "#008787",
-    "#878700",
-    "#d7005f",
-    "#5f5fd7",
-)
-_COLORS |= {f"hue{n}": pair for n, pair in enumerate(zip(_DARK_HUES, _LIGHT_HUES, strict=True))}
+_COLORS |= {f"hue{n}": pair for n, pair in enumerate(_HUES)}
 _COLORS["info"] = _COLORS["quiet"]
 _THEME_ROLES = ("accent", "warning", "error", "success", "foreground", "background", "panel")
 
@@ -58,7 +49,7 @@ NO_COLOR = "ansi-dark"
 
 def hue(name: str) -> str:
     """The same colour for a name on every screen, and in every run."""
-    return f"hue{zlib.crc32(name.encode(errors='replace')) % len(_DARK_HUES)}"
+    return f"hue{zlib.crc32(name.encode(errors='replace')) % len(_HUES)}"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A stall's stack, beside the source of the frame under the cursor."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,19 +11,17 @@ from textual.screen import ModalScreen
 
 from gpuscope.reports import text
 from gpuscope.reports.section import Row, Section
-from gpuscope.tui import jobs, source
 from gpuscope.tui.keys import key
 from gpuscope.tui.pages.memory.sites import Source
-from gpuscope.tui.pages.memory.tree import file_and_line
 from gpuscope.tui.widgets.table import Table
 
 
 class StallSheet(ModalScreen[None]):
     BINDINGS: ClassVar = [key("escape,q", "dismiss", "Close")]
 
-    def __init__(self, stall: Row, folders: list[Path]) -> None:
+    def __init__(self, stall: Row, traces: Sequence[Path]) -> None:
         super().__init__()
-        self._stall, self._folders = stall, folders
+        self._stall, self._traces = stall, traces
         self._frames, self._source = Table("Stack"), Source()
 
     def compose(self) -> ComposeResult:
@@ -41,14 +40,5 @@ class StallSheet(ModalScreen[None]):
         self.on_listing_moved()
 
     def on_listing_moved(self) -> None:
-        if not (place := (row := self._frames.row) and file_and_line(row["call_site"])):
-            self.workers.cancel_node(self._source)
-            self._source.say("This frame has no source line.")
-            return
-        theme = "github-dark" if self.app.current_theme.dark else "default"
-        jobs.start(
-            self._source,
-            lambda: source.excerpt(*place, self._folders, theme),
-            self._source.show,
-            lambda error: self._source.say(str(error)),
-        )
+        frame = row["call_site"] if (row := self._frames.row) else ""
+        self._source.open(frame, self._traces, "This frame has no source line.")

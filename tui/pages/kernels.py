@@ -101,11 +101,8 @@ class KernelsPage(Page):
     def on_views_turned(self) -> None:
         if not self.loaded:
             return
-        scope, table, build = (
-            self.scope,
-            self._views.table,
-            self._views.builders[self._views.current],
-        )
+        scope, table = self.scope, self._views.table
+        build = self._views.builders[self._views.current]
         self._turned |= table is not self._kernels
         self._detail.display = table is self._kernels
         self._chart.display = False

@@ -92,10 +92,8 @@ class OverviewPage(Page):
         self._found: list[tuple[str, str]] = []
 
     def body(self) -> Iterable[Widget]:
-        tiles, causes = (
-            Horizontal(*self._tiles.values(), id="tiles"),
-            Container(self._kernels, self._sites, id="causes"),
-        )
+        tiles = Horizontal(*self._tiles.values(), id="tiles")
+        causes = Container(self._kernels, self._sites, id="causes")
         return self._steps, self._breakdown, tiles, self._findings, causes, self._health
 
     def load(self) -> None:

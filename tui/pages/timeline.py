@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import polars as pl
@@ -254,8 +253,7 @@ class TimelinePage(TimePage):
             rows = section.frame.filter(call_site=finding["subject"], rank=finding["rank"])
             stall = finding if "stack" in finding else next(rows.iter_rows(named=True), None)
             if stall and self.app.screen is self.screen:
-                folders = [Path.cwd(), *(path.parent for path in scope.trace.paths[:1])]
-                self.app.push_screen(StallSheet(stall, folders))
+                self.app.push_screen(StallSheet(stall, scope.trace.paths))
 
         if finding.get("stack") or finding.get("rule") in ("waiting-on-host", "needless-syncs"):
             jobs.start(self, lambda: scope.ask(host.stalls), show, lambda _: None, "stall")

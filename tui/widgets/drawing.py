@@ -127,10 +127,8 @@ class Drawing(Widget):
         return [[self.styled(f" {line}", "quiet")] for line in lines]
 
     def _heading(self, width: int) -> Line:
-        title, remark = (
-            f" {cut(self.heading or '', width - 2)} ",
-            [] if self.notice else self.remark(),
-        )
+        title = f" {cut(self.heading or '', width - 2)} "
+        remark = [] if self.notice else self.remark()
         accent = "accent" if self.has_focus else None
         bold = "bold reverse" if self.has_focus and not self.palette.colored else "bold"
         room = width - cell_len(title) - 1

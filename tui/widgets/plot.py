@@ -71,20 +71,14 @@ class Plot(Drawing):
     def overlaid(self, rows: Iterable[tuple[Segment, Sequence[Cell]]]) -> list[Line]:
         """Rows of cells after their labels, with the selection behind and the cursor over them."""
         palette, marked, cursor = self.palette, self.marked_columns, self.cursor_column
-        chosen, lines = palette.style(on="selection"), []
+        chosen, quiet, lines = palette.style(on="selection"), palette.style("quiet"), []
         for label, row in rows:
             cells = list(row)
             for column in marked:
                 cells[column] = cells[column][0], chosen + cells[column][1]
             cells[cursor] = _under_cursor(cells[cursor], palette)
             words = fit(label.text, GUTTER - 1, right=True)
-            lines.append(
-                [
-                    Segment(words, label.style or palette.style("quiet")),
-                    Segment(" "),
-                    *joined(cells),
-                ]
-            )
+            lines.append([Segment(words, label.style or quiet), Segment(" "), *joined(cells)])
         return lines
 
     def _report(self, how: Gesture, event: events.MouseEvent) -> None:
@@ -129,19 +123,16 @@ class Axis(Plot):
         )
         decade = 10 ** math.floor(math.log10(least_ns))
         step_ns = next(decade * n for n in (1, 2, 5, 10) if decade * n >= least_ns)
-        cells: list[Cell] = [(" ", palette.style("quiet"))] * columns
+        quiet = palette.style("quiet")
+        cells: list[Cell] = [(" ", quiet)] * columns
         marks = {view.column(at, columns): (glyph, color) for at, glyph, color in self.marks}
         first_ns = view.span.start_ns + (view.clock.origin_ns - view.span.start_ns) % step_ns
         for time_ns in range(first_ns, view.span.end_ns, step_ns):
-            column, label = (
-                view.column(time_ns, columns),
-                f"▏{view.clock.instant(time_ns, step_ns)}",
-            )
+            column = view.column(time_ns, columns)
+            label = f"▏{view.clock.instant(time_ns, step_ns)}"
             end = column + len(label)
             label = "▏" if end > columns or any(column < at < end for at in marks) else label
-            cells[column : column + len(label)] = [
-                (glyph, palette.style("quiet")) for glyph in label
-            ]
+            cells[column : column + len(label)] = [(glyph, quiet) for glyph in label]
         for column in self.marked_columns:
             cells[column] = cells[column][0], palette.style("warning", "reverse")
         for column, (glyph, color) in marks.items():

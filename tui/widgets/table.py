@@ -155,20 +155,15 @@ class Table(Listing):
 
     def _prose(self, width: int, height: int) -> list[Line]:
         """The sentences of the row under the cursor, padded so that nothing moves with it."""
-        room, width = (
-            max(height - 1 - self.row_count, height * 3 // 5),
-            min(width, _WIDEST_PROSE) - 4,
-        )
+        room = max(height - 1 - self.row_count, height * 3 // 5)
+        width = min(width, _WIDEST_PROSE) - 4
 
         def of(row: Row) -> list[Line]:
             evidence, fix = (row[name] for name in self.section.prose)
-            last = [
-                [self.styled(f"   {line}", "success")]
-                for line in text.wrap(f"Fix: {fix}", width, room // 2)
-            ]
-            return [
-                [Segment(f"   {line}")] for line in text.wrap(evidence, width, room - len(last))
-            ] + last
+            last = text.wrap(f"Fix: {fix}", width, room // 2)
+            first = text.wrap(evidence, width, room - len(last))
+            lines = [[Segment(f"   {line}")] for line in first]
+            return lines + [[self.styled(f"   {line}", "success")] for line in last]
 
         tallest = max((len(of(row)) for row in self.frame.head(height).to_dicts()), default=0)
         lines = of(self.row) if self.row else []

@@ -5,3 +5,12 @@ import polars as pl
 _PLACE = pl.concat_str("file", "line", separator=":", ignore_nulls=True).replace("", None)
 CALL_SITE = pl.coalesce(pl.format("{} ({})", _PLACE, "function"), _PLACE, "function")
 """The columns `file`, `line` and `function` as one, such as `train.py:18 (step)`."""
+
+
+def ratio(above: pl.Expr, below: pl.Expr) -> pl.Expr:
+    return pl.when(below > 0).then(above / below)
+
+
+def known_total(values: pl.Expr) -> pl.Expr:
+    """The sum of a column, or null if none of its values is known."""
+    return pl.when(values.count() > 0).then(values.sum())

@@ -1,12 +1,15 @@
 """Quantities as people read them."""
 
 import math
+import re
 from collections.abc import Collection, Iterable
+from decimal import Decimal
 from itertools import groupby
 
 UNKNOWN = "-"
 
 _TIME_UNITS = ((1, "ns"), (1e3, "µs"), (1e6, "ms"), (1e9, "s"))
+_MORE_TIME_UNITS = {"us": 10**3, "m": 60 * 10**9, "h": 3600 * 10**9}
 _BYTE_UNITS = ((1, "B"), (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB"), (2**40, "TiB"))
 _RATE_UNITS = ((1, "B/s"), (1e3, "kB/s"), (1e6, "MB/s"), (1e9, "GB/s"), (1e12, "TB/s"))
 _FLOP_UNITS = ((1, "FLOP/s"), (1e6, "MFLOP/s"), (1e9, "GFLOP/s"), (1e12, "TFLOP/s"))
@@ -34,6 +37,13 @@ def _scaled(value: float | None, units: tuple[tuple[float, str], ...], zero: str
 
 def duration(ns: float | None) -> str:
     return _scaled(ns, _TIME_UNITS, "s")
+
+
+def parse_duration(text: str) -> int | None:
+    """The nanoseconds in `300ms`, `10m` or the like. A bare number is of seconds."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)?", text.strip())
+    units = {unit: int(ns) for ns, unit in _TIME_UNITS} | _MORE_TIME_UNITS
+    return int(Decimal(found[1]) * units[found[2] or "s"]) if found else None
 
 
 def size(size_bytes: float | None) -> str:

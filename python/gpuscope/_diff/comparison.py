@@ -200,10 +200,8 @@ class Comparison:
 
     def _comparable(self, row: Change) -> bool:
         # Copies count as busy time, and may begin or end a run.
-        with_copies = row.metric.endswith("ns") and (row.metric, row.per) != (
-            "wall_ns",
-            "iteration",
-        )
+        is_period = (row.metric, row.per) == ("wall_ns", "iteration")
+        with_copies = row.metric.endswith("ns") and not is_period
         if row.kind == "run" and with_copies and self._copies_unknown:
             return False
         first, second = (side.run for side in self._sides)

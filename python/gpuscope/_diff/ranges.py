@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from gpuscope._common.expressions import known_total
 from gpuscope._diff.estimates import Estimate, Key, Measure, Noise
 from gpuscope._diff.memory import memory_measure
 from gpuscope._diff.run import Run
@@ -46,7 +47,7 @@ def _merged(frame: pl.DataFrame, stems: pl.Series) -> dict[str, Row]:
     squares = pl.col("stddev_ns").fill_null(0) ** 2 * (count - 1) + total**2 / count
     sums = (name for name in _SUMMED if name in frame.columns)
     merged = frame.group_by(_name(stems), maintain_order=True).agg(
-        *(pl.when(pl.col(each).count() > 0).then(pl.sum(each)).alias(each) for each in sums),
+        *(known_total(pl.col(each)) for each in sums),
         pl.col("^peak_bytes$").max(),
         total.sum(),
         squares=squares.sum(),

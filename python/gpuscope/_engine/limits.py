@@ -4,7 +4,6 @@ import mmap
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpuscope import _core
@@ -20,13 +19,8 @@ _BASE_BYTES = 128 << 20
 _THREAD_BYTES = 128 << 20
 
 
-@dataclass
-class _Limits:
-    threads: int | None = None
-    memory_bytes: int | None = None
-
-
-_limits = _Limits()
+_threads: int | None = None
+_memory_bytes: int | None = None
 
 
 def set_limits(*, threads: int | None = None, memory_bytes: int | None = None) -> None:
@@ -36,18 +30,19 @@ def set_limits(*, threads: int | None = None, memory_bytes: int | None = None) -
     memory limit or the cgroup's calls for it. An analysis that finds the process over
     `memory_bytes` all the same stops with `MemoryLimitError`.
     """
+    global _threads, _memory_bytes
     if threads is not None and not 1 <= threads <= _MOST_THREADS:
         raise UsageError(f"the number of threads must be from 1 to {_MOST_THREADS}, not {threads}")
     if memory_bytes is not None and memory_bytes < _BASE_BYTES:
         raise UsageError(f"a memory limit must be {_BASE_BYTES >> 20} MiB or more")
-    _limits.threads, _limits.memory_bytes = threads, memory_bytes
+    _threads, _memory_bytes = threads, memory_bytes
     _core.set_threads(thread_count())
 
 
 def thread_count() -> int:
-    if _limits.threads:
-        return _limits.threads
-    limits = [limit for limit in (_limits.memory_bytes, *cgroup_memory_limits()) if limit]
+    if _threads:
+        return _threads
+    limits = [limit for limit in (_memory_bytes, *cgroup_memory_limits()) if limit]
     fitting = ((limit - _BASE_BYTES) // _THREAD_BYTES for limit in limits)
     return max(1, min(_POLITE_THREADS, _core.available_cpus(), *fitting))
 
@@ -71,11 +66,9 @@ def allow_open_files(count: int) -> None:
     """A trace keeps its files open, and a job may have more ranks than the usual limit of 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count + _SPARE_FILES:
-        wanted = count + soft
+        wanted = min(count + soft, hard) if hard > 0 else count + soft
         with suppress(OSError, ValueError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard)
-            )
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _held_bytes() -> int:
@@ -88,9 +81,9 @@ def _held_bytes() -> int:
 
 def report(done: int, total: int) -> None:
     """The extension calls this during long work, and stops the work if it raises."""
-    if _limits.memory_bytes and _held_bytes() > _limits.memory_bytes:
+    if _memory_bytes and _held_bytes() > _memory_bytes:
         raise MemoryLimitError(
-            f"this needs more than the memory limit of {_limits.memory_bytes >> 20:,} MiB. "
+            f"this needs more than the memory limit of {_memory_bytes >> 20:,} MiB. "
             "Raise the limit, use fewer threads, or choose fewer ranks or a shorter time"
         )
     if watcher := current_watcher():

@@ -4,12 +4,7 @@ import polars as pl
 
 from gpuscope import _core
 
-_TYPES: dict[str, pl.DataType] = {
-    "int": pl.Int64(),
-    "float": pl.Float64(),
-    "bool": pl.Boolean(),
-    "str": pl.String(),
-}
+_TYPES = {"int": pl.Int64(), "float": pl.Float64(), "bool": pl.Boolean(), "str": pl.String()}
 
 SCHEMAS = {
     table: pl.Schema({name: _TYPES[kind] for name, kind, _ in columns} | {"rank": pl.Int64()})

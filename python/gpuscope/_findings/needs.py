@@ -6,7 +6,7 @@ from gpuscope._trace import Trace
 from gpuscope.errors import MissingDataError
 
 # The recorders that would have shown any kernel that ran.
-_TIMELINES = ("gpuscope", "kineto", "nsys", "jax")
+_TIMELINES = ("gpuscope", "kineto", "nsys", "xla")
 
 
 def missing(trace: Trace, name: str) -> str | None:

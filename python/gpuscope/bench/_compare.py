@@ -43,6 +43,8 @@ def compare(results: Source | Iterable[Source]) -> "pl.DataFrame":
     """
     import polars as pl
 
+    from gpuscope._common.expressions import ratio
+
     found = read_all(results)
     rows = [
         {"machine": result.machine.label, **asdict(one)}
@@ -54,9 +56,6 @@ def compare(results: Source | Iterable[Source]) -> "pl.DataFrame":
     def of_baseline(column: str) -> pl.Expr:
         own = pl.col(column).filter(pl.col("machine") == found[0].machine.label)
         return own.first().over("job", "case")
-
-    def ratio(above: pl.Expr, below: pl.Expr) -> pl.Expr:
-        return pl.when(below > 0).then(above / below)
 
     first_row = pl.int_range(pl.len()).alias("row")
     order = [pl.col("row").min().over(keys) for keys in (["job"], ["job", "case"])]

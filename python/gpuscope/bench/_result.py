@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
 from gpuscope._common.output import Kind, Output
+from gpuscope._common.text_files import Mistake, read_text, shown
 from gpuscope._core import mask_secrets
-from gpuscope.bench._files import Mistake, read_text, shown
 from gpuscope.errors import ReadError
 
 REFERENCE = "reference"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuscope._common.nvml import Gpu, Nvml, NvmlError
-from gpuscope.bench._files import suggestion
+from gpuscope._common.text_files import suggestion
 from gpuscope.bench._jobs import BUILT_IN, BuiltIn, Command
 from gpuscope.bench._machine import describe
 from gpuscope.bench._meter import Meter

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from gpuscope.bench._files import Mistake, read_text, shown, suggestion
+from gpuscope._common.text_files import Mistake, read_text, shown, suggestion
 from gpuscope.bench._jobs import BUILT_IN, BuiltIn, Command
 from gpuscope.errors import ReadError
 

@@ -73,11 +73,8 @@ def parser_for(*chosen: str) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         parent, _, word = name.rpartition(" ")
         if parent not in groups:
-            groups[parent] = (
-                groups[""]
-                .choices[parent]
-                .add_subparsers(metavar="COMMAND", prog=f"gpuscope {parent}")
-            )
+            outer = groups[""].choices[parent]
+            groups[parent] = outer.add_subparsers(metavar="COMMAND", prog=f"gpuscope {parent}")
         description = f"{summary[0].upper()}{summary[1:]}."
         command = groups[parent].add_parser(
             word, help=summary, description=description, allow_abbrev=False

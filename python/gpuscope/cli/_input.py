@@ -7,25 +7,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from decimal import Decimal
 
 import gpuscope
+from gpuscope._common.units import parse_duration
 from gpuscope.cli import _import_options
 from gpuscope.cli._limits import add_limits, apply_limits
 from gpuscope.cli._progress import progress_bar
 from gpuscope.reports import info
 from gpuscope.reports.text import instant, printable
 
-_TIME = re.compile(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)?")
-_UNIT_NS = {
-    "ns": 1,
-    "us": 10**3,
-    "µs": 10**3,
-    "ms": 10**6,
-    "s": 10**9,
-    "m": 60 * 10**9,
-    "h": 3600 * 10**9,
-}
 _MOST_WARNINGS = 12
 _MOST_NUMBERS = 1 << 20
 
@@ -45,8 +35,8 @@ def parse_time(text: str) -> Time:
     # No one means thirty years when they give a bare number of seconds.
     if re.fullmatch(r"@-?\d{1,19}|\d{10,19}", text):
         return Time(int(text.removeprefix("@")), absolute=True)
-    if found := _TIME.fullmatch(text.strip()):
-        return Time(int(Decimal(found[1]) * _UNIT_NS[found[2] or "s"]), absolute=False)
+    if (ns := parse_duration(text)) is not None:
+        return Time(ns, absolute=False)
     raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2.5, 300ms or @1798171709")
 
 
@@ -80,6 +70,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", type=_numbers, metavar="N", help="devices, as for --rank")
     add_limits(parser)
     _import_options.add_arguments(parser)
+
+
+def add_roofs(parser: argparse.ArgumentParser) -> None:
+    about = "a result of `gpuscope bench`, whose measured peaks replace the data sheet's"
+    parser.add_argument("--roofs", metavar="FILE", help=about)
 
 
 def load(args: argparse.Namespace, path: str | None = None) -> gpuscope.Trace:

@@ -6,7 +6,7 @@ import polars as pl
 
 from gpuscope._findings import RULES, SEVERITIES
 from gpuscope._findings.needs import missing
-from gpuscope.cli import _gates, _input, _output, _roofs
+from gpuscope.cli import _gates, _input, _output
 from gpuscope.reports import findings
 
 
@@ -22,7 +22,7 @@ def _names(text: str) -> list[str]:
 def configure(parser: argparse.ArgumentParser) -> None:
     _input.add_arguments(parser)
     _output.add_arguments(parser)
-    _roofs.add_arguments(parser)
+    _input.add_roofs(parser)
     parser.add_argument(
         "--fail-on",
         type=_names,

@@ -30,8 +30,6 @@ def _emit(checks: list[_doctor.Check], format: str) -> None:
     from gpuscope.cli import _output
     from gpuscope.reports.section import Section
 
-    schema = dict(
-        zip(_doctor.Check._fields, [pl.String, pl.Boolean, pl.String, pl.String], strict=True)
-    )
+    schema = {"subject": str, "ok": bool, "detail": str, "advice": str}
     section = Section("checks", "Checks", pl.DataFrame(checks, schema, orient="row"))
     _output.emit([section], argparse.Namespace(format=format, top=0, section=None))

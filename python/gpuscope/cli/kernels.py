@@ -3,7 +3,7 @@
 import argparse
 
 from gpuscope import UsageError
-from gpuscope.cli import _input, _output, _plot, _roofs
+from gpuscope.cli import _input, _output, _plot
 from gpuscope.reports import performance, series
 from gpuscope.reports.catalog import TIME
 from gpuscope.reports.plots import picture, roofline
@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _input.add_arguments(parser)
     _output.add_arguments(parser)
     _plot.add_arguments(parser, "the table as bars, under how busy the GPU was")
-    _roofs.add_arguments(parser)
+    _input.add_roofs(parser)
     others = ", ".join([*TIME][1:])
     parser.epilog = f"In place of kernels, --section lists one of: {others}."
 

@@ -6,15 +6,15 @@ A field is a flag of the command. Unless it has its default, the collector and t
 
 import argparse
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
+from gpuscope._common.units import parse_duration
 from gpuscope.errors import UsageError
 
 _T = TypeVar("_T")
-_UNIT_S = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_LONGEST_NS = 10**18
 _MOST = 10**9
 _WHEN, _WHAT = "when to record", "what to record"
 _MEMORY = "which memory is used (distorts times and energy)"
@@ -23,10 +23,9 @@ _DERIVED = "output replace permissions run_id packages start_ns end_ns command d
 
 
 def _seconds(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,6}(?:\.\d*)?|\.\d+)\s*(ms|s|m|h)?", text.strip())
-    if not found:
+    if (ns := parse_duration(text)) is None or ns > _LONGEST_NS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2.5, 300ms or 10m")
-    return float(found[1]) * _UNIT_S[found[2] or "s"]
+    return ns / 1e9
 
 
 def _option(default: _T, group: str, flag: str, help: str, excludes: str = "", **more: Any) -> _T:

@@ -2,26 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from statistics import NormalDist
 
 
-@dataclass(frozen=True)
-class Normal:
-    mean: float
-    deviation: float
-
-    def chance_below(self, value: float) -> float:
-        return 0.5 * math.erfc((self.mean - value) / self.deviation / math.sqrt(2))
-
-    def excess(self, value: float) -> float:
-        """The expected amount by which it lies above `value`."""
-        return Normal(-self.mean, self.deviation).shortfall(-value)
-
-    def shortfall(self, value: float) -> float:
-        """The expected amount by which it lies below `value`."""
-        z = (value - self.mean) / self.deviation
-        density = math.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-        return self.deviation * (z * self.chance_below(value) + density)
+def shortfall(of: NormalDist, value: float) -> float:
+    """The expected amount by which it lies below `value`."""
+    return (value - of.mean) * of.cdf(value) + of.variance * of.pdf(value)
 
 
 def _dot(a: Sequence[float], b: Sequence[float]) -> float:
@@ -55,10 +41,10 @@ class GaussianProcess:
             solved.append((self._covariance(x, known) - _dot(row, solved)) / row[-1])
         return solved
 
-    def difference(self, origin: float, x: float) -> Normal:
+    def difference(self, origin: float, x: float) -> NormalDist:
         """The posterior of f(x) - f(origin)."""
         row = [a - b for a, b in zip(self._solve(x), self._solve(origin), strict=True)]
         between = self._covariance
         prior = between(x, x) + between(origin, origin) - 2 * between(x, origin)
         mean = self._mean(x) - self._mean(origin) + _dot(row, self._whitened)
-        return Normal(mean, math.sqrt(max(prior - _dot(row, row), 1e-12)))
+        return NormalDist(mean, math.sqrt(max(prior - _dot(row, row), 1e-12)))

@@ -1,16 +1,15 @@
 """Reads a table of measured runs, which people type by hand or save from a spreadsheet."""
 
-import codecs
 import csv
 import io
 import re
 import unicodedata
 from pathlib import Path
 
+from gpuscope._common.text_files import read_text
 from gpuscope.errors import ReadError
 from gpuscope.tuning._curve import Run
 
-_MOST_BYTES = 1 << 20
 _CLOCKS_MHZ = (10, 100_000)
 _NEEDED = ("sm_clock_mhz", "seconds", "joules")
 _COLUMNS = (*_NEEDED, "memory_clock_mhz")
@@ -22,13 +21,8 @@ _Rows = list[tuple[int, dict[str, str]]]
 
 
 def read_runs(path: Path) -> list[Run]:
-    with path.open("rb") as file:
-        content = file.read(_MOST_BYTES + 1)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = read_text(path, most_mib=1, errors="replace")
     try:
-        if len(content) > _MOST_BYTES:
-            raise ValueError("it is over the limit of 1 MiB")
-        text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
         separator, rows = _table(unicodedata.normalize("NFKC", text))
         mark = _decimal_mark(rows, separator)
         runs = [_run(line, cells, mark) for line, cells in rows]

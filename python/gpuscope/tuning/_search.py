@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterable
 from itertools import pairwise
+from statistics import NormalDist
 
 from gpuscope.errors import UsageError
-from gpuscope.tuning._gaussian_process import GaussianProcess, Normal
+from gpuscope.tuning._gaussian_process import GaussianProcess, shortfall
 from gpuscope.tuning._goal import Goal
 
 MOST_PROBES = 8
@@ -92,24 +93,22 @@ class _Posterior:
             [(depth, math.log(energy)) for depth, _, energy in taken],
         )
         goal, (of_energy, of_time) = probes.goal, probes.goal.exponents
-        self.costs: dict[int, Normal] = {}
+        self.costs: dict[int, NormalDist] = {}
         self.chances: dict[int, float] = {}
-        self._limited: dict[int, Normal] = {}
+        self._limited: dict[int, NormalDist] = {}
         refused = probes.refused()
         for clock, depth in depths.items():
             t, e = time.difference(0, depth), energy.difference(0, depth)
-            self.costs[clock] = Normal(
+            self.costs[clock] = NormalDist(
                 of_energy * e.mean + of_time * t.mean,
-                math.hypot(of_energy * e.deviation, of_time * t.deviation),
+                math.hypot(of_energy * e.stdev, of_time * t.stdev),
             )
             limited = self._limited[clock] = e if goal.objective == "time" else t
-            self.chances[clock] = (clock not in refused) * limited.chance_below(
-                math.log(goal.limit)
-            )
+            self.chances[clock] = (clock not in refused) * limited.cdf(math.log(goal.limit))
         self._goal = goal
 
     def _cautious_cost(self, clock: int) -> float:
-        return self.costs[clock].mean + _CAUTION * self.costs[clock].deviation
+        return self.costs[clock].mean + _CAUTION * self.costs[clock].stdev
 
     def best(self, clocks: Iterable[int], otherwise: int) -> int:
         safe = [clock for clock in clocks if self.chances[clock] >= _SAFE]
@@ -127,7 +126,9 @@ class _Posterior:
         near = (c for c in self.costs if abs(c / best - 1) <= _RETREAT)
         return min(
             (c for c in near if c == best or self.chances[c] > self.chances[best]),
-            key=lambda c: self._cautious_cost(c) + _EXCESS_WEIGHT * self._limited[c].excess(limit),
+            key=lambda c: (
+                self._cautious_cost(c) + _EXCESS_WEIGHT * shortfall(-self._limited[c], -limit)
+            ),
         )
 
 
@@ -147,7 +148,7 @@ def _local(probes: Probes, start_mhz: float | None) -> int:
         below = [clock for clock in probes.clocks if clock < min(tried)]
         floor = min([min(tried) * math.exp(-_STRIDE), *below[-1:]])
         gains = {
-            clock: posterior.chances[clock] * posterior.costs[clock].shortfall(to_beat)
+            clock: posterior.chances[clock] * shortfall(posterior.costs[clock], to_beat)
             for clock in probes.clocks
             if clock >= floor and clock not in tried
         }

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import polars as pl
@@ -14,7 +13,7 @@ from gpuscope.reports import headlines, text
 from gpuscope.reports.memory import instant, replay, run
 from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Row, Section
-from gpuscope.tui import curves, source
+from gpuscope.tui import curves
 from gpuscope.tui.dialogs import Sheet, fields
 from gpuscope.tui.keys import key
 from gpuscope.tui.pages.memory import tree
@@ -248,17 +247,10 @@ class MemoryPage(TimePage):
         self._wanted = None
 
     def on_listing_moved(self, event: Listing.Moved) -> None:
-        if event.listing is not self._sites:
-            return
-        node = self._sites.node
-        if not (place := node and tree.file_and_line(node.path[-1])):
-            self.workers.cancel_node(self._source)
-            hint = "`gpuscope record` keeps the stack of each allocation."
-            self._source.say(hint if node and node.path[-1] == NO_STACK else "")
-            return
-        folders = [Path.cwd(), *(path.parent for path in self.scope.trace.paths[:1])]
-        theme = "github-dark" if self.app.current_theme.dark else "default"
-        self.fill(self._source, lambda: source.excerpt(*place, folders, theme), self._source.show)
+        if event.listing is self._sites:
+            frame = node.path[-1] if (node := self._sites.node) else ""
+            hint = "`gpuscope record` keeps the stack of each allocation." * (frame == NO_STACK)
+            self._source.open(frame, self.scope.trace.paths, hint)
 
     def on_listing_chosen(self, event: Listing.Chosen) -> None:
         if call_site := (event.listing.row or {}).get("call_site"):

@@ -1,5 +1,8 @@
 """The tree of call sites, and the source beside it."""
 
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
 import polars as pl
@@ -8,10 +11,11 @@ from rich.style import Style
 
 from gpuscope.reports import text
 from gpuscope.reports.section import Section
+from gpuscope.tui import jobs
 from gpuscope.tui.keys import key
-from gpuscope.tui.pages.memory.tree import Node
-from gpuscope.tui.source import Excerpt
-from gpuscope.tui.widgets.drawing import Drawing, Line, bar, padded
+from gpuscope.tui.pages.memory.tree import Node, file_and_line
+from gpuscope.tui.source import Excerpt, excerpt
+from gpuscope.tui.widgets.drawing import Drawing, Line, bar, padded, width_of
 from gpuscope.tui.widgets.listing import Listing
 
 _DEEPEST_INDENT = 8
@@ -73,7 +77,7 @@ class Sites(Listing):
                 self.styled(f"{f'{node.blocks:,}×':>7}" if width >= 60 else "", "quiet"),
                 self.styled(f" {indent}{handle} ", "quiet"),
             ]
-            room = width - sum(segment.cell_length for segment in line)
+            room = width - width_of(line)
             line.append(Segment(text.cut(text.short_site(node.path[-1]), room - 1)))
             cursor = self.palette.cursor(self.has_focus) if index == self.cursor else None
             lines.append(padded(line, width, cursor))
@@ -87,8 +91,19 @@ class Source(Drawing):
         super().__init__(id="source")
         self._excerpt: Excerpt | None = None
 
-    def show(self, excerpt: Excerpt) -> None:
-        self._excerpt = excerpt
+    def open(self, frame: str, traces: Sequence[Path], otherwise: str) -> None:
+        """Show a frame's source, which may lie beside the traces, or else say `otherwise`."""
+        if not (place := file_and_line(frame)):
+            self.workers.cancel_node(self)
+            self.say(otherwise)
+            return
+        folders = [Path.cwd(), *(path.parent for path in traces[:1])]
+        theme = "github-dark" if self.app.current_theme.dark else "default"
+        read = partial(excerpt, *place, folders, theme)
+        jobs.start(self, read, self._show, lambda error: self.say(str(error)))
+
+    def _show(self, found: Excerpt) -> None:
+        self._excerpt = found
         self.say(None)
 
     def say(self, notice: str | None) -> None:
@@ -110,17 +125,13 @@ class Source(Drawing):
         lines = [[self.styled(f" {path} ", "quiet"), self.styled("─" * width, "rule")]]
         for number, code in enumerate(shown, excerpt.first_line + first):
             here = number == excerpt.line
-            line = [
-                self.styled(
-                    f"{'▶' if here else ' '}{number:>{digits}} ", "accent" if here else "quiet"
-                )
-            ]
+            margin = f"{'▶' if here else ' '}{number:>{digits}} "
+            line = [self.styled(margin, "accent" if here else "quiet")]
             for words, style, _ in code[indent:].render(self.app.console):
-                color = style.color if style else None
-                line.append(
-                    Segment(words, Style(color=None if color and color.is_default else color))
+                color = (
+                    style.color if style and style.color and not style.color.is_default else None
                 )
-            lines.append(
-                padded(line, width, palette.style(None, "bold", on="panel") if here else None)
-            )
+                line.append(Segment(words, Style(color=color)))
+            chosen = palette.style(None, "bold", on="panel") if here else None
+            lines.append(padded(line, width, chosen))
         return lines

@@ -31,10 +31,8 @@ def _operations() -> dict[str, list[str]]:
         shown = f"Predicated-On {letter.upper()}FMA Operations Per Cycle"
         names[f"{precision}_fma_flops_per_cycle"] = [shown]
     # Blackwell has instructions that work on two values in single precision.
-    for operation in ("add", "mul", "fma"):
-        names[f"pair_{operation}"] = [
-            f"smsp__sass_thread_inst_executed_op_f{operation}2_pred_on.sum"
-        ]
+    for name in ("add", "mul", "fma"):
+        names[f"pair_{name}"] = [f"smsp__sass_thread_inst_executed_op_f{name}2_pred_on.sum"]
     return names
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from gpuscope._analysis.kernels.gpus import WARP_THREADS, Gpu, Gpus
+from gpuscope._common.expressions import known_total
 
 _QUARTERS = 4
 """An SM has this many schedulers, each with its own part of the registers."""
@@ -106,11 +107,10 @@ def _described(shape: dict[str, Any], gpu: Gpu) -> dict[str, Any]:
 def _profiled(launches: pl.DataFrame, gpus: Gpus) -> list[dict[str, Any]]:
     sizes = [*_SHAPE, "blocks", "threads", "sm_count", *(f"limit_{key}" for key in _LIMITERS)]
     launches = launches.with_columns(carveout_pct=None).with_columns(pl.col(sizes).cast(pl.Int64))
-    duration = pl.col("duration_ns")
     shapes = launches.group_by("rank", "device", "name", *sizes, maintain_order=True).agg(
         pl.first("theoretical_pct"),
         count=pl.len(),
-        total_ns=pl.when(duration.count() > 0).then(duration.sum().cast(pl.Int64, strict=False)),
+        total_ns=known_total(pl.col("duration_ns")).cast(pl.Int64, strict=False),
         achieved_occupancy_pct=pl.mean("achieved_pct"),
     )
     rows = shapes.iter_rows(named=True)
@@ -136,7 +136,6 @@ def of_shapes(
 def _pooled(rows: Iterable[dict[str, Any]]) -> pl.DataFrame:
     """One row for a shape that ran on several GPUs of one model."""
     frame = pl.DataFrame([[row.get(key) for key in _SCHEMA] for row in rows], _SCHEMA, orient="row")
-    total = pl.when(pl.count("total_ns") > 0).then(pl.sum("total_ns"))
-    sums = [pl.sum("count"), total.alias("total_ns"), pl.mean("achieved_occupancy_pct")]
+    sums = [pl.sum("count"), known_total(pl.col("total_ns")), pl.mean("achieved_occupancy_pct")]
     keys = [key for key in _SCHEMA if key not in ("count", "total_ns", "achieved_occupancy_pct")]
     return frame.group_by(keys, maintain_order=True).agg(sums).select(_SCHEMA.names())

@@ -6,6 +6,7 @@ import polars as pl
 
 from gpuscope._analysis.kernels.gpus import Gpus
 from gpuscope._analysis.kernels.metrics import PRECISIONS, known_sum
+from gpuscope._common.expressions import ratio
 from gpuscope.errors import UsageError
 
 _TRAFFIC = ("dram_bytes", "dram_read_bytes", "l2_read_bytes", "host_bytes")
@@ -28,10 +29,6 @@ class MeasuredRoofs:
     gpu: str | None
     bytes_per_s: float | None
     flops_per_s: dict[str, float | None]
-
-
-def _ratio(above: pl.Expr, below: pl.Expr) -> pl.Expr:
-    return pl.when(below > 0).then(above / below)
 
 
 def _flops(precision: str, suffix: str) -> pl.Expr:
@@ -64,12 +61,12 @@ def _with_rates(launches: pl.DataFrame) -> pl.DataFrame:
     seconds, hertz = pl.col("duration_ns") / 1e9, pl.col("sm_hz")
     used = pl.col("dram_pct") / 100
     moved = pl.coalesce(pl.col("dram_read_bytes") + pl.col("dram_write_bytes"), "dram_bytes")
-    rate = pl.coalesce(_ratio(moved, seconds), "dram_bytes_per_s")
+    rate = pl.coalesce(ratio(moved, seconds), "dram_bytes_per_s")
     roof = pl.coalesce(
         "sheet_bytes_per_s",
         pl.col("memory_khz") * 2000 * pl.col("bus_bits") / 8,
         pl.col("dram_peak_bytes_per_cycle") * pl.col("dram_hz"),
-        _ratio(rate, used),
+        ratio(rate, used),
     )
     rate = pl.coalesce(rate, used * roof)
     columns = {
@@ -79,21 +76,21 @@ def _with_rates(launches: pl.DataFrame) -> pl.DataFrame:
     }
     for precision in PRECISIONS:
         flops = _flops(precision, "")
-        per_s = pl.coalesce(_ratio(flops, seconds), _flops(precision, "_per_cycle") * hertz)
+        per_s = pl.coalesce(ratio(flops, seconds), _flops(precision, "_per_cycle") * hertz)
         clock = pl.coalesce(pl.col("clock_mhz") * 1e6, hertz)
         columns[f"{precision}_flops"] = pl.coalesce(flops, per_s * seconds)
         columns[f"{precision}_per_s"] = per_s
         columns[f"{precision}_roof"] = pl.col(f"{precision}_peak_per_cycle") * clock
     # The tensor cores' peak depends on the types, and follows from how busy they were.
-    columns["tensor_per_s"] = _ratio(pl.col("tensor_flops"), seconds)
-    columns["tensor_roof"] = _ratio(columns["tensor_per_s"], pl.col("tensor_pct") / 100)
+    columns["tensor_per_s"] = ratio(pl.col("tensor_flops"), seconds)
+    columns["tensor_roof"] = ratio(columns["tensor_per_s"], pl.col("tensor_pct") / 100)
     return launches.with_columns(**columns)
 
 
 def _by_kernel(launches: pl.DataFrame) -> pl.DataFrame:
     def over_time(name: str) -> pl.Expr:
         weight = pl.col("duration_ns").fill_null(1).filter(pl.col(name).is_not_null())
-        return _ratio((pl.col(name).drop_nulls() * weight).sum(), weight.sum()).alias(name)
+        return ratio((pl.col(name).drop_nulls() * weight).sum(), weight.sum()).alias(name)
 
     rates = ["dram_bytes_per_s", "dram_pct", "sm_pct", "tensor_pct", "achieved_pct"]
     rates += [f"{precision}_per_s" for precision in _PIPES]
@@ -124,7 +121,7 @@ def _with_main_precision(kernels: pl.DataFrame) -> pl.DataFrame:
 
     def work(name: str) -> pl.Expr:
         amount = pl.coalesce(f"{name}_per_s", f"{name}_flops")
-        return pl.coalesce(_ratio(amount, pl.col(f"{name}_roof")), amount).alias(name)
+        return pl.coalesce(ratio(amount, pl.col(f"{name}_roof")), amount).alias(name)
 
     def of_main(part: str) -> pl.Expr:
         return pl.coalesce(pl.when(precision=name).then(f"{name}_{part}") for name in _PIPES)
@@ -146,7 +143,7 @@ def of_launches(launches: pl.DataFrame, gpus: Gpus, roofs: MeasuredRoofs | None)
     flops, flops_per_s, rate = map(pl.col, ("flops", "flops_per_s", "dram_bytes_per_s"))
     scalar = pl.when(flops == 0).then(0.0).otherwise(flops_per_s / pl.col("roof_flops_per_s"))
     kernels = _with_main_precision(kernels).with_columns(
-        memory=pl.coalesce(_ratio(rate, pl.col("roof_bytes_per_s")), pl.col("dram_pct") / 100),
+        memory=pl.coalesce(ratio(rate, pl.col("roof_bytes_per_s")), pl.col("dram_pct") / 100),
         compute=pl.max_horizontal(scalar.fill_nan(None), pl.col("tensor_pct") / 100),
     )
     memory, compute = pl.col("memory"), pl.col("compute")
@@ -161,7 +158,7 @@ def of_launches(launches: pl.DataFrame, gpus: Gpus, roofs: MeasuredRoofs | None)
         precision="precision",
         flops=flops,
         flops_per_s=flops_per_s,
-        flops_per_byte=pl.coalesce(_ratio(flops_per_s, rate), _ratio(flops, pl.col("dram_bytes"))),
+        flops_per_byte=pl.coalesce(ratio(flops_per_s, rate), ratio(flops, pl.col("dram_bytes"))),
         roof_bytes_per_s="roof_bytes_per_s",
         roof_flops_per_s="roof_flops_per_s",
         measured_roofs="measured_roofs",

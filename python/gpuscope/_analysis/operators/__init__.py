@@ -6,6 +6,7 @@ from gpuscope._analysis import energy
 from gpuscope._analysis.operators import modules
 from gpuscope._analysis.operators.inputs import parse_shapes
 from gpuscope._analysis.operators.launches import DENSE, launches
+from gpuscope._common.expressions import known_total, ratio
 from gpuscope._engine.handle import Handle
 
 __all__ = [
@@ -24,14 +25,6 @@ _STEP_COLUMNS = ["flops", "mfu", "hfu", "modelled_share"]
 
 _flops, _bytes, _gpu_ns, _dense = map(pl.col, ("flops", "bytes", "gpu_ns", "dense"))
 _needs_model = _dense | pl.col("kernel_category").is_in(DENSE) | pl.col("category").is_in(DENSE)
-
-
-def _known_sum(values: pl.Expr) -> pl.Expr:
-    return pl.when(values.count() > 0).then(values.sum())
-
-
-def _ratio(above: pl.Expr, below: pl.Expr) -> pl.Expr:
-    return pl.when(below > 0).then(above / below)
 
 
 def _time(where: pl.Expr) -> pl.Expr:
@@ -57,14 +50,14 @@ def operator_summary(handle: Handle, steady: bool) -> pl.DataFrame:
 
     def share(amount: pl.Expr, peak: str) -> pl.Expr:
         least_ns = amount / pl.col(peak) * 1e9
-        return _ratio(least_ns.sum(), _time(least_ns.is_not_null()))
+        return ratio(least_ns.sum(), _time(least_ns.is_not_null()))
 
     found = frame.group_by(keys).agg(
         pl.sum("count", "gpu_ns"),
-        *(_known_sum(pl.col(name)).alias(name) for name in ("flops", "bytes")),
-        seen_share=_ratio(pl.sum("seen_ns"), _time(pl.col("name").is_not_null())),
-        flops_per_s=_ratio(_flops.sum() * 1e9, _time(_flops.is_not_null())),
-        bytes_per_s=_ratio(_bytes.sum() * 1e9, _time(_bytes.is_not_null())),
+        *(known_total(pl.col(name)).alias(name) for name in ("flops", "bytes")),
+        seen_share=ratio(pl.sum("seen_ns"), _time(pl.col("name").is_not_null())),
+        flops_per_s=ratio(_flops.sum() * 1e9, _time(_flops.is_not_null())),
+        bytes_per_s=ratio(_bytes.sum() * 1e9, _time(_bytes.is_not_null())),
         compute=share(_flops, "peak_flops_per_s"),
         memory=share(_bytes, "peak_bytes_per_s"),
         dense=_dense.any(),
@@ -78,7 +71,7 @@ def operator_summary(handle: Handle, steady: bool) -> pl.DataFrame:
     return found.sort("gpu_ns", *keys, descending=[True] + [False] * len(keys)).select(
         *["name", "shapes", "dtype", "category", "phase", "count", "gpu_ns", "seen_share"],
         *["flops", "bytes", "flops_per_s", "bytes_per_s"],
-        _ratio(_flops, _bytes).alias("flops_per_byte"),
+        ratio(_flops, _bytes).alias("flops_per_byte"),
         pl.when(known).then(pl.max_horizontal(compute, memory)).alias("peak_share"),
         pl.when(compute > memory)
         .then(pl.lit("compute"))
@@ -106,7 +99,7 @@ def module_summary(handle: Handle, fold: bool, steady: bool) -> pl.DataFrame:
     paths = frame.sort(~pl.col("steady"), "backward", maintain_order=True)["path"]
     frame = frame.join(modules.ancestors(paths.unique(maintain_order=True)), "path")
     entered = pl.col("entered").str.count_matches(".", literal=True) <= pl.col("depth")
-    known = _ratio(_time(_dense), _time(_needs_model))
+    known = ratio(_time(_dense), _time(_needs_model))
     flops = _flops.filter(_dense).sum()
     found = frame.group_by("module", "parent", "depth", "phase", "order").agg(
         pl.col("launch_count").filter(entered).sum().replace(0, None).alias("count"),
@@ -114,11 +107,11 @@ def module_summary(handle: Handle, fold: bool, steady: bool) -> pl.DataFrame:
         _time(pl.col("path") == pl.col("module")).alias("self_ns"),
         _time(~pl.col("backward")).alias("forward_ns"),
         _time(pl.col("backward")).alias("backward_ns"),
-        _ratio(pl.sum("seen_ns"), _gpu_ns.sum()).alias("seen_share"),
-        _ratio(_time(_flops.is_not_null()), _gpu_ns.sum()).alias("modelled_share"),
+        ratio(pl.sum("seen_ns"), _gpu_ns.sum()).alias("seen_share"),
+        ratio(_time(_flops.is_not_null()), _gpu_ns.sum()).alias("modelled_share"),
         pl.when(known >= _ENOUGH).then(flops).alias("flops"),
-        _known_sum(_bytes).alias("bytes"),
-        _ratio(flops * 1e9, _gpu_ns.sum() * known).alias("flops_per_s"),
+        known_total(_bytes).alias("bytes"),
+        ratio(flops * 1e9, _gpu_ns.sum() * known).alias("flops_per_s"),
     )
     keys = ["module", "phase"]
     found = found.join(energy.of_groups(handle, frame, keys), keys, nulls_equal=True)
@@ -127,7 +120,7 @@ def module_summary(handle: Handle, fold: bool, steady: bool) -> pl.DataFrame:
 
 def step_summary(handle: Handle) -> pl.DataFrame:
     steps = handle.timed("step_summary").with_columns(
-        token_energy_j=_ratio(pl.col("energy_j"), pl.col("tokens"))
+        token_energy_j=ratio(pl.col("energy_j"), pl.col("tokens"))
     )
     if handle.timed("operator_launches", False).is_empty():
         return steps.with_columns(pl.lit(None, pl.Float64).alias(name) for name in _STEP_COLUMNS)
@@ -135,13 +128,13 @@ def step_summary(handle: Handle) -> pl.DataFrame:
     complete = pl.col("complete")
     done = complete & _dense
     needed = done & ~pl.col("recomputed") & (pl.col("category") != "optimizer")
-    enough = _ratio(_time(done), _time(complete & _needs_model)) >= _ENOUGH
+    enough = ratio(_time(done), _time(complete & _needs_model)) >= _ENOUGH
 
     def busy_at_peak(chosen: pl.Expr) -> pl.Expr:
         """The time that all steps would take at the peak, going by the complete ones."""
         least_ns = (_flops / pl.col("peak_flops_per_s") * 1e9).filter(chosen)
-        known = _ratio(_time(done & pl.col("peak_flops_per_s").is_not_null()), _time(done)) > 0.99
-        return pl.when(enough, known).then(least_ns.sum() * _ratio(_gpu_ns.sum(), _time(complete)))
+        known = ratio(_time(done & pl.col("peak_flops_per_s").is_not_null()), _time(done)) > 0.99
+        return pl.when(enough, known).then(least_ns.sum() * ratio(_gpu_ns.sum(), _time(complete)))
 
     keys, step_count = ["rank", "device", "phase"], pl.col("step_count").filter(complete).sum()
     found = (
@@ -149,12 +142,12 @@ def step_summary(handle: Handle) -> pl.DataFrame:
         .filter("steady")
         .group_by(keys)
         .agg(
-            flops=pl.when(enough).then(_ratio(_flops.filter(needed).sum(), step_count)),
+            flops=pl.when(enough).then(ratio(_flops.filter(needed).sum(), step_count)),
             mfu=busy_at_peak(needed),
             hfu=busy_at_peak(done),
-            modelled_share=_ratio(_time(_flops.is_not_null()), _gpu_ns.sum()),
+            modelled_share=ratio(_time(_flops.is_not_null()), _gpu_ns.sum()),
         )
     )
     steps = steps.join(found, keys, "left", nulls_equal=True, maintain_order="left")
     wall_ns = pl.col("count") * pl.col("mean_ns")
-    return steps.with_columns(_ratio(pl.col(name), wall_ns).alias(name) for name in ("mfu", "hfu"))
+    return steps.with_columns(ratio(pl.col(name), wall_ns).alias(name) for name in ("mfu", "hfu"))

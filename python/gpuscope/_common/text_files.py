@@ -1,31 +1,28 @@
-"""What the readers of suites and of results share."""
+"""What the readers of small files that people edit share: suites, results and tables of runs."""
 
-import codecs
 import difflib
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from gpuscope.errors import ReadError
-
-_MOST_MIB = 16
 
 
 class Mistake(Exception):
     """Something is wrong in a file. The reader adds the file's name."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_mib: int = 16, errors: str = "strict") -> str:
     """A file's text, however an editor or a Windows shell saved it."""
     try:
         with path.open("rb") as file:
-            content = file.read((_MOST_MIB << 20) + 1)
+            content = file.read((most_mib << 20) + 1)
     except OSError as error:
         raise ReadError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > _MOST_MIB << 20:
-        raise ReadError(f"cannot read {path}: it is over the limit of {_MOST_MIB} MiB")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if len(content) > most_mib << 20:
+        raise ReadError(f"cannot read {path}: it is over the limit of {most_mib} MiB")
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content), errors)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ReadError(f"cannot read {path}: line {line} is not text in UTF-8") from None
