@@ -6,7 +6,7 @@ use super::scan::{Cause, Stalls};
 use super::with_cause;
 use crate::analysis::pass;
 use crate::analysis::time::GpuStep;
-use crate::model::Phase;
+use crate::model::{Phase, median};
 use crate::{Frame, Result, Trace};
 
 /// With fewer steps, the median says little.
@@ -16,12 +16,6 @@ const DEVIATIONS: i64 = 8;
 const LEAST_EXCESS_NS: i64 = 1_000_000;
 /// A line is named if its extra idle time is at least one part in this many of the excess.
 const EXPLAINS: i64 = 3;
-
-fn median(values: impl Iterator<Item = i64>) -> Option<i64> {
-    let mut values: Vec<i64> = values.collect();
-    let middle = values.len().checked_sub(1)? / 2;
-    Some(*values.select_nth_unstable(middle).1)
-}
 
 struct Slow {
     iteration: usize,

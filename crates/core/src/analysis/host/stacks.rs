@@ -76,7 +76,7 @@ impl Place {
     }
 
     /// From a name of PyTorch's profiler, such as `train.py(18): step`.
-    fn parse(name: &str) -> Place {
+    pub fn parse(name: &str) -> Place {
         let parts = name.split_once("): ").and_then(|(place, function)| {
             let (file, line) = place.rsplit_once('(')?;
             Some((file, line.parse().ok()?, function))

@@ -14,6 +14,7 @@ pub(super) use self::tally::{OperatorScan, OperatorWork};
 use super::energy::WorkClass;
 use super::memory::sites::Sites;
 use super::pass;
+use crate::analysis::host::Place;
 use crate::model::{self, Category, Launch, Operator, Pass};
 use crate::{ByName, Frame, Result, Trace};
 
@@ -29,13 +30,6 @@ fn of_rank(trace: &Trace, rank: i64) -> Result<Arc<OperatorWork>> {
         model::for_each(trace, rank, |launch: &Launch| scan.add(launch))?;
         scan.finish()
     })
-}
-
-/// `train.py(18): step` becomes `train.py:18 (step)`, as call sites are written elsewhere.
-fn call_site(function: &str) -> Option<String> {
-    let (place, name) = function.rsplit_once("): ")?;
-    let (file, line) = place.rsplit_once('(')?;
-    Some(format!("{file}:{line} ({name})"))
 }
 
 struct Line<'a> {
@@ -75,7 +69,8 @@ pub fn operator_launches(trace: &Trace, always: bool) -> Result<Frame> {
     let site = |line: &Line| {
         let source = line.operator.source;
         let of_stack = source.stack.and_then(|stack| sites.as_ref()?.call_site(line.rank, stack));
-        of_stack.or_else(|| call_site(strings.get(source.function?)))
+        let named = || Some(Place::parse(strings.get(source.function?)));
+        of_stack.or_else(|| Some(named().filter(|place| place.line.is_some())?.describe()))
     };
     let path = |line: &Line, module: Option<u32>| Some(line.work.operators.path(module?, strings));
     let class = |line: &Line| WorkClass::of(line.rank, &line.row.typical);

@@ -80,13 +80,8 @@ pub fn judge(scan: &AccessScan, object: &Object, limits: &Thresholds) -> ObjectF
             Finding::new(rule, size, Some(ops.end - ops.start)).saving_during([life.clone()])
         };
         let findings = rules.map(finding).collect();
-        let all = vec![BytesSaved { ticks: life, bytes: size }];
-        return ObjectFindings {
-            findings,
-            trimmed: all.clone(),
-            fixed: all,
-            ..ObjectFindings::default()
-        };
+        let fixed = vec![BytesSaved { ticks: life, bytes: size }];
+        return ObjectFindings { findings, trimmed: fixed.clone(), fixed, ..Default::default() };
     }
     let Some(gaps) = Gaps::of(&scan.order, object).filter(|_| object.named) else {
         return ObjectFindings { unknown: true, ..ObjectFindings::default() };

@@ -70,7 +70,7 @@ impl Step {
 }
 
 /// The lower median.
-fn median(values: impl Iterator<Item = i64>) -> Option<i64> {
+pub fn median(values: impl Iterator<Item = i64>) -> Option<i64> {
     let mut values: Vec<i64> = values.collect();
     let middle = values.len().checked_sub(1)? / 2;
     Some(*values.select_nth_unstable(middle).1)
