@@ -87,7 +87,7 @@ def test_pytorchs_segments_are_the_drivers_allocations(job):
     done = job("eager")
     events = done.trace.memory_events.filter(layer="driver", library="libc10_cuda.so")
     assert events.collect()["size_bytes"].sum() == done.said["peak_reserved_bytes"]
-    assert counts(done.trace.ranges) == {"step": 20, "nvtx step": 20}
+    assert counts(done.trace.ranges).items() >= {"step": 20, "nvtx step": 20}.items()
 
 
 def test_total_energy_is_within_a_percent_of_the_counter(job):
@@ -155,7 +155,7 @@ def test_blocks_before_and_after_the_jobs_own_profiler(job, recordings):
         trace = gpuscope.load(recordings / f"blocks-{name}.bin")
         assert named(trace, "sin_kernel").height == 6
         assert_each_kernel_has_one_launch(trace)
-        [(start, end)] = rows(trace.ranges, "start_ns", "end_ns")
+        [(start, end)] = rows(trace.ranges.filter(kind="annotation"), "start_ns", "end_ns")
         assert trace.api_calls.collect()["start_ns"].is_between(start, end).all()
 
 

@@ -218,6 +218,7 @@ def _unfused_elementwise(calls: pl.DataFrame, run: Run) -> pl.DataFrame:
     result = written.filter(category != "reduction").last()
     moved = read + result * pl.when(pl.col("backward").first()).then(2).otherwise(1)
     each = (moved * (pl.len() / _LONGEST_CHAIN).ceil()).over("chain")
+    # Every call keeps a part, and so its launch: entering compiled code costs the host as much.
     fused_ns = roofline_ns(pl.lit(0), pl.lit(1), each) / pl.len().over("chain")
     # Modules of one class share their lines, and so their fix.
     line = pl.coalesce(pl.min("call_site").over("folded"), "folded")
@@ -284,7 +285,7 @@ def _finding(rule: str, found: pl.DataFrame, run: Run, exposed: float) -> Findin
 
 
 def _edits(rule: str, found: pl.DataFrame, every: pl.DataFrame) -> tuple[Edit, ...]:
-    """Each launch of a call is shortened alike. A fused optimizer also has just one launch."""
+    """Each launch of a call is shortened alike, and a call that is fused away has no launches."""
     saved = found.select("call", saved_ns=_GPU_NS - pl.col("fixed_ns"))
     if every["weight"].gt(1.1).any():
         # The launches of most steps are not known one by one.
@@ -293,7 +294,9 @@ def _edits(rule: str, found: pl.DataFrame, every: pl.DataFrame) -> tuple[Edit, .
         nth=pl.int_range(pl.len()).over(*SEQUENCE, "kernel"), call_ns=_GPU_NS.sum().over("call")
     ).join(saved, "call", "left", maintain_order="left")
     is_fixed = pl.col("saved_ns").is_not_null()
-    goes = is_fixed & (is_fixed.cum_sum().over(SEQUENCE) > 1) & (rule == "unfused-optimizer")
+    goes = is_fixed & (pl.col("saved_ns") >= 0.999 * pl.col("call_ns"))
+    if rule == "unfused-optimizer":
+        goes = is_fixed & (is_fixed.cum_sum().over(SEQUENCE) > 1)
     parts = {"work": (pl.col("saved_ns") / pl.col("call_ns")).fill_nan(0), "launch": goes}
     places = rows.with_columns(**parts).group_by("kernel", "nth", maintain_order=True)
     shares = places.agg((pl.col(list(parts)) * _GPU_NS).sum() / _GPU_NS.sum()).fill_nan(0)

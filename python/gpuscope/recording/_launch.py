@@ -60,7 +60,7 @@ def launch(command: Sequence[str], output: str, options: _options.Options, *, fo
             kept = (
                 f" {target.given} is from an earlier run." if earlier and not run.is_shared else ""
             )
-            _library.warn(f"no trace was written: {_why_no_trace(start_ns)}.{kept}")
+            _library.warn(f"no trace was written: {_why_no_trace(start_ns, options.duration)}.{kept}")
     return status
 
 
@@ -104,14 +104,15 @@ def _say_written(target: Target, run: Run, sizes: list[int], then: str) -> None:
         _library.warn(f"wrote {path}{size}. Next: gpuscope {then} {path}")
 
 
-def _why_no_trace(start_ns: int) -> str:
+def _why_no_trace(start_ns: int, duration: float | None) -> str:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return "this machine has no NVIDIA driver"
     if time.time_ns() < start_ns:
         return "the job ended before --delay did"
+    when = "" if duration is None else " before --duration ran out"
     return (
-        "the job never used CUDA, or did so out of reach "
+        f"the job never used CUDA{when}, or did so out of reach "
         "(on another host, in a container, or under another profiler)"
     )
