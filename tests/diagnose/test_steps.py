@@ -170,7 +170,7 @@ def test_time_between_recorded_windows_is_unknown(tmp_path):
 
 
 @pytest.mark.parametrize("lost", [False, True])
-def test_work_that_was_launched_but_not_timed_is_not_idle_time(lost):
+def test_work_that_was_launched_but_not_timed_is_not_idle_time(lost, cli, tmp_path):
     job = Job()
     for number in range(20):
         graph(job, ["a"] * 90, timed=not lost or number == 3)
@@ -180,6 +180,8 @@ def test_work_that_was_launched_but_not_timed_is_not_idle_time(lost):
     assert trace.gpu_time()["idle_ns"][0] < 3 * MS
     assert trace.findings().is_empty()
     assert trace.known_diagnostics().filter(code="untimed-launches")["count"].sum() == 19 * lost
+    trace.save(tmp_path / "t.bin")
+    assert cli("check", tmp_path / "t.bin", "--fail-on", "warning").returncode == 2 * lost
 
 
 def test_work_that_waits_for_another_gpu_is_not_blamed_on_the_host():

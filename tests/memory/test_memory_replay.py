@@ -285,3 +285,16 @@ def test_the_rule_on_settings_replays_only_the_start_of_a_long_run(monkeypatch):
     found = job(*events).findings().filter(rule="allocator-settings").row(0, named=True)
     assert "reserved 1.06 GiB for its first 10 requests" in found["message"]
     assert found["subject"] == EXPANDABLE
+
+
+@pytest.mark.parametrize(("memory_bytes", "severity"), [(3 << 30, "warning"), (80 << 30, "info")])
+def test_settings_matter_only_where_memory_is_short(memory_bytes, severity):
+    events, address = [], 0
+    for size in range(100, 140, 2):
+        events += [*block(address, size), ("free", address, size)]
+        address += size
+    trace = gpuscope.from_frames(
+        memory_events=job(*events).memory_events.collect(),
+        devices={"device": [0], "memory_bytes": [memory_bytes]},
+    )
+    assert trace.findings().filter(rule="allocator-settings")["severity"].item() == severity

@@ -96,7 +96,7 @@ def _settings(run: Run) -> Iterator[Finding]:
             )
             if least < max(before * _WORTH_SHARE, _WORTH_BYTES):
                 continue
-            settings = row["settings"]
+            settings, memory = row["settings"], trace.devices.collect()["memory_bytes"]
             yield Finding(
                 "allocator-settings",
                 "memory",
@@ -106,6 +106,7 @@ def _settings(run: Run) -> Iterator[Finding]:
                 f"{percent(likely / before)} less.",
                 row["advice"],
                 Saving("bytes", likely, least, most),
+                severity="info" if (memory > 2 * before).any() else None,
                 rank=rank,
                 device=device,
             )

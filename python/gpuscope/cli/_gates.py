@@ -14,7 +14,7 @@ _FAILED = 1
 _LOSSES = (
     *("unfinished", "torn-tail", "truncated", "bad-gzip", "bad-zstd", "bad-json", "unknown-table"),
     *("cupti-dropped", "cupti-unread", "queue-full", "pool-events-dropped", "stepped-aside"),
-    *("no-cupti", "subscriber-taken", "unread-work"),
+    *("no-cupti", "subscriber-taken", "unread-work", "untimed-launches", "device-graphs"),
 )
 
 

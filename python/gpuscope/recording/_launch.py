@@ -60,7 +60,9 @@ def launch(command: Sequence[str], output: str, options: _options.Options, *, fo
             kept = (
                 f" {target.given} is from an earlier run." if earlier and not run.is_shared else ""
             )
-            _library.warn(f"no trace was written: {_why_no_trace(start_ns, options.duration)}.{kept}")
+            _library.warn(
+                f"no trace was written: {_why_no_trace(start_ns, options.duration)}.{kept}"
+            )
     return status
 
 
