@@ -172,6 +172,7 @@ def test_a_server_has_joules_for_a_token_in_each_phase():
     due = {"prefill": 0.4 * 700 / 4000, "decode": 0.02 * 300 / 8}
     for frame in (trace.step_summary(), energy.categories(trace).frame):
         assert dict(frame["phase", "token_energy_j"].rows()) == pytest.approx(due, rel=0.05)
+    assert "blurs" in energy.categories(trace).notes[-1]
     assert "mJ a token" in steps.summary(trace).summary[0]
 
 

@@ -1,7 +1,11 @@
 """`doctor`, the GPU's activity, and the workload of the energy benchmark, on a real GPU."""
 
+import json
+
 import polars as pl
 import pytest
+
+import gpuscope
 
 pytestmark = pytest.mark.gpu
 
@@ -21,3 +25,11 @@ def test_activity_tells_matmuls_from_additions(energy_job):
     assert means["matmul"]["tensor_active_pct"] > means["add"]["tensor_active_pct"]
     assert means["matmul"]["dram_active_pct"] < means["add"]["dram_active_pct"]
     assert all(10 < phase["sm_active_pct"] <= 100 for phase in means.values())
+
+
+@pytest.mark.parametrize("name", ["a-steady", "a-varied", "b-steady", "b-graph"])
+def test_a_default_recording_knows_the_work_of_most_operators(energy_job, name):
+    folder = energy_job(name[0]).path.parent
+    assert len(json.loads((folder / f"{name}.json").read_text())) == 22
+    kernels = gpuscope.load(folder / f"{name}.bin").kernel_energy()
+    assert (kernels["basis"] != "time").mean() > 0.75

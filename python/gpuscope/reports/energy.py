@@ -10,6 +10,8 @@ from gpuscope.reports.time import TOP
 
 _GPU = {"rank": "rank", "device": "device"}
 _ESTIMATE = {"energy_j": "≈energy", "energy_low_j": "95% from", "energy_high_j": "to"}
+# A step of this length is several of the sensor's readings.
+_SHARP_NS = 100_000_000
 _BASES = {
     "readings": "the readings alone",
     "work": "work in FLOPs and bytes",
@@ -106,6 +108,8 @@ def categories(trace: Trace) -> Section:
         for row in phases
         if row["energy_j"] is not None
     )
+    if len(notes) > 1 and min(row["mean_ns"] for row in phases) < _SHARP_NS:
+        notes += ("The sensor blurs short steps into their neighbours of another phase.",)
     title = "Energy by category" + " in a step" * bool(phases)
     bars = Bars("step_energy_j", ("category",), lambda row: f"at {power(row['mean_power_w'])}")
     return Section("category_energy", title, frame, columns, 2 * TOP, notes, bars=bars)

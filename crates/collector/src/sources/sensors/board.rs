@@ -43,11 +43,12 @@ impl Board {
 
     /// Reads how active the GPU has been since the last such reading, unless that was too lately.
     pub fn read_activity(&mut self) {
-        let now_ns = os::now_ns();
-        if self.activity.as_ref().is_some_and(|(_, then_ns)| now_ns - then_ns < ACTIVITY_NS) {
+        if self.activity.as_ref().is_some_and(|(_, then_ns)| os::now_ns() - then_ns < ACTIVITY_NS) {
             return;
         }
         let Some(sample) = self.gpu.gpm_sample() else { return };
+        // The call can take long.
+        let now_ns = os::now_ns();
         if let Some((earlier, _)) = self.activity.take() {
             let sensors = [word::SM_ACTIVE_PCT, word::TENSOR_ACTIVE_PCT, word::DRAM_ACTIVE_PCT];
             for (sensor, value) in sensors.into_iter().zip(sample.active_pct(&earlier)) {
