@@ -20,10 +20,13 @@ LEAST_SHARE = 0.9
 def score(path: Path) -> bool:
     """Predicts from the first recording and the last, or from all three for a length."""
     name, truth = path.stem, json.loads(path.read_text())
-    sizes = truth["sizes"][:: 1 if name == "length" else 2]
-    predict = partial(
-        gpuscope.predict_memory, {n: path.with_name(f"{name}-{n}.bin") for n in sizes}
-    )
+    found = {size: path.with_name(f"{name}-{size}.bin") for size in truth["sizes"]}
+    sizes = [size for size in found if found[size].exists()]
+    if len(sizes) < 2:
+        print(f"| {name} | too few were recorded |")
+        return False
+    sizes = sizes if name == "length" else [sizes[0], sizes[-1]]
+    predict = partial(gpuscope.predict_memory, {size: found[size] for size in sizes})
     plain, checkpointed = (predict([truth["size"]], checkpoint=it) for it in (False, True))
     errors = [
         frame[f"peak_{level}_bytes"].item() / truth[run][f"{level}_bytes"] - 1
@@ -36,11 +39,11 @@ def score(path: Path) -> bool:
     frame = predict(capacity_bytes=truth["cap_bytes"], outside_bytes=0)
     advised = frame.filter("largest")["size"].item()
     ran = {int(size): run["error"] is None for size, run in truth["capped"].items()}
-    largest = max(size for size in ran if ran[size])
+    largest = max((size for size in ran if ran[size]), default=None)
     verdict = {True: "ran", False: "failed", None: "not run"}[ran.get(advised)]
     recorded = f"{', '.join(map(str, sizes))} to {truth['size']}"
     figures = " | ".join(f"{error:+.1%}" for error in errors)
-    print(f"| {name} | {recorded} | {figures} | {advised}, {verdict} | {largest} |")
+    print(f"| {name} | {recorded} | {figures} | {advised}, {verdict} | {largest or '-'} |")
     if truth["plain"]["retries"] or truth["plain"]["error"]:
         print(f"{name} was short of memory, so its true peaks are too low", file=sys.stderr)
     targets = TARGETS[name in CONVOLUTIONAL]

@@ -13,6 +13,7 @@ import copy
 import gc
 import gzip
 import json
+import math
 import pickle
 import subprocess
 import sys
@@ -125,11 +126,13 @@ def measure(name: str, folder: Path, truth: dict) -> Iterator[None]:
 
     sizes, large = SIZES[name], 8 * SIZES[name][-1]
     truth |= {"sizes": sizes, "size": large, "cap_bytes": CAP_BYTES, "capped": {}}
+    for size in (sizes[0], sizes[-1]):
+        record(size, size)
     # This cap only protects the GPU's other users. With no retries, it changed nothing.
     truth["plain"] = run(large, cap=SAFE_BYTES)
     truth["checkpointed"] = run(large, cap=SAFE_BYTES, checkpoint=True)
-    for size in sizes:
-        yield record(size, size)
+    yield
+    yield record(sizes[1], sizes[1])
     fits, fails = sizes[-1], int(1.4 * large * CAP_BYTES / truth["plain"]["allocated_bytes"])
     while runs(fails):
         fits, fails = fails, 2 * fails
@@ -185,7 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*", metavar="MODEL", help="in one process")
-    parser.add_argument("--seconds", type=float, default=180, help="start no run after this")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no run after this")
     parser.add_argument("--train", type=int, metavar="SIZE", help="only train, for 1,000 steps")
     args = parser.parse_args()
     if args.train:

@@ -640,7 +640,8 @@ class Trace:
         estimate come last. `message` has the evidence, and `fix` what to do. A saving of time is
         that of one GPU, and takes the mean step from `step_ns` to `fixed_step_ns`.
 
-        `roofs` is as for `roofline`. `quick` leaves out the rules that need passes of their own.
+        `roofs` is as for `roofline`. `quick` leaves out the rules that need passes of their own,
+        and the replay from which savings of time come.
         """
         return _findings.findings(_findings.Run(self, quick, roofs))
 

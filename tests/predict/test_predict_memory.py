@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -253,3 +254,17 @@ def test_resnet_at_eight_times_its_batch(shared):
     assert row["peak_reserved_bytes"] == pytest.approx(7_446_986_752, rel=0.1)
     row = predicted(found, 128, checkpoint=True)
     assert row["peak_allocated_bytes"] == pytest.approx(2_889_119_744, rel=0.15)
+
+
+def test_gpt2_at_eight_times_its_batch(capsys):
+    """The true peaks are those of the same job on the H200 that recorded it."""
+    found = {size: Path(__file__).parents[2] / f"examples/batch-{size}.bin" for size in (2, 4)}
+    row = predicted(found, 32)
+    assert row["peak_allocated_bytes"] == pytest.approx(4_602_500_608, rel=0.015)
+    assert row["peak_reserved_bytes"] == pytest.approx(5_354_029_056, rel=0.05)
+    row = predicted(found, 32, checkpoint=True)
+    assert row["peak_allocated_bytes"] == pytest.approx(3_510_246_912, rel=0.05)
+    assert main(["fit", *(f"{size}={path}" for size, path in found.items()), "--capacity=24G"]) == 0
+    words = capsys.readouterr().out
+    assert "GPT2LMHeadModel.transformer.h.*.mlp.act" in words
+    assert "expandable_segments:True it is" in words

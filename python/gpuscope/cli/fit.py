@@ -16,6 +16,7 @@ from gpuscope.reports.memory import fit
 from gpuscope.reports.section import Section
 
 _POINTS = 24
+_EXPANDABLE = "expandable_segments:True"
 
 
 def _sizes(text: str) -> list[int]:
@@ -93,8 +94,11 @@ def _predicted(traces: dict[int, Trace], args: argparse.Namespace) -> list[Secti
     main, other = (predict(True) if args.checkpoint else plain), None
     top = main.largest or (job.sizes[-1] if main.room_bytes is not None else 8 * job.sizes[-1])
     size = args.at[-1] if args.at else top
+    expandable = Prediction(job, args.capacity, args.outside, _EXPANDABLE, args.checkpoint)
     sections = [
-        fit.answer(main.frame([top]), args.checkpoint),
+        fit.answer(
+            main.frame([top]), args.checkpoint, None if args.settings else expandable.largest
+        ),
         fit.sizes(main.frame(args.at)),
         fit.growth(layers.at_peak(plain, size), size, args.checkpoint),
     ]

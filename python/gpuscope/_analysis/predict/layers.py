@@ -6,7 +6,7 @@ import polars as pl
 
 from gpuscope._analysis.operators import modules
 from gpuscope._analysis.predict.memory import Job, Prediction
-from gpuscope._analysis.predict.recording import Stack
+from gpuscope._analysis.predict.recording import Recording, Stack
 from gpuscope._common.sites import short_site
 
 _IN_PYTORCH = re.compile(r"(^|[/\\])torch[/\\](?!.*-packages)")
@@ -18,6 +18,22 @@ def _line(stack: Stack) -> str | None:
     return next((short_site(f"{file}:{line} ({name})") for file, name, line in own[::-1]), None)
 
 
+def _modules(recording: Recording) -> dict[int, str]:
+    """The module of each stack, by the steps whose modules were recorded. Numbered layers fold."""
+    made = recording.allocations.filter(phase="forward").select("stack", "time_ns")
+    calls = recording.trace.ranges.filter(
+        pl.col("start_ns") <= made["time_ns"].max(), kind="module"
+    )
+    inside = made.join_where(
+        calls.select("name", "start_ns", "end_ns").collect(),
+        pl.col("start_ns") <= pl.col("time_ns"),
+        pl.col("end_ns") >= pl.col("time_ns"),
+    )
+    innermost = inside.sort(pl.col("name").str.len_bytes(), "time_ns").unique("stack", keep="last")
+    names = modules.readable(inside["name"].unique())
+    return {stack: modules.folded(names[name]) for stack, name in innermost["stack", "name"].rows()}
+
+
 def at_peak(prediction: Prediction, size: int) -> pl.DataFrame:
     """A row for each kind of tensor at the peak of a size, and for activations each layer.
 
@@ -27,14 +43,9 @@ def at_peak(prediction: Prediction, size: int) -> pl.DataFrame:
     peak = rows.row(prediction.peaks(size, cap=prediction.room_bytes).at, named=True)
     live = rows.filter(pl.col("start") <= peak["start"], pl.col("end") > peak["start"])
     known = large.trace.memory_at(peak["time_ns"])
-    known = known.select("address", "kind", "range", time_ns="start_ns")
-    paths = large.trace.ranges.filter(kind="module").select(pl.col("name").unique()).collect()
-    folded = {path: modules.folded(name) for path, name in modules.readable(paths["name"]).items()}
-    lines = {stack: _line(frames) for stack, frames in large.stacks.items()}
-    layer = pl.coalesce(
-        pl.col("range").replace_strict(folded, default=None, return_dtype=pl.String),
-        pl.col("stack").replace_strict(lines, default=None, return_dtype=pl.String),
-    )
+    known = known.select("address", "kind", time_ns="start_ns")
+    layers = {stack: _line(frames) for stack, frames in large.stacks.items()} | _modules(large)
+    layer = pl.col("stack").replace_strict(layers, default=None, return_dtype=pl.String)
     kind = pl.col("kind").fill_null(
         pl.when(phase="optimizersetup")
         .then(pl.lit("optimizer_state"))

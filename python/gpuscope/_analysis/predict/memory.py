@@ -182,7 +182,9 @@ class Prediction:
         while fails - fits > 1 + fits // 1000:
             middle = (fits + fails) // 2
             fits, fails = (middle, fails) if self.fits(middle) else (fits, middle)
-        return fits or None
+        # Blocks may pack badly at one size, and well again at a larger one.
+        above = sorted({fits + 1 + fits * step // 50 for step in range(1, 9)}, reverse=True)
+        return next(filter(self.fits, above), fits) or None
 
     def _row(self, size: int, largest: int | None) -> list[object]:
         likely, *others = (self.peaks(size, it, self.room_bytes) for it in growth.CASES)

@@ -82,10 +82,15 @@ def _outside(row: Row) -> str:
     )
 
 
-def answer(frame: pl.DataFrame, checkpoint: bool) -> Section:
-    """`frame` is from `predict_memory`, and has the largest size that fits, if one does."""
+def answer(frame: pl.DataFrame, checkpoint: bool, expandable: int | None) -> Section:
+    """`frame` has the largest size that fits, and `expandable` is that with expandable segments."""
     first = frame.row(0, named=True)
     words = [_answer(frame, "With checkpointing, the" if checkpoint else "The")]
+    if expandable and expandable > 1.03 * int(frame.filter("largest")["size"].sum()):
+        words.append(
+            f"With PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True it is {expandable:,}, since "
+            "less is lost to fragmentation."
+        )
     words += [_outside(first)] if first["outside_bytes"] else []
     words += [first["note"]] if first["note"] else []
     return Section("fit", "Fit", frame.filter("largest"), summary=tuple(words))

@@ -41,7 +41,7 @@ struct Builder<'a> {
     backlog_ends_ns: Vec<i64>,
     /// The end of each thread's last call, and the ends of each stream's work. The newest is last.
     threads: Vec<(Option<i64>, Node)>,
-    streams: Vec<((Option<i64>, Option<i64>), Vec<Node>)>,
+    streams: Vec<([Option<i64>; 2], Vec<Node>)>,
     /// The end of the last work of each launch.
     queue: Vec<Node>,
     /// Whether some stream was told to wait for an event since the last launch.
@@ -103,7 +103,7 @@ impl Builder<'_> {
         launch: Edge,
         is_counted: bool,
     ) -> Node {
-        let (task, key) = (self.graph.tasks.len(), (work.device, stream));
+        let (task, key) = (self.graph.tasks.len(), [work.device, stream]);
         let [start, end] = [work.start_ns, work.end_ns].map(|ns| self.graph.node(ns));
         let own = self.streams.iter().position(|it| it.0 == key);
         let mut ends = own.map_or(Vec::new(), |at| self.streams.remove(at).1);
