@@ -162,7 +162,7 @@ class Trace:
 
     @property
     def unfinished_kernels(self) -> pl.LazyFrame:
-        """A row for each kernel that had not ended when the job stood still, or when it exited."""
+        """A row for each kernel that had not ended when the job exited or stood still."""
         return self.table("unfinished_kernels")
 
     @property

@@ -4,6 +4,7 @@ python tests/gpu/record_ranks.py FOLDER [NAME ...]
 
 All jobs start together. Those that are timed then take turns, and those that hang come last.
 Each of these is copied to NAME_live.bin while it hangs, and is then killed if it has not ended.
+The timed jobs need a quiet GPU and a core for each rank, or they are killed before they finish.
 """
 
 import json
@@ -28,12 +29,13 @@ PARALLEL = {
     "spawn": ("late", 2, 1, 2),
     "stop": ("stop", 2, 1, 2),
     "graph": ("graph", 2, 1, 2),
+    "stop_named": ("stop", 2, 2, 1),
     "mismatch": ("mismatch", 3, 1, 1),
     "dead": ("dead", 2, 1, 1),
     "timeout": ("timeout", 2, 1, 1),
 }
 # How many kernels follow the one that spins. The second number fills the GPU's queue.
-SPINS = {"spin": [3], "spin_queue": [3000], "spin_graph": [3, "graph"], "spin_force": [3]}
+SPINS = {"spin": [3], "spin_queue": [3000], "spin_graph": [3, "graph"], "spin_named": [3]}
 TIMED = ["spawn", "grid"]
 # From the start, when the timed jobs and then all must have ended. The others count from the fault.
 TIMED_S, ALL_S, COPY_S, KILL_S = 92, 115, 8, 15
@@ -60,20 +62,16 @@ class Job:
         env["TORCH_FR_DUMP_TEMP_FILE"] = str(folder / f"{self.name}_dump_")
         # Otherwise PyTorch ends a rank as soon as its socket fails.
         env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1" if name == "timeout" else "0"
-        env["TRIAL"] = str(scratch / "trial" / name)
-        os.makedirs(env["TRIAL"])
         if name in SPINS:
             job = [scratch / "program", self.prefix, *SPINS[name]]
-            env["GPUSCOPE_TRIAL_DUMP"] = env["TRIAL"]
-            if name == "spin_force":
-                env["GPUSCOPE_TRIAL_FORCE"] = "1"
         else:
             job = [sys.executable, JOBS / "parallel.py", self.prefix, *PARALLEL[name]]
             if name != "spawn":
                 env["WORLD_SIZE"] = str(math.prod(PARALLEL[name][1:]))
                 each = 'for r in $(seq $WORLD_SIZE); do RANK=$((r - 1)) "$@" & done; wait'
                 job = ["sh", "-c", f"ulimit -c 0; {each}", "sh", *job]
-        record = [sys.executable, "-m", "gpuscope", "record", "-f", "-o", self.path, "--", *job]
+        record = [sys.executable, "-m", "gpuscope", "record", "-f", "-o", self.path]
+        record += [*["--unfinished-kernels"] * name.endswith("named"), "--", *job]
         with self.file("stdout").open("w") as stdout, self.file("stderr").open("w") as stderr:
             self.process = subprocess.Popen(
                 [*map(str, record)], env=env, stdout=stdout, stderr=stderr, start_new_session=True
@@ -131,7 +129,6 @@ def main(folder, *names):
             job.end(began + TIMED_S)
         for hang in [pool.submit(job.hang, began + ALL_S) for job in jobs.values()]:
             hang.result()
-        shutil.make_archive(folder / "ranks_trial", "xztar", scratch / "trial")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -95,7 +96,7 @@ def test_the_rank_that_never_came_is_named_and_not_one_that_waits_for_it(load, t
         ("4", 3, [1]),
     ]
     if trace.collective_calls.filter(rank=3).collect().height:
-        assert row["message"].endswith("Its last call came from train.py:42 (step).")
+        assert "Its last call came from train.py:42 (step)." in row["message"]
     assert trace.findings()["rule", "severity", "rank"].rows() == [("hang", "error", 3)]
     assert trace.select(rank=[0, 1]).explain_hang().is_empty()
     assert "Rank 3 finished all" in cli("ranks", tmp_path).stdout
@@ -226,7 +227,7 @@ def test_a_kernel_is_stuck_once_it_has_run_far_longer_than_usual(usual_s, quiet_
     assert faults(trace) == [(0, "kernel")] * is_hung
 
 
-def recorded(calls, end_s=10):
+def recorded(calls, end_s=10, noted=True):
     """Each rank's calls as (group, kind, peer's position, when called, when its kernel ended)."""
     tables = defaultdict(list)
     for rank, own in calls.items():
@@ -250,9 +251,9 @@ def recorded(calls, end_s=10):
             tables["api_calls"].append(launch | {"name": "cuLaunchKernelEx"})
             if done_s is not None:
                 tables["kernels"].append(launch | {"end_ns": int(done_s * SECOND)})
-            if done_s is None or done_s > start_s + 1:
-                noted = {name: launch[name] for name in ("rank", "correlation", "name")}
-                tables["unfinished_kernels"].append(noted | {"time_ns": start_ns + SECOND})
+            if noted and (done_s is None or done_s > start_s + 1):
+                kernel = {name: launch[name] for name in ("rank", "correlation", "name")}
+                tables["unfinished_kernels"].append(kernel | {"time_ns": start_ns + SECOND})
         for group, ranks in GROUPS.items():
             if rank in ranks:
                 place = {"size": len(ranks), "position": ranks.index(rank)}
@@ -279,6 +280,29 @@ def test_recorded_ranks_that_call_their_groups_in_another_order():
     }
     calls[2].reverse()
     assert {*faults(recorded(calls))} in ({(2, "mismatch")}, {(2, "mismatch"), (3, "mismatch")})
+
+
+def test_calls_whose_records_were_withheld_are_no_fault():
+    """With its launch queue full, a rank that waits has no records of its last kernels."""
+    step = [("0", "all_reduce", None, 1, None)] * 3
+    calls = {r: [*step, (str(1 + r // 2), "all_gather", None, 1, None), *step] for r in range(3)}
+    trace = recorded(calls | {3: [("0", "all_reduce", None, 1, 1.1)] * 3}, noted=False)
+    assert trace.explain_hang()["rank", "cause", "communicator"].rows() == [(3, "missing", "2")]
+
+
+def test_a_real_job_whose_rank_stopped(cli):
+    """Four NCCL ranks in tensor and data pairs, copied 8 s after rank 3 went to sleep."""
+    path = Path(__file__).parents[2] / "examples/hang.bin"
+    trace = gpuscope.load(path)
+    (row,) = trace.explain_hang().to_dicts()
+    assert (row["rank"], row["cause"], row["sequence"]) == (3, "missing", 11)
+    assert row["stack"].startswith("parallel.py:32 (load_batch)")
+    groups = trace.communicator_summary()["ranks"].to_list()
+    assert sorted(groups) == [[0, 1], [0, 1, 2, 3], [0, 2], [1, 3], [2, 3]]
+    assert trace.collectives().collect()["communicator"].null_count() == 0
+    assert trace.findings()["rule", "rank"].row(0) == ("hang", 3)
+    assert "memory-leak" not in trace.findings()["rule"]
+    assert cli("check", path, "--fail-on", "hang").returncode == 1
 
 
 def test_a_long_wait_that_ended_is_no_hang():

@@ -5,7 +5,6 @@ import shutil
 import signal
 import textwrap
 import time
-import warnings
 from contextlib import suppress
 
 import polars as pl
@@ -25,11 +24,11 @@ def stop():
 """
 
 
-def command(folder, code, ranks):
+def command(folder, code, ranks, *flags):
     (folder / "job.py").write_text(PRELUDE + textwrap.dedent(code))
     each = f'for r in {" ".join(map(str, ranks))}; do "$0" "$1" $r & done; wait'
     job = ["sh", "-c", each, standins.python("")[0], folder / "job.py"]
-    return standins.recorded(job, folder / "t.bin", "--no-tensors")
+    return standins.recorded(job, folder / "t.bin", "--no-tensors", *flags)
 
 
 def record(folder, code, ranks=(0,), **env):
@@ -122,6 +121,27 @@ def test_ranks_come_from_nccl_where_the_launcher_gives_none(tmp_path, env, commu
     assert gpuscope.load(tmp_path / "saved.bin").ranks == [0, 1, 2]
 
 
+def test_a_straggler_is_named_with_its_line(tmp_path):
+    """Every collective ends at a tick of the clock, as it would once the last rank has come."""
+    code = """
+        def load_batch():
+            time.sleep(0.06 if rank == 1 else 0.001)
+        nccl.init(1, 2, rank)
+        folder = os.path.dirname(__file__)
+        open(f"{folder}/{rank}", "w").close()
+        while not os.path.exists(f"{folder}/{1 - rank}"):
+            time.sleep(0.01)
+        for _ in range(16):
+            load_batch()
+            gpu.launch("gemm"), gpu.launch("relu")
+            nccl.call("AllReduce", 1, 64, ns=-time.time_ns() % 10**8)
+            gpu.synchronize()
+    """
+    (verdict,) = record(tmp_path, code, range(2)).explain_waits().to_dicts()
+    assert (verdict["rank"], verdict["cause"]) == (1, "host")
+    assert "job.py:9 (load_batch)" in verdict["message"]
+
+
 STEPS = """
     nccl.init(1, 3, rank)
     for _ in range(4):
@@ -140,11 +160,13 @@ HANGS = {
     "missing": "if rank == 1: stop()",
     "mismatch": "if rank == 1: nccl.call('AllReduce', 1, 32, ns=FOREVER)",
     "dead": "if rank == 1: time.sleep(1.2), os.kill(os.getpid(), signal.SIGKILL)",
-    "kernel": "if rank == 1: gpu.launch('spin', ns=FOREVER)",
-    "graph": "stop() if rank == 1 else gpu.launch('ncclDevKernel', ns=FOREVER, graph=1), stop()",
+    "kernel": "if rank == 1: gpu.launch('spin', ns=FOREVER), gpu.synchronize()",
+    "graph": "gpu.launch('ncclDevKernel', graph=1)\n"
+    "    stop() if rank == 1 else gpu.launch('ncclDevKernel', ns=FOREVER, graph=1), stop()",
     "split": "stop() if rank == 1 else nccl.call('AllReduce', 2, 64, ns=FOREVER), stop()",
     "aborted": "stop() if rank == 1 else nccl.call('AllReduce', 1, 64, ns=65 * 10**8), stop()",
     "network": "pass",
+    "named": "if rank == 1: gpu.launch('spin', ns=FOREVER)",
 }
 ALONE = {
     "alone": "gpu.launch('before', 3), gpu.launch('spin', ns=FOREVER), gpu.launch('after'), stop()",
@@ -160,11 +182,15 @@ def hung(tmp_path_factory):
     codes = {name: f"{STEPS}    {fault}{WAIT}" for name, fault in HANGS.items()} | ALONE
     for name, code in codes.items():
         (root / name).mkdir()
-        jobs[name] = standins.start(command(root / name, code, range(3 if name in HANGS else 1)))
+        ranks, flags = (
+            range(3 if name in HANGS else 1),
+            ["--unfinished-kernels"] * (name in ("named", "slow")),
+        )
+        jobs[name] = standins.start(command(root / name, code, ranks, *flags))
 
     def has_stood(name):
         time.sleep(0.2)
-        with warnings.catch_warnings(action="ignore"), suppress(gpuscope.ReadError):
+        with suppress(gpuscope.ReadError):
             trace = gpuscope.load(root / name / "t.bin")
             launched = trace.api_calls.group_by("rank").agg(pl.max("start_ns")).collect()
             if launched.height == (3 if name in HANGS else 1):
@@ -192,7 +218,8 @@ def hung(tmp_path_factory):
         ("missing", "missing", 5, "Its host was at job.py:6 (stop)."),
         ("mismatch", "mismatch", 5, "on 32 bytes where ranks 0, 2 called all_reduce on 64 bytes"),
         ("dead", "dead", 5, "has exited, was killed or is frozen"),
-        ("kernel", "kernel", None, "The kernel spin had not ended"),
+        ("kernel", "kernel", 5, "Work that it launched had not ended"),
+        ("named", "kernel", None, "The kernel spin had not ended"),
         ("graph", "missing", None, "job.py:6 (stop)"),
         ("split", "missing", None, "job.py:6 (stop)"),
         ("aborted", "missing", 5, "job.py:6 (stop)"),
@@ -200,7 +227,6 @@ def hung(tmp_path_factory):
 )
 def test_a_job_that_still_hangs_is_explained(hung, name, cause, sequence, words):
     (row,) = gpuscope.load(hung(name)).explain_hang().to_dicts()
-    print(row["message"])
     assert (row["rank"], row["cause"], row["sequence"]) == (1, cause, sequence)
     assert row["waiting_ranks"] == [0, 2]
     assert words in row["message"]
@@ -223,15 +249,15 @@ def test_the_guilty_rank_may_leave_no_file(hung, name, tmp_path):
 def test_one_process_whose_kernel_never_ends(hung, cli):
     trace = gpuscope.load(hung("alone"))
     assert trace.kernels.collect()["name"].to_list() == ["before"] * 3
-    assert trace.unfinished_kernels.collect()["name"].to_list() == ["spin", "after"]
     assert trace.findings()["rule", "severity"].row(0) == ("hang", "error")
     for command in ("ranks", "report", "check"):
-        assert "spin had not ended" in " ".join(cli(command, hung("alone")).stdout.split())
+        assert "is stuck on its GPU" in " ".join(cli(command, hung("alone")).stdout.split())
     assert cli("check", hung("alone"), "--fail-on", "hang").returncode == 1
 
 
 def test_a_long_kernel_keeps_its_times_and_is_no_hang(hung):
     trace = gpuscope.load(hung("slow"))
+    assert trace.unfinished_kernels.collect()["name"].to_list() == ["spin", "after"]
     kernels = trace.kernels.sort("start_ns").select("name", pl.col("end_ns") - pl.col("start_ns"))
     assert kernels.collect().rows() == [
         *[("before", 1000)] * 3,

@@ -9,6 +9,9 @@ typedef void (*Completed)(void *, uint32_t, uint8_t *, size_t, size_t);
 typedef void (*Callback)(void *, uint32_t, uint32_t, const void *);
 typedef struct Buffer { uint8_t *bytes; size_t size, used; uint64_t ends_ns; struct Buffer *next; } Buffer;
 
+/* In a kernel's kind, until a flush finds that it has ended. */
+#define INCOMPLETE 0x80000000u
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Requested requested;
 static Completed completed;
@@ -20,7 +23,7 @@ int standin_flushes;
 static uint32_t thread_id_type;
 
 static size_t size_of(const uint8_t *record) {
-  switch (*(const uint32_t *)record) {
+  switch (*(const uint32_t *)record & ~INCOMPLETE) {
   case KERNEL: return 216;
   case DRIVER: case RUNTIME: case CONTEXT: return 40;
   default: return 128;
@@ -30,10 +33,13 @@ static size_t size_of(const uint8_t *record) {
 /* Hands over buffers in order, as far as their work has ended. */
 static void deliver(int with_newest, int forced) {
   uint64_t now = now_ns();
+  for (Buffer *buffer = oldest; buffer && (with_newest || buffer->ends_ns <= now); buffer = buffer->next)
+    for (uint8_t *at = buffer->bytes; at < buffer->bytes + buffer->used; at += size_of(at))
+      if (*(uint32_t *)at & INCOMPLETE && *(uint64_t *)(at + 24) <= now) *(uint32_t *)at = KERNEL;
   while (oldest && (oldest != newest || with_newest) && (forced || oldest->ends_ns <= now)) {
     Buffer *buffer = oldest;
     for (uint8_t *at = buffer->bytes; forced && at < buffer->bytes + buffer->used; at += size_of(at))
-      if (*(uint32_t *)at == KERNEL && *(uint64_t *)(at + 24) > now) memset(at + 16, 0, 16);
+      if (*(uint32_t *)at & INCOMPLETE) *(uint32_t *)at = KERNEL, memset(at + 16, 0, 16);
     if (!(oldest = buffer->next)) newest = NULL;
     completed(NULL, 0, buffer->bytes, buffer->size, buffer->used);
     free(buffer);
@@ -54,6 +60,7 @@ static void emit(const Record *record, uint64_t ends_ns) {
       deliver(0, 0);
     }
     memcpy(newest->bytes + newest->used, record, size);
+    if (kind == KERNEL) *(uint32_t *)(newest->bytes + newest->used) |= INCOMPLETE;
     newest->used += size;
     if (ends_ns > newest->ends_ns) newest->ends_ns = ends_ns;
   }
@@ -152,7 +159,8 @@ int cuptiActivityFlushAll(uint32_t forced) {
 
 int cuptiActivityGetNextRecord(uint8_t *buffer, size_t size, uint8_t **record) {
   uint8_t *next = *record ? *record + size_of(*record) : buffer;
-  return next < buffer + size ? (*record = next, 0) : 12;
+  if (next >= buffer + size) return 12;
+  return *(int32_t *)next > 0 ? (*record = next, 0) : 21;
 }
 
 int cuptiActivityGetNumDroppedRecords(void *context, uint32_t stream, size_t *count) {

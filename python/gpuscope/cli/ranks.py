@@ -22,11 +22,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _sections(trace: Trace) -> list[Section]:
     if not trace._handle.has("kernels") and trace._handle.has("communicators"):
         return [ranks.hang(trace)]
-    sections = []
-    for entry in RANKS.values():
+    sections: list[Section] = []
+    for name in sorted(RANKS, key=lambda name: name != "hang"):
         with suppress(MissingDataError):
-            if (section := entry.build(trace)).frame.height:
-                sections.append(replace(section, top=_ROWS))
+            if (section := RANKS[name].build(trace)).frame.height:
+                said = [note for earlier in sections for note in earlier.notes]
+                notes = tuple(note for note in section.notes if note not in said)
+                sections.append(replace(section, top=_ROWS, notes=notes))
     return sections
 
 

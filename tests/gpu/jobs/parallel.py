@@ -35,10 +35,6 @@ def load_batch(seconds):
 def main(rank):
     signal.alarm(120)
     os.environ["NCCL_HOSTID"] = f"host{rank}"
-    if rank == 0 and MODE == "mismatch":
-        os.environ["GPUSCOPE_TRIAL_FORCE"] = "1"
-    if rank == 1 and MODE == "stop":
-        os.environ["GPUSCOPE_TRIAL_DUMP"] = os.environ["TRIAL"]
     eager = {} if "RANK" in os.environ else {"device_id": torch.device("cuda", 0)}
     dist.init_process_group("nccl", rank=rank, world_size=SIZE, **eager)
     grid = torch.arange(SIZE).view(STAGES, DATA, TENSOR)

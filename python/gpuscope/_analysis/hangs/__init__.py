@@ -8,7 +8,13 @@ import polars as pl
 
 from gpuscope._analysis.hangs import counts, faults
 from gpuscope._analysis.hangs.dumps import Call, Dumps
-from gpuscope._analysis.hangs.recording import QUIET_NS, Recording, Standstill, absent_ranks
+from gpuscope._analysis.hangs.recording import (
+    QUIET_NS,
+    Recording,
+    Standstill,
+    absent_ranks,
+    communicates,
+)
 from gpuscope._common.expressions import CALL_SITE
 from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration, ranks_text
@@ -29,7 +35,7 @@ _SCHEMA = pl.Schema(
         "stack": pl.String(),
     }
 )
-# A kernel is not stuck until it has run this many times longer than any of its name that ended.
+# A kernel is not stuck until it has run this many times longer than its like before.
 _LONGER = 3
 # The rule and the sections all ask.
 _EXPLAINED: WeakKeyDictionary[Handle, pl.DataFrame] = WeakKeyDictionary()
@@ -83,14 +89,14 @@ def _row(
     verdict: _Verdict, place: str, stack: str | None, waited_ns: int = 0
 ) -> tuple[object, ...]:
     rank, cause, evidence, waiting, call, more = verdict
-    message = f"Rank {rank} {evidence}."
+    message = f"Rank {rank} {evidence}.{place}"
     if waiting:
         verb = f"waited {duration(waited_ns)}" if waited_ns else "wait" + "s" * (len(waiting) == 1)
         message += f" {ranks_text(waiting).capitalize()} {verb} for it{f' in {call}' * bool(call)}."
     if more:
         message += f" Of the other ranks, {more:,} {'is' if more == 1 else 'are'} held up too."
     where = (call.group.name, call.sequence) if call else (None, None)
-    return rank, cause, *where, waiting, message + place, stack
+    return rank, cause, *where, waiting, message, stack
 
 
 def _from_dumps(trace: "Trace", unfinished: pl.DataFrame) -> Iterator[tuple[object, ...]]:
@@ -108,25 +114,41 @@ def _from_dumps(trace: "Trace", unfinished: pl.DataFrame) -> Iterator[tuple[obje
 
 
 def _from_recording(trace: "Trace") -> Iterator[tuple[object, ...]]:
+    numbered = trace.collective_calls.drop_nulls(["sequence", "thread"])
+    last = numbered.group_by("communicator", "rank").agg(pl.max("sequence"))
+    levels = last.group_by("communicator").agg(pl.n_unique("sequence")).collect(engine="streaming")
     is_cut = "unfinished" in trace.known_diagnostics()["code"]
-    has_calls = trace.collective_calls.drop_nulls(["sequence", "thread"]).head(1).collect().height
-    if not (is_cut and has_calls) and not trace._handle.has("unfinished_kernels"):
-        yield from () if has_calls else counts.explain(trace)
-        return
-    job = Recording(trace)
+    may_hang = is_cut or (levels["sequence"] > 1).any() or trace._handle.has("unfinished_kernels")
+    rows = [*_from_standstill(Recording(trace))] if may_hang else []
+    yield from rows if rows or levels.height else counts.explain(trace)
+
+
+def _from_standstill(job: Recording) -> Iterator[tuple[object, ...]]:
     if all(stand.length_ns < QUIET_NS for stand in job.stands.values()):
         return
-    dumps = Dumps({*trace.ranks}, job.communicators(), trace.collective_calls, job.pending)
-    waiting = sorted(rank for rank, stand in job.stands.items() if stand.communicates)
+    trace, dumps = job.trace, job.dumps()
+    waiting = [
+        rank
+        for rank, stand in job.stands.items()
+        if (
+            communicates(stand.names)
+            if stand.names
+            else stand.is_busy and (rank in dumps.pending or stand.hides_calls)
+        )
+    ]
     found = {verdict.rank: verdict for verdict in _verdicts(dumps)}
-    for rank, stand in job.stands.items():
-        if evidence := _stuck_kernel(trace.select(rank=rank), stand):
+    for rank in job.stands.keys() - {*waiting}:
+        if evidence := _stuck_kernel(trace.select(rank=rank), job.stands[rank]):
             verdict = found.get(rank) or _Verdict(rank, "", "", waiting)
             found[rank] = verdict._replace(cause="kernel", evidence=evidence)
-    sized = trace.communicators.drop_nulls("size").collect()
-    matchable = job.pending.filter(pl.coalesce("sequence", "peer_position").is_not_null())
-    if not found and waiting and matchable.join(sized, "communicator", "semi").is_empty():
-        found = {verdict.rank: verdict for verdict in _not_waiting(job, dumps, waiting)}
+    sized = {*trace.communicators.drop_nulls("size").collect()["communicator"]}
+    calls = (call for own in dumps.pending.values() for call in own)
+    if (
+        not found
+        and waiting
+        and not any(call.others and call.group.name in sized for call in calls)
+    ):
+        found = {verdict.rank: verdict for verdict in _not_waiting(job, waiting)}
 
     for rank, verdict in sorted(found.items()):
         stands = [job.stands[other] for other in verdict.waiting if other in job.stands]
@@ -147,25 +169,30 @@ def _from_recording(trace: "Trace") -> Iterator[tuple[object, ...]]:
 
 
 def _stuck_kernel(trace: "Trace", stand: Standstill) -> str | None:
-    if not stand.kernels or stand.communicates or stand.length_ns < QUIET_NS:
+    if not stand.is_busy or stand.length_ns < QUIET_NS:
         return None
-    names = [kernel["name"] for kernel in stand.kernels]
-    alike = trace.kernels.filter(pl.col("name").is_in(names))
-    longest = alike.select((pl.col("end_ns") - pl.col("start_ns")).max())
+    names, times = stand.names, ["start_ns", "end_ns"]
+    earlier = [trace.kernels.filter(pl.col("name").is_in(names))]
+    if not names:
+        earlier = [trace.kernels, trace.host_samples.filter(state="gpu_wait")]
+    longest = pl.concat(rows.select(times) for rows in earlier).select(
+        (pl.col("end_ns") - pl.col("start_ns")).max()
+    )
     if stand.length_ns < _LONGER * (longest.collect(engine="streaming").item() or 0):
         return None
-    what = f"The kernel {names[0]}" if len(names) == 1 else f"The CUDA graph with {names[0]}"
+    what = "Work that it launched"
+    if names:
+        what = f"The kernel {names[0]}" + ", or another in its graph," * (len(names) > 1)
     return f"is stuck on its GPU. {what} had not ended after {duration(stand.length_ns)}"
 
 
-def _not_waiting(job: Recording, dumps: Dumps, waiting: list[int]) -> Iterator[_Verdict]:
+def _not_waiting(job: Recording, waiting: list[int]) -> Iterator[_Verdict]:
     """Where the group is not known, as in a graph: the few ranks that have nothing queued."""
     absent = absent_ranks(job.trace)
-    idle = [r for r in job.ends if r not in dumps.pending and r not in waiting]
     idle = [
-        r
-        for r in idle
-        if job.gone_for_ns(r, waiting) or (r in job.stands and not job.stands[r].kernels)
+        rank
+        for rank in sorted(job.ends.keys() - {*waiting})
+        if job.gone_for_ns(rank, waiting) or (rank in job.stands and not job.stands[rank].is_busy)
     ]
     if len(absent or idle) <= len(waiting):
         for rank in absent or idle:
@@ -188,7 +215,8 @@ def _host_place(trace: "Trace", end_ns: int, is_dead: bool) -> tuple[str, str] |
         "sampled_ns",
     )
     top = places.with_columns(site=CALL_SITE).sort(order, descending=True).row(0, named=True)
-    inside = f", in {short_site(top['inside'])}" if top["inside"] else ""
+    # Native code is inside some unnamed part of a library, which says nothing.
+    inside = f", in {short_site(top['inside'])}" if ".py:" in (top["inside"] or "") else ""
     return f" Its host was {'last seen ' * is_dead}at {short_site(top['site'])}{inside}.", top[
         "stack"
     ]
@@ -212,4 +240,4 @@ def _call_place(trace: "Trace", verdict: _Verdict) -> tuple[str, str | None]:
     frames = stacks.sort("depth").select(CALL_SITE).drop_nulls().collect().to_series().to_list()
     line = next((frame for frame in frames if "/torch/" not in frame), None)
     which = "That" if last["is_odd"].any() else "Its last"
-    return f" {which} call came from {line}." if line else "", "\n".join(frames) or None
+    return f" {which} call came from {short_site(line)}." if line else "", "\n".join(frames) or None

@@ -4,7 +4,7 @@ A rank that waits in one group is absent from its others, so absence alone is no
 at fault if others wait for it and nothing excuses it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -31,11 +31,42 @@ def _minority(by_rank: dict[int, object]) -> list[int]:
     return [rank for rank, value in by_rank.items() if is_tied or value != usual]
 
 
+def _words(calls: dict[int, Call]) -> dict[int, str]:
+    """What each rank called, as far as the members of a collective must agree on it."""
+    sized = all(c.kind in _SAME_SIZE and c.size_bytes is not None for c in calls.values())
+    return {r: c.kind + f" on {c.size_bytes or 0:,} bytes" * sized for r, c in calls.items()}
+
+
+def unhindered(dumps: Dumps) -> set[tuple[str, int | None]]:
+    """The group and sequence of each pending collective that all members could have finished."""
+    queues = {
+        r: [c for c in own[::-1] if c.sequence is not None] for r, own in dumps.pending.items()
+    }
+    firsts = {call.operation: call for calls in queues.values() for call in calls}
+    alike = {
+        operation
+        for operation, first in firsts.items()
+        if len(calls := dumps.versions[operation]) == len(first.group.members)
+        and len({*_words(calls).values()}) == 1
+    }
+    done = {op for op in alike if any(dumps.finished(r, firsts[op]) for r in firsts[op].others)}
+    arrived, moving = defaultdict[object, set[int]](set), [*queues]
+    while moving:
+        queue = queues[rank := moving.pop()]
+        while queue and queue[-1].operation in done:
+            queue.pop()
+        if queue and (operation := queue[-1].operation) in alike:
+            arrived[operation].add(rank)
+            if len(arrived[operation]) == len(queue[-1].group.members):
+                done.add(operation)
+                moving += arrived[operation]
+    return {(firsts[operation].group.name, firsts[operation].sequence) for operation in done}
+
+
 def _mismatched(dumps: Dumps) -> Iterator[tuple[int, Fault]]:
     for operation in dumps.fronts:
         calls = dumps.versions.get(operation, {})
-        sized = all(c.kind in _SAME_SIZE and c.size_bytes is not None for c in calls.values())
-        words = {r: c.kind + f" on {c.size_bytes or 0:,} bytes" * sized for r, c in calls.items()}
+        words = _words(calls)
         for rank in _minority({**words}) if calls else ():
             usual = Counter(text for text in words.values() if text != words[rank]).most_common(1)
             others = [other for other, text in words.items() if text == usual[0][0]]

@@ -9,6 +9,7 @@ use foldhash::fast::FixedState;
 
 use super::decode;
 use crate::nvidia::cupti::Cupti;
+use crate::nvidia::records::kind;
 use crate::runtime::os::{self, PerProcess};
 use crate::runtime::queue;
 
@@ -94,17 +95,6 @@ impl Filled {
     }
 }
 
-impl Filled {
-    fn dump(&self) {
-        if let Some(folder) = std::env::var_os("GPUSCOPE_TRIAL_DUMP") {
-            let name =
-                format!("{}-{}-{}-{}", std::process::id(), self.order, self.is_copy, os::now_ns());
-            let bytes: Vec<u8> = self.words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-            std::fs::write(std::path::Path::new(&folder).join(name), &bytes[..self.valid]).ok();
-        }
-    }
-}
-
 impl Drop for Filled {
     fn drop(&mut self) {
         let mut store = store();
@@ -147,7 +137,6 @@ pub extern "C" fn completed(
         store().count_return(valid);
         let bytes = size_of_val(&*words);
         let filled = Filled { words, valid: valid.min(bytes), order, is_copy: false };
-        filled.dump();
         if queue::has_room(bytes) {
             queue::submit(bytes, move |out| decode::buffer(&filled, out));
         } else if let Some(cupti) = Cupti::get() {
@@ -160,14 +149,30 @@ pub extern "C" fn completed(
 /// that kernel its times. So once the job stands still, copies of such buffers are read instead.
 #[derive(Default)]
 pub struct Withheld {
+    reads_unfinished: bool,
     /// A hash of the buffers that are out, since when it has held, and whether they were copied.
     seen: (u64, i64, bool),
     lendings: (u64, usize),
 }
 
+/// CUPTI sets the top bit of a record's kind until its work has ended, and reads no further than
+/// such a record. It alone knows where records start, so any word that looks like one is taken for it.
+fn unmark(word: &mut u64) {
+    use kind::*;
+    const INCOMPLETE: u32 = 1 << 31;
+    let kinds = [CONCURRENT_KERNEL, MEMCPY, MEMCPY_PEER, MEMSET, RUNTIME, DRIVER];
+    if kinds.contains(&(*word as u32 ^ INCOMPLETE)) {
+        *word ^= u64::from(INCOMPLETE);
+    }
+}
+
 impl Withheld {
+    pub fn new(reads_unfinished: bool) -> Self {
+        Withheld { reads_unfinished, ..Withheld::default() }
+    }
+
     /// Runs after each flush.
-    pub fn look(&mut self, cupti: &Cupti) {
+    pub fn look(&mut self) {
         let (now_ns, store) = (os::monotonic_ns(), store());
         let lendings = (store.lendings, store.lent.len());
         if std::mem::replace(&mut self.lendings, lendings) != lendings {
@@ -181,21 +186,15 @@ impl Withheld {
         if hash != self.seen.0 {
             self.seen = (hash, now_ns, false);
         } else if now_ns - self.seen.1 >= STILL_NS && !std::mem::replace(&mut self.seen.2, true) {
-            if !oldest.is_empty() && std::env::var_os("GPUSCOPE_TRIAL_FORCE").is_some() {
-                drop(oldest);
-                drop(store);
-                // SAFETY: this is none of CUPTI's callbacks.
-                unsafe { cupti.api.cuptiActivityFlushAll(1) };
-                return;
-            }
             // They are queued under the lock, so that each comes before its buffer's return.
             for (order, words) in oldest {
-                let (order, words) = (*order, words.clone());
+                let (order, mut words) = (*order, words.clone());
                 let valid = size_of_val(&*words);
+                if self.reads_unfinished {
+                    words.iter_mut().for_each(unmark);
+                }
                 queue::submit(valid, move |out| {
-                    let filled = Filled { words, valid, order, is_copy: true };
-                    filled.dump();
-                    decode::buffer(&filled, out)
+                    decode::buffer(&Filled { words, valid, order, is_copy: true }, out)
                 });
             }
         }

@@ -170,7 +170,7 @@ impl Decoder {
             };
             Some(0 < start_ns && start_ns <= end_ns && end_ns <= now_ns)
         };
-        for record in filled.records(cupti).take_while(|record| Any(record).kind() != Some(0)) {
+        for record in filled.records(cupti) {
             let Some(has_ended) = has_ended(record) else { continue };
             match (copied.insert(filled.place(record), has_ended), has_ended) {
                 (None | Some(false), true) => self.record(cupti, record, out),

@@ -70,7 +70,7 @@ impl Activity {
                 work_from_ns: Some(options.window.start_ns),
                 started: Instant::now(),
                 flushed: Instant::now(),
-                withheld: buffers::Withheld::default(),
+                withheld: buffers::Withheld::new(options.raw("unfinished_kernels").is_some()),
             }
         };
         // SAFETY: as above.
@@ -195,7 +195,7 @@ impl Source for Activity {
         if self.flushed.elapsed() >= FLUSH_EVERY.min(self.started.elapsed() / 10) {
             if !self.cupti.is_unstable() {
                 self.settle(Duration::ZERO);
-                self.withheld.look(self.cupti);
+                self.withheld.look();
             }
             buffers::adapt();
             self.flushed = Instant::now();

@@ -100,7 +100,12 @@ unsafe extern "C" fn register(domain: usize, schema: *const Schema) -> u64 {
 /// `domain` is null or a handle of ours, and `payload` is null or valid as NVTX requires.
 pub unsafe fn read(domain: usize, function: &[u8], payload: *const Payload) -> Option<()> {
     // SAFETY: the caller's promise.
-    let payload = unsafe { (name_of(domain) == nccl::DOMAIN).then(|| payload.as_ref()) }??;
+    let payload = unsafe {
+        if name_of(domain) != nccl::DOMAIN {
+            return None;
+        }
+        payload.as_ref()?
+    };
     let fields = *os::lock(SCHEMAS.get()).get(&payload.schema)?;
     // SAFETY: the payloads of these schemas have a fixed size, which is the one given.
     let data = unsafe {
