@@ -166,10 +166,12 @@ fn step_on_gpu(trace: &Trace, rank: i64, all: &[Step], time_ns: i64) -> Result<O
     Ok(running.map(|row| all.partition_point(|step| step.start_ns < row.step.start_ns)))
 }
 
-/// A row for each part of the chain that ends the step at a time, on the first rank, in order.
+/// A row for each part of the chain that ends the step at a time, in order. It is on the
+/// first rank that has steps.
 /// With no time it is a step of the median length.
 pub fn critical_path(trace: &Trace, time_ns: Option<i64>) -> Result<Frame> {
-    let rank = trace.ranks().first().copied().unwrap_or_default();
+    let has_steps = |&rank: &i64| !steps(trace, rank).is_ok_and(|all| all.is_empty());
+    let rank = trace.ranks().into_iter().find(has_steps).unwrap_or_default();
     let all = steps(trace, rank)?;
     let mut steady: Vec<_> = (0..all.len()).filter(|&at| all[at].is_steady()).collect();
     steady.sort_by_key(|&at| all[at].end_ns - all[at].start_ns);
