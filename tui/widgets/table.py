@@ -139,8 +139,10 @@ class Table(Listing):
         notes = self._prose(width, height) if self.section.prose else self._notes(width, height)
         rows = self.in_view(max(1, height - 1 - len(notes)))
         lines = [self._header(width)]
-        for index, row in zip(rows, self.frame[rows.start : rows.stop].to_dicts(), strict=True):
-            line = [segment for column in self._columns for segment in self._cell(column, row)]
+        shown = self.frame[rows.start : rows.stop].to_dicts()
+        cells = [self._cells(column, shown) for column in self._columns]
+        for index, *row in zip(rows, *cells, strict=True):
+            line = [segment for cell in row for segment in cell]
             style = self.palette.cursor(self.has_focus) if index == self.cursor else None
             lines.append(padded(line, width, style))
         if not rows:
@@ -169,12 +171,15 @@ class Table(Listing):
         lines = of(self.row) if self.row else []
         return lines + [[]] * (tallest - len(lines))
 
-    def _cell(self, column: Column, row: Row) -> Line:
-        value = row[column.name]
-        shown = self.section.cell(column.name, value)
+    def _cells(self, column: Column, rows: list[Row]) -> list[Line]:
+        cells = [self.section.cell(column.name, row[column.name]) for row in rows]
         if column.name in _NAMES:
-            shown = text.abridged(shown, column.width)
-        elif column.name == "site" and len(shown) > column.width:
+            cells = list(map(text.abridged_apart(cells, column.width).__getitem__, cells))
+        return [self._cell(column, row, cell) for row, cell in zip(rows, cells, strict=True)]
+
+    def _cell(self, column: Column, row: Row, shown: str) -> Line:
+        value = row[column.name]
+        if column.name == "site" and len(shown) > column.width:
             shown = text.short_site(shown)
         shown = text.fit(shown, column.width, right=column.numeric)
         line = [self.styled(f" {shown} ", self.color_of(column.name, row))]
