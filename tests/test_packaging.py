@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import standins
 
-pytestmark = pytest.mark.packaging
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parents[1]
 TOOLS = Path(sys.executable).parent
@@ -37,10 +38,26 @@ def run(*command, cwd=ROOT, env=None):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    """Optimising would take minutes, and has no part in which glibc it is linked against."""
     folder = tmp_path_factory.mktemp("dist")
-    run(TOOLS / "maturin", "build", "--release", "--out", folder)
-    (path,) = folder.glob("*-abi3-*.whl")
+    run("scripts/wheel", folder, env={"GPUSCOPE_PROFILE": "quick"})
+    (path,) = folder.glob("*-abi3-manylinux_2_28_*.whl")
     return path
+
+
+@pytest.mark.parametrize("name", ["_core.abi3.so", "libgpuscope_collector.so"])
+def test_a_library_needs_no_more_than_glibc_2_28(name, wheel, tmp_path):
+    """maturin checks only the extension, and not for symbols that have no version."""
+    with zipfile.ZipFile(wheel) as archive:
+        library = archive.extract(f"gpuscope/{name}", tmp_path)
+    listing = run("readelf", "--wide", "--dynamic", "--dyn-syms", library)
+    needed = set(re.findall(r"Shared library: \[([a-z_]+)", listing))
+    assert needed <= {"ld", "libc", "libdl", "libm", "libpthread", "librt", "libutil"}
+    symbols = re.findall(r"GLOBAL +DEFAULT +UND (\w+)(?:@GLIBC_2\.(\d+))?", listing)
+    assert 0 < max(int(minor or 0) for _, minor in symbols) <= 28
+    loose = [symbol for symbol, minor in symbols if not minor]
+    assert [s for s in loose if name != "_core.abi3.so" or not s.startswith(("Py", "_Py"))] == []
+    assert name == "_core.abi3.so" or "NODELETE" in listing
 
 
 def test_the_wheel_holds_every_source_file_and_a_collector_that_c_can_load(wheel, tmp_path):

@@ -26,14 +26,15 @@ fn main() {
     // The outer cargo holds the lock on the usual target folder. This one lies within that,
     // above OUT_DIR, whose name changes with settings that do not concern the collector.
     let folder = out.ancestors().nth(3).unwrap_or(&out).join("collector");
+    let profile = if variable("PROFILE") == "release" { "release" } else { "quick" };
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--release", "--manifest-path", "../collector/Cargo.toml"])
+        .args(["build", "--profile", profile, "--manifest-path", "../collector/Cargo.toml"])
         .args(["--target", &target, "--target-dir"])
         .arg(&folder)
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cargo can be started");
     assert!(status.success(), "the collector did not build");
-    let built = folder.join(target).join("release").join(LIBRARY);
+    let built = folder.join(target).join(profile).join(LIBRARY);
     std::fs::copy(built, out.join(LIBRARY)).expect("the collector was built");
 }
