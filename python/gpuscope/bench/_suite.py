@@ -2,7 +2,7 @@
 
 import os
 import re
-import sys
+import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,6 @@ from typing import Any
 from gpuscope._common.text_files import Mistake, read_text, shown, suggestion
 from gpuscope.bench._jobs import BUILT_IN, BuiltIn, Command
 from gpuscope.errors import ReadError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _MOST_RUNS = 100_000
 _LONGEST_S = 10_000_000
