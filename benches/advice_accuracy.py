@@ -30,9 +30,9 @@ FAULTS = {
 
 
 def savings_ms(path: Path) -> dict[str, float]:
-    """What each rule that fires expects to take off a step, before any replay."""
+    """What each rule that fires expects to take off a step."""
     saved: dict[str, float] = {}
-    for row in gpuscope.load(path).findings(quick=True).iter_rows(named=True):
+    for row in gpuscope.load(path).findings().iter_rows(named=True):
         if row["rule"] in RULES:
             step_ms = (row["step_ns"] - row["fixed_step_ns"]) / 1e6
             saved[row["rule"]] = saved.get(row["rule"], 0) + step_ms
