@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import gpuscope
-from gpuscope.cli import COMMANDS
+from gpuscope.cli import COMMANDS, parser_for
 
 ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "docs/reference"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # An example runs if it needs only what the repository has.
 RUNS = re.compile(r"examples/[\w-]+\.(bin|pickle)|from_frames\(kernels=kernels")
@@ -33,13 +34,13 @@ def test_links(page):
 
 
 def test_the_reference_has_every_public_name():
-    text = "".join((ROOT / "docs" / name).read_text() for name in ("api.md", "tables.md"))
+    text = "".join((REFERENCE / name).read_text() for name in ("api.md", "tables.md"))
     names = [*gpuscope.__all__, *(name for name in dir(gpuscope.Trace) if name[0] != "_")]
     assert [name for name in names if not re.search(rf"(`|## ){name}\b", text)] == []
 
 
 def test_the_readme_leads_to_every_page_and_the_reference_to_every_command():
-    readme, commands = PAGES[0].read_text(), (ROOT / "docs/commands.md").read_text()
+    readme, commands = PAGES[0].read_text(), (REFERENCE / "commands.md").read_text()
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
     assert [name for name in COMMANDS if f"`{name}`" not in commands] == []
 
@@ -51,23 +52,33 @@ def beside_the_example(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("beside_the_example")
-@pytest.mark.parametrize(
-    "code", [c for page in PAGES for c in blocks(page, "python") if RUNS.search(c)]
-)
+@pytest.mark.parametrize("code", [code for page in PAGES for code in blocks(page, "python")])
 def test_python_examples(code, capsys):
-    exec(code, {})
-    assert capsys.readouterr().out
+    compiled = compile(code, "the manual", "exec")
+    if RUNS.search(code):
+        exec(compiled, {})
+        assert capsys.readouterr().out
+
+
+def commands():
+    """Each command's arguments, and the output that is shown right after it."""
+    block = r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
+    for page in PAGES:
+        for script, shown in re.findall(block, page.read_text(), re.DOTALL | re.MULTILINE):
+            lines = re.findall(r"^(?:sudo |srun .*?)?gpuscope (.*?)(?: > \S*)?$", script, re.M)
+            for line in lines:
+                yield pytest.param(line, shown * (line == lines[-1]), id=line[:60])
 
 
 @pytest.mark.usefixtures("beside_the_example")
-@pytest.mark.parametrize(
-    "line",
-    [
-        line
-        for page in PAGES
-        for line in "".join(blocks(page, "sh")).splitlines()
-        if RUNS.search(line) and re.match("gpuscope (?!tui)", line)
-    ],
-)
-def test_command_examples(line, cli):
-    assert cli(*shlex.split(line, comments=True)[1:]).returncode == 0
+@pytest.mark.parametrize(("line", "shown"), list(commands()))
+def test_command_examples(line, shown, cli, monkeypatch):
+    arguments = shlex.split(line, comments=True)
+    if not RUNS.search(line) or arguments[0] == "tui":
+        parser_for(arguments[0], " ".join(arguments[:2])).parse_args(arguments)
+        assert not shown
+        return
+    monkeypatch.setenv("COLUMNS", "110")
+    done = cli(*arguments)
+    assert done.returncode == 0
+    assert " ".join(shown.removesuffix("…\n").split()) in " ".join(done.stdout.split())

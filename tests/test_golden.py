@@ -32,7 +32,7 @@ def test_the_version_that_is_written_has_a_golden_file(tmp_path):
 
 
 def test_the_specification_lists_every_table_and_column():
-    text = (Path(__file__).parents[1] / "docs/format.md").read_text()
+    text = (Path(__file__).parents[1] / "docs/internals/format.md").read_text()
     listed = {
         name: columns.split(", ")
         for name, columns in re.findall(r"\| \d+ \| `(\w+)` \| (.*) \|", text)

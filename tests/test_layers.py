@@ -1,4 +1,4 @@
-"""Imports run in the directions that docs/contributing.md gives."""
+"""Imports run in the directions that docs/internals/contributing.md gives."""
 
 import ast
 import graphlib

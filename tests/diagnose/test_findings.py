@@ -543,7 +543,7 @@ def test_a_narrow_terminal_cuts_no_rule_and_no_saving(tmp_path, cli, monkeypatch
 
 
 def test_every_rule_is_in_the_manual():
-    page = (ROOT / "docs/findings.md").read_text()
+    page = (ROOT / "docs/reference/findings.md").read_text()
     assert [rule for rule in RULES if f"`{rule}`" not in page] == []
 
 

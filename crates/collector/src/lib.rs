@@ -1,4 +1,4 @@
-//! The library that CUDA injects into a recorded process. `docs/recording.md` describes it.
+//! The library that CUDA injects into a recorded process. See `docs/internals/collector.md`.
 //!
 //! The job's threads only queue events. Three threads of ours do the rest: the session's drives
 //! the sources, one reads the sensors, and the writer's decodes, encodes and writes.

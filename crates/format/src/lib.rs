@@ -1,6 +1,6 @@
 //! The gpuscope trace file: append-only chunks of columns, readable after a kill.
 //!
-//! `docs/format.md` is the specification. This crate knows nothing of CUDA or of any analysis.
+//! `docs/internals/format.md` is the specification. This crate knows no CUDA and no analysis.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! The tables and their columns. `docs/format.md` says what each means.
+//! The tables and their columns. `docs/reference/tables.md` says what each means.
 //!
 //! A table's id is the number before its name, and a column's id is its position.
 //! Both are on disk: add at the end, and never reorder or remove.

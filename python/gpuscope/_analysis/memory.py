@@ -1,4 +1,4 @@
-"""Where the memory went. `docs/memory.md` defines every figure."""
+"""Where the memory went. `docs/reference/memory.md` defines every figure."""
 
 from collections.abc import Iterator
 

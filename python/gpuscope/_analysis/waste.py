@@ -1,4 +1,4 @@
-"""Memory that was held but not needed. `docs/waste.md` defines every figure."""
+"""Memory that was held but not needed. `docs/reference/waste.md` defines every figure."""
 
 from collections.abc import Mapping
 

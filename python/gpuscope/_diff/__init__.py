@@ -1,4 +1,4 @@
-"""Compares two runs. `docs/diff.md` gives the method and its limits."""
+"""Compares two runs. `docs/reference/diff.md` gives the method and its limits."""
 
 import gc
 import numbers

@@ -10,7 +10,7 @@ _EXPLAINED_SHARE = 0.5
 
 @dataclass(slots=True, eq=False)
 class Change:
-    """A row of the result. `docs/diff.md` describes the columns."""
+    """A row of the result. `docs/reference/diff.md` describes the columns."""
 
     kind: str
     name: str

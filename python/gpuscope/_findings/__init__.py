@@ -1,4 +1,4 @@
-"""Turns analyses into ranked advice. `docs/findings.md` describes every rule.
+"""Turns analyses into ranked advice. `docs/reference/findings.md` describes every rule.
 
 A module of rules has `RULES`, their names, and `find(run)`, which yields `Finding`s. Where the
 trace lacks what it needs, it yields nothing or raises `MissingDataError`.

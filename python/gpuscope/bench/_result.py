@@ -1,4 +1,4 @@
-"""What a run of the suite leaves, and its file. `docs/bench.md` has the layout."""
+"""What a run of the suite leaves, and its file. `docs/reference/bench.md` has the layout."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Which ranks made a job hang. `docs/ranks.md` lists the cases."""
+"""Which ranks made a job hang. `docs/reference/ranks.md` lists the cases."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple

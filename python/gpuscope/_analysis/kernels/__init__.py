@@ -1,4 +1,4 @@
-"""How well each kernel uses its GPU. `docs/performance.md` gives the methods."""
+"""How well each kernel uses its GPU. `docs/reference/kernels.md` gives the methods."""
 
 import os
 from collections.abc import Iterator

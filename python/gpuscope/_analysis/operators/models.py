@@ -1,4 +1,4 @@
-"""The FLOPs and the least memory traffic of one call of each operator. See docs/flops.md."""
+"""The FLOPs and the least memory traffic of one call of each operator."""
 
 import math
 from collections.abc import Callable

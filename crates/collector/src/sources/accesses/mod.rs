@@ -1,4 +1,4 @@
-//! `record --accesses`: which memory each operation touches. `docs/accesses.md` describes it.
+//! `record --accesses`: which memory each operation touches. See `docs/reference/waste.md`.
 //!
 //! All of it comes from callbacks on the driver's calls, allocations included, so that one clock
 //! orders everything. For `args` they are CUPTI's. The deeper levels take them from the Sanitizer

@@ -1,4 +1,4 @@
-//! Hardware counters for a few launches of each kernel. `docs/counters.md` describes them.
+//! Hardware counters for a few launches of each kernel. `docs/reference/kernels.md` describes them.
 //!
 //! No kernel is replayed. A replay restores memory between passes, pinned host memory too, and so
 //! undoes whatever a data loader or another rank wrote meanwhile. Each pass is a launch of the

@@ -1,4 +1,4 @@
-//! Where the energy went. `docs/energy.md` describes the method.
+//! Where the energy went. `docs/reference/energy.md` describes the method.
 //!
 //! `meter` turns a board's sensors into joules. `usage` totals the time of each class of work, and
 //! `fit_windows` reads a few windows of it run by run. `fit` regresses each class's power from

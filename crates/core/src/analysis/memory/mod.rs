@@ -1,4 +1,4 @@
-//! Where the memory went. `docs/memory.md` defines every figure.
+//! Where the memory went. `docs/reference/memory.md` defines every figure.
 //!
 //! Each analysis walks a rank's events in order, and holds only the live set. `layer` names the
 //! layer to describe: by default each device's main pool, or else the driver.

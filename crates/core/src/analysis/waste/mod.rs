@@ -1,4 +1,4 @@
-//! Memory that was held but not needed. `docs/waste.md` defines the ten rules.
+//! Memory that was held but not needed. `docs/reference/waste.md` defines the ten rules.
 //!
 //! An [`AccessScan`](access_scan::AccessScan) reads a rank once, and keeps its recent operations
 //! and each object's uses. [`findings`](mod@findings) applies the rules to them, and computes what

@@ -1,4 +1,4 @@
-//! The rules that one object can break by itself. `docs/waste.md` defines them.
+//! The rules that one object can break by itself. `docs/reference/waste.md` defines them.
 
 use std::ops::Range;
 
