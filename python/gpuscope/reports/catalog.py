@@ -112,11 +112,12 @@ def report(trace: Trace) -> list[Section]:
     """Every section that the trace has data for, and a note on each kind that it lacks."""
 
     def summaries() -> list[Section]:
-        trace.kernel_summary()
+        memories = _memory(trace)
         trace.api_summary()
-        return _memory(trace)
+        trace.kernel_summary()
+        return memories
 
-    # Energy needs the pass over the launches, which keeps one thread busy. The rest reuses both.
+    # The passes over the launches and over the memory events each keep one thread busy.
     energies, memories = side_by_side(lambda: _energy(trace), summaries)
     times, across = _listed(trace, TIME), _listed(trace, RANKS if _is_parallel(trace) else {})
     first = steps.summary(trace), steps.breakdown(trace), findings.ranked(trace, 3)

@@ -129,12 +129,18 @@ pub(crate) struct PoolRun<'a> {
 
 impl PoolRun<'_> {
     /// Each site's blocks, the oldest first.
-    pub fn by_site(&self, sites: &Sites, blocks: &[Block]) -> BTreeMap<Option<u32>, Vec<Block>> {
+    pub fn by_site<'b>(
+        &self,
+        sites: &Sites,
+        blocks: impl IntoIterator<Item = &'b Block>,
+    ) -> BTreeMap<Option<u32>, Vec<Block>> {
         let mut by_site = BTreeMap::<_, Vec<_>>::new();
         for block in blocks {
             by_site.entry(sites.number(self.key.rank, block.stack)).or_default().push(*block);
         }
-        by_site.values_mut().for_each(|blocks| blocks.sort_by_key(|block| block.start_ns));
+        for blocks in by_site.values_mut() {
+            blocks.sort_unstable_by_key(|block| (block.start_ns, block.address));
+        }
         by_site
     }
 
@@ -189,7 +195,8 @@ impl PoolRun<'_> {
             return Ok(Vec::new());
         }
         let mut walk = walk.map_or_else(|| Walk::to(trace, rank, &[col::stack], last_alloc), Ok)?;
-        let mut by_site = self.by_site(sites, &self.blocks(&walk));
+        let mut by_site =
+            self.by_site(sites, walk.pools()[self.pool].by_slot().into_iter().flatten());
         walk.run(Moment::END, &mut ())?;
         let end = &walk.pools()[self.pool];
         let left: HashSet<_> = end.by_slot().into_iter().flatten().map(|it| it.address).collect();

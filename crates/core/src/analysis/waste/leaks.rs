@@ -32,7 +32,7 @@ fn objects(pools: &[PoolState], pool: &PoolState) -> Vec<Block> {
     }
     let mut blocks = pool.blocks();
     blocks.retain(|b| b.size > 0 && !b.pending && !pooled.overlaps(&span(b.address, b.size)));
-    blocks.sort_by_key(|block| block.start_ns);
+    blocks.sort_unstable_by_key(|block| (block.start_ns, block.address));
     blocks
 }
 
@@ -41,10 +41,14 @@ pub fn leaks(trace: &Trace, rank: i64, query: &Query, scanned: &[Row]) -> Result
     let (history, sites) = (History::of(trace, rank)?, Sites::of(trace)?);
     let (ends_early, cut_short) = (ends_early(trace), cut_short(trace, rank)?);
     let end = Walk::to(trace, rank, &[col::stack], Moment::before(trace.window().end_ns))?;
+    let pools = history.pools.iter().filter(|pool| query.covers(trace, PoolKey::of(rank, pool)));
+    let pools: Vec<_> =
+        pools.map(|pool| (pool, objects(end.pools(), &end.pools()[pool.index]))).collect();
+    // A leak may keep millions of blocks, and the search for growth holds them again.
+    drop(end);
     let mut rows = Vec::new();
-    for pool in history.pools.iter().filter(|pool| query.covers(trace, PoolKey::of(rank, pool))) {
+    for (pool, blocks) in pools {
         let key = PoolKey::of(rank, pool);
-        let blocks = objects(end.pools(), &end.pools()[pool.index]);
         let likely = cut_short || pool.failures > 0;
         let left =
             || blocks.iter().map(|block| Row::leak(key, pool.peak().allocated, block, likely));
@@ -61,7 +65,8 @@ pub fn leaks(trace: &Trace, rank: i64, query: &Query, scanned: &[Row]) -> Result
         // Under a pool, most of the driver's growth is the pool's.
         let shared =
             pool.layer == word::DRIVER && history.pools.iter().any(PoolState::is_suballocator);
-        let growing_sites = growing_sites(&run, shared.then_some(&blocks[..]))?;
+        let blocks = shared.then_some(blocks);
+        let growing_sites = growing_sites(&run, blocks.as_deref())?;
         by_site.retain(|_, _| !ends_early);
         for (site, found) in Row::by_site(&sites, known()) {
             let Row { count, total_bytes, .. } = *by_site.get(&site).unwrap_or(&found);
