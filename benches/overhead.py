@@ -20,6 +20,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 WORKLOADS = Path(__file__).parent / "workloads"
 # The 97.5th percentile of Student's t, by degrees of freedom.
@@ -102,10 +103,14 @@ def ratio(ours: list[Copy], theirs: list[Copy]) -> str:
         statistics.mean(math.log(a / b) for a, b in zip(mine.seconds, other.seconds, strict=True))
         for mine, other in zip(ours, theirs, strict=True)
     ]
-    middle = statistics.mean(logs)
-    margin = STUDENT[len(logs) - 1] * statistics.stdev(logs) / math.sqrt(len(logs))
-    best, low, high = (math.expm1(value) for value in (middle, middle - margin, middle + margin))
+    best, low, high = interval(logs)
     return f"{best:+.1%} ({low:+.1%} to {high:+.1%})"
+
+
+def interval(logs: list[float]) -> list[float]:
+    middle, student = statistics.mean(logs), STUDENT[min(len(logs), len(STUDENT)) - 1]
+    margin = student * statistics.stdev(logs) / math.sqrt(len(logs))
+    return [math.expm1(value) for value in (middle, middle - margin, middle + margin)]
 
 
 def report(title: str, results: dict[str, list[Copy]], peers: list[str]) -> None:
@@ -181,14 +186,62 @@ def gpt2(folder: Path, args: argparse.Namespace) -> None:
     report("GPT-2 training, a step", results, [])
 
 
+def continuous(folder: Path, job: Command, target: float, batches: int, **how: Any) -> None:
+    """The cost of `--continuous`: that between windows, plus a window's at its usual rate.
+
+    Waiting for windows at that rate would take an hour, so one variant has a window in each
+    block. A copy's figure is its median round, which a noisy neighbour does not move. A second
+    plain variant shows what the method finds where there is nothing to find.
+    """
+    block, usual = 8, 512
+    variants = {
+        "plain": job,
+        "plain again": job,
+        "between windows": recorded(folder, job, "--continuous", f"--window-every={10**9}"),
+        "a window each block": recorded(folder, job, "--continuous", f"--window-every={block}"),
+    }
+    logs: dict[str, list[float]] = {name: [] for name in list(variants)[1:]}
+    for _ in range(batches):
+        results = measure(variants, block=block, **how)
+        for name, found in logs.items():
+            for ours, plain in zip(results[name], results["plain"], strict=True):
+                rounds = zip(ours.seconds, plain.seconds, strict=True)
+                found.append(statistics.median(math.log(a / b) for a, b in rounds))
+    pairs = zip(logs["between windows"], logs["a window each block"], strict=True)
+    share = block / usual
+    logs["--continuous"] = [
+        math.log((1 - share) * math.exp(rest) + share * math.exp(dense)) for rest, dense in pairs
+    ]
+    for name, found in logs.items():
+        best, low, high = interval(found)
+        print(f"  {name:<24}{best:+.2%} ({low:+.2%} to {high:+.2%})")
+    verdict = "met" if high <= target else "missed" if low > target else "not settled: add batches"
+    print(f"  The target of {target:.1%} is {verdict}.", flush=True)
+
+
+def continuous_launch_bound(folder: Path, args: argparse.Namespace) -> None:
+    print("\nLaunch-bound PyTorch with --continuous, a step")
+    job = [sys.executable, str(WORKLOADS / "train.py"), "launch_bound"]
+    # Processes differ more than rounds do, so this has many of them.
+    continuous(folder, job, 0.02, 4 * args.batches, copies=args.copies, rounds=5)
+
+
+def continuous_gpt2(folder: Path, args: argparse.Namespace) -> None:
+    print("\nGPT-2 training with --continuous, a step")
+    job = [sys.executable, str(WORKLOADS / "train.py"), "gpt2", "--share"]
+    continuous(folder, job, 0.004, args.batches, copies=args.copies, rounds=15, at_once=False)
+
+
 def main() -> None:
     benches: dict[str, Callable[[Path, argparse.Namespace], None]]
-    benches = {bench.__name__: bench for bench in (storm, launch_bound, gpt2)}
+    every = storm, launch_bound, gpt2, continuous_launch_bound, continuous_gpt2
+    benches = {bench.__name__: bench for bench in every}
     counts = range(2, len(STUDENT) + 1)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benches, default=list(benches))
     parser.add_argument("--copies", type=int, choices=counts, default=5)
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--batches", type=int, default=1, help="repeats with fresh processes")
     parser.add_argument(
         "--floor",
         type=Path,

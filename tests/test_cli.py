@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gpuscope
-from gpuscope.cli._limits import parse_size
+from gpuscope._common.units import parse_size
 from gpuscope.reports import text
 from gpuscope.reports.names import distinct_names, short_name
 from gpuscope.reports.text import abridged_apart

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import _findings
-from gpuscope._analysis import energy, hangs, kernels, memory, operators, ranks, time, view, waste
+from gpuscope._analysis import energy, hangs, history, kernels, memory, operators, ranks, time, view, waste
 from gpuscope._analysis.predict import ways_out
 from gpuscope._engine.arguments import integer, number
 from gpuscope._engine.handle import Handle
@@ -151,6 +151,11 @@ class Trace:
         return self.table("coverage")
 
     @property
+    def progress(self) -> pl.LazyFrame:
+        """A row for about each second of a continuous recording: its steps and its peak memory."""
+        return self.table("progress")
+
+    @property
     def collective_calls(self) -> pl.LazyFrame:
         """A row for each collective, send or receive that a process asked for."""
         return self.table("collective_calls")
@@ -225,6 +230,14 @@ class Trace:
         marks slow first steps. An aperiodic job has no rows, and a diagnostic says so.
         """
         return self._handle.timed("iterations")
+
+    def history(self) -> pl.DataFrame:
+        """A continuous recording's whole run: a row for each period between two changes.
+
+        Its steps, memory and power are measured. `mfu` is an estimate from the period's windows,
+        and `cause` is the part of a traced step that changed most from the period before.
+        """
+        return history.periods(self)
 
     def step_summary(self) -> pl.DataFrame:
         """A row for each rank, device and phase: the `count` of its steps after warm-up.

@@ -72,3 +72,9 @@ def rank_recordings(tmp_path_factory):
 @pytest.fixture(scope="session")
 def rank_job(rank_recordings):
     return lambda name: read(rank_recordings, f"ranks_{name}")
+
+
+@pytest.fixture(scope="session")
+def continuous_job(tmp_path_factory):
+    folder = recorded_by("record_continuous.py", tmp_path_factory)
+    return lambda name: read(folder, f"continuous_{name}")

@@ -29,6 +29,7 @@ WAVES = [
     ["memory"],
     ["counters"],
     ["host"],
+    ["continuous"],
     ["ranks"],
     ["repeats"],
     ["energy"],

@@ -280,3 +280,12 @@ def test_an_optimizer_inside_the_backward_pass_marks_no_step(job):
     threading.Thread(target=backward).start()
     """
     assert set(ranges_of(job(LOOP + source))["kind"]) == {"module", "operator"}
+
+
+def test_a_continuous_recording_describes_steps_only_in_its_windows(job):
+    trace = job(LOOP + "    for _ in range(40): step(), time.sleep(0.005)", "--continuous").trace
+    assert trace.iterations()["kernel_count"].to_list() == [2] * 8
+    assert trace.progress.collect()["step"].max() == 40
+    assert trace.operator_summary()["name", "count"].rows() == [("aten::mm", 16)]
+    described = trace.ranges.filter(name="aten::mm").collect().height
+    assert 4 <= described <= 8

@@ -311,3 +311,28 @@ def test_a_delayed_recording_starts_with_the_live_blocks_and_their_stacks(job):
     assert blocks["requested_bytes"].to_list() == [1000, 3000]
     assert run.own_lines(blocks["stack"][0]) == [run.line("early")]
     assert run.metadata("history") == ["partial"]
+
+
+def test_a_failure_between_windows_has_its_cause_and_its_lines(job):
+    source = """
+        import gpu, gpuscope, torch
+        torch.cuda.set_per_process_memory_fraction(0.25)
+        leaked = []
+        while True:
+            with gpuscope.range("step"):
+                passing = torch.Tensor(30 << 20)  # passing
+                leaked.append(torch.Tensor(2 << 20))  # leak
+                gpu.launch()
+                del passing
+        """
+    run = job(source, "--continuous", status=1)
+    failure = run.trace.explain_oom().row(0, named=True)
+    assert failure["time_ns"] > run.trace.coverage.collect()["end_ns"].max()
+    assert run.events("pytorch").filter(size_bytes=30 << 20, action="alloc").height < 20
+    live = run.events("pytorch").filter(action="alloc", size_bytes=2 << 20)
+    assert live.height > 100
+    assert run.own_lines(live["stack"].unique().item()) == [run.line("leak")]
+    run.path.unlink()
+    whole = job(source, status=1).trace.explain_oom().row(0, named=True)
+    for name in ("cause", "fatal", "request_bytes", "allocated_bytes", "call_site"):
+        assert failure[name] == whole[name], name

@@ -10,7 +10,7 @@ from textual.containers import Container, Horizontal
 from textual.widget import Widget
 
 from gpuscope import GpuscopeError, MissingDataError, Trace
-from gpuscope.reports import findings, headlines, info, series, steps
+from gpuscope.reports import findings, headlines, history, info, series, steps
 from gpuscope.reports.memory import instant
 from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Section, with_share
@@ -26,7 +26,7 @@ from gpuscope.tui.widgets.stacked import Stacked
 from gpuscope.tui.widgets.table import Table
 from gpuscope.tui.widgets.tile import Tile
 
-_CURVE_COLUMNS, _WIDE = 100, 120
+_CURVE_COLUMNS, _WIDE, _HISTORY_ROWS = 100, 120, 10
 _NO_DATA = "Not in this trace. `gpuscope record` collects it; Enter says more."
 _PAGES = {"kernel": "Kernels", "time": "Timeline", "memory": "Memory", "energy": "Energy"}
 _PAGES |= {"operator": "Model"}
@@ -84,6 +84,8 @@ class OverviewPage(Page):
     def __init__(self) -> None:
         super().__init__()
         self._steps, self._breakdown = Paragraphs(most_rows=3), Stacked("A step")
+        self._history = Paragraphs("Whole run", most_rows=_HISTORY_ROWS)
+        self._history.display = False
         self._tiles = {topic: Tile(topic) for topic in headlines.BY_TOPIC}
         self._findings = Table("Fix first", id="findings")
         self._kernels = Table("Kernels")
@@ -94,7 +96,8 @@ class OverviewPage(Page):
     def body(self) -> Iterable[Widget]:
         tiles = Horizontal(*self._tiles.values(), id="tiles")
         causes = Container(self._kernels, self._sites, id="causes")
-        return self._steps, self._breakdown, tiles, self._findings, causes, self._health
+        steps = self._history, self._steps, self._breakdown
+        return *steps, tiles, self._findings, causes, self._health
 
     def load(self) -> None:
         scope = self.scope
@@ -117,6 +120,7 @@ class OverviewPage(Page):
             lambda: [scope.ask(steps.summary), scope.ask(steps.breakdown)],
             self._show_steps,
         )
+        jobs.start(self._history, lambda: scope.ask(history.of), self._show_history, lambda _: None)
         for tile in self._tiles.values():
             self._fill_tile(tile)
         show_kernels(self, self._kernels, self._kernels_shown, _KERNELS)
@@ -129,6 +133,10 @@ class OverviewPage(Page):
         self._steps.show([(f"Steps  {' '.join(summary.summary)}", "foreground")])
         self._breakdown.heading = breakdown.title
         self._breakdown.show(breakdown)
+
+    def _show_history(self, section: Section | None) -> None:
+        self._history.display = section is not None
+        self._history.show([(line, "foreground") for line in (section.summary if section else ())])
 
     def _show_findings(self, section: Section) -> None:
         first = self._findings.notice is not None

@@ -12,6 +12,7 @@ mod columns;
 mod error;
 mod index;
 pub mod limits;
+pub mod marks;
 pub mod schema;
 mod secrets;
 mod strings;

@@ -243,4 +243,16 @@ tables! {
         correlation: Option<i64>,
         node: Option<i64>,
     }
+
+    /// A continuous recording's whole run: the steps that ended in each span, and its peak memory.
+    20 progress {
+        start_ns: i64,
+        end_ns: i64,
+        step: i64,
+        count: i64,
+        total_ns: i64,
+        max_ns: Option<i64>,
+        peak_allocated_bytes: Option<i64>,
+        peak_reserved_bytes: Option<i64>,
+    }
 }

@@ -1,5 +1,6 @@
 """Quantities as people read them."""
 
+import argparse
 import math
 import re
 from collections.abc import Collection, Iterable
@@ -14,6 +15,7 @@ _BYTE_UNITS = ((1, "B"), (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB"), (2**40,
 _RATE_UNITS = ((1, "B/s"), (1e3, "kB/s"), (1e6, "MB/s"), (1e9, "GB/s"), (1e12, "TB/s"))
 _FLOP_UNITS = ((1, "FLOP/s"), (1e6, "MFLOP/s"), (1e9, "GFLOP/s"), (1e12, "TFLOP/s"))
 _ENERGY_UNITS = ((1e-6, "µJ"), (1e-3, "mJ"), (1, "J"), (1e3, "kJ"), (1e6, "MJ"))
+_SIZE = re.compile(r"(\d{1,19}\.?\d*)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
 
 
 def number(value: float) -> str:
@@ -44,6 +46,14 @@ def parse_duration(text: str) -> int | None:
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ns|us|µs|ms|s|m|h)?", text.strip())
     units = {unit: int(ns) for ns, unit in _TIME_UNITS} | _MORE_TIME_UNITS
     return int(Decimal(found[1]) * units[found[2] or "s"]) if found else None
+
+
+def parse_size(text: str) -> int:
+    """`2G` and `2GiB` are powers of two, as in Slurm, and `2GB` is a power of ten."""
+    if not (found := _SIZE.fullmatch(text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 2G, 500MB or 1.5GiB")
+    base = 1000 if found[3] == "b" else 1024
+    return int(Decimal(found[1]) * base ** " kmgt".index(found[2] or " "))
 
 
 def size(size_bytes: float | None) -> str:

@@ -23,6 +23,7 @@ BAD_INPUT = 2
 
 COMMANDS = {
     "record": "run a command and record what its GPUs do",
+    "capture": "have a running --continuous recording trace the next seconds in full",
     "report": "show where the time, the memory and the energy went",
     "tui": "explore a trace in the terminal",
     "operators": "show the MFU, and the time and FLOP/s of each operator and layer",
@@ -45,7 +46,7 @@ COMMANDS = {
     "completion": "print a script for your shell's Tab key",
 }
 # The others analyse. These leave signals, limits and the environment as a job must find them.
-_UNGUARDED = ("record", "tune", "bench", "doctor", "completion")
+_UNGUARDED = ("record", "capture", "tune", "bench", "doctor", "completion")
 
 
 def _shown(message: str) -> str:

@@ -121,3 +121,5 @@ def print_warnings(trace: gpuscope.Trace, prefix: str = "") -> None:
         lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more: see `gpuscope info`"]
     for line in lines:
         print(f"gpuscope: warning: {printable(prefix + line)}", file=sys.stderr)
+    for note in trace.known_diagnostics().filter(code="windows-only")["message"].head(1):
+        print(f"gpuscope: note: {printable(prefix + note)}", file=sys.stderr)

@@ -2,23 +2,12 @@
 
 import argparse
 import os
-import re
 from contextlib import suppress
-from decimal import Decimal
 
 import gpuscope
+from gpuscope._common.units import parse_size
 from gpuscope._engine.limits import thread_count
 from gpuscope.cli import _ulimits
-
-_SIZE = re.compile(r"(\d{1,19}\.?\d*)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
-
-
-def parse_size(text: str) -> int:
-    """`2G` and `2GiB` are powers of two, as in Slurm, and `2GB` is a power of ten."""
-    if not (found := _SIZE.fullmatch(text.strip().lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 2G, 500MB or 1.5GiB")
-    base = 1000 if found[3] == "b" else 1024
-    return int(Decimal(found[1]) * base ** " kmgt".index(found[2] or " "))
 
 
 def parse_share(text: str) -> float:

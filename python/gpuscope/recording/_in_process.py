@@ -27,6 +27,8 @@ def record(
     sample_operators: bool = True,
     counters: bool = False,
     accesses: Literal["args"] | None = None,
+    continuous: bool = False,
+    keep: int | None = None,
 ) -> Iterator[None]:
     """Record what this process does on its GPUs during a `with` block.
 
@@ -43,6 +45,9 @@ def record(
         counters: Read hardware counters at a few launches of each kernel.
         accesses: `"args"` records the objects that each kernel is given. The deeper levels must
             start with CUDA, so they need `gpuscope record --accesses`.
+        continuous: Always keep step times, memory and power, and trace only a few steps now and
+            then. So far this has run only on stand-ins for a GPU.
+        keep: With `continuous`, the most bytes of disk for the whole job.
     """
     if accesses not in (None, "args"):
         raise UsageError(
@@ -50,7 +55,13 @@ def record(
             "the job under `gpuscope record --accesses`"
         )
     options = Options(
-        tensors=tensors, host=host, operators=operators, counters=counters, accesses=accesses
+        tensors=tensors,
+        host=host,
+        operators=operators,
+        counters=counters,
+        accesses=accesses,
+        continuous=continuous,
+        keep=keep if keep is None else int(keep),
     )
     if _recording_pid == os.getpid():
         raise UsageError("gpuscope.record() is running already, and cannot be nested")

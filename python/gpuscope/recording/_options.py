@@ -10,19 +10,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from gpuscope._common.units import parse_duration
+from gpuscope._common.units import parse_duration, parse_size
 from gpuscope.errors import UsageError
 
 _T = TypeVar("_T")
 _LONGEST_NS = 10**18
 _MOST = 10**9
+_LEAST_KEPT = 2**20
 _WHEN, _WHAT = "when to record", "what to record"
 _MEMORY = "which memory is used (distorts times and energy)"
 # What the launcher works out for the collector.
 _DERIVED = "output replace permissions run_id packages start_ns end_ns command devices"
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     if (ns := parse_duration(text)) is None or ns > _LONGEST_NS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2.5, 300ms or 10m")
     return ns / 1e9
@@ -39,15 +40,40 @@ def _option(default: _T, group: str, flag: str, help: str, excludes: str = "", *
 @dataclass(frozen=True)
 class Options:
     delay: float = _option(
-        0.0, _WHEN, "--delay", "start this long into the job", type=_seconds, metavar="SECONDS"
+        0.0, _WHEN, "--delay", "start this long into the job", type=seconds, metavar="SECONDS"
     )
     duration: float | None = _option(
         None,
         _WHEN,
         "--duration",
         "stop after this; the job runs on",
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
+    )
+    continuous: bool = _option(
+        False,
+        _WHEN,
+        "--continuous",
+        "for long runs: always keep step times, memory and power, and trace only a few steps now "
+        "and then. So far it has run only on stand-ins for a GPU",
+        excludes="delay duration operators counters separate_energy sensors_only accesses",
+    )
+    keep: int | None = _option(
+        None,
+        _WHEN,
+        "--keep",
+        "with --continuous, the most disk for the whole job; the oldest detail goes first "
+        "(default: 256M for each process)",
+        type=parse_size,
+        metavar="SIZE",
+    )
+    window_every: int | None = _option(
+        None,
+        _WHEN,
+        "--window-every",
+        "with --continuous, trace 4 in every N steps (default: 512 or more)",
+        type=int,
+        metavar="N",
     )
     tensors: bool = _option(True, _WHAT, "--no-tensors", "leave out PyTorch's and CuPy's pools")
     host: bool = _option(True, _WHAT, "--no-host", "leave out samples of the threads' stacks")
@@ -85,7 +111,7 @@ class Options:
         "--separate-energy",
         "slow a steady loop for a while, unevenly, to tell its kernels' energy apart "
         "(default: %(const)g s)",
-        type=_seconds,
+        type=seconds,
         nargs="?",
         const=10.0,
         metavar="SECONDS",
@@ -137,6 +163,12 @@ class Options:
                 raise UsageError(f"{about['flag']} cannot be used with {other['flag']}")
         if self.duration == 0:
             raise UsageError("--duration must be more than zero")
+        if (self.keep, self.window_every) != (None, None) and not self.continuous:
+            raise UsageError("--keep and --window-every need --continuous")
+        if self.keep is not None and not _LEAST_KEPT <= self.keep < 2**63:
+            raise UsageError("--keep takes a size of at least 1M, such as 2G")
+        if self.window_every is not None and not 1 <= self.window_every <= _MOST:
+            raise UsageError(f"--window-every takes a number from 1 to {_MOST:,}")
         if self.accesses_kernels and self.accesses not in ("objects", "addresses"):
             raise UsageError("--kernel needs --accesses objects or addresses")
         if not all(name and name.isprintable() for name in self.accesses_kernels or ()):

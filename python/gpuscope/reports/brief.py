@@ -10,7 +10,7 @@ from gpuscope.reports import headlines, text
 from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Section
 
-_FIRST = ("steps", "step_breakdown", "findings")
+_FIRST = ("history", "steps", "step_breakdown", "findings")
 _NAME_WIDTH = 48
 _COUNTERS = 8
 # Stalls that cost less of the GPU's time are left to their own table.
@@ -25,7 +25,7 @@ _Sections = dict[str, Section]
 def of(trace: Trace, sections: Sequence[Section]) -> list[Section]:
     """From the sections of the full report."""
     found = {section.key: section for section in sections}
-    shown = [found[key] for key in _FIRST]
+    shown = [found[key] for key in _FIRST if key in found]
     if "kernels" not in found and "counters" in found:
         # A file from Nsight Compute has only these.
         shown += [replace(found[k], top=_COUNTERS) for k in ("roofline", "counters") if k in found]

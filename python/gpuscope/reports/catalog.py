@@ -13,6 +13,7 @@ from gpuscope._common.concurrent import side_by_side
 from gpuscope.reports import (
     energy,
     findings,
+    history,
     host,
     info,
     operators,
@@ -123,6 +124,7 @@ def report(trace: Trace) -> list[Section]:
     first = steps.summary(trace), steps.breakdown(trace), findings.ranked(trace, 3)
     model = _listed(trace, MODEL if operators.are_described(trace) else {})
     return [
+        *filter(None, [history.of(trace)]),
         *first,
         *model,
         info.run(trace),

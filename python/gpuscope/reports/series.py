@@ -7,6 +7,7 @@ import polars as pl
 
 from gpuscope import Trace
 from gpuscope.reports import text
+from gpuscope.reports.history import is_continuous
 
 # A job that is shorter than this share of its trace is charted by itself.
 _LEAST_SHARE = 0.5
@@ -61,7 +62,7 @@ def busy(trace: Trace, buckets: int, span: tuple[int, int] | None = None) -> pl.
     )
     times = [start_ns + length_ns * bucket // buckets for bucket in range(buckets)]
     grid = pl.DataFrame({"bucket": range(buckets), "time_ns": times})
-    return (
+    frame = (
         shares.select("rank", "device")
         .unique()
         .join(grid, how="cross")
@@ -69,6 +70,23 @@ def busy(trace: Trace, buckets: int, span: tuple[int, int] | None = None) -> pl.
         .select("rank", "device", "time_ns", pl.col("mean_share").fill_null(0))
         .sort("rank", "device", "time_ns")
     )
+    return _in_windows(trace, frame, length_ns // buckets) if is_continuous(trace) else frame
+
+
+def _in_windows(trace: Trace, frame: pl.DataFrame, bucket_ns: int) -> pl.DataFrame:
+    """Shares of each bucket's traced time. One with none is unknown."""
+    length = pl.col("end_ns") - pl.col("start_ns")
+    windows = trace.coverage.with_columns(before=(length.cum_sum() - length).over("rank")).collect()
+
+    def traced_until(offset_ns: int) -> pl.Series:
+        times = frame.select("rank", ns=pl.col("time_ns") + offset_ns).join_asof(
+            windows, left_on="ns", right_on="start_ns", by="rank", check_sortedness=False
+        )
+        inside = pl.min_horizontal("ns", "end_ns") - pl.col("start_ns")
+        return times.select((pl.col("before") + inside).fill_null(0)).to_series()
+
+    traced = (traced_until(bucket_ns) - traced_until(0)).replace(0, None)
+    return frame.with_columns((pl.col("mean_share") * bucket_ns / traced).clip(upper_bound=1))
 
 
 def activity(trace: Trace, buckets: int) -> pl.DataFrame:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from gpuscope import Trace
-from gpuscope.reports import text
+from gpuscope.reports import history, text
 from gpuscope.reports.section import Row, Section, StackedBar
 
 _NO_STEPS = (
@@ -64,6 +64,8 @@ def _sentences(rows: list[Row]) -> Iterator[str]:
 
 def summary(trace: Trace) -> Section:
     sentences = tuple(_sentences(phases(trace))) or (_NO_STEPS,) * bool(trace.gpu_time().height)
+    if phases(trace) and history.is_continuous(trace):
+        sentences = (f"Traced: {sentences[0]}", *sentences[1:])
     return Section("steps", "Steps", trace.step_summary(), summary=sentences)
 
 

@@ -4,14 +4,44 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
+use super::keep::Keep;
 use super::options::Options;
-use super::os;
+use super::os::{self, PerProcess};
 
 /// Bytes held back before they are written without a `flush`.
 const PENDING_BYTES: usize = 1 << 20;
+
+static CLAIMED: PerProcess<Mutex<Option<PathBuf>>> = PerProcess::new();
+
+/// The file that this recording writes, once it has one.
+pub fn claimed() -> Option<PathBuf> {
+    os::lock(CLAIMED.get()).clone()
+}
+
+/// A hidden file beside a trace: `.trace.bin.SUFFIX`.
+pub fn beside(trace: &Path, suffix: &str) -> PathBuf {
+    let name = trace.file_name().unwrap_or_default().as_bytes();
+    trace.with_file_name(OsStr::from_bytes(&[b".", name, b".", suffix.as_bytes()].concat()))
+}
+
+/// Makes a file anew, for those who may use the file that `like` describes.
+pub fn create_like(path: &Path, like: &fs::Metadata) -> io::Result<File> {
+    fs::remove_file(path).ok();
+    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
+    copy_access(&file, like);
+    file.try_clone()
+}
+
+/// If the group cannot be given, the file stays its owner's alone.
+pub fn copy_access(file: &File, like: &fs::Metadata) {
+    let has_group = fchown(file, None, Some(like.gid())).is_ok();
+    let mode = like.mode() & if has_group { 0o666 } else { 0o600 };
+    file.set_permissions(fs::Permissions::from_mode(mode)).ok();
+}
 
 pub struct Destination {
     path: PathBuf,
@@ -21,10 +51,12 @@ pub struct Destination {
     /// With its device and inode.
     file: Option<(File, (u64, u64))>,
     pending: Vec<u8>,
+    keep: Option<Keep>,
 }
 
 impl Destination {
     pub fn new(options: &Options, rank: Option<i64>) -> Self {
+        *os::lock(CLAIMED.get()) = None;
         let pattern = options.raw("output").unwrap_or_default();
         Destination {
             path: expand(pattern, &os::host_name(), std::process::id(), rank.unwrap_or(0)),
@@ -32,6 +64,7 @@ impl Destination {
             permissions: options.get("permissions").unwrap_or(0o666),
             file: None,
             pending: Vec::new(),
+            keep: Keep::new(options),
         }
     }
 
@@ -55,7 +88,9 @@ impl Write for Destination {
             None => {
                 self.replace.as_deref().map_or(Ok(()), remove_listed)?;
                 // The copy's number is at least 3, so a job with no stdout cannot print into it.
-                let file = claim(&self.path, self.permissions)?.try_clone()?;
+                let (file, path) = claim(&self.path, self.permissions)?;
+                let file = file.try_clone()?;
+                *os::lock(CLAIMED.get()) = Some(path);
                 let opened = identity(&file)?;
                 self.file.insert((file, opened))
             }
@@ -65,11 +100,18 @@ impl Write for Destination {
             std::mem::forget(self.file.take());
             return Err(io::Error::other("the job closed it"));
         }
-        file.write_all(&std::mem::take(&mut self.pending))
+        let pending = std::mem::take(&mut self.pending);
+        if let Some(keep) = &mut self.keep
+            && let Some(smaller) = keep.make_room(file, &pending, &self.path)?
+        {
+            (*opened, *file) = (identity(&smaller)?, smaller);
+            return Ok(());
+        }
+        file.write_all(&pending)
     }
 }
 
-fn identity(file: &File) -> io::Result<(u64, u64)> {
+pub fn identity(file: &File) -> io::Result<(u64, u64)> {
     file.metadata().map(|found| (found.dev(), found.ino()))
 }
 
@@ -101,9 +143,9 @@ fn remove_listed(list: &Path) -> io::Result<()> {
 }
 
 /// The first process takes `path`, and the others write into `path.parts/`.
-fn claim(path: &Path, permissions: u32) -> io::Result<File> {
+fn claim(path: &Path, permissions: u32) -> io::Result<(File, PathBuf)> {
     if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-        return File::options().write(true).open(path);
+        return Ok((File::options().write(true).open(path)?, path.into()));
     }
     let mut parts = path.as_os_str().to_owned();
     parts.push(".parts");
@@ -121,7 +163,7 @@ fn claim(path: &Path, permissions: u32) -> io::Result<File> {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 candidate = candidates.next().ok_or(error)?;
             }
-            result => return result,
+            result => return Ok((result?, candidate)),
         }
     }
 }

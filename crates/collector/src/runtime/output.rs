@@ -2,11 +2,15 @@
 
 use std::io::{self, Write};
 
-use gpuscope_format::schema::{coverage, memory_events, metadata, ranges};
+use gpuscope_format::schema::{
+    collective_calls, coverage, memory_events, metadata, progress, ranges, sensors,
+};
 use gpuscope_format::{Compression, Record, StrId, Writer};
 
+use super::between::Between;
 use super::options::Options;
 use super::os::{self, SECOND_NS};
+use super::traced;
 use super::window::{LiveBlocks, Window};
 
 /// How long after its time an event may still arrive.
@@ -22,6 +26,8 @@ pub struct Output {
     spares_earlier: bool,
     /// The part of the traced time that has no row in `coverage` yet.
     covered: Option<coverage::Row>,
+    /// Only a continuous recording has it.
+    between: Option<Between>,
 }
 
 impl Output {
@@ -36,6 +42,7 @@ impl Output {
             wanted: false,
             spares_earlier,
             covered: None,
+            between: traced::is_continuous().then(Between::default),
         }
     }
 
@@ -60,6 +67,30 @@ impl Output {
         self.writer.push(row);
     }
 
+    pub fn sensor(&mut self, row: sensors::Row) {
+        if self.between.as_mut().is_none_or(|between| between.keeps_reading(row)) {
+            self.push(row);
+        }
+    }
+
+    pub fn collective(&mut self, row: collective_calls::Row, is_captured: bool) {
+        match &mut self.between {
+            Some(between) if !is_captured && !traced::holds(row.time_ns, row.time_ns) => {
+                between.add_call(row)
+            }
+            _ => self.push(row),
+        }
+    }
+
+    /// Adds a row to `progress`, with the peaks since the last one.
+    pub fn progress(&mut self, row: progress::Row) {
+        let [peak_allocated_bytes, peak_reserved_bytes] =
+            self.between.as_mut().map(Between::take_peaks).unwrap_or_default();
+        if self.wanted {
+            self.push(progress::Row { peak_allocated_bytes, peak_reserved_bytes, ..row });
+        }
+    }
+
     /// The GPU's work is traced from this time on.
     pub fn cover_from(&mut self, time_ns: i64) {
         let start_ns = time_ns.max(self.window.start_ns);
@@ -68,6 +99,21 @@ impl Output {
 
     /// The GPU's work up to this time has been added.
     pub fn cover_to(&mut self, time_ns: i64) {
+        if self.between.is_some() {
+            traced::cover_to(time_ns);
+        }
+        self.extend_coverage(time_ns);
+    }
+
+    /// Work that ended at this time has been added.
+    pub fn cover_work(&mut self, end_ns: i64) {
+        if self.between.is_some() {
+            traced::cover_work(end_ns);
+        }
+        self.extend_coverage(end_ns);
+    }
+
+    fn extend_coverage(&mut self, time_ns: i64) {
         if let Some(row) = &mut self.covered {
             row.end_ns = row.end_ns.max(time_ns.min(self.window.end_ns));
         }
@@ -75,6 +121,9 @@ impl Output {
 
     /// Each seal adds a row that starts where the last one ended, so a kill loses only the newest.
     fn write_coverage(&mut self) {
+        if self.between.is_some() && self.wanted {
+            traced::take_coverage().into_iter().for_each(|row| self.push(row));
+        }
         if let Some(row) = self.covered.filter(|row| self.wanted && row.end_ns > row.start_ns) {
             self.push(row);
             self.cover_from(row.end_ns);
@@ -84,6 +133,9 @@ impl Output {
     /// Adds a memory event. What is still held from before the window appears at its start.
     pub fn memory(&mut self, row: memory_events::Row) {
         self.wanted = true;
+        if let Some(between) = &mut self.between {
+            return between.add_memory(row, &mut self.writer);
+        }
         match &mut self.carried {
             Some(carried) if row.time_ns < self.window.start_ns => carried.push(row),
             _ if row.time_ns > self.window.end_ns => {}
@@ -97,7 +149,7 @@ impl Output {
     pub fn range(&mut self, row: ranges::Row) {
         let (start_ns, end_ns) =
             (row.start_ns.max(self.window.start_ns), row.end_ns.min(self.window.end_ns));
-        if start_ns <= end_ns {
+        if start_ns <= end_ns && traced::keeps_range(&row) {
             self.writer.push(ranges::Row { start_ns, end_ns, ..row });
         }
     }
@@ -122,12 +174,14 @@ impl Output {
             self.write_carried();
         }
         self.write_coverage();
+        self.between.iter_mut().for_each(|between| between.seal(&mut self.writer, false));
         if self.has_file() { self.writer.flush() } else { Ok(()) }
     }
 
     pub fn finish(mut self) -> io::Result<()> {
         self.write_carried();
         self.write_coverage();
+        self.between.iter_mut().for_each(|between| between.seal(&mut self.writer, true));
         if self.has_file() { self.writer.finish().map(drop) } else { Ok(()) }
     }
 

@@ -39,6 +39,14 @@ impl LiveBlocks {
         rows.into_iter().filter(|row| ![word::FREE, word::SEGMENT_FREE].contains(&row.action))
     }
 
+    /// The same, with the frees of what was allocated earlier.
+    pub fn take_changes(&mut self) -> Vec<Row> {
+        if !self.rows.is_empty() {
+            self.cancel_pairs();
+        }
+        std::mem::take(self).rows
+    }
+
     /// Removes each allocation that has been freed. A free with no allocation stays for now,
     /// because CUPTI delivers the records of different threads out of order.
     fn cancel_pairs(&mut self) {

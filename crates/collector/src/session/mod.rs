@@ -16,7 +16,7 @@ use crate::nvidia::cupti::Cupti;
 use crate::nvidia::driver::Driver;
 use crate::runtime::options::{Mode, Options};
 use crate::runtime::writer::WriterThread;
-use crate::runtime::{log, os, queue};
+use crate::runtime::{log, os, queue, traced};
 use crate::sources::accesses::Accesses;
 use crate::sources::activity::Activity;
 use crate::sources::counters::{self, Counters};
@@ -27,6 +27,7 @@ use crate::sources::operators::Operators;
 use crate::sources::pacing::Pacing;
 use crate::sources::pools::Pools;
 use crate::sources::sensors::Sensors;
+use crate::sources::windows::Windows;
 use crate::sources::{Lifetime, Source};
 use crate::stacks;
 use requests::{Request, Running};
@@ -49,6 +50,7 @@ fn start(options: Options) -> Result<(), String> {
         nccl::clear();
     }
     queue::open_here();
+    traced::reset(options.raw("continuous").is_some());
     let mut session = Session { sources: Vec::new(), subscription: None, writer: None, _running };
     let no_thread = |error| format!("cannot start a thread: {error}");
     let write_stacks = stacks::start();
@@ -107,7 +109,10 @@ impl Session {
             Err(MULTIPLE_SUBSCRIBERS) if options.mode == Mode::Injected => return Err(busy),
             subscription => subscription.ok(),
         };
-        self.add(Some(Activity::start(cupti, options).map_err(|why| ("no-cupti", why))?));
+        let activity = Activity::start(cupti, options).map_err(|why| ("no-cupti", why))?;
+        // It comes first, so that its last window is closed before the last flush.
+        self.add(traced::is_continuous().then(|| Windows::start(cupti, options)));
+        self.add(Some(activity));
         if options.raw("host").is_none() && options.raw("accesses").is_none() {
             let failed = |error| log::warn("no-host", format!("stacks are not sampled: {error}"));
             self.add(Host::start(options.window).map_err(failed).ok());

@@ -10,6 +10,7 @@ pub mod operators;
 pub mod pacing;
 pub mod pools;
 pub mod sensors;
+pub mod windows;
 
 use std::time::Duration;
 

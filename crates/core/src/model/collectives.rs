@@ -174,6 +174,7 @@ pub struct CollectiveScan<'a> {
     /// How many there was no room for.
     pub left_out: i64,
     calls: Vec<collective_calls::Row>,
+    windows: Vec<Window>,
     by_correlation: HashMap<i64, usize>,
     by_thread: HashMap<i64, Vec<usize>>,
     /// Each kernel that a thread's call is known for: the thread, the call's place among its
@@ -229,6 +230,7 @@ impl<'a> CollectiveScan<'a> {
             room,
             left_out,
             calls,
+            windows: super::windows(trace, rank)?,
             by_correlation,
             by_thread,
             joined,
@@ -317,7 +319,11 @@ impl<'a> CollectiveScan<'a> {
             let mut call = self.calls[own[before - 1]];
             // Calls on other communicators launched nothing here.
             let group = own[first..before].iter().map(|&n| &self.calls[n]);
-            let group: Vec<_> = group.filter(|one| one.communicator == call.communicator).collect();
+            let group = group.filter(|one| one.communicator == call.communicator);
+            // Nor did those from before this window.
+            let opened = |ns| self.windows.partition_point(|window| window.start_ns <= ns);
+            let group: Vec<_> =
+                group.filter(|one| opened(one.time_ns) == opened(call.time_ns)).collect();
             let (count, total) = (group.len(), group.iter().filter_map(|one| one.size_bytes));
             let total = total.fold(0i64, i64::saturating_add);
             call.size_bytes = call.size_bytes.map(|_| total / kernels.len() as i64);

@@ -31,6 +31,11 @@ pub fn windows(trace: &Trace, rank: i64) -> Result<Vec<Window>> {
     Ok(merged)
 }
 
+/// Whether the job ran on between a rank's windows, with its sensors and its memory recorded.
+pub fn is_continuous(trace: &Trace, rank: i64) -> Result<bool> {
+    Ok(trace.fact(rank, "mode")? == Some("continuous"))
+}
+
 /// A row for each rank and window that touches the selection.
 pub fn coverage(trace: &Trace) -> Result<Frame> {
     let mut rows = Vec::new();

@@ -105,7 +105,10 @@ impl Join<'_> {
         if self.failure.is_ok() {
             self.failure = ranges.advance_to(work.start_ns, None);
         }
-        (self.last_launched_ns.unwrap_or(work.start_ns), ranges.names())
+        // A call in an earlier window says nothing of this work.
+        let opened_ns = self.windows.get(self.window_at).filter(|_| self.window_at > 0);
+        let last_ns = self.last_launched_ns.max(opened_ns.map(|window| window.start_ns));
+        (last_ns.unwrap_or(work.start_ns), ranges.names())
     }
 
     #[inline(always)]

@@ -17,7 +17,7 @@ use crate::nvidia::records::{
 };
 use crate::runtime::output::Output;
 use crate::runtime::peek;
-use crate::runtime::{dynamic, os};
+use crate::runtime::{dynamic, os, traced};
 use crate::sources::{accesses, counters, host, operators};
 use crate::stacks;
 
@@ -200,10 +200,10 @@ impl Decoder {
         }
         if self.admits(start_ns, end_ns, out) {
             driver::mark_used(record.device()?);
-            out.cover_to(end_ns);
+            out.cover_work(end_ns);
             if record.graph()? != 0 && DOUBTFUL_GRAPHS.swap(false, Relaxed) {
                 let message = "before 13.1 Update 1, CUPTI can link a graph's kernels to the wrong \
-                               launch in any recording but the first of a process";
+                               launch in any recording or window but the first of a process";
                 out.diagnostic(word::WARNING, "graph-correlation", 1, message);
             }
             let name = kernel_name(record, out)?;
@@ -271,7 +271,7 @@ impl Decoder {
         let pageable = ends.contains(&memory_kind::PAGEABLE);
         let known = kind != word::SET && (pageable || !ends.contains(&memory_kind::UNKNOWN));
         driver::mark_used(record.device()?);
-        out.cover_to(end_ns);
+        out.cover_work(end_ns);
         out.push(copies::Row {
             start_ns,
             end_ns,
@@ -297,6 +297,7 @@ impl Decoder {
                 .map(|name| out.intern(name))
         });
         let (start_ns, end_ns) = (record.start()?, record.end()?);
+        let name = name.filter(|_| traced::holds(start_ns, start_ns));
         let Some(name) = name.filter(|_| self.admits(start_ns, end_ns, out)) else {
             return Some(());
         };

@@ -19,7 +19,7 @@ use crate::runtime::dynamic::{ABSENT, fetch};
 use crate::runtime::options::{Mode, Options};
 use crate::runtime::os::{self, SECOND_NS};
 use crate::runtime::writer::{Drain, Round};
-use crate::runtime::{log, queue};
+use crate::runtime::{log, queue, traced};
 use crate::stacks;
 
 const SYSTEM_THREAD_IDS: u32 = 1;
@@ -67,7 +67,7 @@ impl Activity {
                 cupti,
                 kinds: Vec::new(),
                 thread_ids,
-                work_from_ns: Some(options.window.start_ns),
+                work_from_ns: (!traced::is_continuous()).then_some(options.window.start_ns),
                 started: Instant::now(),
                 flushed: Instant::now(),
                 withheld: buffers::Withheld::new(options.raw("unfinished_kernels").is_some()),
@@ -123,10 +123,10 @@ impl Activity {
         }
         // Calls come first, so that no kernel lacks its launch. Once CUDA is running, enabling
         // them one by one has no effect, so all are enabled and the others disabled.
-        if !(cuda_start && self.switch_calls(1, calls::is_recorded)) {
+        if !(cuda_start && switch_calls(self.cupti, 1, calls::is_recorded)) {
             self.enable(kind::RUNTIME);
             self.enable(kind::DRIVER);
-            self.switch_calls(0, |name| !name.is_empty() && !calls::is_recorded(name));
+            switch_calls(self.cupti, 0, is_unrecorded);
         }
         for kind in [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET] {
             self.enable(kind);
@@ -138,17 +138,6 @@ impl Activity {
             queue::submit(0, |out| out.cover_from(i64::MAX));
             let error = self.cupti.explain(status);
             log::warn("no-cupti", format!("kernels are not recorded: CUPTI refuses ({error})"));
-        }
-    }
-
-    /// Returns false before CUPTI 12.5, which records all calls or none.
-    fn switch_calls(&self, on: u8, which: fn(&str) -> bool) -> bool {
-        let Cupti { api, calls, .. } = self.cupti;
-        let ids = |domain| calls.ids(domain, which);
-        // SAFETY: neither takes a pointer.
-        unsafe {
-            ids(RUNTIME).all(|id| api.cuptiActivityEnableRuntimeApi(id, on) != ABSENT)
-                && ids(DRIVER).all(|id| api.cuptiActivityEnableDriverApi(id, on) != ABSENT)
         }
     }
 
@@ -225,13 +214,50 @@ impl Drop for Activity {
             // SAFETY: it takes no pointer.
             unsafe { api.cuptiActivityDisable(kind) };
         }
-        self.switch_calls(0, calls::is_recorded);
+        switch_calls(self.cupti, 0, calls::is_recorded);
         self.collect(1);
         // SAFETY: neither takes a pointer.
         unsafe {
             api.cuptiActivityEnableAllocationSource(0);
             self.thread_ids.map(|kind| api.cuptiSetThreadIdType(kind));
         }
+    }
+}
+
+/// Returns false before CUPTI 12.5, which records all calls or none.
+fn switch_calls(cupti: &Cupti, on: u8, which: fn(&str) -> bool) -> bool {
+    let Cupti { api, calls, .. } = cupti;
+    let ids = |domain| calls.ids(domain, which);
+    // SAFETY: neither takes a pointer.
+    unsafe {
+        ids(RUNTIME).all(|id| api.cuptiActivityEnableRuntimeApi(id, on) != ABSENT)
+            && ids(DRIVER).all(|id| api.cuptiActivityEnableDriverApi(id, on) != ABSENT)
+    }
+}
+
+fn is_unrecorded(call: &str) -> bool {
+    !call.is_empty() && !calls::is_recorded(call)
+}
+
+/// Opens or closes a window of a continuous recording, and gives CUPTI's status for the kernels.
+///
+/// Closing only disables. `cuptiFinalize` would save more time between windows, but it can crash
+/// a job that has CUDA graphs, or a thread inside CUDA, so nothing calls it.
+pub fn switch_work(cupti: &Cupti, on: bool, is_first: bool) -> c_int {
+    use kind::{CONCURRENT_KERNEL, DRIVER, MEMCPY, MEMCPY_PEER, MEMSET, RUNTIME};
+    let kinds = [RUNTIME, DRIVER, MEMCPY, MEMCPY_PEER, MEMSET, CONCURRENT_KERNEL];
+    // SAFETY: neither takes a pointer.
+    unsafe {
+        if !on {
+            return kinds.iter().rev().map(|&it| cupti.api.cuptiActivityDisable(it)).fold(0, i32::max);
+        }
+        let [.., status] = kinds.map(|it| cupti.api.cuptiActivityEnable(it));
+        switch_calls(cupti, 0, is_unrecorded);
+        static WARNED: AtomicBool = AtomicBool::new(false);
+        if !is_first && cupti.confuses_graph_launches() && !WARNED.swap(true, Relaxed) {
+            decode::DOUBTFUL_GRAPHS.store(true, Relaxed);
+        }
+        status
     }
 }
 

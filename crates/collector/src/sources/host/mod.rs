@@ -22,7 +22,7 @@ use super::{Lifetime, Source};
 use crate::nvidia::callbacks::{CallbackData, Listener};
 use crate::runtime::peek::{Memory, PAGE};
 use crate::runtime::window::Window;
-use crate::runtime::{log, os, queue};
+use crate::runtime::{log, os, queue, traced};
 use crate::stacks::{self, Interpreter, Snapshot, Unwinder};
 
 /// It is no round number, so that it does not keep step with a job's own timers.
@@ -34,6 +34,8 @@ const SHARE: i64 = 10;
 const MAX_THREADS: usize = 16;
 /// A shorter call gets no row.
 const LONG_CALL_NS: i64 = 100_000;
+/// Between a continuous recording's windows, nothing shorter does.
+const STALL_NS: i64 = 50_000_000;
 
 /// The threads that have called CUDA of late, each in the slot that its id picks.
 static CALLERS: [AtomicU32; 61] = [const { AtomicU32::new(0) }; 61];
@@ -85,7 +87,9 @@ pub fn follow(thread: u32) {
 fn send(rows: Vec<(Row, Option<State>)>) {
     queue::submit(size_of_val(&rows[..]), move |out| {
         for (row, state) in rows {
-            if out.has_file() && out.window().contains(row.start_ns) {
+            let is_kept =
+                row.end_ns - row.start_ns >= STALL_NS || traced::holds(row.end_ns, row.end_ns);
+            if out.has_file() && out.window().contains(row.start_ns) && is_kept {
                 let state = state.map(|state| out.intern(state.name()));
                 out.push(Row { state, ..row });
             }
@@ -255,7 +259,7 @@ fn run(mut reader: Reader, window: Window, stop: &AtomicBool) {
         let spent_ns = os::clock_ns(libc::CLOCK_THREAD_CPUTIME_ID) - began_ns;
         let (now_ns, steady_ns) = (os::now_ns(), os::monotonic_ns());
         paid_ns = paid_ns.max(steady_ns - 10 * UPKEEP_NS) + spent_ns * SHARE;
-        let idle = threads.is_empty() || !window.contains(now_ns);
+        let idle = threads.is_empty() || !window.contains(now_ns) || traced::is_between();
         let pause_ns = if idle { UPKEEP_NS } else { (paid_ns - steady_ns).clamp(0, 4 * UPKEEP_NS) };
         let pause_ns = pause_ns + PERIOD_NS - (now_ns + pause_ns) % PERIOD_NS;
         std::thread::sleep(Duration::from_nanos(pause_ns as u64));

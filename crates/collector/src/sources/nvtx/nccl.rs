@@ -7,6 +7,7 @@ use gpuscope_format::schema::{collective_calls, communicators};
 
 use crate::runtime::os::{self, PerProcess};
 use crate::runtime::queue;
+use crate::sources::windows;
 use crate::stacks;
 
 pub const DOMAIN: &[u8] = b"NCCL";
@@ -91,10 +92,11 @@ pub fn called(function: &[u8], field: impl Fn(&[u8]) -> Option<i64>) -> Option<(
         stack: stacks::here(false),
         ..Default::default()
     })?;
+    let is_captured = windows::is_capturing();
     queue::submit(0, move |out| {
         if out.window().contains(row.time_ns) {
             let (kind, communicator) = (out.intern(kind), name(hash).map(|name| out.intern(&name)));
-            out.push(collective_calls::Row { kind, communicator, ..row });
+            out.collective(collective_calls::Row { kind, communicator, ..row }, is_captured);
         }
     });
     Some(())

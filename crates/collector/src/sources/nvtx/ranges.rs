@@ -8,7 +8,8 @@ use gpuscope_format::word;
 
 use crate::runtime::os::{self, PerProcess};
 use crate::runtime::output::Output;
-use crate::runtime::queue;
+use crate::runtime::{queue, traced};
+use crate::sources::windows;
 
 const CAPACITY_BYTES: usize = 16 << 20;
 /// Bytes kept of one name.
@@ -50,6 +51,9 @@ pub fn report(event: Event, name: &[u8]) {
         return;
     }
     let name = &name[..name.len().min(NAME_BYTES)];
+    if let Event::Push(_) | Event::Start(_) | Event::Mark = event {
+        windows::range_begins(name);
+    }
     let noted = TimedEvent {
         event,
         time_ns: os::now_ns(),
@@ -87,6 +91,7 @@ impl Pairing {
             (name, names) = names.split_at(name_bytes);
             let name = match event {
                 Event::Pop(_) | Event::End(_) => word::UNKNOWN,
+                _ if !traced::holds(time_ns, time_ns) => word::UNKNOWN,
                 _ => out.intern(&String::from_utf8_lossy(name)),
             };
             let kind = Some(word::ANNOTATION);

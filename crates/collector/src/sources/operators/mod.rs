@@ -18,7 +18,7 @@ use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use gpuscope_format::word;
 
-use super::{Lifetime, Source};
+use super::{Lifetime, Source, windows};
 use crate::nvidia::callbacks::Listener;
 use crate::runtime::dynamic::bytes;
 use crate::runtime::options::Options;
@@ -159,6 +159,9 @@ unsafe extern "C" fn start<const OPERATOR: bool>(
         }
         // SAFETY: PyTorch passes a live `RecordFunction`.
         let name = unsafe { Torch::get()?.name(function) };
+        if !OPERATOR {
+            windows::range_begins(name);
+        }
         let here = OPERATORS.is_on().then(Position::here).unwrap_or_default();
         let kind = if OPERATOR { word::OPERATOR } else { word::ANNOTATION };
         let mut open = Open::new(function as u64, kind, text_of(name));
@@ -191,13 +194,15 @@ unsafe extern "C" fn start<const OPERATOR: bool>(
 }
 
 unsafe extern "C" fn end<const OPERATOR: bool>(function: *const c_void, _context: *mut c_void) {
-    with_state(|state| {
-        // SAFETY: PyTorch passes a live `RecordFunction`.
-        let is_step = |torch: &Torch| unsafe { torch.name(function) }.starts_with(STEP);
-        if state.end(function as u64) && !OPERATOR && Torch::get().is_some_and(is_step) {
-            state.tell_schedule(Schedule::mark);
-        }
-    });
+    let mut was_open = false;
+    with_state(|state| was_open = state.end(function as u64));
+    // SAFETY: PyTorch passes a live `RecordFunction`.
+    let name = |torch: &Torch| unsafe { torch.name(function) };
+    let name = (was_open && !OPERATOR).then(Torch::get).flatten().map(name);
+    if let Some(name) = name.filter(|name| name.starts_with(STEP)) {
+        windows::optimizer_ends(name);
+        with_state(|state| state.tell_schedule(Schedule::mark));
+    }
 }
 
 /// Tells that a kernel has run with a name or a grid that none had before.

@@ -5,8 +5,8 @@ use std::mem;
 use foldhash::HashSet;
 use gpuscope_format::word;
 
-use crate::runtime::log;
 use crate::runtime::os::SECOND_NS;
+use crate::runtime::{log, traced};
 
 /// The budget, in operators: so many at the start, and so many more each second. One costs about
 /// 2 µs, so the second figure is 0.3% of the time.
@@ -74,7 +74,8 @@ impl Schedule {
     }
 
     fn open_if_due(&mut self, now_ns: i64) {
-        if self.window.is_none() && now_ns >= self.due_ns && self.has_budget(now_ns) {
+        let is_due = now_ns >= self.due_ns && !traced::is_between();
+        if self.window.is_none() && is_due && self.has_budget(now_ns) {
             self.window = Some(Window::default());
         }
     }
@@ -86,6 +87,9 @@ impl Schedule {
 
     /// `new_work_ns` is the latest start of a kernel unlike all before it.
     pub fn poll(&mut self, now_ns: i64, new_work_ns: i64) {
+        if self.window.is_some() && traced::is_between() {
+            self.close(now_ns);
+        }
         if new_work_ns > self.closed_ns {
             self.due_ns = self.due_ns.min(now_ns.max(self.start_ns));
         }
@@ -102,7 +106,8 @@ impl Schedule {
         }
         self.marks_ns.push(now_ns);
         self.marks_ns.drain(..self.marks_ns.len().saturating_sub(5));
-        let is_first = now_ns >= self.start_ns && !mem::replace(&mut self.has_marks, true);
+        let is_recorded = now_ns >= self.start_ns && !traced::is_between();
+        let is_first = is_recorded && !mem::replace(&mut self.has_marks, true);
         let Some(window) = &mut self.window else {
             // Start-up may have spent the budget, with no whole step to show for it.
             self.window = is_first.then(Window::default);
@@ -110,7 +115,7 @@ impl Schedule {
         };
         window.marks += 1;
         window.steps += u32::from(mem::take(&mut window.has_backward));
-        if window.steps == 2 || window.marks == MAX_MARKS {
+        if window.steps == 2 || window.marks == MAX_MARKS || traced::is_between() {
             self.close(now_ns);
         }
     }

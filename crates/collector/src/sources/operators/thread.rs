@@ -4,7 +4,7 @@ use gpuscope_format::schema::ranges::Row;
 use gpuscope_format::{StrId, word};
 
 use super::modules::{self, ModuleCall};
-use crate::runtime::{os, queue};
+use crate::runtime::{os, queue, traced};
 
 /// A job that never ends its ranges must not grow the list without end.
 const MAX_OPEN: usize = 512;
@@ -34,6 +34,9 @@ impl Open {
     fn write(self, end_ns: i64) {
         let Open { row, text, .. } = self;
         queue::submit(text.capacity(), move |out| {
+            if !traced::keeps_range(&Row { end_ns, ..row }) {
+                return;
+            }
             let text = String::from_utf8_lossy(&text);
             let mut parts = text.split('\0').map(|part| out.intern(part));
             let [name, shapes, dtypes, arguments] = [(); 4].map(|()| parts.next());

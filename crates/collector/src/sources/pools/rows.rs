@@ -10,6 +10,7 @@ use gpuscope_format::{StrId, word};
 use super::event::{Event, Memory, Name, PYTORCH};
 use super::inbox;
 use crate::runtime::output::Output;
+use crate::runtime::traced;
 
 /// What a pool said of a block or a segment when it made it.
 #[derive(Clone, Copy)]
@@ -54,7 +55,7 @@ impl RowBuilder {
         match event {
             Event::Memory(event) => {
                 let row = self.row(event);
-                if row.time_ns < out.window().start_ns
+                if (row.time_ns < out.window().start_ns || traced::is_continuous())
                     && self.partial.insert((event.layer, event.device))
                 {
                     out.metadata("history", "partial", row.device, row.layer);

@@ -92,7 +92,7 @@ impl Board {
     pub fn send(&mut self, device: i64) {
         let rows = std::mem::take(&mut self.rows);
         queue::submit(rows.len() * size_of::<Row>(), move |out| {
-            rows.into_iter().for_each(|row| out.push(Row { device: Some(device), ..row }));
+            rows.into_iter().for_each(|row| out.sensor(Row { device: Some(device), ..row }));
         });
     }
 }

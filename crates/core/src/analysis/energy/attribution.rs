@@ -10,6 +10,7 @@ use super::overlap::WorkClass;
 use super::series::{MinMeanMax, Series, TimeOrigin};
 use super::usage::{BoardUsage, Usage};
 use super::{WorkRates, expected, fit_windows, idle_power};
+use crate::model::{is_continuous, windows};
 use crate::{Result, Trace, Window};
 
 /// How far the measured energy of a bin may scale what the model gives its work.
@@ -153,13 +154,29 @@ impl BoardAnalysis<'_> {
         Some(Totals { idle_w, ..self.totals(meter, (from, to), meter.joules(from, to)) })
     }
 
+    /// Between a continuous recording's windows, a fit would take the job's power for idle power.
+    fn is_traced_throughout(&self, meter: &Meter) -> Result<bool> {
+        let (rank, (from, to)) = (self.board.users[0].0, self.metered(meter));
+        let holds = |window: &Window| {
+            self.origin.seconds(window.start_ns) <= from && to <= self.origin.seconds(window.end_ns)
+        };
+        if !is_continuous(self.trace, rank)? || windows(self.trace, rank)?.iter().any(holds) {
+            return Ok(true);
+        }
+        let message = "its total is measured, but its kernels have no energy, as most were not \
+                       traced. For theirs, select a part of one long window with --from and --to";
+        self.note(word::INFO, "energy-untraced", message);
+        Ok(false)
+    }
+
     pub fn run(&self, mut usage: Option<BoardUsage>) -> Result<BoardEnergy> {
         let board = self.board;
         board.note_faults(self.trace);
         let classes = usage.as_ref().map_or(&[][..], |usage| &usage.classes);
         let mut energy = BoardEnergy::unmetered(board.users.clone(), classes);
         let Some(meter) = &board.meter else { return Ok(energy) };
-        let Some(usage) = &mut usage else {
+        let is_traced = self.is_traced_throughout(meter)?;
+        let Some(usage) = usage.as_mut().filter(|_| is_traced) else {
             return Ok(BoardEnergy { totals: self.totals_alone(meter), ..energy });
         };
         // A bin must be long compared with the sensor's response time.

@@ -3,77 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use gpuscope_format::marks::{Label, Source, label, stem};
 use gpuscope_format::schema::kernels;
 use gpuscope_format::schema::ranges::{self, col};
 use gpuscope_format::{Batch, word};
 
 use super::{MOST_STEPS, Phase, Step, median};
+use crate::model::is_continuous;
 use crate::{Result, Trace, Window};
 
 /// No forward and backward pass is missed between two optimizers that are this close.
 const CLOSE_NS: i64 = 1_000_000;
-
-/// The sorts of mark, the most trusted first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Source {
-    Vllm,
-    Sglang,
-    Named,
-    Optimizer,
-}
-
-#[derive(Clone, Copy)]
-struct Label {
-    source: Source,
-    phase: Phase,
-    tokens: Option<u32>,
-}
-
-fn number_after(text: &str, prefix: &str) -> Option<u32> {
-    let rest = text.split_once(prefix)?.1;
-    rest[..rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len())].parse().ok()
-}
-
-/// A name without the number that tells its instances apart.
-fn stem(name: &str) -> &str {
-    name.trim_end_matches(|c: char| c.is_ascii_digit() || " #_-:=[]()".contains(c))
-}
-
-fn label(name: &str) -> Option<Label> {
-    let label = |source, phase, tokens| Some(Label { source, phase, tokens });
-    if name.starts_with("Optimizer.step#") {
-        return label(Source::Optimizer, Phase::Train, None);
-    }
-    // As in `execute_32_context_0(...)_generation_32(...)`, which counts requests of each phase.
-    if name.starts_with("execute_") {
-        let phase = match (number_after(name, "_context_")?, number_after(name, "_generation_")?) {
-            (0, _) => Phase::Decode,
-            (_, 0) => Phase::Prefill,
-            _ => Phase::Mixed,
-        };
-        return label(Source::Vllm, phase, number_after(name, "execute_"));
-    }
-    // As in `step[DECODE bs=32]`.
-    if let Some(mode) = name.strip_prefix("step[").filter(|mode| mode.contains("bs=")) {
-        let tokens = number_after(mode, "toks=");
-        return match mode.split(' ').next()? {
-            "DECODE" => label(Source::Sglang, Phase::Decode, number_after(mode, "bs=")),
-            "EXTEND" | "PREFILL" => label(Source::Sglang, Phase::Prefill, tokens),
-            "MIXED" => label(Source::Sglang, Phase::Mixed, tokens),
-            _ => label(Source::Sglang, Phase::Unlabelled, None),
-        };
-    }
-    // nsys writes NVTX's default domain as a leading colon.
-    let stem = Some(stem(name).trim_start_matches(':')).filter(|stem| stem.len() < 24)?;
-    let stem = stem.to_ascii_lowercase().replace(['_', ' '], "");
-    let kind = ["step", "iter", "iteration"].iter().find_map(|end| stem.strip_suffix(end))?;
-    match kind {
-        "" | "profiler" | "time" | "global" => label(Source::Named, Phase::Unlabelled, None),
-        "train" | "training" => label(Source::Named, Phase::Train, None),
-        "decode" => label(Source::Named, Phase::Decode, None),
-        _ => None,
-    }
-}
 
 /// The marks of each sort and stem, in order, with none inside another.
 fn read(trace: &Trace, rank: i64) -> Result<Vec<(Source, Vec<Step>)>> {
@@ -118,14 +58,20 @@ pub(super) fn steps(trace: &Trace, rank: i64, windows: &[Window]) -> Result<Vec<
     let trains = found.iter().any(|found| found.0 == Source::Optimizer);
 
     let window = |mark: &Step| windows.partition_point(|w| w.start_ns < mark.end_ns).max(1) - 1;
-    let mut steps = Vec::with_capacity(marks.len());
+    let (mut steps, is_continuous) = (Vec::with_capacity(marks.len()), is_continuous(trace, rank)?);
     for marks in marks.chunk_by(|a, b| window(a) == window(b)) {
         let recorded = windows.get(window(&marks[0])).copied().unwrap_or(Window::ALL);
         let span_ns = marks[marks.len() - 1].end_ns - marks[0].start_ns;
         // A range named `step` that is a small part of the loop is the optimizer's.
         let small = *source == Source::Named && (1..span_ns / 2).contains(&total_ns(marks));
         match small || *source == Source::Optimizer {
-            true => steps.extend(ending_at(marks, recorded.intersect(trace.window()).start_ns)),
+            true => {
+                let own = ending_at(marks, recorded.intersect(trace.window()).start_ns);
+                // A window may open late in a step, as between two optimizers.
+                let usual_ns = median(own[1..].iter().map(Step::length_ns)).unwrap_or(0);
+                let is_piece = is_continuous && own[0].length_ns() < usual_ns / 2;
+                steps.extend(&own[usize::from(is_piece)..]);
+            }
             false => steps.extend(starting_at(marks)),
         }
     }

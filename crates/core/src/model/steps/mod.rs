@@ -11,6 +11,7 @@ mod unmarked;
 
 use std::sync::Arc;
 
+pub use gpuscope_format::marks::Phase;
 use gpuscope_format::word;
 
 use crate::{Result, Trace};
@@ -21,25 +22,6 @@ const MOST_STEPS: usize = 1 << 20;
 const WARMUP_RATIO: f64 = 1.5;
 /// Compilers and CUDA graphs warm up within this many steps, not all of which are slow.
 const WARMUP_STEPS: usize = 3;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Phase {
-    #[default]
-    Unlabelled,
-    Train,
-    Prefill,
-    Decode,
-    Mixed,
-}
-
-impl Phase {
-    pub const ALL: [Phase; 5] =
-        [Phase::Unlabelled, Phase::Train, Phase::Prefill, Phase::Decode, Phase::Mixed];
-
-    pub fn name(self) -> Option<String> {
-        (self != Phase::Unlabelled).then(|| format!("{self:?}").to_lowercase())
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Step {

@@ -1,0 +1,236 @@
+//! `--continuous`: counts and times every step, and traces the GPU's work only in windows.
+//!
+//! The thread that marks a step switches CUPTI, so that a window holds whole steps' launches.
+
+mod mailbox;
+mod schedule;
+
+use std::hash::BuildHasher;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use foldhash::fast::FixedState;
+use gpuscope_format::marks::{self, Label};
+use gpuscope_format::word;
+
+use super::{Lifetime, Source, activity, host};
+use crate::nvidia::callbacks::{CallbackData, Listener};
+use crate::nvidia::cupti::Cupti;
+use crate::runtime::options::Options;
+use crate::runtime::os::{self, PerProcess, SECOND_NS};
+use crate::runtime::writer::{Drain, Round};
+use crate::runtime::{destination, log, queue, traced};
+use mailbox::{Mailbox, Message};
+use schedule::Schedule;
+
+const MAIL_NS: i64 = SECOND_NS / 5;
+/// A row of `progress` spans a hundredth of the run so far, within these bounds.
+const ROW_NS: (i64, i64) = (SECOND_NS / 10, SECOND_NS);
+const BEGIN_CAPTURE: &str = "cuStreamBeginCapture";
+
+#[derive(Default)]
+struct State {
+    /// `None` once there can be no more windows.
+    cupti: Option<&'static Cupti>,
+    schedule: Schedule,
+    /// Stands for the one kind of mark that is counted.
+    followed: Option<u64>,
+    has_traced: bool,
+}
+
+static STATE: PerProcess<Mutex<State>> = PerProcess::new();
+/// The CUDA graphs being captured. It has no lock, as CUPTI's callbacks change it.
+static CAPTURES: AtomicU32 = AtomicU32::new(0);
+
+pub fn is_capturing() -> bool {
+    CAPTURES.load(Relaxed) > 0
+}
+
+impl State {
+    fn switch(&mut self, on: bool) {
+        let Some(cupti) = self.cupti.filter(|_| on == traced::is_between()) else { return };
+        if !on {
+            traced::close();
+            activity::switch_work(cupti, false, false);
+        } else if let status @ 1.. = activity::switch_work(cupti, true, !self.has_traced) {
+            activity::switch_work(cupti, false, false);
+            self.cupti = None;
+            let error = cupti.explain(status);
+            log::warn("no-cupti", format!("kernels are not recorded: CUPTI refuses ({error})"));
+        } else {
+            self.has_traced = true;
+            traced::open();
+        }
+    }
+}
+
+/// Tells the schedule of something, and then does as it says.
+fn with_state<T>(work: impl FnOnce(&mut State, i64) -> T) -> Option<T> {
+    let mut state = os::lock_or_give_up(STATE.get())?;
+    let result = work(&mut state, os::now_ns());
+    if !is_capturing() {
+        let on = state.schedule.is_tracing();
+        state.switch(on);
+    }
+    Some(result)
+}
+
+fn mark(name: &[u8], is_end: bool) -> Option<()> {
+    let name = str::from_utf8(name).ok()?;
+    let Label { source, .. } = marks::label(name)?;
+    let stem = if source >= marks::Source::Named { marks::stem(name) } else { "" };
+    let kind = FixedState::default().hash_one((source, stem));
+    host::follow(os::thread_id() as u32);
+    with_state(|State { schedule, followed, .. }, now_ns| {
+        if source == marks::Source::Optimizer && !is_end {
+            schedule.steps_resume();
+        } else if followed.is_none_or(|it| it == kind) || schedule.is_silent(now_ns) {
+            *followed = Some(kind);
+            schedule.mark(now_ns);
+        }
+    })
+}
+
+/// Runs before the range is given its start.
+#[inline]
+pub fn range_begins(name: &[u8]) {
+    if traced::is_continuous() && queue::is_open() {
+        os::guard(None, || mark(name, false));
+    }
+}
+
+/// Runs after the range has been given its end.
+pub fn optimizer_ends(name: &[u8]) {
+    if traced::is_continuous() && queue::is_open() {
+        os::guard(None, || mark(name, true));
+    }
+}
+
+fn count_captures(_: u32, name: &str, data: &CallbackData) {
+    // SAFETY: a call that is leaving has a result, if any is given.
+    let failed = || unsafe { data.call.result.as_ref() }.is_some_and(|&code| code != 0);
+    match (name.starts_with(BEGIN_CAPTURE), data.call.is_entering()) {
+        (true, true) => _ = CAPTURES.fetch_add(1, Relaxed),
+        (true, false) if !failed() => {}
+        (_, false) => _ = CAPTURES.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)),
+        (false, true) => {}
+    }
+}
+
+pub struct Windows {
+    polled_ns: i64,
+}
+
+impl Windows {
+    pub fn start(cupti: &'static Cupti, options: &Options) -> Windows {
+        queue::submit(0, |out| out.metadata("mode", "continuous", None, None));
+        let message = "only a few steps were traced. Counts and totals of kernels, copies, calls, \
+                       ranges and allocations are of those, and not of the whole run";
+        log::note(word::INFO, "windows-only", 1, message.into());
+        if cupti.is_unstable() {
+            let message = "no window is traced, as this CUPTI can hang a job when one closes";
+            log::warn("no-windows", message.into());
+        }
+        CAPTURES.store(0, Relaxed);
+        let schedule = Schedule::new(os::now_ns(), options.get("window_every"));
+        let cupti = Some(cupti).filter(|cupti| !cupti.is_unstable());
+        *os::lock(STATE.get()) = State { cupti, schedule, ..State::default() };
+        Windows { polled_ns: os::monotonic_ns() }
+    }
+}
+
+/// The exchange with `gpuscope capture`, on the writer thread.
+#[derive(Default)]
+struct Exchange {
+    mailbox: Option<std::io::Result<Mailbox>>,
+    read_ns: i64,
+    /// For the capture under way, whether `on` has been said.
+    has_begun: Option<bool>,
+    begun_ns: i64,
+}
+
+impl Exchange {
+    fn serve(&mut self) -> Option<()> {
+        if self.mailbox.is_none() {
+            let failed = |error: &_| log::warn("no-capture", format!("capture will not work: {error}"));
+            self.mailbox = Some(Mailbox::create(destination::claimed()?).inspect_err(failed));
+        }
+        let mailbox = self.mailbox.as_ref()?.as_ref().ok()?;
+        let is_due = os::monotonic_ns() - self.read_ns >= MAIL_NS;
+        self.read_ns = if is_due { os::monotonic_ns() } else { self.read_ns };
+        let message = is_due.then(|| mailbox.read()).flatten();
+        if message.is_none() && self.has_begun.is_none() {
+            return None;
+        }
+        let mut state = os::lock_or_give_up(STATE.get())?;
+        let (State { cupti, schedule, .. }, now_ns) = (&mut *state, os::now_ns());
+        let (is_waiting, is_under_way) = schedule.capture_state();
+        let (reply, has_begun) = match (message, self.has_begun) {
+            _ if cupti.is_none() => ("off".into(), None),
+            (Some(Message::Where), _) => {
+                let pace_ns = if schedule.is_silent(now_ns) { 0 } else { schedule.pace_ns() };
+                (format!("at {} {pace_ns}", schedule.step), None)
+            }
+            (Some(Message::Open(capture)), _) => {
+                schedule.ask(now_ns, capture);
+                ("soon".into(), Some(false))
+            }
+            (_, Some(false)) if !is_waiting && (!is_under_way || !traced::is_between()) => {
+                self.begun_ns = now_ns;
+                ("on".into(), Some(true))
+            }
+            (_, Some(true)) if !is_under_way && traced::is_written(self.begun_ns) => ("done".into(), None),
+            _ => return None,
+        };
+        drop(state);
+        self.has_begun = has_begun;
+        mailbox.write(&reply);
+        Some(())
+    }
+}
+
+impl Source for Windows {
+    fn lifetime(&self) -> Lifetime {
+        Lifetime::Activity
+    }
+
+    fn drain(&self) -> Option<Drain> {
+        let (mut exchange, start_ns) = (Exchange::default(), os::now_ns());
+        Some(Box::new(move |out, round| {
+            let row = os::lock_or_give_up(STATE.get()).and_then(|mut state| {
+                let now_ns = os::now_ns();
+                let period_ns = ((now_ns - start_ns) / 100).clamp(ROW_NS.0, ROW_NS.1);
+                state.schedule.take_row(now_ns, if round == Round::Last { 0 } else { period_ns })
+            });
+            row.into_iter().for_each(|row| out.progress(row));
+            exchange.serve();
+        }))
+    }
+
+    fn listener(&self) -> Option<Listener> {
+        let wants = |_, name: &str| {
+            name.starts_with(BEGIN_CAPTURE) || name.starts_with("cuStreamEndCapture")
+        };
+        Some(Listener { wants, called: count_captures })
+    }
+
+    fn poll(&mut self) {
+        let polled_ns = std::mem::replace(&mut self.polled_ns, os::monotonic_ns());
+        let was_stopped = self.polled_ns - polled_ns > SECOND_NS;
+        with_state(|state, now_ns| state.schedule.poll(now_ns, was_stopped));
+    }
+
+    fn callbacks_taken(&self) {
+        CAPTURES.store(0, Relaxed);
+    }
+}
+
+impl Drop for Windows {
+    /// Steps go on being counted.
+    fn drop(&mut self) {
+        if let Some(mut state) = os::lock_or_give_up(STATE.get()) {
+            state.switch(false);
+            state.cupti = None;
+        }
+    }
+}

@@ -1,0 +1,29 @@
+"""`gpuscope capture`."""
+
+import argparse
+import shlex
+import sys
+
+from gpuscope._common.sanitize import printable
+from gpuscope.recording._capture import capture
+from gpuscope.recording._options import seconds
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("traces", nargs="+", metavar="TRACE", help="a file, a folder or a glob")
+    parser.add_argument(
+        "--duration", type=seconds, default=5.0, metavar="SECONDS", help="default: 5s"
+    )
+    parser.epilog = (
+        "It works from any host that sees the trace, for those who may write it. "
+        "So far it has run only on stand-ins for a GPU."
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    def say(message: str) -> None:
+        print(f"gpuscope: {printable(message)}", file=sys.stderr)
+
+    capture(args.traces, args.duration, say)
+    say(f"done. Next: gpuscope report {shlex.join(args.traces)}")
+    return 0

@@ -1,0 +1,61 @@
+"""Runs the jobs of test_continuous.py on a GPU, and leaves their traces and output in a folder.
+
+python tests/gpu/record_continuous.py FOLDER [NAME ...]
+"""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from record import JOBS, run
+
+GPUSCOPE = [sys.executable, "-m", "gpuscope"]
+JOB = [sys.executable, JOBS / "continuous.py"]
+# A thousand windows, and the rest of the last one.
+STEPS = "8006"
+
+
+def recorded(folder, name, *flags):
+    return [*GPUSCOPE, "record", "-f", "-o", folder / f"{name}.bin", "--continuous", *flags, "--"]
+
+
+def capture(folder, name):
+    """Notes when each of three captures was asked for."""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [*recorded(folder, name, "--window-every=1000000000"), *JOB, "eager", "0"]
+    job, asked_ns, said = subprocess.Popen(command, text=True, **pipes), [], ""
+    try:
+        job.stdout.readline()
+        time.sleep(2)
+        for _ in range(3):
+            asked_ns.append(time.time_ns())
+            ask = [*GPUSCOPE, "capture", folder / f"{name}.bin", "--duration=300ms"]
+            said += subprocess.run(ask, capture_output=True, text=True, timeout=60).stderr
+        said += job.communicate(timeout=60)[1]
+    finally:
+        job.terminate()
+    done = {"status": job.poll(), "stdout": json.dumps({"asked_ns": asked_ns}), "stderr": said}
+    (folder / f"{name}.json").write_text(json.dumps(done))
+
+
+def main(folder, *names):
+    folder = Path(folder).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    jobs = {}
+    for mode in ("eager", "graph"):
+        name = f"continuous_{mode}"
+        jobs[name] = [*recorded(folder, name, "--window-every=8"), *JOB, mode, STEPS]
+        jobs[f"{name}_plain"] = [*JOB, mode, STEPS]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        chosen = [name for name in jobs if name in names or not names]
+        for job in [pool.submit(run, folder, name, jobs[name], "") for name in chosen]:
+            job.result()
+    if "continuous_capture" in names or not names:
+        capture(folder, "continuous_capture")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
