@@ -48,7 +48,12 @@ def build(folder: Path) -> dict[str, str]:
         flags = ["-O2", "-shared", "-fPIC", f"-Wl,-soname,{output.name}", "-ldl", "-pthread"]
         subprocess.run(["cc", *sources, "-o", output, *flags], check=True)
     path = os.pathsep.join([str(standins), *sys.path])
-    env = {"LD_LIBRARY_PATH": folder, "GPUSCOPE_CUPTI": cupti, "LD_PRELOAD": clock, "PYTHONPATH": path}
+    env = {
+        "LD_LIBRARY_PATH": folder,
+        "GPUSCOPE_CUPTI": cupti,
+        "LD_PRELOAD": clock,
+        "PYTHONPATH": path,
+    }
     return os.environ | {name: str(value) for name, value in env.items()}
 
 

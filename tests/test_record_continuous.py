@@ -60,6 +60,7 @@ def test_windows_hold_whole_steps_and_every_step_is_counted(path):
     trace = gpuscope.load(path)
     assert trace.coverage.collect().height == 3
     assert trace.iterations()["kernel_count"].to_list() == [6] * 12
+    assert trace.step_summary()["count"].item() <= 9
     assert dict(trace.kernel_summary()["name", "count"].rows()) == {"gemm": 60, "add": 12}
     assert steps_logged(trace) == (99, 100)
     assert trace.progress.collect()["peak_allocated_bytes"].max() == 1 << 20
@@ -114,7 +115,7 @@ def progress(step_ms, memory=lambda second: 2**30, seconds=3000):
         (s * 10**9, (s + 1) * 10**9, 10 * (s + 1), 10, int(1e7 * step_ms(s)), int(memory(s)))
         for s in range(seconds)
     ]
-    names = "start_ns end_ns step count total_ns peak_allocated_bytes".split()
+    names = ["start_ns", "end_ns", "step", "count", "total_ns", "peak_allocated_bytes"]
     return gpuscope.from_frames(progress=pl.DataFrame(rows, names, orient="row"))
 
 
@@ -229,7 +230,8 @@ def test_only_those_who_may_write_the_trace_can_capture(path, running):
         wait_for(lambda mode=mode: box.stat().st_mode & 0o777 == mode)
     # Root may write anything, so it asks as another user.
     asker = f"""
-import gpuscope.cli.capture, gpuscope._core
+import gpuscope.cli, gpuscope._core
+gpuscope.cli.parser_for("capture")
 os.chdir({str(path.parent)!r}); os.chmod(".", 0o755)
 os.getuid() or os.setuid(65534)
 sys.exit(gpuscope.cli.main(["capture", "trace.bin"]))

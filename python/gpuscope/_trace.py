@@ -7,7 +7,18 @@ from pathlib import Path
 import polars as pl
 
 from gpuscope import _findings
-from gpuscope._analysis import energy, hangs, history, kernels, memory, operators, ranks, time, view, waste
+from gpuscope._analysis import (
+    energy,
+    hangs,
+    history,
+    kernels,
+    memory,
+    operators,
+    ranks,
+    time,
+    view,
+    waste,
+)
 from gpuscope._analysis.predict import ways_out
 from gpuscope._engine.arguments import integer, number
 from gpuscope._engine.handle import Handle

@@ -175,16 +175,28 @@ ALONE = {
 }
 
 
+LONG_LOOP = """
+    import gpuscope
+    nccl.init(1, 3, rank)
+    for number in range(200):
+        with gpuscope.range("step"):
+            gpu.launch("gemm"), nccl.call("AllReduce", 1, 64), time.sleep(0.01)
+"""
+UNTRACED = {f"untraced {name}": HANGS[name] for name in ("missing", "mismatch", "dead", "network")}
+
+
 @pytest.fixture(scope="module")
 def hung(tmp_path_factory):
     """Copies of the files of jobs that still hang, each taken once it covers long enough."""
     root, jobs = tmp_path_factory.mktemp("hangs"), {}
     codes = {name: f"{STEPS}    {fault}{WAIT}" for name, fault in HANGS.items()} | ALONE
+    codes |= {name: f"{LONG_LOOP}    {fault}{WAIT}" for name, fault in UNTRACED.items()}
     for name, code in codes.items():
         (root / name).mkdir()
         ranks, flags = (
-            range(3 if name in HANGS else 1),
-            ["--unfinished-kernels"] * (name in ("named", "slow")),
+            range(1 if name in ALONE else 3),
+            ["--unfinished-kernels"] * (name in ("named", "slow"))
+            + ["--continuous"] * (name in UNTRACED),
         )
         jobs[name] = standins.start(command(root / name, code, ranks, *flags))
 
@@ -193,8 +205,12 @@ def hung(tmp_path_factory):
         with suppress(gpuscope.ReadError):
             trace = gpuscope.load(root / name / "t.bin")
             launched = trace.api_calls.group_by("rank").agg(pl.max("start_ns")).collect()
-            if launched.height == (3 if name in HANGS else 1):
+            if launched.height == (1 if name in ALONE else 3):
                 needed_ns = 8 * 10**9 if name == "aborted" else 6 * 10**9
+                if name in UNTRACED:
+                    calls = trace.collective_calls.collect()
+                    is_all = calls.filter(pl.col("sequence") >= 200)["rank"].n_unique() == 3
+                    return is_all and trace.span_ns[1] - calls["time_ns"].max() > needed_ns
                 began_ns = trace.kernels.filter(pl.col("name") != "after").select(
                     pl.max("start_ns")
                 )
@@ -223,6 +239,9 @@ def hung(tmp_path_factory):
         ("graph", "missing", None, "job.py:6 (stop)"),
         ("split", "missing", None, "job.py:6 (stop)"),
         ("aborted", "missing", 5, "job.py:6 (stop)"),
+        ("untraced missing", "missing", 201, "Its host was at job.py:6 (stop)."),
+        ("untraced mismatch", "mismatch", 201, "on 32 bytes where ranks 0, 2"),
+        ("untraced dead", "dead", 201, "has exited, was killed or is frozen"),
     ],
 )
 def test_a_job_that_still_hangs_is_explained(hung, name, cause, sequence, words):
@@ -232,8 +251,9 @@ def test_a_job_that_still_hangs_is_explained(hung, name, cause, sequence, words)
     assert words in row["message"]
 
 
-def test_no_rank_is_named_where_all_have_called(hung):
-    assert gpuscope.load(hung("network")).explain_hang().is_empty()
+@pytest.mark.parametrize("name", ["network", "untraced network"])
+def test_no_rank_is_named_where_all_have_called(hung, name):
+    assert gpuscope.load(hung(name)).explain_hang().is_empty()
 
 
 @pytest.mark.parametrize("name", ["missing", "graph", "split"])

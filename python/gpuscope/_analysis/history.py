@@ -92,11 +92,14 @@ def _traced(windows: "Trace") -> tuple[dict[str, Any], dict[str, float], dict[st
         name if kind == "gpu" else f"waiting ({name})": time_ns
         for kind, name, time_ns in own["kind", "name", "time_ns"].rows()
     }
-    kernels = windows.kernel_summary().select("name", pl.col("total_ns") / steps["count"][0])
+    count = windows.iterations().join(steps, "device", "semi", nulls_equal=True).height
+    kernels = windows.kernel_summary().select("name", pl.col("total_ns") / count)
     return steps.row(0, named=True), parts, dict(kernels.rows())
 
 
-def _most_changed(before: dict[str, float], after: dict[str, float], by_ns: float) -> tuple[Any, Any]:
+def _most_changed(
+    before: dict[str, float], after: dict[str, float], by_ns: float
+) -> tuple[Any, Any]:
     """The name and the change of the part that explains at least a third of a change."""
     changes = {name: after.get(name, 0) - before.get(name, 0) for name in sorted(before | after)}
     name = max(changes, key=lambda name: changes[name] * by_ns, default="")

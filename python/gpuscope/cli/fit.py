@@ -10,8 +10,8 @@ from gpuscope import MissingDataError, Trace, UsageError
 from gpuscope._analysis.predict import layers
 from gpuscope._analysis.predict.memory import Job, Prediction
 from gpuscope._analysis.predict.recording import outside_bytes
-from gpuscope.cli import _input, _output, _plot
 from gpuscope._common.units import parse_size
+from gpuscope.cli import _input, _output, _plot
 from gpuscope.reports.memory import fit
 from gpuscope.reports.section import Section
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from gpuscope import Trace
-from gpuscope.cli import _input, _output, _plot
 from gpuscope._common.units import parse_size
+from gpuscope.cli import _input, _output, _plot
 from gpuscope.reports import series, text
 from gpuscope.reports.memory import fit, instant, replay, waste
 from gpuscope.reports.memory import run as whole_run

@@ -26,7 +26,9 @@ def _traces(pattern: str) -> list[Path]:
     if not given:
         raise UsageError(f"{pattern}: no such file. A trace appears once its job uses a GPU")
     paths = [Path(path).resolve() if os.path.islink(path) else Path(path) for path in given]
-    files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+    files = [
+        file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])
+    ]
     return files + [part for file in files for part in sorted(Path(f"{file}.parts").glob("*.bin"))]
 
 

@@ -1,6 +1,7 @@
 """The section on a continuous recording's whole run, and on when the job changed."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -42,7 +43,9 @@ def _charts(trace: Trace, periods: pl.DataFrame) -> Iterator[str]:
         return grid.join(found, "column", "left", maintain_order="left")["value"].to_list()
 
     own = trace.progress.filter(pl.col("count") > 0, rank=periods["rank"][0])
-    own = own.with_columns(start_ns=pl.min_horizontal("start_ns", pl.col("end_ns") - pl.col("total_ns")))
+    own = own.with_columns(
+        start_ns=pl.min_horizontal("start_ns", pl.col("end_ns") - pl.col("total_ns"))
+    )
     yield from _line("a step", columns(own, pl.sum("total_ns") / pl.sum("count")), text.duration)
     yield from _line("MFU, estimated", columns(periods.lazy(), pl.last("mfu")), text.percent)
     peaks = columns(trace.progress, pl.max("peak_allocated_bytes"))
@@ -60,7 +63,9 @@ def _change(before: Row, after: Row, origin_ns: int) -> str:
     subject = "a step" if is_time else "peak memory"
     words = f"{when}, {subject} went from {shown(before[column])} to {shown(after[column])}."
     if after["cause"]:
-        by = f"{text.duration(abs(after['cause_ns']))} {'more' if after['cause_ns'] > 0 else 'less'}"
+        by = (
+            f"{text.duration(abs(after['cause_ns']))} {'more' if after['cause_ns'] > 0 else 'less'}"
+        )
         kernel = f", most of all {text.shown('name', after['kernel'])}" if after["kernel"] else ""
         words += f" Traced steps spent {by} on {after['cause']}{kernel}."
     elif is_time and not (before["window_count"] and after["window_count"]):
@@ -85,6 +90,6 @@ def of(trace: Trace) -> Section | None:
         "The other sections are of that time, but for the total energy."
     )
     origin_ns = trace.origin_ns or 0
-    changes = [_change(*pair, origin_ns) for pair in zip(rows, rows[1:], strict=False)]
+    changes = [_change(*pair, origin_ns) for pair in pairwise(rows)]
     lines = head, *_charts(trace, periods), *changes, tail
     return Section("history", "Whole run", periods, summary=lines)

@@ -63,9 +63,11 @@ def _sentences(rows: list[Row]) -> Iterator[str]:
 
 
 def summary(trace: Trace) -> Section:
-    sentences = tuple(_sentences(phases(trace))) or (_NO_STEPS,) * bool(trace.gpu_time().height)
-    if phases(trace) and history.is_continuous(trace):
-        sentences = (f"Traced: {sentences[0]}", *sentences[1:])
+    rows, prefix = phases(trace), ""
+    if history.is_continuous(trace):
+        rows, prefix = [row | {"startup_ns": None} for row in rows], "Traced: "
+    said = tuple(prefix + sentence for sentence in _sentences(rows))
+    sentences = said or (_NO_STEPS,) * bool(trace.gpu_time().height)
     return Section("steps", "Steps", trace.step_summary(), summary=sentences)
 
 

@@ -186,7 +186,9 @@ impl Compaction<'_> {
             windows.extend(batch.records().map(|row: coverage::Row| (row.start_ns, row.end_ns)));
         }
         windows.sort_unstable();
-        windows.dedup_by(|next, kept| (next.0 <= kept.1).then(|| kept.1 = kept.1.max(next.1)).is_some());
+        windows.dedup_by(|next, kept| {
+            (next.0 <= kept.1).then(|| kept.1 = kept.1.max(next.1)).is_some()
+        });
         Ok(windows)
     }
 
@@ -236,7 +238,9 @@ impl Compaction<'_> {
             let (first_ns, last_ns) = span(chunk);
             let table = match chunk.header.content {
                 Content::Rows(table) if table == coverage::TABLE => continue,
-                Content::Rows(table) if table == graph_nodes::TABLE && !self.keeps_graphs => continue,
+                Content::Rows(table) if table == graph_nodes::TABLE && !self.keeps_graphs => {
+                    continue;
+                }
                 Content::Rows(table) if table != graph_nodes::TABLE => Some(table),
                 _ => None,
             };
@@ -255,7 +259,9 @@ impl Compaction<'_> {
             writer.set_rank(batch.rank);
             if table == progress::TABLE {
                 for row in batch.records() {
-                    join(&mut joined, row, progress_ns).into_iter().for_each(|row| writer.push(row));
+                    join(&mut joined, row, progress_ns)
+                        .into_iter()
+                        .for_each(|row| writer.push(row));
                 }
             } else if table == sensors::TABLE {
                 for row in batch.records::<sensors::Row>() {
@@ -287,15 +293,22 @@ impl Compaction<'_> {
         }
         joined.into_iter().for_each(|row| writer.push(row));
         live.take().for_each(|row| writer.push(row));
-        windows.iter().for_each(|&(start_ns, end_ns)| writer.push(coverage::Row { start_ns, end_ns }));
+        windows
+            .iter()
+            .for_each(|&(start_ns, end_ns)| writer.push(coverage::Row { start_ns, end_ns }));
         if self.index.finished { writer.finish().map(drop) } else { writer.flush() }?;
         Ok(has_dropped)
     }
 }
 
 /// Adds a row to the open one if they start in the same span, or else returns the open one.
-fn join(open: &mut Option<progress::Row>, row: progress::Row, span_ns: i64) -> Option<progress::Row> {
-    let Some(open) = open.as_mut().filter(|it| it.start_ns / span_ns == row.start_ns / span_ns) else {
+fn join(
+    open: &mut Option<progress::Row>,
+    row: progress::Row,
+    span_ns: i64,
+) -> Option<progress::Row> {
+    let Some(open) = open.as_mut().filter(|it| it.start_ns / span_ns == row.start_ns / span_ns)
+    else {
         return open.replace(row);
     };
     *open = progress::Row {

@@ -48,6 +48,15 @@ def _latest(rows: pl.LazyFrame, column: str) -> dict[int, int]:
     return dict(rows.group_by("rank").agg(pl.max(column)).collect(engine="streaming").rows())
 
 
+def _unbroken(asked: pl.DataFrame, calls: pl.LazyFrame) -> pl.DataFrame:
+    """Between windows, only the latest calls are all kept. These are those that no rank lacks."""
+    sequence = pl.col("sequence").drop_nulls().sort()
+    first = sequence.filter(sequence.diff().ne_missing(1)).last().alias("first")
+    firsts = calls.group_by("rank", "communicator").agg(first).group_by("communicator")
+    found = asked.join(firsts.agg(pl.max("first")).collect(), "communicator")
+    return found.filter(pl.col("sequence") >= pl.col("first")).drop("first")
+
+
 class Recording:
     def __init__(self, trace: "Trace") -> None:
         self.trace = trace
@@ -57,11 +66,15 @@ class Recording:
         """The calls whose kernels are not known to have ended, on the ranks that stand still."""
 
         self._called = _latest(trace.collective_calls, "time_ns")
+        self._continuous = {
+            *trace.metadata.filter(key="mode", value="continuous").collect()["rank"]
+        }
         # Coverage stops at unfinished work, while the samples of the host go on.
         self._withheld = {
             rank: end_ns
             for rank, end_ns in _latest(trace.coverage, "end_ns").items()
             if self.ends.get(rank, 0) > end_ns + _STILL_NS
+            and rank not in self._continuous
             and trace._handle.select(end_ns + _STILL_NS, None, rank).has("host_samples")
         }
         latest = self._withheld | _latest(trace.unfinished_kernels, "time_ns")
@@ -95,7 +108,8 @@ class Recording:
         others = worked.filter(~has_call).group_by("rank").agg(pl.col("name").unique())
         hidden = {r for r, own in others.collect(engine="streaming").rows() if communicates(own)}
         began = _latest(launched.join(oldest, _LAUNCH[:2], "semi").lazy(), "launch_ns")
-        signs = _latest(worked, "end_ns"), began, self._called, self._withheld
+        stepped = _latest(recent.progress.filter(pl.col("count") > 0), "start_ns")
+        signs = _latest(worked, "end_ns"), stepped, began, self._called, self._withheld
         for rank in recent.ranks:
             start_ns = max(times.get(rank, 0) for times in signs)
             is_busy = rank in self._withheld or rank in names or rank in aborted_ns
@@ -106,6 +120,7 @@ class Recording:
         done = has_ended.fill_null(False).all().alias("done")
         ends = launched.filter(_IS_NCCL).group_by("rank", time_ns="launch_ns").agg(done)
         asked = recent.collective_calls.filter(pl.col("rank").is_in([*self.stands])).collect()
+        asked = _unbroken(asked, self.trace.collective_calls) if self._continuous else asked
         self.pending = (
             asked.sort("time_ns")
             .join_asof(

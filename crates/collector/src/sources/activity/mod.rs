@@ -249,7 +249,11 @@ pub fn switch_work(cupti: &Cupti, on: bool, is_first: bool) -> c_int {
     // SAFETY: neither takes a pointer.
     unsafe {
         if !on {
-            return kinds.iter().rev().map(|&it| cupti.api.cuptiActivityDisable(it)).fold(0, i32::max);
+            return kinds
+                .iter()
+                .rev()
+                .map(|&it| cupti.api.cuptiActivityDisable(it))
+                .fold(0, i32::max);
         }
         let [.., status] = kinds.map(|it| cupti.api.cuptiActivityEnable(it));
         switch_calls(cupti, 0, is_unrecorded);

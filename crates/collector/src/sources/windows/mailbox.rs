@@ -35,7 +35,8 @@ impl Mailbox {
     /// Opened each time, since NFS shows another host's writes only then.
     fn open(&self) -> Option<File> {
         let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-        let file = File::options().read(true).write(true).custom_flags(flags).open(&self.path).ok()?;
+        let file =
+            File::options().read(true).write(true).custom_flags(flags).open(&self.path).ok()?;
         let (own, trace) = (file.metadata().ok()?, fs::metadata(&self.trace).ok()?);
         let is_ours = own.ino() == self.inode && own.uid() == trace.uid();
         if is_ours && (own.mode() & 0o666, own.gid()) != (trace.mode() & 0o666, trace.gid()) {

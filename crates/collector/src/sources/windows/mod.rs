@@ -152,7 +152,8 @@ struct Exchange {
 impl Exchange {
     fn serve(&mut self) -> Option<()> {
         if self.mailbox.is_none() {
-            let failed = |error: &_| log::warn("no-capture", format!("capture will not work: {error}"));
+            let failed =
+                |error: &_| log::warn("no-capture", format!("capture will not work: {error}"));
             self.mailbox = Some(Mailbox::create(destination::claimed()?).inspect_err(failed));
         }
         let mailbox = self.mailbox.as_ref()?.as_ref().ok()?;
@@ -179,7 +180,9 @@ impl Exchange {
                 self.begun_ns = now_ns;
                 ("on".into(), Some(true))
             }
-            (_, Some(true)) if !is_under_way && traced::is_written(self.begun_ns) => ("done".into(), None),
+            (_, Some(true)) if !is_under_way && traced::is_written(self.begun_ns) => {
+                ("done".into(), None)
+            }
             _ => return None,
         };
         drop(state);

@@ -9,7 +9,6 @@ use gpuscope_format::schema::ranges::{self, col};
 use gpuscope_format::{Batch, word};
 
 use super::{MOST_STEPS, Phase, Step, median};
-use crate::model::is_continuous;
 use crate::{Result, Trace, Window};
 
 /// No forward and backward pass is missed between two optimizers that are this close.
@@ -58,20 +57,14 @@ pub(super) fn steps(trace: &Trace, rank: i64, windows: &[Window]) -> Result<Vec<
     let trains = found.iter().any(|found| found.0 == Source::Optimizer);
 
     let window = |mark: &Step| windows.partition_point(|w| w.start_ns < mark.end_ns).max(1) - 1;
-    let (mut steps, is_continuous) = (Vec::with_capacity(marks.len()), is_continuous(trace, rank)?);
+    let mut steps = Vec::with_capacity(marks.len());
     for marks in marks.chunk_by(|a, b| window(a) == window(b)) {
         let recorded = windows.get(window(&marks[0])).copied().unwrap_or(Window::ALL);
         let span_ns = marks[marks.len() - 1].end_ns - marks[0].start_ns;
         // A range named `step` that is a small part of the loop is the optimizer's.
         let small = *source == Source::Named && (1..span_ns / 2).contains(&total_ns(marks));
         match small || *source == Source::Optimizer {
-            true => {
-                let own = ending_at(marks, recorded.intersect(trace.window()).start_ns);
-                // A window may open late in a step, as between two optimizers.
-                let usual_ns = median(own[1..].iter().map(Step::length_ns)).unwrap_or(0);
-                let is_piece = is_continuous && own[0].length_ns() < usual_ns / 2;
-                steps.extend(&own[usize::from(is_piece)..]);
-            }
+            true => steps.extend(ending_at(marks, recorded.intersect(trace.window()).start_ns)),
             false => steps.extend(starting_at(marks)),
         }
     }

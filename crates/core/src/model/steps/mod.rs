@@ -81,6 +81,11 @@ pub fn steps(trace: &Trace, rank: i64) -> Result<Arc<Vec<Step>>> {
         let unpaced_ns = unpaced_until(trace, rank)?;
         steps.iter_mut().for_each(|step| step.paced = step.end_ns > unpaced_ns);
         Phase::ALL.into_iter().for_each(|phase| find_warmup(&mut steps, phase));
+        if super::is_continuous(trace, rank)? {
+            // A window's first step pays for starting CUPTI, and the GPU's wait for it is unknown.
+            let window = |step: &Step| windows.partition_point(|it| it.start_ns < step.end_ns);
+            steps.chunk_by_mut(|a, b| window(a) == window(b)).for_each(|own| own[0].warmup = true);
+        }
         Ok(steps)
     })
 }

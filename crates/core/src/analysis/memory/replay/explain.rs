@@ -6,6 +6,7 @@ use super::failure::{BytesByStack, Cause, Failure};
 use super::recorded::Recorded;
 use super::trials::{PoolTrials, ReplayQuery, Trial};
 use super::{candidates, how_to_apply};
+use crate::model::is_continuous;
 use crate::{Frame, Result, Trace};
 
 struct Explanation<'a> {
@@ -33,6 +34,8 @@ pub fn explain_oom(
     let sites = Sites::of(trace)?;
     let mut rows = Vec::new();
     for replayed in &replays {
+        // Without the blocks that came and went between windows, the rest fit too well.
+        let has_gaps = is_continuous(trace, replayed.pass.recorded.key.rank)?;
         let failures = replayed.pass.observed.failures.iter().enumerate();
         for (at, failure) in failures.filter(|(_, f)| f.time_ns >= trace.window().start_ns) {
             let room =
@@ -40,10 +43,10 @@ pub fn explain_oom(
             let shown = replayed.pass.recorded.capacity(&replayed.pass.observed).limits.cap;
             let cap = capacity_bytes.map(|bytes| bytes as u64).or(shown);
             let limit = failure.device_limit().or(cap).map(|bytes| bytes as i64);
-            let fits = replayed.trials.iter().any(|trial| trial.serves(at));
+            let fits = !has_gaps && replayed.trials.iter().any(|trial| trial.serves(at));
             let (cause, fatal) =
                 (failure.cause(room, limit, fits), replayed.pass.fatal() == Some(at));
-            let fix = fix(replayed, at);
+            let fix = fix(replayed, at).filter(|_| !has_gaps || cause != Cause::Capacity);
             rows.push(Explanation { replayed, failure, cause, fatal, room, limit, fix });
         }
     }
