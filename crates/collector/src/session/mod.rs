@@ -18,7 +18,7 @@ use crate::runtime::options::{Mode, Options};
 use crate::runtime::writer::WriterThread;
 use crate::runtime::{log, os, queue, traced};
 use crate::sources::accesses::Accesses;
-use crate::sources::activity::Activity;
+use crate::sources::activity::{Activity, switch_work};
 use crate::sources::counters::{self, Counters};
 use crate::sources::graphs::{self, Graphs};
 use crate::sources::host::Host;
@@ -111,7 +111,7 @@ impl Session {
         };
         let activity = Activity::start(cupti, options).map_err(|why| ("no-cupti", why))?;
         // It comes first, so that its last window is closed before the last flush.
-        self.add(traced::is_continuous().then(|| Windows::start(cupti, options)));
+        self.add(traced::is_continuous().then(|| Windows::start(cupti, switch_work, options)));
         self.add(Some(activity));
         if options.raw("host").is_none() && options.raw("accesses").is_none() {
             let failed = |error| log::warn("no-host", format!("stacks are not sampled: {error}"));

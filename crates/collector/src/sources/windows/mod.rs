@@ -13,7 +13,7 @@ use foldhash::fast::FixedState;
 use gpuscope_format::marks::{self, Label};
 use gpuscope_format::word;
 
-use super::{Lifetime, Source, activity, host};
+use super::{Lifetime, Source, host};
 use crate::nvidia::callbacks::{CallbackData, Listener};
 use crate::nvidia::cupti::Cupti;
 use crate::runtime::options::Options;
@@ -28,10 +28,13 @@ const MAIL_NS: i64 = SECOND_NS / 5;
 const ROW_NS: (i64, i64) = (SECOND_NS / 10, SECOND_NS);
 const BEGIN_CAPTURE: &str = "cuStreamBeginCapture";
 
+/// Turns tracing on or off, is told whether the window is the first, and gives a status.
+type Switch = fn(&Cupti, bool, bool) -> std::ffi::c_int;
+
 #[derive(Default)]
 struct State {
     /// `None` once there can be no more windows.
-    cupti: Option<&'static Cupti>,
+    cupti: Option<(&'static Cupti, Switch)>,
     schedule: Schedule,
     /// Stands for the one kind of mark that is counted.
     followed: Option<u64>,
@@ -48,12 +51,12 @@ pub fn is_capturing() -> bool {
 
 impl State {
     fn switch(&mut self, on: bool) {
-        let Some(cupti) = self.cupti.filter(|_| on == traced::is_between()) else { return };
+        let Some((cupti, switch)) = self.cupti.filter(|_| on == traced::is_between()) else { return };
         if !on {
             traced::close();
-            activity::switch_work(cupti, false, false);
-        } else if let status @ 1.. = activity::switch_work(cupti, true, !self.has_traced) {
-            activity::switch_work(cupti, false, false);
+            switch(cupti, false, false);
+        } else if let status @ 1.. = switch(cupti, true, !self.has_traced) {
+            switch(cupti, false, false);
             self.cupti = None;
             let error = cupti.explain(status);
             log::warn("no-cupti", format!("kernels are not recorded: CUPTI refuses ({error})"));
@@ -122,7 +125,7 @@ pub struct Windows {
 }
 
 impl Windows {
-    pub fn start(cupti: &'static Cupti, options: &Options) -> Windows {
+    pub fn start(cupti: &'static Cupti, switch: Switch, options: &Options) -> Windows {
         queue::submit(0, |out| out.metadata("mode", "continuous", None, None));
         let message = "only a few steps were traced. Counts and totals of kernels, copies, calls, \
                        ranges and allocations are of those, and not of the whole run";
@@ -133,7 +136,7 @@ impl Windows {
         }
         CAPTURES.store(0, Relaxed);
         let schedule = Schedule::new(os::now_ns(), options.get("window_every"));
-        let cupti = Some(cupti).filter(|cupti| !cupti.is_unstable());
+        let cupti = (!cupti.is_unstable()).then_some((cupti, switch));
         *os::lock(STATE.get()) = State { cupti, schedule, ..State::default() };
         Windows { polled_ns: os::monotonic_ns() }
     }
