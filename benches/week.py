@@ -1,7 +1,8 @@
 """A week of `record --continuous` in two minutes, on the stand-ins: memory, disk and report time.
 
 The job's clock runs fast, and it traces more of its steps than a real one, so that it writes as
-many windows as a real week would. Sensors are read, and `progress` is written, far less often.
+many windows as a real week would. Its kernels compress far better than real ones, so 24M here
+holds about as many as the default `--keep` does. Sensors and `progress` have far fewer rows.
 """
 
 import argparse
@@ -60,7 +61,7 @@ def build(folder: Path) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=120)
-    parser.add_argument("--keep", default="256M")
+    parser.add_argument("--keep", default="24M")
     parser.add_argument("--window-every", default="16")
     args = parser.parse_args()
     require_release_build()

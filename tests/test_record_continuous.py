@@ -70,6 +70,17 @@ def test_windows_hold_whole_steps_and_every_step_is_counted(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_untraced_work_is_not_idle_time_when_the_host_is_far_ahead(path):
+    job = """
+for _ in range(80):
+    with gpuscope.range("step"): gpu.launch(ns=5_000_000); time.sleep(0.0002)
+gpu.synchronize()
+"""
+    record(LOOP + job, path, "--continuous")
+    time = gpuscope.load(path).gpu_time().row(0, named=True)
+    assert (time["busy_ns"], time["idle_ns"]) == (12 * 5_000_000, 0)
+
+
 def test_a_block_can_be_continuous_and_the_next_one_is_not(path):
     job = f"""
 with gpuscope.record({str(path)!r}, continuous=True, keep=2**20):

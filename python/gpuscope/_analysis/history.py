@@ -27,7 +27,7 @@ _ROWS = (4, 60)
 # A period is described by its last few windows.
 _WINDOWS = 8
 _POWER_BUCKETS = 4096
-STEP_NS = ratio(pl.sum("total_ns"), pl.sum("count"))
+_STEP_NS = ratio(pl.sum("total_ns"), pl.sum("count"))
 
 
 def loop_rows(trace: "Trace") -> pl.DataFrame:
@@ -75,10 +75,21 @@ def _changes(rows: pl.DataFrame) -> dict[int, str]:
     peak = pl.max("peak_allocated_bytes").over(pl.col("step") - pl.col("count"))
     is_step = pl.col("count") > 0
     memory = pl.when(is_step).then(peak) if rows["count"].sum() else pl.col("peak_allocated_bytes")
-    for name, value in {"step time": step_ns, "memory": memory}.items():
+    figures = {"step time": (step_ns, _STEP_NS), "memory": (memory, pl.max("peak_allocated_bytes"))}
+    for name, (value, _) in figures.items():
         for index in _edges(rows, value, reach):
             if len(found) < _MOST_CHANGES and all(abs(index - other) > reach for other in found):
                 found[index] = name
+
+    def size(index: int) -> float:
+        edges = [0, *sorted(found), rows.height]
+        around = pairwise(edges[edges.index(index) - 1 :][:3])
+        before, after = (rows[a:b].select(figures[found[index]][1]).item() for a, b in around)
+        return abs(math.log(after / before)) if before and after else 0
+
+    # A jump that is soon undone by degrees leaves two periods that are alike.
+    while found and size(least := min(found, key=size)) < _LEAST_CHANGE:
+        del found[least]
     return found
 
 
@@ -91,6 +102,7 @@ def _traced(windows: "Trace") -> tuple[dict[str, Any], dict[str, float], dict[st
     parts = {
         name if kind == "gpu" else f"waiting ({name})": time_ns
         for kind, name, time_ns in own["kind", "name", "time_ns"].rows()
+        if name != "unknown"
     }
     count = windows.iterations().join(steps, "device", "semi", nulls_equal=True).height
     kernels = windows.kernel_summary().select("name", pl.col("total_ns") / count)
@@ -121,7 +133,7 @@ def periods(trace: "Trace") -> pl.DataFrame:
             pl.max("max_ns"),
             first_step=pl.when(pl.sum("count") > 0).then(pl.last("step") - pl.sum("count") + 1),
             last_step=pl.when(pl.sum("count") > 0).then(pl.last("step")),
-            step_ns=STEP_NS,
+            step_ns=_STEP_NS,
         ).row(0, named=True)  # fmt: skip
         start_ns, end_ns = row["start_ns"], row["end_ns"]
         peaks = trace.progress.filter(pl.col("start_ns").is_between(start_ns, end_ns, "left"))

@@ -83,10 +83,11 @@ def of(trace: Trace) -> Section | None:
     last_step, slowest_ns = periods.select(pl.max("last_step", "max_ns")).row(0)
     head = f"{length}, with no marks of steps."
     if last_step:
-        head = f"{length}, up to step {last_step:,}. The slowest took {text.duration(slowest_ns)}."
+        head = f"{length}, up to step {last_step:,}."
+        head += f" The slowest took {text.duration(slowest_ns)}." * bool(slowest_ns)
     traced_ns = int((windows["end_ns"] - windows["start_ns"]).sum())
     tail = (
-        f"Only {text.duration(traced_ns)} in {text.counted(windows.height, 'window')} is traced. "
+        f"Only {_length(traced_ns)} in {text.counted(windows.height, 'window')} is traced. "
         "The other sections are of that time, but for the total energy."
     )
     origin_ns = trace.origin_ns or 0

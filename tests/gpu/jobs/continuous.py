@@ -10,6 +10,7 @@ import json
 import os
 import select
 import sys
+import time
 
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 import torch
@@ -38,11 +39,13 @@ def captured():
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
-            with torch.profiler.record_function("step"):
-                step()
+            step()
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph):
         loss = step()
+
+    # After such a silence, the recording follows the other kind of mark.
+    time.sleep(3)
 
     def replay():
         with torch.profiler.record_function("step"):

@@ -9,7 +9,7 @@ use super::operators::{Sample, sample};
 use super::ranges::{MAX_DEPTH, Names, OpenRanges};
 use super::steps::{Phase, Step, steps, unpaced_until};
 use super::work::{Work, WorkStream};
-use super::{Category, windows};
+use super::{Category, is_continuous, windows};
 use crate::{ByName, Result, Trace, Window};
 
 /// Work that was launched but not timed would not fit in a shorter gap.
@@ -89,6 +89,8 @@ struct Join<'a> {
     last_launched_ns: Option<i64>,
     step_at: usize,
     window_at: usize,
+    /// For a continuous recording, the window of the last launch on each GPU.
+    launch_windows: Option<Vec<usize>>,
     /// Returning it with each launch would cost a copy of every launch.
     failure: Result<()>,
 }
@@ -109,6 +111,15 @@ impl Join<'_> {
         let opened_ns = self.windows.get(self.window_at).filter(|_| self.window_at > 0);
         let last_ns = self.last_launched_ns.max(opened_ns.map(|window| window.start_ns));
         (last_ns.unwrap_or(work.start_ns), ranges.names())
+    }
+
+    /// Untraced launches come before a window's first, and the GPU may reach it windows later.
+    #[inline(never)]
+    fn enters_window(&mut self, gpu: usize, launched_ns: i64) -> bool {
+        let window = self.windows.partition_point(|window| window.start_ns <= launched_ns);
+        let latest = self.launch_windows.get_or_insert_default();
+        latest.resize(self.devices.len(), 0);
+        std::mem::replace(&mut latest[gpu], window) != window
     }
 
     #[inline(always)]
@@ -151,7 +162,11 @@ impl Join<'_> {
         {
             self.window_at += 1;
         }
-        let unknown_ns = if self.window_at > 0 && since_ns < self.windows[self.window_at].start_ns {
+        let follows_gap = match known.filter(|_| self.launch_windows.is_some()) {
+            Some(call) => self.enters_window(gpu, call.start_ns),
+            None => self.window_at > 0 && since_ns < self.windows[self.window_at].start_ns,
+        };
+        let unknown_ns = if follows_gap {
             gap_ns
         } else if known.is_some() && gap_ns >= SHORTEST_WORK_NS {
             calls.untimed_since(ahead).map_or(0, |ns| (work.start_ns - ns).clamp(0, gap_ns))
@@ -209,6 +224,7 @@ pub(super) fn join(
         last_launched_ns: None,
         step_at: 0,
         window_at: 0,
+        launch_windows: is_continuous(trace, rank)?.then(Vec::new),
         failure: Ok(()),
     };
     let (mut rows, mut calls) =

@@ -51,7 +51,9 @@ pub fn is_capturing() -> bool {
 
 impl State {
     fn switch(&mut self, on: bool) {
-        let Some((cupti, switch)) = self.cupti.filter(|_| on == traced::is_between()) else { return };
+        let Some((cupti, switch)) = self.cupti.filter(|_| on == traced::is_between()) else {
+            return;
+        };
         if !on {
             traced::close();
             switch(cupti, false, false);
