@@ -60,7 +60,7 @@ def test_windows_hold_whole_steps_and_every_step_is_counted(path):
     trace = gpuscope.load(path)
     assert trace.coverage.collect().height == 3
     assert trace.iterations()["kernel_count"].to_list() == [6] * 12
-    assert trace.step_summary()["count"].item() <= 9
+    assert trace.step_summary()["count"].item() <= 6
     assert dict(trace.kernel_summary()["name", "count"].rows()) == {"gemm": 60, "add": 12}
     assert steps_logged(trace) == (99, 100)
     assert trace.progress.collect()["peak_allocated_bytes"].max() == 1 << 20
@@ -186,7 +186,7 @@ print("finished")
 """
     done = record(LOOP + NOISY + job, path, *DENSE)
     assert (done.stdout, done.stderr.count("The job runs on unrecorded")) == ("finished\n", 1)
-    assert gpuscope.load(path).iterations().height > 4
+    assert gpuscope.load(path).kernels.collect().height > 400
     assert list(path.parent.iterdir()) == [path]
 
 

@@ -20,14 +20,17 @@ pub const LAG_NS: i64 = SECOND_NS / 2;
 const STILL_NS: i64 = SECOND_NS;
 const MOST_CALLS: usize = 1 << 10;
 
+/// A layer and a device.
+type Pool = (Option<StrId>, Option<i64>);
+
 #[derive(Default)]
 pub struct Between {
     /// By sensor and device: the time of the last reading kept, and a newer one that was not.
     readings: HashMap<(StrId, Option<i64>), (i64, Option<sensors::Row>)>,
     changes: LiveBlocks,
     changes_written_ns: i64,
-    /// By layer and device: the allocated and reserved bytes, and then their peaks.
-    levels: HashMap<(Option<StrId>, Option<i64>), [[i64; 2]; 2]>,
+    /// The allocated and reserved bytes, and then their peaks.
+    levels: HashMap<Pool, [[i64; 2]; 2]>,
     /// The latest ones, and whether each has been written.
     calls: VecDeque<(collective_calls::Row, bool)>,
 }

@@ -60,7 +60,9 @@ impl Keep {
     /// This process's equal share. `output` is the path that the job was given.
     fn limit(&self, output: &Path) -> u64 {
         let files = || {
-            let parts = fs::read_dir(output.with_added_extension("parts")).into_iter().flatten();
+            let mut folder = output.as_os_str().to_owned();
+            folder.push(".parts");
+            let parts = fs::read_dir(folder).into_iter().flatten();
             1 + parts.flatten().filter(|it| it.path().extension() == Some("bin".as_ref())).count()
         };
         let processes = || self.world_size.unwrap_or_else(|| files() as u64);

@@ -57,6 +57,7 @@ pub(super) fn steps(trace: &Trace, rank: i64, windows: &[Window]) -> Result<Vec<
     let trains = found.iter().any(|found| found.0 == Source::Optimizer);
 
     let window = |mark: &Step| windows.partition_point(|w| w.start_ns < mark.end_ns).max(1) - 1;
+    let is_continuous = crate::model::is_continuous(trace, rank)?;
     let mut steps = Vec::with_capacity(marks.len());
     for marks in marks.chunk_by(|a, b| window(a) == window(b)) {
         let recorded = windows.get(window(&marks[0])).copied().unwrap_or(Window::ALL);
@@ -65,7 +66,14 @@ pub(super) fn steps(trace: &Trace, rank: i64, windows: &[Window]) -> Result<Vec<
         let small = *source == Source::Named && (1..span_ns / 2).contains(&total_ns(marks));
         match small || *source == Source::Optimizer {
             true => steps.extend(ending_at(marks, recorded.intersect(trace.window()).start_ns)),
-            false => steps.extend(starting_at(marks)),
+            false => {
+                let mut own = starting_at(marks);
+                // The GPU's wait at the end of a window is unknown, like that at its start.
+                if let [_, _, .., last] = &mut own[..] {
+                    last.warmup = is_continuous;
+                }
+                steps.extend(own);
+            }
         }
     }
     for step in steps.iter_mut().filter(|step| trains && step.phase == Phase::Unlabelled) {
