@@ -184,7 +184,7 @@ while not is_full or os.path.exists({str(path.with_name(".trace.bin.capture"))!r
         is_full = not resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 print("finished")
 """
-    done = record(LOOP + NOISY + job, path, *DENSE)
+    done = record(LOOP + NOISY + job, path, "--continuous", "--window-every=8")
     assert (done.stdout, done.stderr.count("The job runs on unrecorded")) == ("finished\n", 1)
     assert gpuscope.load(path).kernels.collect().height > 400
     assert list(path.parent.iterdir()) == [path]

@@ -28,6 +28,8 @@ const DETAIL: u64 = 28;
 /// A copy also joins small chunks, which would make a long run slow to open.
 const MOST_FLUSHES: u32 = 10_000;
 const SMALL_ROWS: u32 = 4096;
+/// How a copy fails that is too large. No file system gives this error.
+const OVER_LIMIT: ErrorKind = ErrorKind::WriteZero;
 /// The rows of these tables go with their age.
 const AGING: [&Table; 10] = [
     kernels::TABLE,
@@ -86,7 +88,7 @@ impl Keep {
             return Err(io::Error::other("another file has taken its name"));
         }
         let (index, scratch) = (Index::read(&old).map_err(invalid)?, beside(&path, "keep"));
-        let mut result = Err(ErrorKind::FileTooLarge.into());
+        let mut result = Err(OVER_LIMIT.into());
         // What does not age may need the room. The operators of graphs are the last to go.
         for (halvings, keeps_graphs) in [(0, true), (1, true), (3, true), (3, false), (9, false)] {
             let detail_bytes = (limit / 100 * DETAIL) >> halvings;
@@ -97,14 +99,14 @@ impl Keep {
                 new.sync_data()?;
                 fs::rename(&scratch, &path).map(|()| (new, has_dropped))
             });
-            if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::FileTooLarge) {
+            if !result.as_ref().is_err_and(|error| error.kind() == OVER_LIMIT) {
                 break;
             }
         }
         let (new, has_dropped) = result.map_err(|error| {
             fs::remove_file(&scratch).ok();
             let why = "its names, stacks and live blocks alone are more than --keep allows";
-            if error.kind() == ErrorKind::FileTooLarge { io::Error::other(why) } else { error }
+            if error.kind() == OVER_LIMIT { io::Error::other(why) } else { error }
         })?;
         if has_dropped && !std::mem::replace(&mut self.has_dropped, true) {
             let message = "the oldest windows were dropped to stay within --keep";
@@ -148,7 +150,7 @@ struct Capped<'a> {
 impl Write for Capped<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let left = self.room.get().checked_sub(bytes.len() as u64);
-        self.room.set(left.ok_or(ErrorKind::FileTooLarge)?);
+        self.room.set(left.ok_or(OVER_LIMIT)?);
         self.file.write_all(bytes).map(|()| bytes.len())
     }
 
