@@ -151,6 +151,7 @@ def test_eager_attention_in_a_public_trace(shared):
     found = advice(gpuscope.load(shared / "data/public/operators/timesformer_h100.json.gz"))
     assert found["rule"][0] == "unfused-attention"
     # The GPU works for 158 ms of a step of 382 ms, and the rest is the host's.
+    assert "That takes 136 ms a step" in found["message"][0]
     assert 0.6 < found["saving_ns"][0] / 158e6 < 0.85
     assert found["step_ns"][0] - found["fixed_step_ns"][0] == pytest.approx(found["saving_ns"][0])
     assert "unaligned-matmul" not in found["rule"]

@@ -85,11 +85,18 @@ class Run:
     def gpu_time(self) -> pl.DataFrame:
         """That of the steady state, less the time that is unknown or went to reading counters."""
         ours = self.idle_causes.filter(cause="profiler").select("rank", "device", ours="idle_ns")
-        times = self.frame("gpu_time", True).join(
-            ours, ["rank", "device"], "left", nulls_equal=True
+        gpu = ["rank", "device"]
+        # A step may begin long before the GPU's first work.
+        wall_ns = (pl.col("count") * pl.col("mean_ns")).sum().round().cast(pl.Int64, strict=False)
+        steps = self.frame("step_summary").group_by(gpu).agg(wall_ns=wall_ns)
+        times = self.frame("gpu_time", True)
+        for more in ours, steps:
+            times = times.join(more, gpu, "left", nulls_equal=True)
+        known_ns = pl.max_horizontal(
+            pl.col("busy_ns") + pl.col("idle_ns"), pl.col("wall_ns") - pl.col("unknown_ns")
         )
-        idle_ns = pl.col("idle_ns") - pl.col("ours").fill_null(0)
-        return times.with_columns(idle_ns=idle_ns, span_ns=pl.col("busy_ns") + idle_ns)
+        ours_ns = pl.col("ours").fill_null(0)
+        return times.with_columns(idle_ns=pl.col("idle_ns") - ours_ns, span_ns=known_ns - ours_ns)
 
     @cached_property
     def gpus(self) -> int:
@@ -164,7 +171,9 @@ class Run:
         if finding.scope == "replay":
             return self.steps_ns
         if self.gpu_time.height:
-            times = self.gpu_time if finding.scope == "steps" else self.frame("gpu_time", False)
+            if finding.scope == "steps":
+                return total(self.gpu_time, "span_ns")
+            times = self.frame("gpu_time", False)
             return total(times, "busy_ns") + total(times, "idle_ns")
         if finding.topic == "kernel":
             return float((self.roofline["count"] * self.roofline["mean_ns"]).sum())
