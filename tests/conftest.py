@@ -15,6 +15,7 @@ EXPECTED_SKIPS = [
     "the public data is not beside this checkout",
     # What .ci/run cannot install without root.
     "(Chromium|fish|zsh) is not installed",
+    r"12\.0 has no cupti_range_profiler\.h",
     # What depends on the machine.
     "needs x86-64",
     "this machine has a driver",

@@ -80,7 +80,8 @@ class Job:
         self.large, small = matched[self.sizes[-1]], matched[self.sizes[0]]
         self.allocations = growth.with_growth(matched)
         grows = self.allocations.filter(pl.col("likely_slope") > 0, pl.col("life") > 1)
-        if grows.is_empty() or self.large.peak_bytes < 0.9 * small.peak_bytes:
+        # A library's workspace may differ from run to run, so brief blocks alone must show clearly.
+        if self.large.peak_bytes < (1.25 if grows.is_empty() else 0.9) * small.peak_bytes:
             raise UsageError(
                 f"{self.large.label} takes no more memory than {small.label}. Check that the job "
                 "uses the size, and that each recording has the right one"
