@@ -122,7 +122,7 @@ def test_ranks_come_from_nccl_where_the_launcher_gives_none(tmp_path, env, commu
 
 
 def test_a_straggler_is_named_with_its_line(tmp_path):
-    """Every collective ends at a tick of the clock, as it would once the last rank has come."""
+    """Both ranks leave a collective at one agreed time, as they would once the last has come."""
     code = """
         def load_batch():
             time.sleep(0.06 if rank == 1 else 0.001)
@@ -131,10 +131,12 @@ def test_a_straggler_is_named_with_its_line(tmp_path):
         open(f"{folder}/{rank}", "w").close()
         while not os.path.exists(f"{folder}/{1 - rank}"):
             time.sleep(0.01)
+        end_ns = max(os.stat(f"{folder}/{it}").st_mtime_ns for it in range(2)) + 2 * 10**8
         for _ in range(16):
             load_batch()
             gpu.launch("gemm"), gpu.launch("relu")
-            nccl.call("AllReduce", 1, 64, ns=-time.time_ns() % 10**8)
+            end_ns += 15 * 10**7
+            nccl.call("AllReduce", 1, 64, ns=max(end_ns - time.time_ns(), 1000))
             gpu.synchronize()
     """
     (verdict,) = record(tmp_path, code, range(2)).explain_waits().to_dicts()
