@@ -19,7 +19,7 @@ TRUTHS = (
     else {}
 )
 
-pytestmark = pytest.mark.usefixtures("shared")
+pytestmark = pytest.mark.skipif(not TRUTHS, reason="the public data is not beside this checkout")
 
 
 def files(*folders):
