@@ -51,7 +51,9 @@ def test_other_tools_files_are_masked():
     assert pl.read_parquet("tables/ranges.parquet")["name"][0] == "GET https://h/?token=***"
 
 
-def test_bench_keeps_them_from_its_result_but_not_from_the_job(cli):
+def test_bench_keeps_them_from_its_result_but_not_from_the_job(cli, monkeypatch):
+    # Another test may have loaded the stand-in, with its two GPUs, under the usual name.
+    monkeypatch.setenv("GPUSCOPE_NVML_LIBRARY", "/absent/libnvidia-ml.so.1")
     command = "KEY_SEEN=1 HF_TOKEN=Hush sh -c 'echo HF_TOKEN=$HF_TOKEN | tee seen >&2; exit 3'"
     Path("suite.toml").write_text(f'[jobs.a]\ncommand = "{command}"')
     shown = "".join(cli("bench", "--suite=suite.toml", *more).stdout for more in ([], ["--list"]))
