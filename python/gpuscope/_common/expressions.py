@@ -14,3 +14,8 @@ def ratio(above: pl.Expr, below: pl.Expr) -> pl.Expr:
 def known_total(values: pl.Expr) -> pl.Expr:
     """The sum of a column, or null if none of its values is known."""
     return pl.when(values.count() > 0).then(values.sum())
+
+
+def has_rows(table: pl.LazyFrame) -> bool:
+    """Whether one of a trace's tables has any row. It reads only one."""
+    return not table.select("rank").head(1).collect().is_empty()

@@ -10,6 +10,7 @@ from typing import Any
 
 import polars as pl
 
+from gpuscope._common.expressions import has_rows
 from gpuscope._diff.estimates import Estimate, Key, Measure, Noise
 from gpuscope._diff.gpus import on, working
 from gpuscope._diff.loops import Loop
@@ -65,7 +66,7 @@ class Run:
     @cached_property
     def energy(self) -> pl.DataFrame:
         # Asking a trace that has no sensors would add a warning about them.
-        if self.trace.sensors.head(1).collect().height:
+        if has_rows(self.trace.sensors):
             with suppress(MissingDataError):
                 return on(self.trace.energy_summary(), self.gpu_time).drop_nulls("total_j")
         return pl.DataFrame()

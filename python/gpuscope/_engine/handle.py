@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import polars as pl
 
 from gpuscope import __version__, _core
+from gpuscope._common.expressions import has_rows
 from gpuscope._engine import limits  # noqa: F401 (it sizes the thread pool)
 from gpuscope._engine.arguments import integer, integers
 from gpuscope._engine.lazy import Request, lazy_frame
@@ -87,7 +88,7 @@ class Handle:
 
     def has(self, table: str) -> bool:
         """Whether a table has any selected row."""
-        return not self.table(table).select("rank").head(1).collect().is_empty()
+        return has_rows(self.table(table))
 
     def row_counts(self) -> dict[str, int]:
         counts = {name: self.core.count(name) for name in SCHEMAS if name != "diagnostics"}

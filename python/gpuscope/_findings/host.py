@@ -90,16 +90,17 @@ def find(run: Run, stalls: pl.DataFrame, lost: Callable[[float], str]) -> Iterat
     sums = known.with_columns(cause=cause).with_columns(all_ns=pl.sum("idle_ns").over("cause"))
     large = sums.filter(pl.col("all_ns") >= total(run.gpu_time, "span_ns") / 100)
     for rows in large.partition_by("cause"):
-        if run.step_ns:
-            recurs = rows["step_count"].top_k(1).item() > 1
-        else:
-            # With no steps, start-up is among the pauses, as when NCCL sets up a group.
-            again_ns = total(rows, "idle_ns") - total(rows, "longest_ns")
-            recurs = total(rows, "count") >= FEWEST_REPEATS and 3 * again_ns > total(
-                rows, "idle_ns"
-            )
-        if recurs:
+        if _recurs(run, rows):
             yield _finding(run, rows, lost)
+
+
+def _recurs(run: Run, rows: pl.DataFrame) -> bool:
+    if run.step_ns:
+        return bool((rows["step_count"] > 1).any())
+    # With no steps, start-up is among the pauses, as when NCCL sets up a group.
+    idle_ns = total(rows, "idle_ns")
+    repeated_ns = idle_ns - total(rows, "longest_ns")
+    return total(rows, "count") >= FEWEST_REPEATS and 3 * repeated_ns > idle_ns
 
 
 def _when(run: Run, row: dict[str, Any]) -> str:

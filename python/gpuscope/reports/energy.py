@@ -3,6 +3,7 @@
 import polars as pl
 
 from gpuscope import MissingDataError, Trace
+from gpuscope._common.expressions import ratio
 from gpuscope.reports import operators, steps
 from gpuscope.reports.section import Bars, Section, with_share
 from gpuscope.reports.text import energy, power
@@ -92,9 +93,7 @@ def categories(trace: Trace) -> Section:
     count = pl.Series([tokens.get(phase) for phase in frame["phase"]], dtype=pl.Float64)
     frame = frame.with_columns(
         share=(pl.col("energy_j") / pl.sum("energy_j").over("phase")).fill_nan(None),
-        mean_power_w=pl.when(pl.col("gpu_ns") > 0).then(
-            pl.col("energy_j") / pl.col("gpu_ns") * 1e9
-        ),
+        mean_power_w=ratio(pl.col("energy_j"), pl.col("gpu_ns")) * 1e9,
         token_energy_j=pl.col("step_energy_j") / count,
     )
     columns = operators.phase_column(frame) | {"share": "share"}

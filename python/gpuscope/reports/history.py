@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from gpuscope import Trace
+from gpuscope._common.expressions import has_rows
 from gpuscope.reports import text
 from gpuscope.reports.section import Row, Section
 
@@ -15,7 +16,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def is_continuous(trace: Trace) -> bool:
-    return not trace.progress.select("rank").head(1).collect().is_empty()
+    return has_rows(trace.progress)
 
 
 def _length(ns: int) -> str:

@@ -3,7 +3,7 @@
 import polars as pl
 
 from gpuscope import Trace
-from gpuscope._common.expressions import CALL_SITE
+from gpuscope._common.expressions import CALL_SITE, has_rows
 from gpuscope.reports import text
 from gpuscope.reports.section import Bars, Section, gpu_columns, with_share
 from gpuscope.reports.time import TOP
@@ -16,7 +16,7 @@ def stalls(trace: Trace) -> Section:
     note = (
         "The GPU's idle time in the steps, by what the host was doing. Samples make it an estimate."
     )
-    if trace.host_samples.head(1).collect().is_empty():
+    if not has_rows(trace.host_samples):
         note = "PyTorch's profiler gives the line on which a function starts, and slows Python."
     return Section(
         "stalls",

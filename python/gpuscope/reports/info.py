@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 import polars as pl
 
 from gpuscope import Trace
+from gpuscope._common.expressions import has_rows
 from gpuscope.reports import text
 from gpuscope.reports.section import Section
 
@@ -82,7 +83,7 @@ def messages(diagnostics: pl.DataFrame) -> list[tuple[str, str]]:
 def warnings(trace: Trace) -> pl.DataFrame:
     """The diagnostics to warn of. A trace with no sensors says so only where energy is shown."""
     found = trace.known_diagnostics().filter(pl.col("severity") != "info")
-    unmetered = "sensor-absent" in found["code"] and trace.sensors.head(1).collect().is_empty()
+    unmetered = "sensor-absent" in found["code"] and not has_rows(trace.sensors)
     return found.filter(pl.col("code") != "sensor-absent") if unmetered else found
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 import polars as pl
 
 from gpuscope import MissingDataError, Trace
+from gpuscope._common.expressions import has_rows
 from gpuscope._common.units import spans
 from gpuscope.reports.section import Section
 
@@ -47,7 +48,7 @@ def summary(trace: Trace) -> Section:
         notes += [f"{message.capitalize()}." for message in rough]
     except MissingDataError as error:
         notes = notes or [str(error)]
-    if trace.gpu_time().is_empty() and trace.communicators.head(1).collect().height:
+    if trace.gpu_time().is_empty() and has_rows(trace.communicators):
         # Flight Recorder dumps have no figures to show.
         frame = frame.filter(pl.any_horizontal(pl.exclude("rank").is_not_null()))
     return Section("ranks", "Ranks", frame, columns | {"outlier": "outlier in"}, notes=(*notes,))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import polars as pl
 
 from gpuscope import Trace
+from gpuscope._common.expressions import has_rows
 from gpuscope.reports import text
 from gpuscope.reports.history import is_continuous
 
@@ -25,7 +26,7 @@ def _parts(trace: Trace) -> Iterator[pl.DataFrame]:
 def job_span(trace: Trace) -> tuple[int, int]:
     """The first and the last time to chart. A power log may be far longer than the job in it."""
     first_ns, last_ns = trace.span_ns or (0, 0)
-    if trace.sensors.select("time_ns").head(1).collect().is_empty():
+    if not has_rows(trace.sensors):
         return first_ns, last_ns
     times: list[int] = []
     for part in _parts(trace):

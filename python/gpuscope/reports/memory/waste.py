@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from gpuscope import Trace, UsageError
+from gpuscope._common.expressions import has_rows
 from gpuscope.reports import text
 from gpuscope.reports.memory.paths import with_short_sites
 from gpuscope.reports.section import Section, gpu_columns
@@ -26,7 +27,7 @@ _LEAKS_ONLY = "`gpuscope record --accesses objects` finds nine more kinds of was
 def is_recorded(trace: Trace) -> bool:
     """Whether the trace knows what its operations touched."""
     tables = trace.operations, trace.accesses
-    return any(not table.select("time_ns").head(1).collect().is_empty() for table in tables)
+    return any(map(has_rows, tables))
 
 
 def needed(trace: Trace, thresholds: Thresholds = None, layer: str | None = None) -> Section:
