@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -179,9 +180,11 @@ def main() -> None:
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    for name, phase in [(name, phase) for name in args.sets for phase in args.phases]:
+    children = {}
+    for name, phase in product(args.sets, args.phases):
         path, seconds = args.folder / f"{name}-{phase}.bin", args.scale * SECONDS[phase]
         if args.inside:
+            input()
             with torch.device("cuda"):
                 runs = SETS[name]()
             path.with_suffix(".json").write_text(json.dumps(run_phase(runs, phase, seconds)))
@@ -189,8 +192,13 @@ def main() -> None:
         record = [sys.executable, "-m", "gpuscope", "record", "-f", "-o", path]
         record += ["--separate-energy", f"{seconds:g}"] * (phase == "paced")
         job = [__file__, args.folder, "--sets", name, "--phases", phase, f"--scale={args.scale}"]
-        if status := subprocess.run([*record, "--", sys.executable, *job, "--inside"]).returncode:
-            print(f"{path.stem} ended with status {status}", file=sys.stderr)
+        command = [*record, "--", sys.executable, *job, "--inside"]
+        children[path.stem] = subprocess.Popen(command, stdin=subprocess.PIPE)
+    # They import PyTorch side by side, and take the GPU in turn.
+    for name, child in children.items():
+        child.communicate(b"\n")
+        if child.returncode:
+            print(f"{name} ended with status {child.returncode}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""Six models at small sizes, recorded, and what they really need at large ones.
+"""Seven models at small sizes, recorded, and what they really need at large ones.
 
     python benches/workloads/fit.py FOLDER [MODEL ...]
 
 FOLDER/MODEL-SIZE.bin are the recordings. FOLDER/MODEL.json has the peaks at 8 times the last of
 those sizes, with and without checkpointing, and whether each size that was tried ran under a cap.
-Four processes share the GPU. Nothing is timed, so other jobs may run beside them.
+The models share the GPU. Nothing is timed, so other jobs may run beside them.
 """
 
 import argparse
@@ -35,7 +35,6 @@ SIZES = {
     "length": (32, 64, 96),
     "efficientnet": (2, 4, 6),
 }
-PROCESSES = ["gpt2 t5", "llama bert", "resnet convnext", "sizes length efficientnet"]
 TIMM = {"resnet": "resnet50", "convnext": "convnext_tiny", "efficientnet": "efficientnet_b0"}
 
 
@@ -199,7 +198,7 @@ def main() -> None:
         work(args.folder, args.models, args.seconds)
         return
     command = [sys.executable, __file__, f"--seconds={args.seconds}", args.folder]
-    children = [subprocess.Popen([*command, *names.split()]) for names in PROCESSES]
+    children = [subprocess.Popen([*command, name]) for name in [*SIZES, "sizes"]]
     sys.exit(max(abs(child.wait()) for child in children))
 
 
