@@ -310,15 +310,8 @@ class TimelinePage(TimePage):
                 "start_ns": str(bucket.event_start_ns),
                 "where": lane.describe() or text.UNKNOWN,
             }
-            await self.app.push_screen(
-                Sheet(
-                    {
-                        "On the critical path"
-                        if lane == PATH
-                        else f"One of the {lane.table}": list(fields.items())
-                    }
-                )
-            )
+            title = "On the critical path" if lane == PATH else f"One of the {lane.table}"
+            await self.app.push_screen(Sheet({title: list(fields.items())}))
 
     async def action_search(self) -> None:
         def search(words: str | None) -> None:

@@ -1,7 +1,5 @@
 """Gives the core's fit of energy what only Python knows: how near each kernel is to each peak."""
 
-from weakref import WeakKeyDictionary
-
 import polars as pl
 
 from gpuscope._analysis import kernels
@@ -14,7 +12,6 @@ _CLASS = ["rank", "device", "work_class"]
 _MOST_RATES = 2000
 
 _Rates = list[tuple[str, int | None, tuple[float, ...]]]
-_cached: WeakKeyDictionary[Handle, _Rates] = WeakKeyDictionary()
 
 
 def _by_pipe(share: pl.Expr) -> dict[str, pl.Expr]:
@@ -60,23 +57,27 @@ def _from_counters(handle: Handle) -> pl.DataFrame:
 
 def rates(handle: Handle) -> _Rates:
     """The argument of the core's analyses of energy. It costs nothing where no work is known."""
-    if handle not in _cached:
-        parts = []
-        if handle.core.count("sensors") and handle.timed("operator_launches", False).height:
-            parts.append(_from_shapes(launches(handle)))
-        if handle.core.count("counters") and handle.core.count("sensors"):
-            parts.append(_from_counters(handle))
-        # Sums come in no fixed order, and their last digits must not change the cache's key.
-        shares = pl.col(_PEAKS).fill_nan(None).fill_null(0).clip(0, 1).round(4)
-        _cached[handle] = [
-            (name, size, tuple(rest))
-            for part in parts
-            for name, size, *rest in part.sort("time", "name", "size", descending=True)
-            .head(_MOST_RATES)
-            .select("name", "size", shares)
-            .iter_rows()
-        ]
-    return _cached[handle]
+    return handle.cached("rates", lambda: _rates(handle))
+
+
+def _rates(handle: Handle) -> _Rates:
+    if not handle.core.count("sensors"):
+        return []
+    parts = []
+    if handle.timed("operator_launches", False).height:
+        parts.append(_from_shapes(launches(handle)))
+    if handle.core.count("counters"):
+        parts.append(_from_counters(handle))
+    # Sums come in no fixed order, and their last digits must not change the cache's key.
+    shares = pl.col(_PEAKS).fill_nan(None).fill_null(0).clip(0, 1).round(4)
+    return [
+        (name, size, tuple(rest))
+        for part in parts
+        for name, size, *rest in part.sort("time", "name", "size", descending=True)
+        .head(_MOST_RATES)
+        .select("name", "size", shares)
+        .iter_rows()
+    ]
 
 
 def _by_class(frame: pl.DataFrame, *keys: str) -> pl.DataFrame:

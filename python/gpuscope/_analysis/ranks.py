@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import polars as pl
 
@@ -42,8 +41,6 @@ _VERDICT = pl.Schema(
     dict.fromkeys(["rank", "device", "late_ns", "late_high_ns", "start_ns", "end_ns"], pl.Int64())
     | dict.fromkeys(["cause", "message"], pl.String())
 )
-# The rule and the sections all ask, and a cause may take a pass over two ranks.
-_VERDICTS: WeakKeyDictionary[Handle, dict[str, Any] | None] = WeakKeyDictionary()
 
 
 def rank_summary(trace: "Trace") -> pl.DataFrame:
@@ -102,9 +99,11 @@ def wait_chain(trace: "Trace", rank: int | None) -> pl.DataFrame:
 
 
 def explain_waits(trace: "Trace") -> pl.DataFrame:
-    if trace._handle not in _VERDICTS:
-        _VERDICTS[trace._handle] = None if trace._handle.distortion() else _verdict(trace)
-    row = _VERDICTS[trace._handle]
+    row = (
+        None
+        if trace._handle.distortion()
+        else trace._handle.cached("waits", lambda: _verdict(trace))
+    )
     return pl.DataFrame([row] if row else [], _VERDICT)
 
 

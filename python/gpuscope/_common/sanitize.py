@@ -1,6 +1,7 @@
 """Keeps text from a trace from acting on a terminal or a spreadsheet."""
 
 import re
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,6 +17,11 @@ _UNSAFE = re.compile(rf"{CONTROLS}|[\ud800-\udfff]")
 def printable(text: str) -> str:
     """`text` with everything that a terminal would obey written out as an escape."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    """Tell the user something that is no result."""
+    print(f"gpuscope: {printable(message)}", file=sys.stderr)
 
 
 def escape_formulas(frame: "pl.LazyFrame") -> "pl.LazyFrame":

@@ -56,6 +56,17 @@ def parse_size(text: str) -> int:
     return int(Decimal(found[1]) * base ** " kmgt".index(found[2] or " "))
 
 
+def parse_share(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = -1
+    # A bare 5 would allow a job to take six times as long, which no one means.
+    if not (0 <= value < 1 or (value >= 1 and text.endswith("%"))):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 5% or 0.05")
+    return value
+
+
 def size(size_bytes: float | None) -> str:
     return _scaled(size_bytes, _BYTE_UNITS, "B")
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
 
 import polars as pl
 
@@ -14,6 +15,7 @@ from gpuscope._engine.lazy import Request, lazy_frame
 from gpuscope._engine.schema import SCHEMAS
 from gpuscope.errors import DamagedTraceWarning, DistortedTimingsWarning, UsageError
 
+_T = TypeVar("_T")
 _DISTORTED = "timings-distorted"
 
 _built = os.stat(_core.__file__)
@@ -26,6 +28,8 @@ class Handle:
     def __init__(self, core: _core.Trace, warned: set[str] | None = None) -> None:
         self.core = core
         self.label = core.label()
+        self.results: dict[str, Any] = {}
+        """What Python has made of those analyses."""
         self._warned = set() if warned is None else warned
         self.warn_of_damage()
 
@@ -61,6 +65,11 @@ class Handle:
             if message := self.distortion():
                 warnings.warn(f"{self.label}: {message}", DistortedTimingsWarning, stacklevel=3)
         return self.frame(analysis, *arguments)
+
+    def cached(self, name: str, compute: Callable[[], _T]) -> _T:
+        if name not in self.results:
+            self.results[name] = compute()
+        return cast(_T, self.results[name])
 
     def distortion(self) -> str | None:
         """What the recording says of its own times, if it slowed the job unevenly."""

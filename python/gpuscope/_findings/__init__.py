@@ -5,11 +5,9 @@ trace lacks what it needs, it yields nothing or raises `MissingDataError`.
 """
 
 from contextlib import suppress
-from weakref import WeakKeyDictionary
 
 import polars as pl
 
-from gpuscope._engine.handle import Handle
 from gpuscope._findings import (
     copies,
     idle,
@@ -45,8 +43,6 @@ _SCHEMA = pl.Schema(
     }
 )
 _AFTER = ", after the main loop"
-# The last findings of each trace, so that `what_if` knows what their rows would change.
-_kept: WeakKeyDictionary[Handle, list[Finding]] = WeakKeyDictionary()
 
 
 def findings(run: Run) -> pl.DataFrame:
@@ -78,13 +74,14 @@ def _found(run: Run) -> list[Finding]:
         with suppress(MissingDataError):
             found += module.find(run)
     if not run.quick:
-        _kept[run.trace._handle] = found
+        # Rows that `what_if` is given come from these, whatever their roofs were.
+        run.trace._handle.results["findings"] = found
     return found
 
 
 def what_if(run: Run, fixes: replay.Fixes) -> pl.DataFrame:
     names, rows = replay.parse(fixes, RULES)
-    found = _kept.get(run.trace._handle) or _found(run)
+    found = run.trace._handle.results.get("findings") or _found(run)
     chosen = [one for one in found if (one.rule, one.subject) in rows or one.rule in names]
     for rule, subject in sorted(rows - {(one.rule, one.subject) for one in chosen}):
         if not subject.endswith(_AFTER):

@@ -30,12 +30,9 @@ _DIRECTIONS = {"h2d": "to the GPU", "d2h": "to the host"}
 def find(run: Run) -> Iterator[Finding]:
     if not run.timed:
         return
-    for finding in _around_launches(run):
-        yield from run.worthwhile(finding)
-    repeated = [one for finding in _pageable(run, steady=True) for one in run.worthwhile(finding)]
-    yield from repeated
-    for finding in () if repeated else _pageable(run, steady=False):
-        yield from run.worthwhile(finding, WARNING_SHARE)
+    yield from run.worthwhile(_around_launches(run))
+    repeated = run.worthwhile(_pageable(run, steady=True))
+    yield from repeated or run.worthwhile(_pageable(run, steady=False), WARNING_SHARE)
 
 
 def _around_launches(run: Run) -> Iterator[Finding]:

@@ -49,9 +49,8 @@ class Finding:
     start_ns: int | None = None
     end_ns: int | None = None
     """A span that shows the evidence well."""
-    scope: Literal["steps", "run", "startup", "replay"] = "steps"
-    """What a saving of time was summed over: the steady state, the whole run, the rest, or for a
-    replay the steps from end to end, with their time before the GPU's first work."""
+    scope: Literal["steps", "run", "startup"] = "steps"
+    """What a saving of time was summed over: the steady state, the whole run, or the rest."""
     edits: tuple[Edit, ...] = ()
     """With these, a replay of the steps replaces the rule's own estimate of the saving."""
     needs_replay: bool = False

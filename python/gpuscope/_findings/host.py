@@ -1,7 +1,6 @@
 """A finding for each cause of the host's pauses, with its line. `idle` lists the rule."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import polars as pl
 
@@ -9,7 +8,7 @@ from gpuscope._common.expressions import CALL_SITE
 from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration
 from gpuscope._findings.finding import Edit, Finding, Saving
-from gpuscope._findings.run import FEWEST_REPEATS, Run, largest, total
+from gpuscope._findings.run import FEWEST_REPEATS, Row, Run, largest, total
 from gpuscope.errors import MissingDataError
 
 # For each kind: what the host did, the fix in any job, and more for a job that uses PyTorch.
@@ -71,7 +70,6 @@ _PYTORCH_FIX = (
 )
 # These have one cause, whichever lines they strike.
 _ANYWHERE = ("data_loader", "gc", "compile", "cores")
-# Work that is only moved hides behind the GPU's own at most. Two workers would halve it.
 _MOVED = ("compute", "blocked")
 
 
@@ -83,15 +81,21 @@ def stalls(run: Run) -> pl.DataFrame | None:
         return None
 
 
-def find(run: Run, stalls: pl.DataFrame, lost: Callable[[float], str]) -> Iterator[Finding]:
+def find(run: Run, stalls: pl.DataFrame) -> Iterator[Finding]:
     kind = pl.col("kind")
     known = stalls.filter(kind.is_in(list(_KINDS)), pl.col("call_site").is_not_null())
     cause = pl.when(kind.is_in(_ANYWHERE)).then(kind).otherwise("call_site")
     sums = known.with_columns(cause=cause).with_columns(all_ns=pl.sum("idle_ns").over("cause"))
-    large = sums.filter(pl.col("all_ns") >= total(run.gpu_time, "span_ns") / 100)
+    large = sums.filter(pl.col("all_ns") >= run.span_ns / 100)
     for rows in large.partition_by("cause"):
         if _recurs(run, rows):
-            yield _finding(run, rows, lost)
+            yield _finding(run, rows)
+
+
+def moved(run: Run, idle_ns: float) -> tuple[float, float]:
+    """The part of the host's work that the GPU's could hide, and the saving with two workers."""
+    hidden_ns = min(idle_ns, total(run.gpu_time, "busy_ns"))
+    return hidden_ns, max(hidden_ns, idle_ns / 2)
 
 
 def _recurs(run: Run, rows: pl.DataFrame) -> bool:
@@ -103,13 +107,13 @@ def _recurs(run: Run, rows: pl.DataFrame) -> bool:
     return total(rows, "count") >= FEWEST_REPEATS and 3 * repeated_ns > idle_ns
 
 
-def _when(run: Run, row: dict[str, Any]) -> str:
+def _when(run: Run, row: Row) -> str:
     cause = (pl.col(name).eq_missing(row[name]) for name in ("rank", "file", "line"))
     every = run.trace.slow_steps().filter(*cause)["every"].drop_nulls()
     return f" It recurs every {every[0]:,} steps." if every.len() else ""
 
 
-def _finding(run: Run, rows: pl.DataFrame, lost: Callable[[float], str]) -> Finding:
+def _finding(run: Run, rows: pl.DataFrame) -> Finding:
     idle_ns, top = total(rows, "idle_ns"), largest(rows, "idle_ns")
     did, fix, more = _KINDS[top["kind"]]
     if top["kind"] == "compute" and "torch/" in (top["inside"] or ""):
@@ -117,16 +121,14 @@ def _finding(run: Run, rows: pl.DataFrame, lost: Callable[[float], str]) -> Find
     others = rows["call_site"].n_unique() - 1
     place = f"{short_site(top['call_site'])}{f' and {others:,} more' * bool(others)}"
     place += f", in {short_site(top['inside'])}" if top["inside"] else ""
-    saved_ns = idle_ns
-    if top["kind"] in _MOVED:
-        saved_ns = max(min(idle_ns, total(run.gpu_time, "busy_ns")), idle_ns / 2)
+    saved_ns = moved(run, idle_ns)[1] if top["kind"] in _MOVED else idle_ns
     start_ns = top["longest_start_ns"]
     return Finding(
         "waiting-on-host",
         "time",
         top["call_site"],
-        f"The host {did} at {place}. The GPU idled meanwhile for {lost(idle_ns)}, and for up to "
-        f"{duration(top['longest_ns'])} at a time.{_when(run, top)}",
+        f"The host {did} at {place}. The GPU idled meanwhile for {run.cost_and_share(idle_ns)}, "
+        f"and for up to {duration(top['longest_ns'])} at a time.{_when(run, top)}",
         f"{fix} {more}" if more and run.is_pytorch else fix,
         Saving("ns", saved_ns, saved_ns / 2, idle_ns),
         rank=top["rank"],

@@ -1,18 +1,19 @@
 """Rules on the time in which a GPU waits for its host."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import polars as pl
 
 from gpuscope._common.sites import short_site
-from gpuscope._common.units import duration, percent
+from gpuscope._common.units import duration
 from gpuscope._findings import host
 from gpuscope._findings.finding import Edit, Finding, Saving
 from gpuscope._findings.run import (
     FEWEST_REPEATS,
     STALLED_SHARE,
     WORTH_SHARE,
+    Row,
     Run,
     largest,
     total,
@@ -30,30 +31,17 @@ _PAUSE_NS = 500_000
 _IS_WAIT = pl.col("call").is_not_null()
 _WAITS_RECUR = pl.sum("wait_count").over("rank", "device") >= FEWEST_REPEATS
 
-Lost = Callable[[float], str]
-"""Words for an amount of idle time."""
-
 
 def find(run: Run) -> Iterator[Finding]:
-    times = run.gpu_time
-    if not run.timed or total(times, "idle_ns") <= WORTH_SHARE * total(times, "span_ns"):
+    if not run.timed or total(run.gpu_time, "idle_ns") <= WORTH_SHARE * run.span_ns:
         return
 
-    def lost(idle_ns: float) -> str:
-        share = idle_ns / total(times, "span_ns")
-        if run.step_ns:
-            return f"{duration(share * run.step_ns)} a step, {percent(share)} of it"
-        return f"{duration(idle_ns / run.gpus)}, {percent(share)} of the run"
-
     stalls = host.stalls(run)
-    found = [*_syncs(run, stalls, lost), *_launches(run, lost)]
-    lines = [] if stalls is None else [*host.find(run, stalls, lost)]
-    lines = [one for line in lines for one in run.worthwhile(line, STALLED_SHARE)]
+    lines = [] if stalls is None else run.worthwhile(host.find(run, stalls), STALLED_SHARE)
     named_ns = sum(line.saving.high for line in lines if line.saving)
     # Pauses may have no stack, or be spread over too many lines to name.
-    rest = [one for one in _host(run, lost) if one.saving and one.saving.high > 2 * named_ns]
-    for finding in (*found, *lines, *rest):
-        yield from run.worthwhile(finding, STALLED_SHARE)
+    rest = [one for one in _host(run) if one.saving and one.saving.high > 2 * named_ns]
+    yield from run.worthwhile([*_syncs(run, stalls), *_launches(run), *lines, *rest], STALLED_SHARE)
 
 
 def _inside(
@@ -72,7 +60,7 @@ def _inside(
     return "".join(f", in {name[:100]}" for name in (*operators, *marked))
 
 
-def _place_of_wait(trace: "Trace", row: dict[str, Any]) -> str:
+def _place_of_wait(trace: "Trace", row: Row) -> str:
     before_ns = row["max_start_ns"]
     near = trace.select(start_ns=before_ns - _LOOK_BACK_NS, end_ns=before_ns + 1, rank=row["rank"])
     calls = near.api_calls.filter(name=row["call"]).top_k(1, by="start_ns")
@@ -81,7 +69,7 @@ def _place_of_wait(trace: "Trace", row: dict[str, Any]) -> str:
     return ""
 
 
-def _syncs(run: Run, stalls: pl.DataFrame | None, lost: Lost) -> Iterator[Finding]:
+def _syncs(run: Run, stalls: pl.DataFrame | None) -> Iterator[Finding]:
     waits = run.idle_causes.filter(_IS_WAIT, _WAITS_RECUR)
     if waits.is_empty():
         return
@@ -105,7 +93,7 @@ def _syncs(run: Run, stalls: pl.DataFrame | None, lost: Lost) -> Iterator[Findin
         "time",
         site or worst["call"],
         f"The host waited for the GPU {total(waits, 'wait_count'):,.0f} times, and so had nothing "
-        f"queued. The GPU then idled for {lost(idle_ns)}. The costliest wait is in "
+        f"queued. The GPU then idled for {run.cost_and_share(idle_ns)}. The costliest wait is in "
         f"{worst['call']}{place}.",
         fix + more * run.is_pytorch,
         # The program may need some of them.
@@ -118,7 +106,7 @@ def _syncs(run: Run, stalls: pl.DataFrame | None, lost: Lost) -> Iterator[Findin
     )
 
 
-def _launches(run: Run, lost: Lost) -> Iterator[Finding]:
+def _launches(run: Run) -> Iterator[Finding]:
     windows = run.frame("launch_bound")
     count, busy_ns, idle_ns = (total(windows, key) for key in ("count", "busy_ns", "idle_ns"))
     saved_ns = idle_ns - count * _GRAPH_GAP_NS
@@ -132,7 +120,7 @@ def _launches(run: Run, lost: Lost) -> Iterator[Finding]:
         "short kernels",
         f"{count:,.0f} kernels and copies ran for {duration(busy_ns / count)} each, with "
         f"{duration(idle_ns / count)} between them while the host launched the next. The gaps add "
-        f"up to {lost(idle_ns)}. The worst run of them lasts "
+        f"up to {run.cost_and_share(idle_ns)}. The worst run of them lasts "
         f"{duration(worst['end_ns'] - worst['start_ns'])}{place}.",
         "Launch fewer, larger kernels: use a larger batch, fuse them"
         f"{' (torch.compile, a fused optimizer)' * run.is_pytorch}, or capture the loop in a CUDA "
@@ -147,7 +135,7 @@ def _launches(run: Run, lost: Lost) -> Iterator[Finding]:
     )
 
 
-def _host(run: Run, lost: Lost) -> Iterator[Finding]:
+def _host(run: Run) -> Iterator[Finding]:
     # One long wait can be charged for many pauses, which are better blamed on the host.
     pauses = _IS_WAIT & ~_WAITS_RECUR & (pl.col("idle_ns") >= pl.col("gap_count") * _PAUSE_NS)
     gaps = run.idle_causes.filter(
@@ -158,16 +146,14 @@ def _host(run: Run, lost: Lost) -> Iterator[Finding]:
     idle_ns, worst = total(gaps, "idle_ns"), largest(gaps, "max_ns")
     # The longest pause may be a single event, such as a checkpoint.
     repeated_ns = idle_ns - total(gaps, "max_ns")
-    # Work that is only moved hides behind the GPU's own at most. Two workers would halve it.
-    hidden_ns = min(repeated_ns, total(run.gpu_time, "busy_ns"))
-    saved_ns = max(hidden_ns, repeated_ns / 2)
+    hidden_ns, saved_ns = host.moved(run, repeated_ns)
     start_ns, longest_ns = worst["max_start_ns"], worst["max_ns"]
     yield Finding(
         "waiting-on-host",
         "time",
         "work on the host",
         f"In {total(gaps, 'gap_count'):,.0f} pauses the host was busy with something else, and the "
-        f"GPU idled for {lost(idle_ns)}. The longest is {duration(longest_ns)}"
+        f"GPU idled for {run.cost_and_share(idle_ns)}. The longest is {duration(longest_ns)}"
         f"{_inside(run.trace, worst['rank'], start_ns, start_ns + longest_ns)}.",
         "Do that work while the GPU runs: prepare data ahead on other cores"
         f"{' (num_workers)' * run.is_pytorch}, and log or save in the background. In a trace from "

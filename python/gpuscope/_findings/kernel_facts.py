@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import polars as pl
 
 from gpuscope import _core
 from gpuscope._analysis.kernels.gpus import WARP_THREADS
 from gpuscope._findings.finding import Finding, Saving, Severity
-from gpuscope._findings.run import WORTH_SHARE, Run, total
+from gpuscope._findings.run import WORTH_SHARE, Row, Run, total
 
 STREAM_SHARE = 0.93
 """The share of the data sheet's bandwidth that a plain stream reaches."""
@@ -45,8 +44,6 @@ _FIXES_FROM_OUTSIDE = {
     "cache-rereads": _OTHER_KERNEL,
     "low-occupancy": _OTHER_KERNEL,
 }
-
-Row = dict[str, Any]
 
 
 def waits_for_ranks(name: str) -> bool:
@@ -172,7 +169,9 @@ def kernels(run: Run) -> Iterator[Kernel]:
     shapes: dict[str, list[Row]] = {}
     small_ns = 0.0
     # Launch shapes take a pass of their own, and matter only if some kernel is worth a finding.
-    worth = run.has_counters or max(timed.values(), default=0) >= WORTH_SHARE * sum(timed.values())
+    worth = run.has("counters") or max(timed.values(), default=0) >= WORTH_SHARE * sum(
+        timed.values()
+    )
     for shape in () if run.quick or not worth else run.trace.occupancy().iter_rows(named=True):
         shapes.setdefault(shape["name"], []).append(shape)
         if timed.get(shape["name"]) and fill(shape) < SMALL_FILL:

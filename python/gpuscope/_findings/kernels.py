@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, islice
 
 from gpuscope._common.units import counted, duration, number, percent, rate, size
 from gpuscope._findings.finding import Edit, Finding, Saving
@@ -12,13 +11,12 @@ from gpuscope._findings.kernel_facts import (
     SMALL_FILL,
     STREAM_SHARE,
     Kernel,
-    Row,
     fill,
     is_offloaded,
     kernels,
 )
 from gpuscope._findings.pointers import HOST_FIX, host_pointers
-from gpuscope._findings.run import WORTH_SHARE, Run
+from gpuscope._findings.run import WORTH_SHARE, Row, Run
 
 RULES = (
     "kernel-reads-host-memory",
@@ -45,16 +43,15 @@ def find(run: Run) -> Iterator[Finding]:
     times_ns = [*(kernel.total_ns or 0 for kernel in every), *run.claimed_ns.values()]
     worth_ns = WORTH_SHARE * sum(times_ns)
 
-    def worthwhile(finding: Finding) -> Iterator[Finding]:
-        if finding.saving is None:
-            yield finding
-        elif finding.saving.value >= worth_ns:
-            yield from run.worthwhile(finding, WORTH_SHARE / 10)
+    def is_worthwhile(one: Finding) -> bool:
+        if one.saving is None:
+            return True
+        return one.saving.value >= worth_ns and (run.share(one) or 0) >= WORTH_SHARE / 10
 
     rules = (_host_memory, _few_blocks, _rereads, _low_occupancy, _low_achieved, _bandwidth)
     for kernel in every:
         found = filter(None, (rule(kernel) for rule in rules))
-        for one in islice(chain.from_iterable(map(worthwhile, found)), 1):
+        if one := next(filter(is_worthwhile, found), None):
             share = one.saving.value / kernel.total_ns if one.saving and kernel.total_ns else 0
             yield replace(one, edits=(Edit("work", kernel.name, share=share),) * bool(share))
 

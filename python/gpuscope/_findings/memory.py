@@ -1,13 +1,12 @@
 """Rules on failed allocations and the allocator's settings."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import polars as pl
 
 from gpuscope._common.units import percent, size
 from gpuscope._findings.finding import Finding, Saving
-from gpuscope._findings.run import Run
+from gpuscope._findings.run import Row, Run
 
 RULES = ("out-of-memory", "allocator-settings")
 
@@ -54,7 +53,7 @@ def _ways_out(run: Run) -> str:
     return f"These would free the most: {listed}. " * bool(listed)
 
 
-def _obstacle(row: dict[str, Any]) -> tuple[Saving, str]:
+def _obstacle(row: Row) -> tuple[Saving, str]:
     """The bytes that a fix must find for the request, and what stood in its way."""
     request, own, other, spare, outside = (
         max(row[f"{name}_bytes"] or 0, 0)

@@ -8,8 +8,8 @@ import polars as pl
 
 from gpuscope._analysis.operators import parse_shapes
 
-STREAM_SHARE = 0.85
-"""The share of the data sheet's bandwidth that a kernel with several inputs reaches."""
+# The share of the data sheet's bandwidth that a kernel with several inputs reaches.
+_BANDWIDTH_SHARE = 0.85
 # What cuBLAS usually reaches on large matrices, for a job with none of its own to go by.
 _MATMUL_SHARE = 0.65
 _LARGE_MATMUL_NS = 20_000
@@ -79,7 +79,7 @@ def calls(launches: pl.DataFrame) -> pl.DataFrame:
 
 
 def streaming_ns(size_bytes: pl.Expr) -> pl.Expr:
-    return size_bytes / (STREAM_SHARE * pl.col("peak_bytes_per_s")) * 1e9
+    return size_bytes / (_BANDWIDTH_SHARE * pl.col("peak_bytes_per_s")) * 1e9
 
 
 def roofline_ns(flops: pl.Expr, flops_per_s: pl.Expr, size_bytes: pl.Expr) -> pl.Expr:

@@ -6,14 +6,14 @@ with others. Each fault is a finding.
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 
 from gpuscope._analysis.kernels.gpus import Gpu
 from gpuscope._analysis.operators import launches
 from gpuscope._common.sites import short_site
-from gpuscope._common.units import counted, duration, percent
+from gpuscope._common.units import counted, percent
 from gpuscope._findings import operator_facts as facts
 from gpuscope._findings.finding import Edit, Finding, Saving
 from gpuscope._findings.operator_facts import (
@@ -23,7 +23,7 @@ from gpuscope._findings.operator_facts import (
     roofline_ns,
     streaming_ns,
 )
-from gpuscope._findings.run import WORTH_SHARE, Run, largest, total
+from gpuscope._findings.run import WORTH_SHARE, Row, Run, largest, total
 
 # FlashAttention-2 reaches a third of an H100's peak, and pads to tiles of about this size.
 _ATTENTION_SHARE, _ATTENTION_TILE = 1 / 3, 64
@@ -41,8 +41,6 @@ _SPREAD = 1.6
 _NAME, _GPU_NS, _COUNT = pl.col("name"), pl.col("gpu_ns"), pl.col("count")
 _M, _N, _K, _BATCH = (pl.col(name).cast(pl.Float64) for name in ("m", "n", "k", "batch"))
 _PEAK = pl.col("peak_flops_per_s")
-
-Row = dict[str, Any]
 
 
 class _Words(NamedTuple):
@@ -268,8 +266,6 @@ def _finding(rule: str, found: pl.DataFrame, run: Run, exposed: float) -> Findin
         subject = f"{modules[0]} and {len(modules) - 1} more"
     place = f", chiefly at {short_site(sites[0])}" if sites else ""
     gpu_ns, fixed_ns = total(found, "gpu_ns"), total(found, "fixed_ns")
-    share = gpu_ns / total(run.gpu_time, "span_ns")
-    cost = f"{duration(share * run.step_ns)} a step" if run.step_ns else duration(gpu_ns / run.gpus)
     part = percent(gpu_ns / total(run.gpu_time, "busy_ns"))
     saved_ns = (gpu_ns - fixed_ns) * exposed
     least_ns = min(max(gpu_ns - fixed_ns * _SPREAD, 0) * exposed**2, 0.8 * saved_ns)
@@ -277,7 +273,7 @@ def _finding(rule: str, found: pl.DataFrame, run: Run, exposed: float) -> Findin
         rule,
         "operator",
         subject,
-        f"{words.evidence}. That takes {cost}, {part} of the GPU's work{place}."
+        f"{words.evidence}. That takes {run.cost(gpu_ns)}, {part} of the GPU's work{place}."
         + " The step gains less, as it also waits for other things." * (exposed < 0.8),
         words.fix,
         Saving("ns", saved_ns, least_ns, gpu_ns - fixed_ns / _SPREAD),
@@ -324,7 +320,7 @@ def find(run: Run) -> Iterator[Finding]:
     if not (total(every, "gpu_ns") and total(run.gpu_time, "busy_ns")):
         return
     calls, exposed = facts.calls(every), _exposed(run, total(every, "gpu_ns"))
-    worth_ns = WORTH_SHARE * total(run.gpu_time, "span_ns") / exposed
+    worth_ns = WORTH_SHARE * run.span_ns / exposed
     for rule, (pick, _) in _RULES.items():
         picked = pick(calls, run)
         is_worth = (_GPU_NS - pl.col("fixed_ns")).sum().over("fault") >= worth_ns

@@ -17,25 +17,23 @@ _IDLE_SHARE = 0.2
 
 
 def find(run: Run) -> Iterator[Finding]:
-    for finding in _idle_energy(run) if run.timed and run.has_sensors else ():
-        yield from run.worthwhile(finding)
-
-
-def _idle_energy(run: Run) -> Iterator[Finding]:
-    if total(run.gpu_time, "idle_ns") <= _IDLE_SHARE * total(run.gpu_time, "span_ns"):
+    if not (run.timed and run.has("sensors")):
+        return
+    if total(run.gpu_time, "idle_ns") <= _IDLE_SHARE * run.span_ns:
         return
     gaps = run.gpu_time.select("rank", "device", "idle_ns")
-    boards = run.energy.join(gaps, ["rank", "device"], nulls_equal=True)
+    measured = run.trace.energy_summary()
+    boards = measured.join(gaps, ["rank", "device"], nulls_equal=True)
     resting_j = pl.col("idle_ns") * pl.col("idle_power_w") / 1e9
     boards = boards.drop_nulls(["idle_power_w", "idle_j"]).with_columns(
         most_j=pl.col("idle_j") - pl.col("copy_j").fill_null(0)
     )
     boards = boards.with_columns(gaps_j=pl.min_horizontal(resting_j, "most_j"))
-    gaps_j, whole_j = total(boards, "gaps_j"), total(run.energy, "total_j")
+    gaps_j, whole_j = total(boards, "gaps_j"), total(measured, "total_j")
     if gaps_j <= 0 or whole_j <= 0:
         return
     idle_ns = total(boards, "idle_ns")
-    yield Finding(
+    finding = Finding(
         "idle-energy",
         "energy",
         "gaps between kernels",
@@ -46,3 +44,4 @@ def _idle_energy(run: Run) -> Iterator[Finding]:
         Saving("j", gaps_j / 2, 0, gaps_j),
         "info",
     )
+    yield from run.worthwhile([finding])

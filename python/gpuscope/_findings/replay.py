@@ -42,7 +42,7 @@ def _scenarios(findings: Iterable[Finding]) -> list[list[tuple[object, ...]]]:
 def _replay(run: Run, sets: list[list[Finding]]) -> list[Left] | None:
     if run.quick or not run.timed or not sets or not run.step_ns:
         return None
-    if total(run.gpu_time, "unknown_ns") > _UNKNOWN_SHARE * total(run.gpu_time, "span_ns"):
+    if total(run.gpu_time, "unknown_ns") > _UNKNOWN_SHARE * run.span_ns:
         return None
     found = run.frame("what_if", [edits for each in sets for edits in _scenarios(each)])
     if found.is_empty():
@@ -65,9 +65,8 @@ def with_savings(run: Run, findings: list[Finding]) -> Iterator[Finding]:
     left = dict(zip(map(id, edited), _replay(run, [[one] for one in edited]) or (), strict=False))
     for one in findings:
         if shares := left.get(id(one)):
-            whole_ns = run.steps_ns
-            likely, high, low = (whole_ns * (1 - share) for share in shares)
-            one = replace(one, saving=Saving("ns", likely, low, high), scope="replay")
+            likely, high, low = (run.span_ns * (1 - share) for share in shares)
+            one = replace(one, saving=Saving("ns", likely, low, high))
         if not one.needs_replay or (shares and 1 - shares.likely >= STALLED_SHARE):
             yield one
 

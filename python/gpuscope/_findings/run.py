@@ -1,17 +1,20 @@
 """What every rule is given."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from gpuscope._common.units import duration, percent
 from gpuscope._findings.finding import Finding
 from gpuscope.errors import MissingDataError
 
 if TYPE_CHECKING:
     from gpuscope._trace import Trace
+
+Row = dict[str, Any]
 
 WARNING_SHARE = 0.1
 WORTH_SHARE = 0.02
@@ -31,7 +34,7 @@ def total(frame: pl.DataFrame, column: str) -> float:
     return float(frame[column].cast(pl.Float64).sum())
 
 
-def largest(frame: pl.DataFrame, column: str) -> dict[str, Any]:
+def largest(frame: pl.DataFrame, column: str) -> Row:
     """The first row with the greatest value in a column."""
     return frame.row(frame[column].arg_max() or 0, named=True)
 
@@ -55,14 +58,6 @@ class Run:
         return self.trace._handle.distortion() is None
 
     @cached_property
-    def has_counters(self) -> bool:
-        return self.trace._handle.has("counters")
-
-    @cached_property
-    def has_sensors(self) -> bool:
-        return self.trace._handle.has("sensors")
-
-    @cached_property
     def is_pytorch(self) -> bool:
         """Whether a fix may speak of PyTorch."""
         if self.trace.metadata.filter(key="source", value="kineto").collect().height:
@@ -75,6 +70,9 @@ class Run:
 
     def frame(self, analysis: str, *arguments: object) -> pl.DataFrame:
         return self.trace._handle.frame(analysis, *arguments)
+
+    def has(self, table: str) -> bool:
+        return self.trace._handle.has(table)
 
     @cached_property
     def idle_causes(self) -> pl.DataFrame:
@@ -115,9 +113,19 @@ class Run:
         return step_ns
 
     @cached_property
-    def steps_ns(self) -> float:
-        """The time of all those steps."""
-        return (self.step_ns or 0) * total(self.frame("step_summary"), "count")
+    def span_ns(self) -> float:
+        """The time of the steady state, summed over the GPUs."""
+        return total(self.gpu_time, "span_ns")
+
+    def cost(self, time_ns: float) -> str:
+        """Words for a part of that time: what it takes of a step, or else of one GPU's run."""
+        if self.step_ns:
+            return f"{duration(time_ns / self.span_ns * self.step_ns)} a step"
+        return duration(time_ns / self.gpus)
+
+    def cost_and_share(self, time_ns: float) -> str:
+        whole = "it" if self.step_ns else "the run"
+        return f"{self.cost(time_ns)}, {percent(time_ns / self.span_ns)} of {whole}"
 
     @cached_property
     def after_steps(self) -> "Run | None":
@@ -140,10 +148,6 @@ class Run:
     def memory(self) -> pl.DataFrame:
         return self.trace.memory_summary()
 
-    @cached_property
-    def energy(self) -> pl.DataFrame:
-        return self.trace.energy_summary()
-
     def share(self, finding: Finding) -> float | None:
         """A saving as a part of the peak memory, a step's time or the run's energy."""
         if finding.saving is None:
@@ -154,35 +158,26 @@ class Run:
             return None
         return min(finding.saving.value / whole, 1.0) if whole else None
 
-    def worthwhile(self, finding: Finding, least: float = WORTH_SHARE) -> Iterator[Finding]:
-        """The finding, if its saving is at least this share."""
-        if (self.share(finding) or 0) >= least:
-            yield finding
+    def worthwhile(self, found: Iterable[Finding], least: float = WORTH_SHARE) -> list[Finding]:
+        """Those whose saving is at least this share."""
+        return [one for one in found if (self.share(one) or 0) >= least]
 
     def _whole(self, unit: str, finding: Finding) -> float | None:
         if unit == "bytes":
             place = {"rank": finding.rank, "device": finding.device}
             there = self.memory.filter(True, **{k: v for k, v in place.items() if v is not None})
-            return largest_peak(there)
+            peak = pl.coalesce("peak_reserved_bytes", "peak_allocated_bytes").max()
+            return float(there.select(peak).item() or 0)
         if not self.timed:
             return None
         if unit == "j":
-            return total(self.energy, "total_j")
-        if finding.scope == "replay":
-            return self.steps_ns
+            return total(self.trace.energy_summary(), "total_j")
         if self.gpu_time.height:
             if finding.scope == "steps":
-                return total(self.gpu_time, "span_ns")
+                return self.span_ns
             times = self.frame("gpu_time", False)
             return total(times, "busy_ns") + total(times, "idle_ns")
         if finding.topic == "kernel":
             return float((self.roofline["count"] * self.roofline["mean_ns"]).sum())
         start_ns, end_ns = self.trace.span_ns or (0, 0)
         return (end_ns - start_ns) * self.gpus
-
-
-def largest_peak(memory: pl.DataFrame) -> int | None:
-    peak: int | None = memory.select(
-        pl.coalesce("peak_reserved_bytes", "peak_allocated_bytes").max()
-    ).item()
-    return peak

@@ -1,11 +1,10 @@
 """The ten rules on memory that was held but not needed."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from gpuscope._analysis import waste_words as words
 from gpuscope._findings.finding import Finding, Saving
-from gpuscope._findings.run import Run
+from gpuscope._findings.run import Row, Run
 
 RULES = words.RULES
 
@@ -28,7 +27,7 @@ def find(run: Run) -> Iterator[Finding]:
         )
 
 
-def _saving(row: dict[str, Any]) -> Saving | None:
+def _saving(row: Row) -> Saving | None:
     if (saved := row["saving_bytes"]) is None:
         return None
     if row["growth_bytes"] is not None:

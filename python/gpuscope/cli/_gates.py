@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 import polars as pl
 
 import gpuscope
+from gpuscope._common.sanitize import say
 from gpuscope.cli import BAD_INPUT
-from gpuscope.reports.text import printable
 
 _FAILED = 1
 # Beside every error, these diagnostics mean that part of the run is missing.
@@ -30,5 +30,5 @@ def status(failures: Iterable[str | None], obstacles: Mapping[str, str | None]) 
     unjudged = [f"cannot check {gate}: {why}" for gate, why in obstacles.items() if why]
     sys.stdout.flush()
     for words in failed or unjudged:
-        print(f"gpuscope: {printable(words)}", file=sys.stderr)
+        say(words)
     return _FAILED if failed else BAD_INPUT if unjudged else 0

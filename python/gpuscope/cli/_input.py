@@ -2,19 +2,19 @@
 
 import argparse
 import re
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import gpuscope
+from gpuscope._common.sanitize import say
 from gpuscope._common.units import parse_duration
 from gpuscope.cli import _import_options
 from gpuscope.cli._limits import add_limits, apply_limits
 from gpuscope.cli._progress import progress_bar
 from gpuscope.reports import info
-from gpuscope.reports.text import instant, printable
+from gpuscope.reports.text import instant
 
 _MOST_WARNINGS = 12
 _MOST_NUMBERS = 1 << 20
@@ -78,16 +78,13 @@ def add_roofs(parser: argparse.ArgumentParser) -> None:
 
 
 def load(args: argparse.Namespace, path: str | None = None) -> gpuscope.Trace:
-    """The traces that the arguments name, or the one at `path`, before any selection."""
+    """The chosen part of the traces that the arguments name, or of the one at `path`."""
     apply_limits(args)
-    return gpuscope.load(args.traces if path is None else path, **_import_options.keywords(args))
-
-
-def select(whole: gpuscope.Trace, args: argparse.Namespace) -> gpuscope.Trace:
+    whole = gpuscope.load(args.traces if path is None else path, **_import_options.keywords(args))
     start, end = (time and time.on(whole) for time in (args.start, args.end))
     if start is not None and (span := whole.span_ns) and start > span[1]:
         last = instant(span[1], whole.origin_ns)
-        print(f"gpuscope: warning: --from is after the trace's end, at {last}", file=sys.stderr)
+        say(f"warning: --from is after the trace's end, at {last}")
     return whole.select(start_ns=start, end_ns=end, rank=args.rank, device=args.device)
 
 
@@ -104,7 +101,7 @@ def working() -> Iterator[None]:
 def opened(args: argparse.Namespace, *, warn: bool = True) -> Iterator[gpuscope.Trace]:
     """The selected trace. Long work on it shows a progress bar, and its warnings follow."""
     with working():
-        trace = select(load(args), args)
+        trace = load(args)
         try:
             yield trace
         except gpuscope.MissingDataError:
@@ -120,6 +117,6 @@ def print_warnings(trace: gpuscope.Trace, prefix: str = "") -> None:
     if len(lines) > _MOST_WARNINGS:
         lines[_MOST_WARNINGS:] = [f"{len(lines) - _MOST_WARNINGS} more: see `gpuscope info`"]
     for line in lines:
-        print(f"gpuscope: warning: {printable(prefix + line)}", file=sys.stderr)
+        say(f"warning: {prefix}{line}")
     for note in trace.known_diagnostics().filter(code="windows-only")["message"].head(1):
-        print(f"gpuscope: note: {printable(prefix + note)}", file=sys.stderr)
+        say(f"note: {prefix}{note}")

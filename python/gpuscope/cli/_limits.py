@@ -10,17 +10,6 @@ from gpuscope._engine.limits import thread_count
 from gpuscope.cli import _ulimits
 
 
-def parse_share(text: str) -> float:
-    try:
-        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        value = -1
-    # A bare 5 would allow a job to take six times as long, which no one means.
-    if not (0 <= value < 1 or (value >= 1 and text.endswith("%"))):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a part such as 5% or 0.05")
-    return value
-
-
 def add_limits(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("resources")
     group.add_argument("--threads", type=int, metavar="N", help="default: the usable CPUs, up to 8")

@@ -1,13 +1,12 @@
 """How commands print their results."""
 
 import argparse
-import sys
 from collections.abc import Collection, Sequence
 
 from gpuscope import UsageError
+from gpuscope._common.sanitize import say
 from gpuscope.reports import formats
 from gpuscope.reports.section import Section
-from gpuscope.reports.text import printable
 
 
 def _count(text: str) -> int:
@@ -28,6 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser, *, sections: bool = True) -> 
     parser.set_defaults(section=None)
     if sections:
         group.add_argument("--section", metavar="NAME", help="only this table, by its key in JSON")
+
+
+def for_people(args: argparse.Namespace) -> bool:
+    return args.format in ("table", "markdown")
 
 
 def check_section(key: str, known: Collection[str]) -> None:
@@ -54,10 +57,10 @@ def emit(sections: Sequence[Section], args: argparse.Namespace) -> None:
             _explain_empty(sections[:1])
             if len(sections) > 1:
                 others = ", ".join(keys[1:])
-                print(f"gpuscope: this is {keys[0]}; --section gives {others}", file=sys.stderr)
+                say(f"this is {keys[0]}; --section gives {others}")
 
 
 def _explain_empty(sections: Sequence[Section]) -> None:
     for section in sections:
         for note in section.notes if section.frame.is_empty() else ():
-            print(f"gpuscope: {printable(note)}", file=sys.stderr)
+            say(note)

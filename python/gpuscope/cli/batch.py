@@ -1,17 +1,16 @@
 """`gpuscope batch`."""
 
 import argparse
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import gpuscope
+from gpuscope._common.sanitize import say
 from gpuscope.cli import BAD_INPUT, _destination, _import_options, _output
 from gpuscope.cli._limits import add_limits, apply_limits
 from gpuscope.cli._progress import progress_bar
 from gpuscope.reports.section import Section
-from gpuscope.reports.text import printable
 
 _CONNECT_S = 15
 _COLUMNS = {
@@ -82,5 +81,5 @@ def run(args: argparse.Namespace) -> int:
     note = f"{summary.height - len(errors):,} of {summary.height:,} traces are in {args.output}."
     _output.emit([Section("traces", "Traces", summary, _COLUMNS, 30, (note,))], args)
     for error in errors:
-        print(f"gpuscope: {printable(error)}", file=sys.stderr)
+        say(error)
     return BAD_INPUT if len(errors) else 0

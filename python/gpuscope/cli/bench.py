@@ -1,11 +1,11 @@
 """`gpuscope bench`. It prints plain text, so that it works on a GPU node that has no polars."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from gpuscope import bench
 from gpuscope._common.output import Output
+from gpuscope._common.sanitize import say
 from gpuscope._common.signals import unwinding
 from gpuscope._core import mask_secrets
 from gpuscope.bench._jobs import BUILT_IN, Command
@@ -59,9 +59,9 @@ def _line(one: bench.Measurement) -> str:
 
 def _warn(machine: bench.Machine) -> None:
     if machine.gpu is None:
-        print("gpuscope: warning: no GPU was found, so only time is measured", file=sys.stderr)
+        say("warning: no GPU was found, so only time is measured")
     elif machine.shared:
-        print("gpuscope: warning: the GPU is busy with other work", file=sys.stderr)
+        say("warning: the GPU is busy with other work")
 
 
 # Jobs have process groups of their own, so a signal to ours must leave time to end them.

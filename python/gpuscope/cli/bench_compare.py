@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     results = read_all(args.results)
     frame = bench.compare(results)
-    wide = args.format in ("table", "markdown")
+    wide = _output.for_people(args)
     if args.plot:
         labels = [result.machine.label for result in results]
         draw(frame, labels, _plot.output(args, [*map(Path, args.results)]))

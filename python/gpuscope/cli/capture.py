@@ -2,9 +2,8 @@
 
 import argparse
 import shlex
-import sys
 
-from gpuscope._common.sanitize import printable
+from gpuscope._common.sanitize import say
 from gpuscope.recording._capture import capture
 from gpuscope.recording._options import seconds
 
@@ -21,9 +20,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    def say(message: str) -> None:
-        print(f"gpuscope: {printable(message)}", file=sys.stderr)
-
     capture(args.traces, args.duration, say)
     say(f"done. Next: gpuscope report {shlex.join(args.traces)}")
     return 0

@@ -1,8 +1,8 @@
 """`gpuscope convert`."""
 
 import argparse
-import sys
 
+from gpuscope._common.sanitize import say
 from gpuscope.cli import _destination, _input
 from gpuscope.reports import text
 
@@ -17,6 +17,6 @@ def run(args: argparse.Namespace) -> int:
     _destination.check_free(args)
     with _input.opened(args) as trace:
         trace.save(args.output, force=args.force)
-    size = text.cell("size_bytes", args.output.stat().st_size, 0)
-    print(f"gpuscope: wrote {text.printable(str(args.output))} ({size})", file=sys.stderr)
+    size = text.size(args.output.stat().st_size)
+    say(f"wrote {args.output} ({size})")
     return 0

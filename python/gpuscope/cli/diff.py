@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import polars as pl
 
 import gpuscope
+from gpuscope._common.units import parse_share
 from gpuscope._diff import BASES, NOISE
 from gpuscope.cli import _gates, _input, _output
-from gpuscope.cli._limits import parse_share
 from gpuscope.reports import changes
 
 _METRIC = pl.col("metric")
@@ -101,13 +101,13 @@ def _obstacle(gate: _Gate, found: pl.DataFrame) -> str | None:
 def run(args: argparse.Namespace) -> int:
     paths = args.before, args.after
     with _input.working():
-        before, after = (_input.select(_input.load(args, path), args) for path in paths)
+        before, after = (_input.load(args, path) for path in paths)
         try:
             found = gpuscope.diff(before, after, per=args.per, noise=args.noise)
         finally:
             for path, trace in zip(paths, (before, after), strict=True):
                 _input.print_warnings(trace, f"{path}: ")
-    if args.format in ("table", "markdown"):
+    if _output.for_people(args):
         notes = changes.caveats(found, before, after)
         sections = changes.for_people(
             found, notes, everything=args.all, top=args.top, sides=args.section is not None

@@ -55,7 +55,7 @@ def _draw(trace: Trace, args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
-        sections = _sections(trace, args.section, args.format in ("table", "markdown"))
+        sections = _sections(trace, args.section, _output.for_people(args))
         if args.plot:
             _draw(trace, args)
     _output.emit(sections, args)

@@ -1,10 +1,9 @@
 """`gpuscope export`."""
 
 import argparse
-import sys
 
+from gpuscope._common.sanitize import say
 from gpuscope.cli import _destination, _input
-from gpuscope.reports import text
 
 # A browser tab has about 2 GB for the whole trace.
 _LARGE_TIMELINE_BYTES = 10**9
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         trace.export(
             args.output, args.format, weight=args.weight, objects=args.objects, force=args.force
         )
-    print(f"gpuscope: wrote {text.printable(str(args.output))}", file=sys.stderr)
+    say(f"wrote {args.output}")
     if args.output.stat().st_size > _LARGE_TIMELINE_BYTES:
-        print("gpuscope: a browser may not open this much; --from and --to cut it", file=sys.stderr)
+        say("a browser may not open this much; --from and --to cut it")
     return 0

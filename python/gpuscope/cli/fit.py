@@ -122,7 +122,7 @@ def run(args: argparse.Namespace) -> int:
         is_alone = is_alone and not args.words[0].partition("=")[0].isdecimal()
         paths = {0: args.words[0]} if is_alone else _paths(args, stack)
         with _input.working():
-            traces = {at: _input.select(_input.load(args, it), args) for at, it in paths.items()}
+            traces = {at: _input.load(args, it) for at, it in paths.items()}
             sections = _alone(traces[0], args) if is_alone else _predicted(traces, args)
         for size, trace in traces.items():
             _input.print_warnings(trace, f"{paths[size]}: ")

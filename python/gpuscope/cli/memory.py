@@ -95,7 +95,7 @@ def _builders(
     """Each section by its key. Some take a pass over the trace, so none is built until wanted."""
     layer, capacity = args.layer, args.capacity
     time_ns = args.at and args.at.on(trace)
-    thresholds, drawn = dict(args.threshold), _is_for_people(args)
+    thresholds, drawn = dict(args.threshold), _output.for_people(args)
     heat = partial(waste.heatmap, trace, args.heatmap, time_ns, layer, drawn=drawn)
     return ({} if args.heatmap is None else {"heatmap": heat}) | {
         "memory": partial(whole_run.summary, trace, layer),
@@ -121,16 +121,12 @@ def _builders(
     }
 
 
-def _is_for_people(args: argparse.Namespace) -> bool:
-    return args.format in ("table", "markdown")
-
-
 def _answer_first(
     trace: Trace, keys: list[str], args: argparse.Namespace
 ) -> tuple[list[Section], list[str]]:
     """The answer to a failure or to `--capacity`, and the other tables that are still wanted."""
     fatal = trace.explain_oom(args.capacity, layer=args.layer).filter("fatal")
-    if fatal.height and args.at is None and _is_for_people(args):
+    if fatal.height and args.at is None and _output.for_people(args):
         cause = fatal["cause"][0]
         ways = ["ways_out"] * (cause == "capacity" and args.layer is None)
         keys = ["failures", *ways, *_BY_CAUSE[cause]]
@@ -139,7 +135,7 @@ def _answer_first(
     if args.capacity is None:
         return [], keys
     found = fit.against_capacity(trace, args.capacity, args.layer)
-    if _is_for_people(args) and not fatal.height and args.at is None:
+    if _output.for_people(args) and not fatal.height and args.at is None:
         keys = ["kinds"]
     return [section for section in found if section.key not in keys], keys
 
@@ -176,7 +172,7 @@ def run(args: argparse.Namespace) -> int:
             first, keys = _answer_first(trace, keys, args)
         sections = [builders[key]() for key in keys]
         # Scripts find the tables where they were, and people find the answer at the top.
-        sections = [*first, *sections] if _is_for_people(args) else [*sections, *first]
+        sections = [*first, *sections] if _output.for_people(args) else [*sections, *first]
         if args.plot:
             _draw(trace, focus(), args)
     _output.emit(sections, args)

@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with _input.opened(args) as trace:
         sections = [operators.operators(trace), operators.modules(trace, not args.unfold)]
-        if args.format in ("table", "markdown") and args.section is None:
+        if _output.for_people(args) and args.section is None:
             sections = [part for section in sections for part in operators.each_phase(section)]
         # CSV holds the first table.
         sections.insert(2 if args.format == "csv" else 0, steps.summary(trace))

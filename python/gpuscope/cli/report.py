@@ -1,14 +1,13 @@
 """`gpuscope report`."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from gpuscope._common.output import Kind, Output
+from gpuscope._common.sanitize import say
 from gpuscope.cli import _destination, _input, _output
 from gpuscope.reports import brief, html
 from gpuscope.reports.catalog import report
-from gpuscope.reports.text import printable
 
 _PAGE = Kind.starting("a report", r"<!doctype html>.* · gpuscope</title>".encode())
 
@@ -37,12 +36,12 @@ def run(args: argparse.Namespace) -> int:
         sections = report(trace)
         page = output and html.render(trace, sections)
         asked = (args.all, args.section, args.top) != (False, None, None)
-        if not asked and args.format in ("table", "markdown"):
+        if not asked and _output.for_people(args):
             sections = brief.of(trace, sections)
     if page:
         with output.writing() as scratch:
             scratch.write_text(page, encoding="utf-8")
-        print(f"gpuscope: wrote {printable(str(args.html))}", file=sys.stderr)
+        say(f"wrote {args.html}")
     if args.format == "csv":
         # CSV holds the first table, which for scripts is the run's.
         sections.sort(key=lambda section: section.key != "run")

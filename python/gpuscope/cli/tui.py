@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import warnings
+from functools import partial
 
 import gpuscope
 from gpuscope.cli import _input
@@ -30,9 +31,7 @@ def _terminal_theme() -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    def load(path: str | None = None) -> gpuscope.Trace:
-        return _input.select(_input.load(args, path), args)
-
+    load = partial(_input.load, args)
     with warnings.catch_warnings():
         # The Overview lists the damage.
         warnings.simplefilter("ignore", gpuscope.DamagedTraceWarning)
@@ -45,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
                 "tui needs a terminal. Use `ssh -t` or `srun --pty`, or else `gpuscope report`"
             )
         theme = args.theme or _terminal_theme()
-        against = Opener(lambda: load(args.against), [args.against]) if args.against else None
+        against = Opener(partial(load, args.against), [args.against]) if args.against else None
         opener = Opener(load, args.traces)
         app = Explorer(opener, follow=args.follow, theme=theme, against=against)
         error = app.run()

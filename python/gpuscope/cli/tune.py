@@ -7,8 +7,8 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from gpuscope._common.units import parse_share
 from gpuscope.cli import _output
-from gpuscope.cli._limits import parse_share
 from gpuscope.errors import UsageError
 from gpuscope.reports.tuning import sections
 from gpuscope.tuning import Curve, Report, Run, Tuner

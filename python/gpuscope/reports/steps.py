@@ -31,6 +31,10 @@ def phases(trace: Trace) -> list[Row]:
     return frame.sort(pl.col("count") * pl.col("mean_ns"), descending=True).to_dicts()
 
 
+def _phase_label(row: Row, rows: list[Row]) -> str:
+    return f"{row['phase']}: " * (len(rows) > 1 and row["phase"] is not None)
+
+
 def _utilization(row: Row) -> str:
     if row["mfu"] is None:
         return ""
@@ -45,7 +49,7 @@ def _sentences(rows: list[Row]) -> Iterator[str]:
     startup_ns = min((row["startup_ns"] or 0 for row in rows), default=0)
     for row in rows:
         mean, median, slowest = (text.duration(row[f"{x}_ns"]) for x in ("mean", "median", "max"))
-        words = f"{row['phase']}: " * (len(rows) > 1 and row["phase"] is not None)
+        words = _phase_label(row, rows)
         words += f"{row['count']:,} of {mean}"
         words += f" (median {median}, slowest {slowest})" * (row["count"] > 1)
         words += f" on {row['gpus']:,} GPUs" * (row["gpus"] > 1)
@@ -114,21 +118,13 @@ def breakdown(trace: Trace) -> Section:
     frame, rows = trace.step_breakdown(), phases(trace)
     charts, hues = [], dict[str, str]()
     for row in rows:
-        prefix = f"{row['phase']}: " * (len(rows) > 1 and row["phase"] is not None)
-        charts.append(
-            _stacked(
-                frame.filter(pl.col("phase").eq_missing(row["phase"])), row["gpus"], prefix, hues
-            )
-        )
+        parts = frame.filter(pl.col("phase").eq_missing(row["phase"]))
+        charts.append(_stacked(parts, row["gpus"], _phase_label(row, rows), hues))
     if not rows and (times := trace.gpu_time())["busy_ns"].sum():
         charts.append(_stacked(_whole_run(trace), times.height, "", hues))
-    stacks, sentences = (
-        tuple(chart[0] for chart in charts),
-        tuple(s for _, said in charts for s in said),
-    )
-    return Section(
-        "step_breakdown", "A step" if rows else "The run", frame, summary=sentences, stacks=stacks
-    )
+    sentences = tuple(sentence for _, said in charts for sentence in said)
+    title, stacks = "A step" if rows else "The run", tuple(stack for stack, _ in charts)
+    return Section("step_breakdown", title, frame, summary=sentences, stacks=stacks)
 
 
 def shares(trace: Trace) -> dict[str, float]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import polars as pl
 
 from gpuscope import Trace
+from gpuscope._common.expressions import CALL_SITE
 from gpuscope.reports.memory.paths import stackless_name
 from gpuscope.reports.text import LONGEST
 
@@ -70,7 +71,6 @@ def file_and_line(frame: str) -> tuple[str, int] | None:
 
 def _stacks(trace: Trace, live: pl.DataFrame) -> dict[int, list[str]]:
     """The frames that have source in each of the blocks' stacks, outermost first."""
-    frame = pl.format("{}:{}{}", "file", "line", pl.format(" ({})", "function").fill_null(""))
     useful = ~pl.col("function").str.contains(_WRAPPERS).fill_null(False)
     frames = (
         trace.stacks.filter(
@@ -80,10 +80,10 @@ def _stacks(trace: Trace, live: pl.DataFrame) -> dict[int, list[str]]:
             pl.col("line") > 0,
         )
         .collect()
-        .filter(useful | frame.is_in(live["call_site"].unique().implode()))
+        .filter(useful | CALL_SITE.is_in(live["call_site"].unique().implode()))
         .sort("depth", descending=True)
         .group_by("stack")
-        .agg(frame)
+        .agg(CALL_SITE)
     )
     return dict(frames.rows())
 

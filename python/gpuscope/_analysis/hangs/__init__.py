@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakKeyDictionary
 
 import polars as pl
 
@@ -15,10 +14,9 @@ from gpuscope._analysis.hangs.recording import (
     absent_ranks,
     communicates,
 )
-from gpuscope._common.expressions import CALL_SITE
+from gpuscope._common.expressions import CALL_SITE, has_rows
 from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration, ranks_text
-from gpuscope._engine.handle import Handle
 from gpuscope.errors import MissingDataError
 
 if TYPE_CHECKING:
@@ -37,8 +35,6 @@ _SCHEMA = pl.Schema(
 )
 # A kernel is not stuck until it has run this many times longer than its like before.
 _LONGER = 3
-# The rule and the sections all ask.
-_EXPLAINED: WeakKeyDictionary[Handle, pl.DataFrame] = WeakKeyDictionary()
 
 
 class _Verdict(NamedTuple):
@@ -52,17 +48,16 @@ class _Verdict(NamedTuple):
 
 
 def explain_hang(trace: "Trace") -> pl.DataFrame:
-    if trace._handle not in _EXPLAINED:
-        _EXPLAINED[trace._handle] = _explain(trace)
-    return _EXPLAINED[trace._handle].clone()
+    return trace._handle.cached("hang", lambda: _explain(trace)).clone()
 
 
 def _explain(trace: "Trace") -> pl.DataFrame:
     # Who is at fault does not depend on the selection, which only picks among the answers.
     whole = type(trace)(trace._handle.whole())
     unfinished = whole.collective_calls.filter(~pl.col("finished"))
-    has_any = unfinished.select("finished").head(1).collect().height
-    rows = _from_dumps(whole, unfinished.collect()) if has_any else _from_recording(whole)
+    rows = (
+        _from_dumps(whole, unfinished.collect()) if has_rows(unfinished) else _from_recording(whole)
+    )
     unselected = {*whole.ranks} - {*trace.ranks}
     return pl.DataFrame([row for row in rows if row[0] not in unselected], _SCHEMA, orient="row")
 

@@ -1,7 +1,5 @@
 """The core's launches by operator, with each operator's cost and its GPU's peaks."""
 
-from weakref import WeakKeyDictionary
-
 import polars as pl
 
 from gpuscope._analysis.kernels.gpus import Gpus
@@ -17,8 +15,6 @@ _PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat1
 _TF32 = r"(?i)tf32|xf32|tensorop|nvjet"
 _16_BITS = r"(?i)bf16|fp16|f16f16|nvjet_(sm\d+_)?[th]|gemm_f16|h884|h1688"
 
-_cached: WeakKeyDictionary[Handle, dict[bool, pl.DataFrame]] = WeakKeyDictionary()
-
 
 def launches(handle: Handle, *, always: bool = False) -> pl.DataFrame:
     """A row for each launch at one `position` of the steps that share a sequence, its `variant`.
@@ -27,13 +23,14 @@ def launches(handle: Handle, *, always: bool = False) -> pl.DataFrame:
     `count` of an operator's calls, and so its `flops` and `bytes`, are on its first launch. Unless
     `always`, a trace with no shapes has no rows, and costs no scan.
     """
-    frames = _cached.setdefault(handle, {})
     # Where there are shapes, `always` changes nothing.
     always = always and handle.timed("operator_launches", False).is_empty()
-    if always not in frames:
+
+    def read() -> pl.DataFrame:
         frame = _with_costs(_with_modules(handle.timed("operator_launches", always)))
-        frames[always] = _with_peaks(frame, Gpus(handle.table("devices")))
-    return frames[always]
+        return _with_peaks(frame, Gpus(handle.table("devices")))
+
+    return handle.cached(f"launches {always}", read)
 
 
 def _with_modules(frame: pl.DataFrame) -> pl.DataFrame:

@@ -19,9 +19,9 @@ def _blocks(stacks: Sequence[Stack], among: list[int], depth: int) -> Iterator[l
     """
     calls: dict[tuple[Stack, str], list[int]] = {}
     for at in among:
-        inner = [inner for inner, frame in enumerate(stacks[at]) if frame[1] == "forward"]
+        inner = [inner for inner, frame in enumerate(stacks[at]) if frame.function == "forward"]
         if depth < min(len(inner), _DEEPEST):
-            caller, (file, _, _) = stacks[at][: inner[depth]], stacks[at][inner[depth]]
+            caller, file = stacks[at][: inner[depth]], stacks[at][inner[depth]].file
             calls.setdefault((caller, file), []).append(at)
     for members in calls.values():
         counts = Counter(stacks[at] for at in members)

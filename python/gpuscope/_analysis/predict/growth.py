@@ -39,9 +39,7 @@ def _describe(recording: Recording, at: int) -> str:
     if at >= recording.allocations.height:
         return f"{recording.label} has ended"
     row = recording.allocations.row(at, named=True)
-    frames = [
-        f"{file}:{line} ({name})" for file, name, line in recording.stacks.get(row["stack"], ())
-    ]
+    frames = [frame.call_site for frame in recording.stacks.get(row["stack"], ())]
     own = [frame for frame in frames if "-packages/" not in frame and "/torch/" not in frame]
     places = dict.fromkeys(short_site(each[-1]) for each in (own, frames) if each)
     return (

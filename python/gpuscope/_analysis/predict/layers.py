@@ -14,8 +14,8 @@ _IN_PYTORCH = re.compile(r"(^|[/\\])torch[/\\](?!.*-packages)")
 
 def _line(stack: Stack) -> str | None:
     """The innermost line that is the model's own, and not one of PyTorch's layers."""
-    own = [frame for frame in stack if not _IN_PYTORCH.search(frame[0])]
-    return next((short_site(f"{file}:{line} ({name})") for file, name, line in own[::-1]), None)
+    own = (frame for frame in stack[::-1] if not _IN_PYTORCH.search(frame.file))
+    return next((short_site(frame.call_site) for frame in own), None)
 
 
 def _modules(recording: Recording) -> dict[int, str]:

@@ -2,18 +2,27 @@
 
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import polars as pl
 
+from gpuscope._common.expressions import CALL_SITE
 from gpuscope.errors import MissingDataError
 from gpuscope.hooks import MOST_ALLOCATIONS
 
 if TYPE_CHECKING:
     from gpuscope._trace import Trace
 
-Stack = tuple[tuple[str, str, int], ...]
-"""Files, functions and lines, outermost first."""
+
+class Frame(NamedTuple):
+    file: str
+    function: str
+    line: int
+    call_site: str
+
+
+Stack = tuple[Frame, ...]
+"""Outermost first."""
 
 NEVER = 1e18
 """The `end` of a block that is not freed."""
@@ -28,11 +37,14 @@ def stacks(trace: "Trace", ids: pl.Series) -> dict[int, Stack]:
     is_python = pl.col("file").str.contains(r"\.py$|^<")
     frames = trace.stacks.filter(pl.col("stack").is_in(ids.unique().implode()), is_python).collect()
     frames = frames.sort("depth", descending=True).select(
-        "stack", pl.col("file", "function").fill_null(""), pl.col("line").fill_null(0)
+        "stack",
+        pl.col("file", "function").fill_null(""),
+        pl.col("line").fill_null(0),
+        site=CALL_SITE,
     )
-    found: dict[int, list[tuple[str, str, int]]] = {}
-    for stack, file, function, line in frames.iter_rows():
-        found.setdefault(stack, []).append((file, function, line))
+    found: dict[int, list[Frame]] = {}
+    for stack, *frame in frames.iter_rows():
+        found.setdefault(stack, []).append(Frame(*frame))
     return {stack: tuple(each) for stack, each in found.items()}
 
 
@@ -50,9 +62,9 @@ def outside_bytes(trace: "Trace", capacity_bytes: int) -> int:
 
 def _key(stack: Stack) -> int:
     """It is the same in another folder, and for another compilation."""
-    own = [frame for frame in stack if not _GENERATED.search(frame[0])][-_KEY_FRAMES:]
-    names = [(re.split(r"[/\\]", file)[-1], function) for file, function, _ in own]
-    return hash((*names, own[-1][2])) % 2**63 if own else 0
+    own = [frame for frame in stack if not _GENERATED.search(frame.file)][-_KEY_FRAMES:]
+    names = [(re.split(r"[/\\]", frame.file)[-1], frame.function) for frame in own]
+    return hash((*names, own[-1].line)) % 2**63 if own else 0
 
 
 class Recording:

@@ -62,7 +62,7 @@ def _chunked_loss(live: pl.DataFrame) -> Iterator[Fix]:
 
 def _others(live: pl.DataFrame, frames: Mapping[int, Stack], gpus: int) -> Iterator[Fix]:
     state = live.filter(pl.col("kind").is_in(["parameters", "gradients", "optimizer_state"]))
-    if not any(part in at[0] for stack in frames.values() for at in stack for part in _SHARDED):
+    if not any(part in at.file for stack in frames.values() for at in stack for part in _SHARDED):
         held = _total(state)
         advice = (
             f"Weights, gradients and optimizer state take {size(held)}. Shard them over {gpus} "
@@ -94,8 +94,7 @@ def memory_fixes(trace: "Trace", capacity_bytes: int | None) -> pl.DataFrame:
     if fatal.height:
         events = trace.select(start_ns=at["time_ns"], end_ns=at["time_ns"] + 1).memory_events
         request = events.filter(action="oom").select("stack").tail(1).collect()
-        innermost = [stack[-1] for stack in stacks(trace, request["stack"]).values()]
-        origin = next((f"{file} ({function})" for file, function, _ in innermost), None)
+        origin = next((it[-1].call_site for it in stacks(trace, request["stack"]).values()), None)
         kind = "optimizer_state" if "(_init_group)" in (origin or "") else "temporaries"
         row = {"start_ns": at["time_ns"], "origin": origin, "kind": kind}
         row |= dict.fromkeys(["size_bytes", "requested_bytes"], at["request_bytes"])

@@ -1,12 +1,11 @@
 """Failed allocations, and replays under other settings."""
 
-from typing import Any
 
 import polars as pl
 
 from gpuscope import Trace
 from gpuscope.reports import text
-from gpuscope.reports.section import Section, gpu_columns
+from gpuscope.reports.section import Row, Section, gpu_columns
 
 _DEFAULTS = "(PyTorch's defaults)"
 
@@ -26,7 +25,7 @@ def failures(trace: Trace, capacity_bytes: int | None = None, layer: str | None 
     return Section("failures", title, frame, columns, 10, notes, trace.origin_ns)
 
 
-def _limit_reached(row: dict[str, Any]) -> str:
+def _limit_reached(row: Row) -> str:
     capacity, free = text.size(row["capacity_bytes"]), row["device_free_bytes"]
     if row["limit"] == "device":
         limit = "The device was full" + ("" if free is None else f" but for {text.size(free)}")

@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 import polars as pl
 
@@ -10,7 +9,7 @@ from gpuscope import Trace, UsageError
 from gpuscope._common.expressions import has_rows
 from gpuscope.reports import text
 from gpuscope.reports.memory.paths import with_short_sites
-from gpuscope.reports.section import Section, gpu_columns
+from gpuscope.reports.section import Row, Section, gpu_columns
 
 Thresholds = dict[str, float] | None
 
@@ -26,8 +25,7 @@ _LEAKS_ONLY = "`gpuscope record --accesses objects` finds nine more kinds of was
 
 def is_recorded(trace: Trace) -> bool:
     """Whether the trace knows what its operations touched."""
-    tables = trace.operations, trace.accesses
-    return any(map(has_rows, tables))
+    return has_rows(trace.operations) or has_rows(trace.accesses)
 
 
 def needed(trace: Trace, thresholds: Thresholds = None, layer: str | None = None) -> Section:
@@ -90,7 +88,7 @@ def _holds(subject: str) -> pl.Expr:
     return offset.is_between(0, pl.col("size_bytes"), "left")
 
 
-def _pick(trace: Trace, subject: str, time_ns: int | None, layer: str | None) -> dict[str, Any]:
+def _pick(trace: Trace, subject: str, time_ns: int | None, layer: str | None) -> Row:
     """The object that a rule, a call site or an address stands for."""
     if subject.lower().startswith("0x"):
         named, order = _holds(subject), [pl.col("layer") == "driver", pl.col("start_ns")]
@@ -140,7 +138,7 @@ def steps(heat: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def step_name(step: dict[str, Any]) -> str:
+def step_name(step: Row) -> str:
     name = "operations" if step["name"] is None else text.shown("name", step["name"])
     return name if step["operations"] == 1 else f"{step['operations']:,}× {name}"
 

@@ -10,6 +10,7 @@ from gpuscope import MissingDataError
 from gpuscope._common.output import Output
 from gpuscope.reports import text
 from gpuscope.reports.plots import canvas
+from gpuscope.reports.section import Row
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +49,7 @@ def _bars(axes: "Axes", rows: pl.DataFrame, column: str, machines: Sequence[str]
         axes.text(0.5, 0.5, "not measured", ha="center", va="center", transform=axes.transAxes)
 
 
-def _label(row: dict[str, Any], column: str) -> str:
+def _label(row: Row, column: str) -> str:
     """The sweeps' cases differ in their work, so their times come with their rates."""
     rates = [rate for rate in ("bytes_per_s", "flops_per_s") if column == "median_ns" and row[rate]]
     return ", ".join(text.cell(name, row[name]) for name in (column, *rates))
