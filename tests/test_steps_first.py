@@ -1,6 +1,7 @@
 """The report, the page and the notebook open with the steps, and keep start-up apart."""
 
 import json
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -75,3 +76,17 @@ def test_a_saving_of_time_reads_as_the_step_before_and_after():
     row = {"saving_bytes": None, "step_ns": 127 * MS, "fixed_step_ns": 95 * MS}
     row |= {"saving_ns": 320 * MS, "saving_low_ns": 160 * MS, "saving_high_ns": 400 * MS}
     assert findings._saving(row)[1:] == ("step 127 -> 95.0 ms", "87.0 to 111 ms")
+
+
+def test_files_that_were_not_closed_get_one_warning(cli, tmp_path):
+    whole = job(3)
+    for rank in whole.ranks:
+        whole.select(rank=rank).save(path := tmp_path / f"{rank}.bin")
+        path.write_bytes(path.read_bytes()[:-48])
+    [line] = [it for it in cli("report", tmp_path).stderr.splitlines() if "was not closed" in it]
+    assert line.endswith("(and so for 2 more)")
+
+
+def test_a_step_of_several_phases_is_called_their_mean():
+    trace = gpuscope.load(Path(__file__).parent / "data/serve-graph.bin")
+    assert "A step here is the mean over all phases." in findings.ranked(trace).notes

@@ -99,3 +99,16 @@ def test_a_diff_pairs_operators_and_modules_whose_kernels_differ(cli, tmp_path):
     assert [line.split()[-1] for line in printed.splitlines()[2:]] == ["Net.head"]
     assert cli("diff", *paths, "--fail-on", "module=50%").returncode == 1
     assert cli("diff", *paths, "--fail-on", "module=150%").returncode == 0
+
+
+def test_an_elementwise_operator_is_known_by_its_data_and_not_its_weight():
+    assert operators._label("aten::mul", "[[64],[8,32,64]]", "elementwise") == "mul 8x32x64"
+
+
+def test_the_step_is_said_to_gain_less_only_where_the_replay_finds_so(shared):
+    def gains_less(path):
+        found = gpuscope.load(path).findings().filter(topic="operator")
+        return set(found["message"].str.contains("The step gains less"))
+
+    assert gains_less(EXAMPLE) == {False}
+    assert gains_less(shared / "data/public/operators/qwen_h100.json.gz") == {True}

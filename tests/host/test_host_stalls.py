@@ -4,6 +4,7 @@ import polars as pl
 import pytest
 from host.stalled_job import AUTOGRAD, LOADER, MS, SAVE, US, Job, faulty
 
+import gpuscope
 from gpuscope.cli import main
 
 KINDS = {10: "data_loader", 40: "compute", 50: "gc", 60: "io"}
@@ -133,3 +134,73 @@ def test_the_step_without_one_line_is_that_of_the_job_without_it(source, tmp_pat
     trace = job.sampled() if source == "sampled" else job.profiled(tmp_path / "trace.json")
     loader = trace.findings().filter(pl.col("message").str.contains("data loader"))
     assert loader["fixed_step_ns"].item() == pytest.approx(12 * MS, rel=0.05)
+
+
+def on_host(trace):
+    return trace.findings().filter(rule="waiting-on-host")
+
+
+def test_one_long_pause_is_no_part_of_what_the_repeated_ones_would_save():
+    def body(job, step):
+        job.launch(10 * MS)
+        job.do(40, 20 * MS)
+        job.do(60, 1000 * MS * (step == 20), inside=[SAVE])
+
+    trace = Job().loop(40, body).sampled()
+    assert on_host(trace)["subject"].to_list() == ["/src/train.py:40 (train)"]
+    tables = {name: trace.table(name) for name in ("kernels", "api_calls", "ranges")}
+    [row] = on_host(gpuscope.from_frames(**tables)).to_dicts()
+    assert row["step_ns"] - row["fixed_step_ns"] == pytest.approx(10 * MS, rel=0.3)
+
+
+def test_a_line_with_two_causes_is_not_saved_twice():
+    def body(job, step):
+        job.launch(10 * MS)
+        job.wait(30)
+        job.do(40, 10 * MS, "sleep")
+        job.do(40, 30 * MS, "gc")
+
+    found = on_host(Job().loop(40, body).sampled())
+    saved_ns = (found["step_ns"] - found["fixed_step_ns"]).to_list()
+    assert saved_ns == pytest.approx([30 * MS, 10 * MS], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("pauses_ms", "fires"), [([50] * 6, True), ([50] * 2, False), ([900, 50, 50, 50], False)]
+)
+def test_a_job_with_no_steps_needs_pauses_that_repeat(pauses_ms, fires):
+    job = Job()
+    for pause_ms in [*pauses_ms, 0]:
+        job.launch(10 * MS)
+        job.wait(30)
+        job.do(40, pause_ms * MS, "sleep")
+    job.kernels = [(*it[:2], f"kernel_{it[3]}", it[3]) for it in job.kernels]
+    job.steps = [(0, 1, "start", 1)]
+    trace = job.sampled()
+    assert trace.step_summary().is_empty()
+    assert on_host(trace)["subject"].to_list() == ["/src/train.py:40 (train)"] * fires
+
+
+def test_pauses_on_many_lines_get_no_advice_on_loading_data():
+    def body(job, step):
+        job.launch(100 * MS)
+        job.do(100 + step % 20, 120 * MS)
+
+    [row] = on_host(Job().loop(40, body).sampled()).to_dicts()
+    assert row["subject"] == "work on the host"
+    assert row["fix"].startswith("No one line stands out")
+
+
+def test_loading_a_model_is_no_stall():
+    job = Job()
+    for _ in range(20):
+        job.launch(MS)
+        job.wait(30)
+        job.do(40, 10 * MS)
+    trace = job.sampled()
+    tables = {name: trace.table(name) for name in ("api_calls", "host_samples", "stacks")}
+    copies = trace.kernels.with_columns(kind=pl.lit("h2d"), size_bytes=1 << 20, pageable=True)
+    metadata = {"key": ["allocator_settings"], "value": [""], "layer": ["pytorch"]}
+    found = gpuscope.from_frames(**tables, copies=copies, metadata=metadata).findings()
+    assert found["rule"].to_list() == ["pageable-copies"]
+    assert "pin_memory=True" in found["fix"][0]

@@ -145,3 +145,11 @@ def test_in_a_browser_it_draws_zooms_sorts_and_filters(page, tmp_path):
         assert rows.count() == 1
         assert SHOWN in rows.first.inner_text()
         assert not trouble
+
+
+def test_a_span_with_live_blocks_and_no_memory_event():
+    whole = gpuscope.load(Path(__file__).parents[2] / "examples/batch-2.bin")
+    time_ns = whole.memory_summary()["peak_time_ns"][0] + 1
+    trace = whole.select(start_ns=time_ns, end_ns=time_ns + 1)
+    assert trace.memory_events.collect().is_empty()
+    assert "Memory by call site" in html.render(trace, report(trace))

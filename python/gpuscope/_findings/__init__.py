@@ -95,6 +95,8 @@ def _row(run: Run, finding: Finding) -> dict[str, object]:
     if (saving := finding.saving) is None:
         # What has no saving comes last, and the order is by severity.
         return row | {"severity": "error" if finding.severity == "error" else "info"}
+    if saving.value < 0.8 * finding.work_ns:
+        row["message"] = f"{finding.message} The step gains less, as it waits for other things too."
     for part, value in (("", saving.value), ("low_", saving.low), ("high_", saving.high)):
         value /= run.gpus if saving.unit == "ns" else 1
         number = float(value) if saving.unit == "j" else min(round(value), 2**63 - 1)

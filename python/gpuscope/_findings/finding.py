@@ -55,3 +55,5 @@ class Finding:
     """With these, a replay of the steps replaces the rule's own estimate of the saving."""
     needs_replay: bool = False
     """Whether it is worth showing only if that replay finds it so."""
+    work_ns: float = 0
+    """The GPU's work that the fix removes. The step may gain less."""

@@ -1,14 +1,12 @@
 """A finding for each cause of the host's pauses, with its line. `idle` lists the rule."""
 
-from collections.abc import Iterator
-
 import polars as pl
 
 from gpuscope._common.expressions import CALL_SITE
 from gpuscope._common.sites import short_site
 from gpuscope._common.units import duration
 from gpuscope._findings.finding import Edit, Finding, Saving
-from gpuscope._findings.run import FEWEST_REPEATS, Row, Run, largest, total
+from gpuscope._findings.run import FEWEST_REPEATS, STALLED_SHARE, Row, Run, largest, total
 from gpuscope.errors import MissingDataError
 
 # For each kind: what the host did, the fix in any job, and more for a job that uses PyTorch.
@@ -81,30 +79,31 @@ def stalls(run: Run) -> pl.DataFrame | None:
         return None
 
 
-def find(run: Run, stalls: pl.DataFrame) -> Iterator[Finding]:
+def find(run: Run, stalls: pl.DataFrame) -> tuple[list[Finding], float]:
+    """The findings, and the idle time that they or a single pause account for."""
     kind = pl.col("kind")
     known = stalls.filter(kind.is_in(list(_KINDS)), pl.col("call_site").is_not_null())
     cause = pl.when(kind.is_in(_ANYWHERE)).then(kind).otherwise("call_site")
-    sums = known.with_columns(cause=cause).with_columns(all_ns=pl.sum("idle_ns").over("cause"))
-    large = sums.filter(pl.col("all_ns") >= run.span_ns / 100)
-    for rows in large.partition_by("cause"):
-        if _recurs(run, rows):
-            yield _finding(run, rows)
+    sums = known.with_columns(cause=cause).with_columns(
+        all_ns=pl.sum("idle_ns").over("cause"), line_ns=pl.sum("idle_ns").over("call_site")
+    )
+    found, named_ns = list[Finding](), 0.0
+    for rows in sums.filter(pl.col("all_ns") >= run.span_ns / 100).partition_by("cause"):
+        idle_ns = total(rows, "idle_ns")
+        # With no steps, start-up is among the pauses, as when NCCL sets up a group.
+        repeated_ns = idle_ns - total(rows, "longest_ns")
+        repeats = total(rows, "count") >= FEWEST_REPEATS and 3 * repeated_ns > idle_ns
+        recurs = (rows["step_count"] > 1).any() if run.step_ns else repeats
+        shown = run.worthwhile([_finding(run, rows)], STALLED_SHARE) if recurs else []
+        found += shown
+        named_ns += idle_ns if shown or not (recurs or repeats) else 0
+    return found, named_ns
 
 
 def moved(run: Run, idle_ns: float) -> tuple[float, float]:
     """The part of the host's work that the GPU's could hide, and the saving with two workers."""
     hidden_ns = min(idle_ns, total(run.gpu_time, "busy_ns"))
     return hidden_ns, max(hidden_ns, idle_ns / 2)
-
-
-def _recurs(run: Run, rows: pl.DataFrame) -> bool:
-    if run.step_ns:
-        return bool((rows["step_count"] > 1).any())
-    # With no steps, start-up is among the pauses, as when NCCL sets up a group.
-    idle_ns = total(rows, "idle_ns")
-    repeated_ns = idle_ns - total(rows, "longest_ns")
-    return total(rows, "count") >= FEWEST_REPEATS and 3 * repeated_ns > idle_ns
 
 
 def _when(run: Run, row: Row) -> str:
@@ -122,6 +121,8 @@ def _finding(run: Run, rows: pl.DataFrame) -> Finding:
     place = f"{short_site(top['call_site'])}{f' and {others:,} more' * bool(others)}"
     place += f", in {short_site(top['inside'])}" if top["inside"] else ""
     saved_ns = moved(run, idle_ns)[1] if top["kind"] in _MOVED else idle_ns
+    # An edit of a line also takes its pauses of the other kinds, which have findings of their own.
+    edited_ns = idle_ns if top["kind"] in _ANYWHERE else top["line_ns"]
     start_ns = top["longest_start_ns"]
     return Finding(
         "waiting-on-host",
@@ -135,5 +136,5 @@ def _finding(run: Run, rows: pl.DataFrame) -> Finding:
         device=top["device"],
         start_ns=start_ns,
         end_ns=start_ns and start_ns + top["longest_ns"],
-        edits=(Edit("pause", top["cause"], share=saved_ns / (idle_ns or 1)),),
+        edits=(Edit("pause", top["cause"], share=saved_ns / (edited_ns or 1)),),
     )

@@ -36,11 +36,13 @@ def find(run: Run) -> Iterator[Finding]:
     if not run.timed or total(run.gpu_time, "idle_ns") <= WORTH_SHARE * run.span_ns:
         return
 
+    # With no kernel, the job has only loaded its data.
+    if run.trace.kernel_summary().is_empty():
+        return
     stalls = host.stalls(run)
-    lines = [] if stalls is None else run.worthwhile(host.find(run, stalls), STALLED_SHARE)
-    named_ns = sum(line.saving.high for line in lines if line.saving)
+    lines, named_ns = ([], 0) if stalls is None else host.find(run, stalls)
     # Pauses may have no stack, or be spread over too many lines to name.
-    rest = [one for one in _host(run) if one.saving and one.saving.high > 2 * named_ns]
+    rest = [one for one in _host(run, stalls) if one.saving and one.saving.high > 2 * named_ns]
     yield from run.worthwhile([*_syncs(run, stalls), *_launches(run), *lines, *rest], STALLED_SHARE)
 
 
@@ -135,7 +137,7 @@ def _launches(run: Run) -> Iterator[Finding]:
     )
 
 
-def _host(run: Run) -> Iterator[Finding]:
+def _host(run: Run, stalls: pl.DataFrame | None) -> Iterator[Finding]:
     # One long wait can be charged for many pauses, which are better blamed on the host.
     pauses = _IS_WAIT & ~_WAITS_RECUR & (pl.col("idle_ns") >= pl.col("gap_count") * _PAUSE_NS)
     gaps = run.idle_causes.filter(
@@ -148,6 +150,17 @@ def _host(run: Run) -> Iterator[Finding]:
     repeated_ns = idle_ns - total(gaps, "max_ns")
     hidden_ns, saved_ns = host.moved(run, repeated_ns)
     start_ns, longest_ns = worst["max_start_ns"], worst["max_ns"]
+    fix = (
+        "Do that work while the GPU runs: prepare data ahead on other cores"
+        f"{' (num_workers)' * run.is_pytorch}, and log or save in the background. In a trace from "
+        "`gpuscope record`, `gpuscope kernels --section stalls` lists the lines."
+    )
+    if stalls is not None and 2 * total(stalls.drop_nulls("call_site"), "idle_ns") > idle_ns:
+        fix = (
+            "No one line stands out: `gpuscope kernels --section stalls` lists them. Have the host "
+            f"do less for each step{', as with torch.compile' * run.is_pytorch}, or give the GPU "
+            "more, as with a larger batch."
+        )
     yield Finding(
         "waiting-on-host",
         "time",
@@ -155,13 +168,11 @@ def _host(run: Run) -> Iterator[Finding]:
         f"In {total(gaps, 'gap_count'):,.0f} pauses the host was busy with something else, and the "
         f"GPU idled for {run.cost_and_share(idle_ns)}. The longest is {duration(longest_ns)}"
         f"{_inside(run.trace, worst['rank'], start_ns, start_ns + longest_ns)}.",
-        "Do that work while the GPU runs: prepare data ahead on other cores"
-        f"{' (num_workers)' * run.is_pytorch}, and log or save in the background. In a trace from "
-        "`gpuscope record`, `gpuscope kernels --section stalls` lists the lines.",
+        fix,
         Saving("ns", saved_ns, hidden_ns / 2, idle_ns),
         rank=worst["rank"],
         device=worst["device"],
         start_ns=start_ns,
         end_ns=start_ns + longest_ns,
-        edits=(Edit("pause", share=saved_ns / (repeated_ns or 1)),),
+        edits=(Edit("pause", share=saved_ns / (idle_ns or 1)),),
     )

@@ -273,10 +273,10 @@ def _finding(rule: str, found: pl.DataFrame, run: Run, exposed: float) -> Findin
         rule,
         "operator",
         subject,
-        f"{words.evidence}. That takes {run.cost(gpu_ns)}, {part} of the GPU's work{place}."
-        + " The step gains less, as it also waits for other things." * (exposed < 0.8),
+        f"{words.evidence}. That takes {run.cost(gpu_ns)}, {part} of the GPU's work{place}.",
         words.fix,
         Saving("ns", saved_ns, least_ns, gpu_ns - fixed_ns / _SPREAD),
+        work_ns=gpu_ns - fixed_ns,
     )
 
 

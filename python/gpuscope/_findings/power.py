@@ -10,7 +10,7 @@ from gpuscope._findings.finding import Finding, Saving
 from gpuscope._findings.run import Run, total
 
 RULES = ("idle-energy",)
-CAUSES = (*idle.RULES, "copies-around-every-launch", "late-rank")
+CAUSES = (*idle.RULES, "copies-around-every-launch", "late-rank", "hang")
 """The rules that say why a GPU idles. Beside one of their findings, this rule would restate it."""
 
 _IDLE_SHARE = 0.2
@@ -39,7 +39,7 @@ def find(run: Run) -> Iterator[Finding]:
         "gaps between kernels",
         f"The GPU drew about {power(gaps_j / idle_ns * 1e9)} through {duration(idle_ns)} with "
         f"nothing to run: {energy(gaps_j)}, or {percent(gaps_j / whole_j)} of the run's energy.",
-        "No one cause of the gaps stands out: `gpuscope kernels --section idle` lists them. If "
+        "No rule explains the gaps: `gpuscope kernels --section idle` lists them. If "
         "they cannot be closed, let another job share the GPU.",
         Saving("j", gaps_j / 2, 0, gaps_j),
         "info",

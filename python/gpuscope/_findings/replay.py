@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from gpuscope._findings.finding import Edit, Finding, Saving
-from gpuscope._findings.run import STALLED_SHARE, Run, total
+from gpuscope._findings.run import STALLED_SHARE, WORTH_SHARE, Run, total
 from gpuscope.errors import MissingDataError, UsageError
 
 Fixes = pl.DataFrame | str | Iterable[str | Mapping[str, Any] | Sequence[Any]]
@@ -67,6 +67,9 @@ def with_savings(run: Run, findings: list[Finding]) -> Iterator[Finding]:
         if shares := left.get(id(one)):
             likely, high, low = (run.span_ns * (1 - share) for share in shares)
             one = replace(one, saving=Saving("ns", likely, low, high))
+            # The step would only wait for something else, such as another rank.
+            if one.topic == "time" and 1 - shares.least < WORTH_SHARE:
+                continue
         if not one.needs_replay or (shares and 1 - shares.likely >= STALLED_SHARE):
             yield one
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from gpuscope._common.expressions import has_rows
 from gpuscope._common.units import duration, percent
 from gpuscope._findings.finding import Finding
 from gpuscope.errors import MissingDataError
@@ -60,7 +61,8 @@ class Run:
     @cached_property
     def is_pytorch(self) -> bool:
         """Whether a fix may speak of PyTorch."""
-        if self.trace.metadata.filter(key="source", value="kineto").collect().height:
+        is_profiler = (pl.col("key") == "source") & (pl.col("value") == "kineto")
+        if has_rows(self.trace.metadata.filter(is_profiler | (pl.col("layer") == "pytorch"))):
             return True
         return self.trace.kernel_summary()["name"].str.contains(_PYTORCH_KERNEL).any()
 

@@ -101,7 +101,8 @@ def _energy(found: _Sections) -> Iterator[str]:
         return
     metered = section.frame.drop_nulls("total_j")
     total, watts = float(metered["total_j"].sum()), metered.select(pl.mean("mean_power_w")).item()
-    each = " a GPU" * (metered.height > 1)
+    # Ranks may share a GPU, and then each has a part of its power.
+    each = (" a rank" if metered["rank"].is_unique().all() else " a GPU") * (metered.height > 1)
     yield f"{text.energy(total)} measured in the whole run, at a mean of {text.power(watts)}{each}."
     if total and not metered["idle_j"].has_nulls():
         yield f"About {float(metered['idle_j'].sum()) / total:.0%} of it went outside kernels."
@@ -115,7 +116,8 @@ def _missing(found: _Sections) -> Iterator[str]:
         "energy": "usable power readings",
     }
     if absent := [kind for key, kind in kinds.items() if found[key].frame.is_empty()]:
-        yield f"This trace has no {', and no '.join(absent)}."
+        *others, last = absent
+        yield f"This trace has no {', '.join(others)}{' or ' * bool(others)}{last}."
         yield "--all says why, and how to record more."
 
 

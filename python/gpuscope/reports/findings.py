@@ -78,10 +78,11 @@ def ranked(trace: Trace, top: int = 20, *, roofs: str | None = None) -> Section:
     columns = {"severity": "severity", "rule": "rule", "estimate": "est. saving"}
     columns |= {"saving_share": "share", "interval": "interval", "subject": "subject"}
     notes = [*_together(trace, frame.head(top)), *_unchecked(trace, frame)]
+    if frame.head(top)["step_ns"].count() and len(steps.phases(trace)) > 1:
+        notes.append("A step here is the mean over all phases.")
     if frame.is_empty():
-        largest = ", ".join(
-            f"{share:.0%} {name}" for name, share in [*steps.shares(trace).items()][:3]
-        )
+        shares = [*steps.shares(trace).items()][:3]
+        largest = ", ".join(f"{share:.0%} {name}" for name, share in shares if share >= 0.01)
         notes.insert(
             0, "No rule found a known problem." + f" The time goes to: {largest}." * bool(largest)
         )

@@ -68,7 +68,7 @@ def devices(trace: Trace) -> Section:
 
 def messages(diagnostics: pl.DataFrame) -> list[tuple[str, str]]:
     """Each severity and message, the gravest first. One that repeats for each GPU is said once."""
-    gpu = r"\b(?:[Rr]ank \d+,? )?(?:GPU|[Dd]evice) \d+|\b[Rr]ank \d+"
+    gpu = r"\b(?:[Rr]ank \d+,? )?(?:GPU|[Dd]evice) \d+|\b[Rr]ank \d+|^\S+ was not closed"
     words = pl.col("message")
     groups = diagnostics.group_by("severity", form=words.str.replace(gpu, ""), maintain_order=True)
     merged = groups.agg(words.first(), pl.sum("count"), others=words.n_unique() - 1)

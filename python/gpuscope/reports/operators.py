@@ -64,6 +64,9 @@ def _label(name: str | None, shapes: str | None, category: str) -> str:
         return f"({category})"
     parts = (one.strip(",").replace(",", "x") for one in (shapes or "").replace("]", "").split("["))
     tensors = [one for one in parts if one]
+    if category == "elementwise":
+        # The first may be a weight that is broadcast over the second.
+        tensors.sort(key=lambda shape: -shape.count("x"))
     shown = tensors[-2:] if category == "matmul" else tensors[: 1 + (category == "convolution")]
     return f"{name.removeprefix('aten::')} {', '.join(shown)}".rstrip()
 
@@ -183,7 +186,13 @@ def each_phase(section: Section) -> list[Section]:
         return [section]
     columns = {name: heading for name, heading in section.headings.items() if name != "phase"}
     parts = [
-        replace(section, title=f"{section.title}: {phase}", frame=frame, columns=columns, notes=())
+        replace(
+            section,
+            title=f"{section.title}: {phase or 'other steps'}",
+            frame=frame,
+            columns=columns,
+            notes=(),
+        )
         for (phase,), frame in section.frame.group_by("phase", maintain_order=True)
     ]
     return [*parts[:-1], replace(parts[-1], notes=section.notes)]

@@ -15,6 +15,7 @@ _CAUSES = {
     "sync": "the host had waited for the GPU",
     "copy": "a copy held up the host, or was slow to start",
     "launch": "short gaps between launches, or a slow launch call",
+    "other_gpu": "its queued work waited for another GPU",
     "profiler": "gpuscope was reading counters",
     "unknown": "its call is not in the trace, or was made long before",
 }

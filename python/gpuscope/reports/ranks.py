@@ -55,7 +55,9 @@ def summary(trace: Trace) -> Section:
 
 
 def stragglers(trace: Trace) -> Section:
-    frame = trace.stragglers().sort("late_ns", descending=True, maintain_order=True)
+    frame = trace.stragglers().sort(
+        "late_ns", "mean_wait_ns", descending=True, nulls_last=True, maintain_order=True
+    )
     columns = {"step": "step", "start_ns": "at", "late_rank": "late rank", "late_ns": "late by"}
     columns |= {"mean_wait_ns": "mean wait", "name": "latest at"}
     title = "Steps that waited longest"

@@ -19,6 +19,8 @@ def _span(focus: instant.Focus) -> tuple[int, int, str]:
     at_ns, trace = focus.shown_ns, focus.trace
     ends = trace.memory_events.select(first=pl.min("time_ns"), last=pl.max("time_ns"))
     first_ns, last_ns = ends.collect(engine="streaming").row(0)
+    if first_ns is None:
+        return at_ns, at_ns, ""
     if trace.step_summary()["count"].sum() <= 3:
         return min(first_ns, at_ns), max(last_ns, at_ns), ""
     starts = trace.iterations()["start_ns"].unique().sort()

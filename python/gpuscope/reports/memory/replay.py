@@ -1,6 +1,5 @@
 """Failed allocations, and replays under other settings."""
 
-
 import polars as pl
 
 from gpuscope import Trace
