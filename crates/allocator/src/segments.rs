@@ -68,7 +68,7 @@ impl Segments {
 
     pub fn remove(&mut self, address: i64) -> Option<Segment> {
         let segment = self.by_address.remove(&address)?;
-        self.count(&segment, -1);
+        self.bytes = self.bytes.wrapping_sub(segment.size);
         Some(segment)
     }
 
@@ -91,11 +91,7 @@ impl Segments {
     }
 
     fn insert(&mut self, segment: Segment) {
-        self.count(&segment, 1);
+        self.bytes = self.bytes.wrapping_add(segment.size);
         self.by_address.insert(segment.address, segment);
-    }
-
-    fn count(&mut self, segment: &Segment, sign: i64) {
-        self.bytes = self.bytes.wrapping_add(sign * segment.size);
     }
 }

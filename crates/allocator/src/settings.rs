@@ -6,9 +6,9 @@ use crate::options::{Pair, SettingsError, pairs};
 
 pub const MIB: u64 = 1 << 20;
 /// Every block is a multiple of this.
-pub(crate) const MIN_BLOCK: u64 = 512;
+const MIN_BLOCK: u64 = 512;
 /// The largest block that the small pool serves.
-pub(crate) const SMALL_BLOCK: u64 = MIB;
+const SMALL_BLOCK: u64 = MIB;
 /// No request is taken to be larger, so that sums of sizes cannot overflow.
 pub(crate) const MAX_REQUEST: u64 = 1 << 47;
 /// The size of the small pool's segments and pages, and the step of every other segment's.
@@ -192,7 +192,6 @@ fn divisions(pair: Pair) -> Result<[u64; INTERVALS], SettingsError> {
     Ok(table)
 }
 
-/// Writes what differs from the defaults, in the syntax that `parse` reads.
 impl Settings {
     /// Those that differ from the defaults, each as `key:value`.
     pub fn options(&self) -> Vec<String> {
@@ -228,6 +227,7 @@ impl Settings {
     }
 }
 
+/// Writes what differs from the defaults, in the syntax that `parse` reads.
 impl fmt::Display for Settings {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(&self.options().join(","))

@@ -1,28 +1,19 @@
 //! Starting from the segments and blocks that a history found in place.
 
-use std::collections::BTreeMap;
-
 use super::Caching;
 use super::heap::{EDGE, State};
 use crate::model::{Change, SegmentEvent};
 use crate::settings::MAX_REQUEST;
 
-/// The free blocks by address. The first request or free would outdate it, and so ends adoption.
-#[derive(Default)]
-pub(super) struct Adopted {
-    free: BTreeMap<u64, u32>,
-}
-
-impl Adopted {
+impl Caching {
+    /// The first request or free would outdate `adopted`.
     #[inline]
-    pub fn close(&mut self) {
-        if !self.free.is_empty() {
-            self.free.clear();
+    pub(super) fn end_adoption(&mut self) {
+        if !self.adopted.is_empty() {
+            self.adopted.clear();
         }
     }
-}
 
-impl Caching {
     /// Runs of pages join one expandable segment if they come in order of address.
     pub(super) fn place_segment(&mut self, pool: u32, segment: SegmentEvent) {
         let SegmentEvent { address, size, .. } = segment;
@@ -44,24 +35,24 @@ impl Caching {
         self.usage.reserve(size);
         let next = self.heap.blocks[id].next;
         if self.heap.blocks[next].state == State::Free {
-            self.adopted.free.remove(&self.heap.blocks[next].address);
+            self.adopted.remove(&self.heap.blocks[next].address);
         }
         let id = self.heap.list(id, State::Free);
-        self.adopted.free.insert(self.heap.blocks[id].address, id);
+        self.adopted.insert(self.heap.blocks[id].address, id);
     }
 
     pub(super) fn place_block(&mut self, address: u64, size: u64) -> Option<u32> {
-        let (&start, &id) = self.adopted.free.range(..=address).next_back()?;
+        let (&start, &id) = self.adopted.range(..=address).next_back()?;
         if size == 0 || self.heap.blocks[id].state != State::Free || !self.holds(id, address, size)
         {
             return None;
         }
-        self.adopted.free.remove(&start);
+        self.adopted.remove(&start);
         self.heap.unlist(id);
         let id = self.heap.carve(id, address - start, size, State::Free);
         for side in [self.heap.blocks[id].prev, self.heap.blocks[id].next] {
             if side != EDGE && self.heap.blocks[side].state == State::Free {
-                self.adopted.free.insert(self.heap.blocks[side].address, side);
+                self.adopted.insert(self.heap.blocks[side].address, side);
             }
         }
         self.usage.allocated += size;

@@ -6,6 +6,8 @@ mod free_list;
 mod heap;
 mod release;
 
+use std::collections::BTreeMap;
+
 use foldhash::HashSet;
 
 use self::free_list::Key;
@@ -30,7 +32,8 @@ pub struct Caching {
     lowest_address: u64,
     /// The address space handed out so far, which orders segments by age.
     handed_out: u64,
-    adopted: adopt::Adopted,
+    /// The free blocks by address, while those older than the history are being taken over.
+    adopted: BTreeMap<u64, u32>,
     usage: Usage,
     log: Vec<SegmentEvent>,
 }
@@ -44,7 +47,7 @@ impl Caching {
             closed_pools: HashSet::default(),
             lowest_address: 1 << 63,
             handed_out: 0,
-            adopted: adopt::Adopted::default(),
+            adopted: BTreeMap::new(),
             usage: Usage::default(),
             log: Vec::new(),
         }
@@ -154,7 +157,7 @@ impl Allocator for Caching {
             stream: request.stream,
         };
         let pool = self.heap.pool(key);
-        self.adopted.close();
+        self.end_adoption();
         self.heap.searches += u64::from(!key.small && key.private == 0);
         let id = match self.take_cached(pool, size) {
             Some(id) => id,
@@ -172,13 +175,13 @@ impl Allocator for Caching {
 
     #[inline]
     fn free(&mut self, BlockId(id): BlockId) {
-        self.adopted.close();
+        self.end_adoption();
         self.usage.allocated -= self.heap.blocks[id].size;
         self.heap.list(id, State::Free);
     }
 
     fn empty_cache(&mut self) {
-        self.adopted.close();
+        self.end_adoption();
         self.release_cache();
     }
 

@@ -17,7 +17,7 @@ pub(super) use self::pauses::{Activity, Pauses};
 use self::scan::Cause;
 pub(super) use self::scan::{HostScan, HostStalls};
 pub use self::slow_steps::slow_steps;
-pub(super) use self::stacks::Place;
+pub(super) use self::stacks::Location;
 use self::stacks::{StackId, Stacks};
 use super::pass::{self, Rank};
 use crate::frame::Builder;
@@ -74,7 +74,7 @@ fn with_cause<'a, 'b, R>(
 
 fn with_place<'a, 'b, R>(
     frame: Builder<'a, R>,
-    place: impl Fn(&R) -> Option<&'b Place>,
+    place: impl Fn(&R) -> Option<&'b Location>,
 ) -> Builder<'a, R> {
     frame
         .text("file", |row| place(row)?.file.clone())

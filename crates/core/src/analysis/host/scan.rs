@@ -7,7 +7,7 @@ use gpuscope_format::schema::host_samples;
 
 use super::Kind;
 use super::stacks::{FrameId, StackId, Stacks};
-use super::threads::{Doing, Threads};
+use super::threads::{ThreadState, Threads};
 use crate::analysis::time::{DISPATCH_NS, SHORT_NS};
 use crate::model::{Call, Launch, Role, Step, Wait};
 use crate::{Error, Result, Trace};
@@ -58,7 +58,7 @@ fn cause(stacks: &Stacks, (stack, kind): Blame) -> Cause {
     (stack.map(|stack| stacks.get(stack).line), kind)
 }
 
-pub(super) fn blame(stacks: &Stacks, Doing { stack, state, .. }: Doing) -> Blame {
+pub(super) fn blame(stacks: &Stacks, ThreadState { stack, state, .. }: ThreadState) -> Blame {
     let kind = match (state, stack.and_then(|stack| stacks.get(stack).hint)) {
         (Some(kind @ (Kind::Gc | Kind::Gil | Kind::Cores)), _) | (_, Some(kind)) => kind,
         (state, None) => state.unwrap_or(Kind::Unknown),
@@ -157,9 +157,8 @@ pub(super) fn sampling(trace: &Trace, rank: i64) -> Result<Option<(bool, i64, St
     if !sampled && !trace.strings().iter().any(|text| text.contains(".py(")) {
         return Ok(None);
     }
-    let periods = trace.metadata("host_period_ns")?.into_iter().filter(|row| row.0 == rank);
-    let periods = periods.filter_map(|row| trace.strings().get(row.1.value?).parse::<u32>().ok());
-    let period_ns = periods.max().filter(|_| sampled).map_or(0, i64::from);
+    let period = trace.fact(rank, "host_period_ns")?.filter(|_| sampled);
+    let period_ns = period.and_then(|text| text.parse::<u32>().ok()).map_or(0, i64::from);
     let stacks = if sampled { Stacks::read(trace, rank)? } else { Stacks::default() };
     Ok(Some((sampled, period_ns, stacks)))
 }
@@ -223,7 +222,7 @@ impl<'a> HostScan<'a> {
             let state =
                 doing.state.filter(|&state| state == Kind::Allocator).or(Some(Kind::GpuWait));
             let lead_ns = wait.length_ns().max(end_ns - start_ns);
-            gpu.lost_lead = Some((blame(stacks, Doing { state, ..doing }), lead_ns));
+            gpu.lost_lead = Some((blame(stacks, ThreadState { state, ..doing }), lead_ns));
         }
         let lost = gpu.lost_lead.as_mut().filter(|lead| lead.1 > 0).map(|(blame, left_ns)| {
             let ns = (end_ns - start_ns).min(*left_ns);
@@ -275,7 +274,7 @@ impl Gpu<'_> {
         while time_ns < gap.end {
             let until_ns = self.threads.advance(time_ns, stacks)?.min(gap.end);
             let doing = self.threads.doing(self.callers, stacks);
-            let blame = blame(stacks, Doing { state: state.or(doing.state), ..doing });
+            let blame = blame(stacks, ThreadState { state: state.or(doing.state), ..doing });
             let next_ns =
                 |first_ns: i64| time_ns + (first_ns - time_ns).rem_euclid(period_ns.max(1));
             let is_seen = doing.sampled_ns.is_none_or(|first_ns| next_ns(first_ns) < until_ns);

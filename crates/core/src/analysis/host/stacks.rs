@@ -56,15 +56,16 @@ const HINTS: [(Kind, &[&str]); 6] = [
     (Kind::Sleep, &["<built-in function sleep>"]),
 ];
 
+/// Where in the code a frame is.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct Location {
     /// For native code with no source, it is the library.
     pub file: Option<String>,
     pub line: Option<i64>,
     pub function: Option<String>,
 }
 
-impl Place {
+impl Location {
     /// As in `train.py:18 (step)`.
     pub fn describe(&self) -> String {
         let line = self.line.map_or_else(String::new, |line| format!(":{line}"));
@@ -76,19 +77,21 @@ impl Place {
     }
 
     /// From a name of PyTorch's profiler, such as `train.py(18): step`.
-    pub fn parse(name: &str) -> Place {
+    pub fn parse(name: &str) -> Location {
         let parts = name.split_once("): ").and_then(|(place, function)| {
             let (file, line) = place.rsplit_once('(')?;
             Some((file, line.parse().ok()?, function))
         });
         match parts {
-            Some((file, line, function)) => {
-                Place { file: Some(file.into()), line: Some(line), function: Some(function.into()) }
-            }
+            Some((file, line, function)) => Location {
+                file: Some(file.into()),
+                line: Some(line),
+                function: Some(function.into()),
+            },
             None => {
                 let function =
                     name.split_once(" at 0x").map_or(name.into(), |(it, _)| format!("{it}>"));
-                Place { function: Some(function), ..Place::default() }
+                Location { function: Some(function), ..Location::default() }
             }
         }
     }
@@ -116,7 +119,7 @@ impl Place {
 }
 
 struct Frame {
-    place: Place,
+    place: Location,
     ownership: u8,
     hint: Option<Kind>,
 }
@@ -135,7 +138,7 @@ pub struct Stack {
 #[derive(Default)]
 pub struct Stacks {
     frames: Vec<Frame>,
-    by_place: HashMap<Place, FrameId>,
+    by_place: HashMap<Location, FrameId>,
     by_name: ByName<FrameId>,
     stacks: Vec<Stack>,
     by_frames: HashMap<Vec<FrameId>, StackId>,
@@ -152,7 +155,7 @@ impl Stacks {
             for row in batch?.records::<stacks::Row>() {
                 let (file, line) = (row.file.or(row.library), row.line.filter(|&line| line > 0));
                 let frame = *known.entry((file, line, row.function)).or_insert_with(|| {
-                    all.frame(Place { file: text(file), line, function: text(row.function) })
+                    all.frame(Location { file: text(file), line, function: text(row.function) })
                 });
                 all.recorded.entry(row.stack).or_default().push((row.depth, frame));
             }
@@ -160,7 +163,7 @@ impl Stacks {
         Ok(all)
     }
 
-    fn frame(&mut self, place: Place) -> FrameId {
+    fn frame(&mut self, place: Location) -> FrameId {
         *self.by_place.entry(place).or_insert_with_key(|place| {
             let text = format!("/{}", place.describe());
             let hinted =
@@ -174,7 +177,7 @@ impl Stacks {
     /// The frame of one of the profiler's Python ranges.
     pub fn named(&mut self, trace: &Trace, name: StrId) -> FrameId {
         let known = self.by_name.get(name).copied();
-        let frame = known.unwrap_or_else(|| self.frame(Place::parse(trace.strings().get(name))));
+        let frame = known.unwrap_or_else(|| self.frame(Location::parse(trace.strings().get(name))));
         *self.by_name.get_or(name, || frame)
     }
 
@@ -211,7 +214,7 @@ impl Stacks {
         &self.stacks[stack as usize]
     }
 
-    pub fn place(&self, frame: FrameId) -> &Place {
+    pub fn place(&self, frame: FrameId) -> &Location {
         &self.frames[frame as usize].place
     }
 }

@@ -13,7 +13,7 @@ const MAX_DEPTH: usize = 1024;
 
 /// What is known of one thread at one time.
 #[derive(Clone, Copy, Default)]
-pub struct Doing {
+pub struct ThreadState {
     pub stack: Option<StackId>,
     pub state: Option<Kind>,
     /// When the run of samples began. It is `None` if the times are exact.
@@ -24,8 +24,8 @@ pub struct Doing {
 struct Thread {
     id: Option<i64>,
     /// Each of these has its end beside it.
-    sample: Option<(i64, Doing)>,
-    call: Option<(i64, Doing)>,
+    sample: Option<(i64, ThreadState)>,
+    call: Option<(i64, ThreadState)>,
     frames: Vec<(i64, FrameId)>,
 }
 
@@ -104,7 +104,7 @@ impl<'a> Threads<'a> {
                         }
                         _ => (&mut thread.sample, Some(row.start_ns)),
                     };
-                    *slot = Some((row.end_ns, Doing { stack, state, sampled_ns }));
+                    *slot = Some((row.end_ns, ThreadState { stack, state, sampled_ns }));
                 }
                 note(rows.next_start()?);
             }
@@ -119,7 +119,7 @@ impl<'a> Threads<'a> {
                 }
                 while let Some(row) = calls.next_until(time_ns)? {
                     if let Some(state) = kind(row.name).filter(|_| row.end_ns > time_ns) {
-                        let doing = Doing { state: Some(state), ..Doing::default() };
+                        let doing = ThreadState { state: Some(state), ..ThreadState::default() };
                         thread(threads, row.thread).call = Some((row.end_ns, doing));
                     }
                 }
@@ -134,7 +134,7 @@ impl<'a> Threads<'a> {
         Ok(until_ns)
     }
 
-    fn own(thread: &Thread, stacks: &mut Stacks) -> Doing {
+    fn own(thread: &Thread, stacks: &mut Stacks) -> ThreadState {
         let mut doing = thread.sample.map(|open| open.1).unwrap_or_default();
         if let Some(&(_, innermost)) = thread.frames.last() {
             let function = stacks.place(innermost).function.as_deref().unwrap_or_default();
@@ -143,7 +143,7 @@ impl<'a> Threads<'a> {
             doing.stack = stacks.of_frames(thread.frames.iter().map(|open| open.1).collect());
         }
         match thread.call {
-            Some((_, call)) => Doing { stack: call.stack.or(doing.stack), ..call },
+            Some((_, call)) => ThreadState { stack: call.stack.or(doing.stack), ..call },
             None => doing,
         }
     }
@@ -153,18 +153,18 @@ impl<'a> Threads<'a> {
     ///
     /// Autograd's thread runs no Python, and sleeps until it is given work. So a thread with no
     /// stack and the one that it works for count as one.
-    pub fn doing(&self, callers: [Option<i64>; 2], stacks: &mut Stacks) -> Doing {
+    pub fn doing(&self, callers: [Option<i64>; 2], stacks: &mut Stacks) -> ThreadState {
         let mut of = |id| {
             let found = self.threads.iter().find(|thread| thread.id == id);
             found.map(|thread| Threads::own(thread, stacks)).unwrap_or_default()
         };
         let [first, second] = callers.map(&mut of);
-        let is_busy = |doing: &Doing| doing.state.is_some_and(|state| state != Kind::Blocked);
+        let is_busy = |doing: &ThreadState| doing.state.is_some_and(|state| state != Kind::Blocked);
         match (first.stack, second.stack) {
-            (None, Some(stack)) if is_busy(&first) => Doing { stack: Some(stack), ..first },
+            (None, Some(stack)) if is_busy(&first) => ThreadState { stack: Some(stack), ..first },
             (None, Some(_)) => second,
             (Some(stack), None) if first.state == Some(Kind::Blocked) && is_busy(&second) => {
-                Doing { stack: Some(stack), ..second }
+                ThreadState { stack: Some(stack), ..second }
             }
             _ => first,
         }

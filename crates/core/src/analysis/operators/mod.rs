@@ -14,7 +14,7 @@ pub(super) use self::tally::{OperatorScan, OperatorWork};
 use super::energy::WorkClass;
 use super::memory::sites::Sites;
 use super::pass;
-use crate::analysis::host::Place;
+use crate::analysis::host::Location;
 use crate::model::{self, Category, Launch, Operator, Pass};
 use crate::{ByName, Frame, Result, Trace};
 
@@ -69,7 +69,7 @@ pub fn operator_launches(trace: &Trace, always: bool) -> Result<Frame> {
     let site = |line: &Line| {
         let source = line.operator.source;
         let of_stack = source.stack.and_then(|stack| sites.as_ref()?.call_site(line.rank, stack));
-        let named = || Some(Place::parse(strings.get(source.function?)));
+        let named = || Some(Location::parse(strings.get(source.function?)));
         of_stack.or_else(|| Some(named().filter(|place| place.line.is_some())?.describe()))
     };
     let path = |line: &Line, module: Option<u32>| Some(line.work.operators.path(module?, strings));

@@ -4,14 +4,15 @@
 //! ended just before it went on.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use foldhash::HashMap;
 use gpuscope_format::{StrId, word};
 
-use super::super::host::{Activity, Pauses};
-use super::super::time::{DISPATCH_NS, SHORT_NS};
 use super::events::{self, Call};
 use super::graph::{Cost, Edge, Graph, Node, Task, WaitKind};
+use crate::analysis::host::{Activity, Pauses};
+use crate::analysis::time::{DISPATCH_NS, SHORT_NS};
 use crate::model::{Role, Step, Work};
 use crate::{Result, Selection, Trace, Window};
 
@@ -57,6 +58,17 @@ fn edge(from: Node, delay_ns: i64, cost: Cost) -> Edge {
 impl Builder<'_> {
     fn time(&self, node: Node) -> i64 {
         self.graph.times_ns[node]
+    }
+
+    /// The last of a stream's `ends` that is over at a time.
+    fn last_over(&self, ends: &[Node], time_ns: i64) -> Option<Node> {
+        ends[..ends.partition_point(|&end| self.time(end) <= time_ns)].last().copied()
+    }
+
+    /// The same, of the work that was launched before the window.
+    fn last_backlog_ns(&self, time_ns: i64) -> Option<i64> {
+        let ends_ns = &self.backlog_ends_ns;
+        ends_ns[..ends_ns.partition_point(|&ns| ns <= time_ns)].last().copied()
     }
 
     /// Notes what the host did from `from` to `to`, if that took at least `least_ns`.
@@ -112,16 +124,15 @@ impl Builder<'_> {
         let ready_ns =
             edges.iter().map(|it| self.time(it.from) + it.delay_ns).fold(i64::MIN, i64::max);
         for (_, others) in self.streams.iter().rev().take(MOST_LANES) {
-            let over = others.partition_point(|&end| self.time(end) <= work.start_ns);
-            let Some(&other) = others[..over].last() else { continue };
-            if self.time(other) > ready_ns || self.waits_for_event && over == others.len() {
+            let Some(other) = self.last_over(others, work.start_ns) else { continue };
+            if self.time(other) > ready_ns || self.waits_for_event && others.last() == Some(&other)
+            {
                 edges.push(edge(other, STREAM_GAP_NS, Cost::Latency));
             }
         }
         // What held up a stream's first work may be work from before the window.
-        let backlog = self.backlog_ends_ns.partition_point(|&ns| ns <= work.start_ns);
         let ready_ns = edges.iter().map(|it| self.time(it.from)).fold(ready_ns, i64::max);
-        if is_counted || self.backlog_ends_ns[..backlog].last().is_some_and(|&ns| ns > ready_ns) {
+        if is_counted || self.last_backlog_ns(work.start_ns) > Some(ready_ns) {
             self.graph.edges[start] = edges;
         } else {
             self.graph.follow(start, edges);
@@ -145,12 +156,8 @@ impl Builder<'_> {
         // The time for which the collector held a launch, to read its counters, is not the job's.
         let (mut last, is_counted) = (None, *role == Role::Counted);
         for (work, stream) in work {
-            last = Some(self.add_work(
-                work,
-                *stream,
-                edge(start, usual_ns, Cost::Latency),
-                is_counted,
-            ));
+            let launch = edge(start, usual_ns, Cost::Latency);
+            last = Some(self.add_work(work, *stream, launch, is_counted));
             self.waits_for_event = false;
         }
         self.waits_for_event |= name.ends_with("WaitEvent");
@@ -160,13 +167,11 @@ impl Builder<'_> {
             work.name == word::D2H && work.pageable == Some(true)
                 || is_slow && work.start_ns <= row.end_ns
         };
+        let latest_ns = row.end_ns + SLACK_NS;
         let awaited: Vec<Node> = match role {
             Role::Sync => {
-                let ended = |ends: &[Node]| {
-                    let over = ends.partition_point(|&end| self.time(end) <= row.end_ns + SLACK_NS);
-                    ends[..over].last().copied()
-                };
-                self.streams.iter().rev().take(MOST_LANES).filter_map(|it| ended(&it.1)).collect()
+                let streams = self.streams.iter().rev().take(MOST_LANES);
+                streams.filter_map(|it| self.last_over(&it.1, latest_ns)).collect()
             }
             Role::Copy if work.iter().any(blocks) => last.into_iter().collect(),
             _ => Vec::new(),
@@ -174,17 +179,16 @@ impl Builder<'_> {
         let launches = matches!(role, Role::Kernel | Role::Submit | Role::Copy);
         let own =
             |delay_ns, pause| edge(start, delay_ns, Cost::Host { work: task, pause, launches });
-        let during = |ns: i64| (row.start_ns..=row.end_ns + SLACK_NS).contains(&ns);
-        let backlog = self.backlog_ends_ns.partition_point(|&ns| ns <= row.end_ns + SLACK_NS);
+        let during = |ns: i64| (row.start_ns..=latest_ns).contains(&ns);
+        let has_waited = awaited.iter().any(|&end| during(self.time(end)));
         let is_held = *role == Role::Sync
-            && self.backlog_ends_ns[..backlog].last().is_some_and(|&ns| during(ns))
-            && !awaited.iter().any(|&end| during(self.time(end)));
+            && !has_waited
+            && self.last_backlog_ns(latest_ns).is_some_and(during);
         // A launch whose work had long to wait was slow only because the queue was full.
         let is_queued = work.first().is_some_and(|it| it.0.start_ns - row.end_ns > length_ns);
         if !awaited.is_empty() && !is_held {
             let cost = Cost::Wait { call: WaitKind::of(name), last_in_step: false };
             let waits = awaited.iter().map(|&end| edge(end, WAKE_NS, cost));
-            let has_waited = awaited.iter().any(|&end| during(self.time(end)));
             let pause =
                 if has_waited { None } else { self.pause([start, end], row.thread, SHORT_NS)? };
             let own = own(usual_ns.min(WAKE_NS), pause);
@@ -247,21 +251,28 @@ fn fill_pauses(pauses: &mut [Vec<(Activity, f64)>]) {
     let all: f64 = totals.values().map(|total| total.1).sum();
     let usual = totals.into_values().map(|(activity, count)| (activity.clone(), count / all));
     let usual: Vec<_> = usual.filter(|share| share.1 > 0.02).collect();
-    pauses
-        .iter_mut()
-        .filter(|shares| shares.is_empty())
-        .for_each(|shares| shares.clone_from(&usual));
+    for shares in pauses.iter_mut().filter(|shares| shares.is_empty()) {
+        shares.clone_from(&usual);
+    }
 }
 
-/// Adds some steps of a rank to a graph. If `leads_in`, the first only brings the GPU's queue to
-/// its usual depth, and is not measured.
+/// Whether one step follows another with no long pause, such as a server's wait for a request.
+pub fn adjoin(first: &Step, second: &Step) -> bool {
+    let is_near = 2 * (second.start_ns - first.end_ns) < first.end_ns - first.start_ns;
+    first.is_steady() && second.is_steady() && is_near
+}
+
+/// Adds some of a rank's steps to a graph. The step before them, or else the first of several,
+/// only brings the GPU's queue to its usual depth, and is not measured.
 pub fn add_steps(
     graph: &mut Graph,
     trace: &Trace,
     rank: i64,
-    steps: &[Step],
-    leads_in: bool,
+    all: &[Step],
+    chosen: Range<usize>,
 ) -> Result<Option<Marks>> {
+    let has_earlier = chosen.start > 0 && adjoin(&all[chosen.start - 1], &all[chosen.start]);
+    let steps = &all[chosen.start - usize::from(has_earlier)..chosen.end];
     let window = Window { start_ns: steps[0].start_ns, end_ns: steps[steps.len() - 1].end_ns };
     let Some(events) = events::read(trace, rank, window)? else { return Ok(None) };
     let (inside, first_pause) =
@@ -287,7 +298,7 @@ pub fn add_steps(
             builder.add_call(call)?;
         }
         builder.end_step();
-        if at == 0 && leads_in {
+        if at == 0 && (has_earlier || steps.len() > 3) {
             first = builder.mark(end_ns)?;
         }
     }

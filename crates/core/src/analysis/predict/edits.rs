@@ -2,8 +2,8 @@
 
 use foldhash::HashMap;
 
-use super::super::host::Activity;
 use super::graph::{Cost, Edge, Graph, Task, WaitKind};
+use crate::analysis::host::Activity;
 use crate::{Error, Result, Strings};
 
 /// The time between two kernels of a CUDA graph.

@@ -2,7 +2,7 @@
 
 use gpuscope_format::StrId;
 
-use super::super::host::Activity;
+use crate::analysis::host::Activity;
 
 pub type Node = usize;
 

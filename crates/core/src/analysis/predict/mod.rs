@@ -2,13 +2,15 @@
 
 mod alignment;
 mod allocations;
+mod critical_path;
 mod dependencies;
 mod edits;
 mod events;
 mod graph;
-mod sample;
+mod what_if;
 
 pub use self::alignment::{Allocation, align};
 pub use self::allocations::replay_allocations;
+pub use self::critical_path::critical_path;
 pub use self::edits::Edit;
-pub use self::sample::{critical_path, what_if};
+pub use self::what_if::what_if;

@@ -1,6 +1,6 @@
 //! The matched collectives of a few ranks, for a replay of their steps.
 
-use super::job;
+use super::{Member, job};
 use crate::{Result, Trace, Window};
 
 /// One member's kernel in a collective.
@@ -19,8 +19,7 @@ pub fn least_waiting(trace: &Trace, most: usize) -> Result<Vec<(i64, i64)>> {
     let mut gpus: Vec<_> = (0..job.gpus.len()).collect();
     gpus.sort_by_cached_key(|&gpu| job.waits_ns[gpu].iter().flatten().sum::<i64>());
     let mut ranks: Vec<(i64, i64)> = Vec::new();
-    let offset = |gpu: usize| job.clocks.offsets[gpu].map_or(0, |offset| offset.offset_ns);
-    let communicating = gpus.into_iter().map(|gpu| (job.gpus[gpu].rank, offset(gpu)));
+    let communicating = gpus.into_iter().map(|gpu| (job.gpus[gpu].rank, job.offset_ns(gpu)));
     for one in communicating.chain(trace.ranks().into_iter().map(|rank| (rank, 0))) {
         if ranks.len() < most && ranks.iter().all(|known| known.0 != one.0) {
             ranks.push(one);
@@ -44,15 +43,13 @@ pub fn for_each_collective(
             continue;
         };
         for row in group.rows() {
-            let start_ns = job.gpus[group.gpus[member]].all()[row[member] as usize].start_ns;
+            let start_ns = job.gpus[group.gpus[member]].get(row[member]).start_ns;
             if (window.start_ns..window.end_ns).contains(&start_ns) {
-                let arrival = |(&gpu, &at): (&usize, &u32)| Arrival {
-                    rank: job.gpus[gpu].rank,
-                    device: job.gpus[gpu].device,
-                    start_ns: job.gpus[gpu].all()[at as usize].start_ns,
-                    wait_ns: job.waits_ns[gpu][at as usize].unwrap_or(0),
-                };
-                visit(&group.gpus.iter().zip(row).map(arrival).collect::<Vec<_>>());
+                let arrivals = job.members(group, row).map(|(gpu, one, wait_ns)| {
+                    let Member { rank, device, .. } = job.gpus[gpu];
+                    Arrival { rank, device, start_ns: one.start_ns, wait_ns }
+                });
+                visit(&arrivals.collect::<Vec<_>>());
             }
         }
     }

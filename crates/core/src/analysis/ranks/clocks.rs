@@ -9,9 +9,9 @@ use std::collections::BinaryHeap;
 use foldhash::HashMap;
 use gpuscope_format::{StrId, word};
 
+use super::Member;
 use super::matching::{Basis, Group};
-use super::{Member, median, quantile};
-use crate::model::Collective;
+use crate::model::{Collective, median};
 use crate::{Result, Trace};
 
 /// Even the members of a tiny collective may leave it this far apart.
@@ -49,7 +49,7 @@ fn range(values: impl Iterator<Item = i64>) -> i64 {
 fn fits_one_clock(group: &Group, gpus: &[Member]) -> bool {
     group.rows().all(|row| {
         let parts = group.parts(gpus, row);
-        let first = &gpus[group.gpus[0]].all()[row[0] as usize];
+        let first = gpus[group.gpus[0]].get(row[0]);
         let (start, end) = (|one: &Collective| one.start_ns, |one: &Collective| one.end_ns);
         match group.basis {
             Basis::Peers => parts.map(end).all(|end_ns| first.start_ns <= end_ns),
@@ -62,11 +62,8 @@ fn fits_one_clock(group: &Group, gpus: &[Member]) -> bool {
 
 pub fn align(trace: &Trace, gpus: &[Member], groups: &[Group], reference: usize) -> Result<Clocks> {
     let values = |key| -> Result<HashMap<i64, StrId>> {
-        Ok(trace
-            .metadata(key)?
-            .iter()
-            .filter_map(|(rank, row)| Some((*rank, row.value?)))
-            .collect())
+        let rows = trace.metadata(key)?.into_iter();
+        Ok(rows.filter_map(|(rank, row)| Some((rank, row.value?))).collect())
     };
     let (hosts, kinds) = (values("host")?, values("clock")?);
     let is_shared = !groups.is_empty() && groups.iter().all(|group| fits_one_clock(group, gpus));
@@ -88,7 +85,7 @@ pub fn align(trace: &Trace, gpus: &[Member], groups: &[Group], reference: usize)
         let mut lags = vec![Vec::<i64>::new(); group.gpus.len()];
         let (mut spreads, mut apart, mut last_transfer_ns) = (Vec::new(), 0, 0);
         for row in group.rows() {
-            let first = &gpus[group.gpus[0]].all()[row[0] as usize];
+            let first = gpus[group.gpus[0]].get(row[0]);
             if !first.kind.synchronises() && !group.is_point_to_point() {
                 continue;
             }
@@ -108,16 +105,17 @@ pub fn align(trace: &Trace, gpus: &[Member], groups: &[Group], reference: usize)
             last_transfer_ns = transfer_ns;
             spreads.push(spread_ns);
         }
-        noise_ns.push(quantile(&mut spreads, 4));
+        let quartile = spreads.len().checked_sub(1).map(|last| last / 4);
+        noise_ns.push(quartile.map_or(0, |at| *spreads.select_nth_unstable(at).1));
         let is_mixed = group.basis == Basis::Name && apart * 10 > spreads.len();
         mixed += if is_mixed { spreads.len() as i64 } else { 0 };
         if is_mixed || group.basis == Basis::Time || spreads.is_empty() {
             continue;
         }
-        for (mut lags, &gpu) in lags.into_iter().zip(&group.gpus) {
-            let offset_ns = median(&mut lags);
-            lags.iter_mut().for_each(|lag| *lag = lag.saturating_sub(offset_ns).saturating_abs());
-            let (error_ns, other) = (median(&mut lags), clocks[gpu]);
+        for (lags, &gpu) in lags.into_iter().zip(&group.gpus) {
+            let offset_ns = median(lags.iter().copied()).unwrap_or(0);
+            let errors = lags.iter().map(|lag| lag.saturating_sub(offset_ns).saturating_abs());
+            let (error_ns, other) = (median(errors).unwrap_or(0), clocks[gpu]);
             // Kernels of one name may be of groups that merely keep pace with each other.
             let is_chance = group.basis == Basis::Name && offset_ns.saturating_abs() / 4 < error_ns;
             let offset_ns = if is_chance { 0 } else { offset_ns };

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use super::job;
 use super::matching::Communicator;
-use super::{Job, job};
 use crate::model::{Collective, Pattern, members_text};
 use crate::{Frame, Result, Trace};
 
@@ -16,17 +16,13 @@ impl Communicator {
 /// A frame for each GPU, with a row for each of its collectives.
 pub fn collectives(trace: &Trace) -> Result<impl Iterator<Item = Result<Frame>> + use<>> {
     let job = job(trace)?;
-    let column =
-        |job: &Job| job.gpus.iter().map(|gpu| vec![None; gpu.all().len()]).collect::<Vec<_>>();
     // Where the job's own numbers are unknown, those that all members have are counted from 0.
-    let mut numbers: Vec<Vec<Option<u32>>> = column(&job);
+    let mut numbers: Vec<_> = job.gpus.iter().map(|gpu| vec![None; gpu.all().len()]).collect();
     for group in &job.groups {
-        for (number, row) in (0..).zip(group.rows()) {
-            group
-                .gpus
-                .iter()
-                .zip(row)
-                .for_each(|(&gpu, &at)| numbers[gpu][at as usize] = Some(number));
+        for (number, row) in (0u32..).zip(group.rows()) {
+            for (&gpu, &at) in group.gpus.iter().zip(row) {
+                numbers[gpu][at as usize] = Some(number);
+            }
         }
     }
     let mut owners = vec![Vec::new(); job.gpus.len()];
@@ -82,7 +78,7 @@ pub fn communicator_summary(trace: &Trace, by_size: bool) -> Result<Frame> {
         for (&gpu, lane) in &communicator.lanes {
             let mut own: BTreeMap<_, (i64, Option<i64>)> = BTreeMap::new();
             for &at in lane {
-                let one = &job.gpus[gpu].all()[at as usize];
+                let one = job.gpus[gpu].get(at);
                 let size_bytes = communicator.size_bytes(one);
                 let class = size_bytes.filter(|_| by_size);
                 let key =
@@ -141,9 +137,7 @@ pub fn wait_chain(trace: &Trace, rank: i64, device: Option<i64>, least_ns: i64) 
     let mut links = vec![BTreeMap::<usize, BTreeMap<usize, i64>>::new(); job.gpus.len()];
     for group in &job.groups {
         for row in group.rows() {
-            let wait =
-                |(&gpu, &at): (&usize, &u32)| (job.waits_ns[gpu][at as usize].unwrap_or(0), gpu);
-            let waits = group.gpus.iter().zip(row).map(wait);
+            let waits = job.members(group, row).map(|(gpu, _, wait_ns)| (wait_ns, gpu));
             let Some((_, last)) = waits.clone().min() else { continue };
             let waiting = links[last].entry(group.communicator).or_default();
             waits.for_each(|(wait_ns, gpu)| *waiting.entry(gpu).or_default() += wait_ns);
@@ -164,13 +158,8 @@ pub fn wait_chain(trace: &Trace, rank: i64, device: Option<i64>, least_ns: i64) 
             next.extend(others.iter().map(|&other| (depth + 1, other)));
             if let Some(&wait_ns) = waits.iter().max() {
                 let ranks: Vec<i64> = others.iter().map(|&other| job.gpus[other].rank).collect();
-                rows.push((
-                    depth,
-                    job.gpus[gpu].rank,
-                    &job.communicators[communicator],
-                    ranks,
-                    wait_ns,
-                ));
+                let communicator = &job.communicators[communicator];
+                rows.push((depth, job.gpus[gpu].rank, communicator, ranks, wait_ns));
             }
         }
     }

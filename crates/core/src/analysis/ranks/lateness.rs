@@ -59,7 +59,7 @@ struct Lateness {
 impl Job {
     /// When a collective of this GPU ended, on the reference's clock.
     fn end_ns(&self, gpu: usize, one: &Collective) -> i64 {
-        one.end_ns.saturating_sub(self.clocks.offsets[gpu].unwrap_or_default().offset_ns)
+        one.end_ns.saturating_sub(self.offset_ns(gpu))
     }
 }
 
@@ -133,7 +133,7 @@ impl Lateness {
     /// Waits are held against a member only with a `noise_ns`, and beyond it.
     fn add_group(&mut self, job: &Job, group: &Group, noise_ns: Option<i64>) {
         let first = group.gpus[0];
-        let step = |at: u32| self.step_at(job.end_ns(first, &job.gpus[first].all()[at as usize]));
+        let step = |at: u32| self.step_at(job.end_ns(first, job.gpus[first].get(at)));
         let rows: Vec<_> = group.rows().map(|row| (step(row[0]), row)).collect();
         // Before the first collective, own time counts from a common moment: that one's end.
         let origin = |one: &Collective| (one.end_ns, 0);
@@ -142,13 +142,11 @@ impl Lateness {
             let (step, last) = run[run.len() - 1];
             let mut shares = vec![Share::default(); group.gpus.len()];
             for &(_, row) in run {
-                let parts = group.parts(&job.gpus, row);
-                let lengths = parts.clone().map(Collective::length_ns);
-                let (least_ns, most_ns) =
-                    (lengths.clone().min().unwrap_or(0), lengths.max().unwrap_or(0));
-                for (share, one) in shares.iter_mut().zip(parts) {
-                    share.wait_ns += one.length_ns() - least_ns;
-                    let kept_ns = most_ns - one.length_ns();
+                let members = job.members(group, row);
+                let most_ns = members.clone().map(|(.., wait_ns)| wait_ns).max().unwrap_or(0);
+                for (share, (_, one, wait_ns)) in shares.iter_mut().zip(members) {
+                    share.wait_ns += wait_ns;
+                    let kept_ns = most_ns - wait_ns;
                     if noise_ns.is_some_and(|noise_ns| kept_ns > noise_ns) {
                         share.kept_ns += kept_ns;
                         share.worst = share.worst.max(Some((kept_ns, one.name)));
@@ -156,20 +154,16 @@ impl Lateness {
                 }
             }
             let mut taken = Vec::new();
-            let members = group.gpus.iter().zip(group.parts(&job.gpus, last)).zip(&mut before);
-            for (((&gpu, one), before), new) in members.zip(&shares) {
+            let members = job.members(group, last).zip(&mut before);
+            for (((gpu, one, _), before), new) in members.zip(&shares) {
                 let share = self.shares.entry((step, gpu)).or_default();
                 share.count += run.len() as i64;
                 share.wait_ns += new.wait_ns;
                 share.kept_ns += new.kept_ns;
                 share.worst = share.worst.max(new.worst);
                 let compute_ns = one.compute_before_ns - before.1;
-                taken.push((
-                    one.own_ns().saturating_sub(before.0),
-                    compute_ns,
-                    gpu,
-                    new.kept_ns > 0,
-                ));
+                let own_ns = one.own_ns().saturating_sub(before.0);
+                taken.push((own_ns, compute_ns, gpu, new.kept_ns > 0));
                 *before = (one.own_ns(), one.compute_before_ns);
             }
             if !group.is_point_to_point() {
@@ -264,13 +258,8 @@ pub fn rank_steps(trace: &Trace) -> Result<Frame> {
     for (index, step, shares) in lateness(trace, &job, false)?.by_step() {
         for own in shares.chunk_by(|a, b| job.gpus[a.0].rank == job.gpus[b.0].rank) {
             let sum = |get: fn(&Share) -> i64| own.iter().map(|(_, share)| get(share)).sum::<i64>();
-            rows.push((
-                index,
-                step,
-                job.gpus[own[0].0].rank,
-                sum(|s| s.wait_ns),
-                sum(Share::late_ns),
-            ));
+            let rank = job.gpus[own[0].0].rank;
+            rows.push((index, step, rank, sum(|share| share.wait_ns), sum(Share::late_ns)));
         }
     }
     Ok(Frame::of(&rows)
@@ -299,16 +288,15 @@ pub fn waits(trace: &Trace) -> Result<Frame> {
     let mut totals: BTreeMap<i64, Totals> = BTreeMap::new();
     for group in &job.groups {
         for row in group.rows() {
-            let parts = group.gpus.iter().zip(group.parts(&job.gpus, row));
-            let last = parts.clone().min_by_key(|(_, one)| one.length_ns());
-            let (last, transfer_ns) = last.map_or((0, 0), |(&gpu, one)| (gpu, one.length_ns()));
-            for (&gpu, one) in parts {
+            let members = job.members(group, row);
+            let last = members.clone().position(|(.., wait_ns)| wait_ns == 0);
+            for (at, (gpu, one, wait_ns)) in members.enumerate() {
                 let total = totals.entry(job.gpus[gpu].rank).or_default();
                 total.gpu = gpu;
                 total.count += 1;
-                total.wait_ns += one.length_ns() - transfer_ns;
-                total.transfer_ns += transfer_ns;
-                total.late_count += i64::from(gpu == last);
+                total.wait_ns += wait_ns;
+                total.transfer_ns += one.length_ns() - wait_ns;
+                total.late_count += i64::from(Some(at) == last);
             }
         }
     }

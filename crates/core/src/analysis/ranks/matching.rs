@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use gpuscope_format::StrId;
 use gpuscope_format::schema::communicators;
 
-use super::{Member, median};
-use crate::model::{Collective, Pattern, Peer, parse_members};
+use super::Member;
+use crate::model::{Collective, Pattern, Peer, median, parse_members};
 use crate::{Result, Trace};
 
 /// How many collectives apart two recordings may begin.
@@ -69,7 +69,7 @@ impl Group {
         gpus: &'a [Member],
         row: &'a [u32],
     ) -> impl Iterator<Item = &'a Collective> + Clone {
-        self.gpus.iter().zip(row).map(|(&gpu, &at)| &gpus[gpu].all()[at as usize])
+        self.gpus.iter().zip(row).map(|(&gpu, &at)| gpus[gpu].get(at))
     }
 
     pub fn is_point_to_point(&self) -> bool {
@@ -95,11 +95,7 @@ pub fn find(trace: &Trace, gpus: &[Member]) -> Result<(Vec<Communicator>, Vec<Gr
             let counts = || communicator.lanes.values().map(Vec::len);
             let (least, most) = (counts().min().unwrap_or(0), counts().max().unwrap_or(0));
             if (most - least) * 4 <= most {
-                add(
-                    members,
-                    line_up(gpus, &communicator.lanes.iter().collect::<Vec<_>>()),
-                    Basis::Name,
-                );
+                add(members, line_up(gpus, &communicator.lanes), Basis::Name);
             }
             continue;
         }
@@ -116,7 +112,7 @@ pub fn find(trace: &Trace, gpus: &[Member]) -> Result<(Vec<Communicator>, Vec<Gr
         let mut channels: BTreeMap<(usize, usize), [Lane; 2]> = BTreeMap::new();
         for (&gpu, lane) in &communicator.lanes {
             for &at in lane {
-                let one = &gpus[gpu].all()[at as usize];
+                let one = gpus[gpu].get(at);
                 let peer = match one.peer {
                     _ if members.len() == 2 && communicator.size == 2 => {
                         members.iter().copied().find(|&other| other != gpu)
@@ -139,10 +135,10 @@ pub fn find(trace: &Trace, gpus: &[Member]) -> Result<(Vec<Communicator>, Vec<Gr
                 }
             }
         }
-        let positions = line_up(gpus, &shared.iter().collect::<Vec<_>>());
+        let positions = line_up(gpus, &shared);
         add(shared.into_keys().collect(), positions, Basis::Communicator);
         for ((from, to), [sends, receives]) in &channels {
-            add(vec![*from, *to], line_up(gpus, &[(from, sends), (to, receives)]), Basis::Peers);
+            add(vec![*from, *to], line_up(gpus, [(from, sends), (to, receives)]), Basis::Peers);
         }
         for (pair, positions) in pair_by_time(gpus, loose) {
             add(pair.into(), positions, Basis::Time);
@@ -187,13 +183,17 @@ fn list(trace: &Trace, gpus: &[Member]) -> Result<(Vec<Communicator>, Positions)
 }
 
 /// The `positions` of the collectives that all the lanes have.
-fn line_up(gpus: &[Member], lanes: &[(&usize, &Lane)]) -> Vec<u32> {
+fn line_up<'a>(
+    gpus: &[Member],
+    lanes: impl IntoIterator<Item = (&'a usize, &'a Lane)>,
+) -> Vec<u32> {
+    let lanes = Vec::from_iter(lanes);
     if lanes.len() < 2 {
         return Vec::new();
     }
     let parts = |at: usize| {
         let (&gpu, lane) = lanes[at];
-        lane.iter().map(move |&at| &gpus[gpu].all()[at as usize])
+        lane.iter().map(move |&at| gpus[gpu].get(at))
     };
     let stated = |at| {
         let numbers: Vec<i64> = parts(at).map(|one| one.sequence).collect::<Option<_>>()?;
@@ -213,7 +213,7 @@ fn line_up(gpus: &[Member], lanes: &[(&usize, &Lane)]) -> Vec<u32> {
     let mut positions = Vec::new();
     for number in &numbers[0] {
         let before = positions.len();
-        let found = numbers.iter().zip(lanes);
+        let found = numbers.iter().zip(&lanes);
         positions
             .extend(found.map_while(|(own, lane)| Some(lane.1[own.binary_search(number).ok()?])));
         if positions.len() < before + lanes.len() {
@@ -244,12 +244,10 @@ fn shift(reference: &[&Collective], own: &[&Collective], same_count: bool) -> i6
     let fit = |shift: i64| {
         let own = own.iter().skip(shift.max(0) as usize);
         let pairs = own.zip(reference.iter().skip((-shift).max(0) as usize));
-        let mut gaps: Vec<i64> = pairs.map(|(a, b)| a.end_ns.saturating_sub(b.end_ns)).collect();
-        (gaps.len() >= needed).then(|| {
-            let offset = median(&mut gaps);
-            let scatter = gaps.iter().map(|gap| gap.abs_diff(offset) as f64).sum::<f64>();
-            (shift, scatter / gaps.len() as f64, offset.unsigned_abs())
-        })
+        let gaps = pairs.map(|(a, b)| a.end_ns.saturating_sub(b.end_ns));
+        let offset = median(gaps.clone()).filter(|_| gaps.len() >= needed)?;
+        let scatter = gaps.clone().map(|gap| gap.abs_diff(offset) as f64).sum::<f64>();
+        Some((shift, scatter / gaps.len() as f64, offset.unsigned_abs()))
     };
     let fits: Vec<_> = (-(MOST_SHIFT as i64)..=MOST_SHIFT as i64).filter_map(fit).collect();
     let best = fits.iter().map(|fit| fit.1).fold(f64::INFINITY, f64::min);
@@ -262,7 +260,7 @@ fn shift(reference: &[&Collective], own: &[&Collective], same_count: bool) -> i6
 /// Pairs transfers that overlap, those whose ends are closest first.
 fn pair_by_time(gpus: &[Member], mut loose: Vec<(i64, usize, u32)>) -> BTreeMap<[usize; 2], Lane> {
     loose.sort_unstable();
-    let part = |n: usize| &gpus[loose[n].1].all()[loose[n].2 as usize];
+    let part = |n: usize| gpus[loose[n].1].get(loose[n].2);
     let mut candidates = Vec::new();
     for a in 0..loose.len() {
         for b in (a + 1..loose.len()).take(NEAREST) {

@@ -53,6 +53,10 @@ impl Member {
     fn all(&self) -> &[Collective] {
         &self.of_rank[self.index].all
     }
+
+    fn get(&self, at: u32) -> &Collective {
+        &self.all()[at as usize]
+    }
 }
 
 struct Job {
@@ -64,6 +68,24 @@ struct Job {
     /// The first GPU with a matched collective. Steps and clocks are given by it.
     reference: usize,
     clocks: Clocks,
+}
+
+impl Job {
+    /// Each member of one of a group's rows: its GPU, its part, and how long it waited.
+    fn members(
+        &self,
+        group: &Group,
+        row: &[u32],
+    ) -> impl Iterator<Item = (usize, &Collective, i64)> + Clone {
+        group.gpus.iter().zip(row).map(|(&gpu, &at)| {
+            (gpu, self.gpus[gpu].get(at), self.waits_ns[gpu][at as usize].unwrap_or(0))
+        })
+    }
+
+    /// A GPU's clock less the reference's, or 0 if that is unknown.
+    fn offset_ns(&self, gpu: usize) -> i64 {
+        self.clocks.offsets[gpu].map_or(0, |offset| offset.offset_ns)
+    }
 }
 
 fn job(trace: &Trace) -> Result<Arc<Job>> {
@@ -102,13 +124,4 @@ fn job(trace: &Trace) -> Result<Arc<Job>> {
         let clocks = clocks::align(trace, &gpus, &groups, reference)?;
         Ok(Job { gpus, communicators, groups, waits_ns, reference, clocks })
     })
-}
-
-/// The value that one in `parts` lies below, or 0 if there are none.
-fn quantile(values: &mut [i64], parts: usize) -> i64 {
-    values.len().checked_sub(1).map_or(0, |last| *values.select_nth_unstable(last / parts).1)
-}
-
-fn median(values: &mut [i64]) -> i64 {
-    quantile(values, 2)
 }

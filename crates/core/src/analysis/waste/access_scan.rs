@@ -96,11 +96,20 @@ impl AccessScan {
         let mut walk = Walk::in_window(trace, rank, &[col::stack])?;
         scan.inherit(&walk);
         let mut work = Operations::new(trace, rank, trace.window());
-        while let Some(step) = work.advance()? {
-            if !scan.catch_up(trace, &mut walk, Moment::after(step.row.time_ns), &mut compactor)? {
+        while let Some(operation) = work.advance()? {
+            if !scan.catch_up(
+                trace,
+                &mut walk,
+                Moment::after(operation.row.time_ns),
+                &mut compactor,
+            )? {
                 break;
             }
-            if step.is_work() { scan.add(step) } else { scan.order.synchronize(&step.row) }
+            if operation.is_work() {
+                scan.add(operation)
+            } else {
+                scan.order.synchronize(&operation.row)
+            }
         }
         let ended = scan.stopped_ns.is_none() && recording_ended(trace, rank)?;
         if ended {
@@ -192,11 +201,11 @@ impl AccessScan {
         (object, live.expect("only live objects are found"))
     }
 
-    fn add(&mut self, step: &Operation) {
+    fn add(&mut self, operation: &Operation) {
         let mut touches = std::mem::take(&mut self.touches);
         touches.clear();
-        for span in &step.spans {
-            self.objects.find(&span_of(span), span.device.or(step.row.device), |id| {
+        for span in &operation.spans {
+            self.objects.find(&span_of(span), span.device.or(operation.row.device), |id| {
                 let object = &self.objects.all[id as usize];
                 touches
                     .extend(ObjectAccess::of(span, object.address, object.size).map(|t| (id, t)));
@@ -205,11 +214,11 @@ impl AccessScan {
         touches.sort_by_key(|(id, _)| *id);
         let by_object = || touches.chunk_by(|a, b| a.0 == b.0);
 
-        let (stream, op) = (self.order.enter(&step.row), self.order.next());
+        let (stream, op) = (self.order.enter(&operation.row), self.order.next());
         by_object().for_each(|run| self.claim(stream, op, run));
         let tick = self.objects.next_tick();
-        self.order.issue(stream, &step.row, tick);
-        (self.first_tick, self.latest_ns) = (self.first_tick.min(tick), step.row.time_ns);
+        self.order.issue(stream, &operation.row, tick);
+        (self.first_tick, self.latest_ns) = (self.first_tick.min(tick), operation.row.time_ns);
 
         let sampled = self.level.is_none_or(|level| level == word::ADDRESSES);
         let (mut working_set, mut own) = (HashMap::<u32, i64>::default(), Vec::new());
@@ -219,18 +228,19 @@ impl AccessScan {
             let (object, live) = AccessScan::live(&mut self.objects, run[0].0);
             object.add_use(&self.order, op);
             object.named = true;
-            let touched = live.parts.add(op, step, &own, sampled);
+            let touched = live.parts.add(op, operation, &own, sampled);
             *working_set.entry(object.pool).or_default() += touched.unwrap_or(object.size);
             self.objects.uses += 1;
         }
-        for (pool, bytes) in working_set.into_iter().filter(|_| step.row.kind == word::KERNEL) {
+        for (pool, bytes) in working_set.into_iter().filter(|_| operation.row.kind == word::KERNEL)
+        {
             let name = self.order.op(op).name;
             let most = self.largest_working_set.entry(pool).or_insert((bytes, name));
             if bytes > most.0 {
                 *most = (bytes, name);
             }
         }
-        match step.row.observed {
+        match operation.row.observed {
             Some(word::ARGS) => {
                 self.objects.guesses += 1;
                 let deeper = self.level.is_some_and(|level| level != word::ARGS);

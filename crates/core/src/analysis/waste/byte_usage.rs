@@ -106,29 +106,30 @@ impl ByteUsage {
     pub fn add(
         &mut self,
         id: OpId,
-        step: &Operation,
+        operation: &Operation,
         touches: &[ObjectAccess],
         sampled: bool,
     ) -> Option<i64> {
-        self.follow_writes(id, step, touches);
-        let share = step.share();
+        self.follow_writes(id, operation, touches);
+        let share = operation.share();
         let exact = |touch: &ObjectAccess| touch.density.is_some();
         // A sampled launch also has an inexact span for each object, which adds nothing here.
         let is_known =
             |touch: &ObjectAccess| exact(touch) || share < 1.0 && touch.mode != word::ARGUMENT;
         if !touches.iter().all(is_known) || !touches.iter().any(exact) {
-            let skipped = sampled && !step.is_transfer() && step.row.observed != Some(word::ARGS);
+            let skipped =
+                sampled && !operation.is_transfer() && operation.row.observed != Some(word::ARGS);
             if !skipped || touches.iter().any(|touch| touch.mode == word::ARGUMENT) {
                 (self.obscured, self.tally) = (true, None);
             } else if !self.obscured {
                 let tally = self.tally.get_or_insert_default();
-                tally.kernels.entry(step.row.name).or_default().0 += 1.0;
+                tally.kernels.entry(operation.row.name).or_default().0 += 1.0;
                 tally.skipped += 1;
             }
             return None;
         }
         let runs = densities(touches);
-        if !step.is_transfer() {
+        if !operation.is_transfer() {
             let found = unevenness(id, &runs, share);
             if self.inside.unevenness.map_or(0.0, |old| old.variation) < found.variation {
                 self.inside.unevenness = Some(found);
@@ -137,19 +138,19 @@ impl ByteUsage {
         let touched = runs.iter().map(|(bytes, density)| length(bytes) as f64 * density.min(1.0));
         let touched = touched.sum::<f64>();
         if !self.obscured {
-            self.tally.get_or_insert_default().add(step, &runs, touched);
+            self.tally.get_or_insert_default().add(operation, &runs, touched);
         }
         (share == 1.0).then_some(touched.round() as i64)
     }
 
-    fn follow_writes(&mut self, id: OpId, step: &Operation, touches: &[ObjectAccess]) {
+    fn follow_writes(&mut self, id: OpId, operation: &Operation, touches: &[ObjectAccess]) {
         for touch in touches.iter().filter(|touch| touch.mode != word::WRITE) {
             match touch.density {
                 Some(_) => self.unread.remove(touch.bytes.clone()),
                 None => self.unread.clear(),
             }
         }
-        if !step.is_transfer() {
+        if !operation.is_transfer() {
             return;
         }
         let mut lost: HashMap<OpId, i64> = HashMap::default();
@@ -179,20 +180,20 @@ impl ByteUsage {
 }
 
 impl AccessCounts {
-    fn add(&mut self, step: &Operation, runs: &[(Range<i64>, f64)], touched: f64) {
+    fn add(&mut self, operation: &Operation, runs: &[(Range<i64>, f64)], touched: f64) {
         let spanned: i64 = runs.iter().map(|(bytes, _)| length(bytes)).sum();
         let gaps = runs.iter().flat_map(|(bytes, _)| self.touched.gaps(bytes));
         let fresh: i64 = gaps.map(|gap| length(&gap)).sum();
         runs.iter().for_each(|(bytes, _)| self.touched.insert(bytes.clone()));
-        let gain = [fresh as f64, touched].map(|bytes| bytes / step.share());
+        let gain = [fresh as f64, touched].map(|bytes| bytes / operation.share());
         self.gained = [0, 1].map(|bound| self.gained[bound] + gain[bound]);
-        if !step.is_transfer() {
-            self.kernels.entry(step.row.name).or_default().1 = Some(gain);
+        if !operation.is_transfer() {
+            self.kernels.entry(operation.row.name).or_default().1 = Some(gain);
         }
         self.overlapped |= fresh < spanned;
-        self.largest = self.largest.max(spanned as f64 / step.share());
+        self.largest = self.largest.max(spanned as f64 / operation.share());
         self.seen += 1;
-        self.shares += step.share();
+        self.shares += operation.share();
         if self.touched.len() > MOST_RUNS {
             self.coarsen();
         }

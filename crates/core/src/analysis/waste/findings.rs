@@ -12,7 +12,7 @@ use super::peak::{CompactedLevels, Fix, LevelTree};
 use super::reuse::ReusePool;
 use super::rows::{PeakNeeded, Row};
 use super::rules::{Finding, ObjectFindings, gap_findings, judge};
-use super::{Query, Rule};
+use super::{Query, Rule, covers};
 use crate::analysis::memory::PoolKey;
 use crate::analysis::memory::sites::Sites;
 use crate::{Result, Trace};
@@ -68,7 +68,7 @@ impl<'a> FindingsByPool<'a> {
     fn pools(&mut self, scan: &AccessScan) -> impl Iterator<Item = &mut PoolFindings<'a>> {
         let FindingsByPool { trace, query, sites, known_shrinkage, .. } = *self;
         for (&pool, &LiveObjects { key, .. }) in &scan.objects.live_by_pool {
-            if query.covers(trace, key) {
+            if covers(trace, query.layer, key) {
                 self.pools.entry(pool).or_insert_with(|| PoolFindings {
                     query,
                     sites,

@@ -4,6 +4,7 @@ use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{StrId, word};
 
 use super::operations::{ObjectAccess, Operation, Operations};
+use super::{covers, span};
 use crate::analysis::memory::state::{Block, Moment, Observer, PoolState, Walk};
 use crate::analysis::memory::{PoolKey, choose_layer, with_pool_columns};
 use crate::{Error, Frame, Result, Trace, Window};
@@ -57,18 +58,20 @@ struct Map {
 }
 
 impl Map {
-    fn group(&self, step: &Operation) -> Option<OperationGroup> {
+    fn group(&self, operation: &Operation) -> Option<OperationGroup> {
         let mut group = None;
         let size = self.edges[self.edges.len() - 1];
-        let seen =
-            step.spans.iter().filter_map(|span| ObjectAccess::of(span, self.block.address, size));
+        let seen = operation
+            .spans
+            .iter()
+            .filter_map(|span| ObjectAccess::of(span, self.block.address, size));
         let anything = ObjectAccess { bytes: 0..size, mode: word::ARGUMENT, density: None };
-        let unobserved = step.is_work() && step.row.observed == Some(word::NONE);
+        let unobserved = operation.is_work() && operation.row.observed == Some(word::NONE);
         for touch in seen.chain(unobserved.then_some(anything)) {
             let group = group.get_or_insert_with(|| OperationGroup {
-                time_ns: step.row.time_ns,
+                time_ns: operation.row.time_ns,
                 operations: 1,
-                name: step.row.name.or(Some(step.row.kind)),
+                name: operation.row.name.or(Some(operation.row.kind)),
                 counted: false,
                 cells: vec![Heat::default(); self.edges.len() - 1],
             });
@@ -78,7 +81,7 @@ impl Map {
             for (edges, cell) in buckets.take_while(|(edges, _)| edges[0] < touch.bytes.end) {
                 let bytes = edges[1].min(touch.bytes.end) - edges[0].max(touch.bytes.start);
                 cell.traffic += touch.density.unwrap_or(0.0) * bytes as f64;
-                cell.partial |= touch.density.is_none() || step.share() < 1.0;
+                cell.partial |= touch.density.is_none() || operation.share() < 1.0;
                 cell.read |= touch.mode == word::READ;
                 cell.written |= touch.mode == word::WRITE;
                 cell.named |= touch.mode == word::ARGUMENT;
@@ -129,12 +132,9 @@ fn locate(
 ) -> Result<Option<(PoolKey, Block, Window)>> {
     let mut walk = Walk::near(&trace.whole(), rank, &[col::stack], Moment::after(time_ns));
     walk.run(Moment::after(time_ns), &mut ())?;
-    let chosen = |pool: &&PoolState| {
-        trace.selection().has_device(pool.device)
-            && layer.map_or(pool.layer != word::HOST, |l| l == pool.layer)
-    };
+    let chosen = |pool: &&PoolState| covers(trace, layer, PoolKey::of(rank, pool));
     let holder = |pool: &PoolState| {
-        let holds = |b: &Block| (b.address..b.address.saturating_add(b.size)).contains(&address);
+        let holds = |b: &Block| span(b.address, b.size).contains(&address);
         Some((PoolKey::of(rank, pool), pool.index, pool.blocks().into_iter().find(holds)?))
     };
     let holders = walk.pools().iter().filter(chosen).filter_map(holder);
@@ -171,8 +171,8 @@ pub fn heatmap(
         let edges = (0..=count).map(edge).collect();
         let mut map = Map { key, block, edges, groups: Vec::new(), width: 1 };
         let mut work = Operations::new(trace, rank, life.intersect(trace.window()));
-        while let Some(step) = work.advance()? {
-            if let Some(group) = map.group(step) {
+        while let Some(operation) = work.advance()? {
+            if let Some(group) = map.group(operation) {
                 map.push(group, steps as usize);
             }
         }

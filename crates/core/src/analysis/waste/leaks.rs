@@ -5,11 +5,11 @@ use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::word;
 use rangemap::RangeSet;
 
-use super::Query;
 use super::growth_savings::growing_sites;
 use super::objects::may_be_one;
 use super::rows::Row;
 use super::rules::Evidence;
+use super::{Query, covers, span};
 use crate::analysis::memory::growth::PoolRun;
 use crate::analysis::memory::sites::Sites;
 use crate::analysis::memory::state::{Block, History, Moment, PoolState, Walk};
@@ -24,7 +24,6 @@ fn objects(pools: &[PoolState], pool: &PoolState) -> Vec<Block> {
             && other.is_suballocator()
             && may_be_one(other.device, pool.device)
     };
-    let span = |address: i64, size: i64| address..address.saturating_add(size);
     for pool in pools.iter().filter(above) {
         let segments = pool.regions().into_iter().map(|r| span(r.segment.address, r.segment.size));
         let blocks = pool.blocks().into_iter().map(|block| span(block.address, block.size));
@@ -41,7 +40,8 @@ pub fn leaks(trace: &Trace, rank: i64, query: &Query, scanned: &[Row]) -> Result
     let (history, sites) = (History::of(trace, rank)?, Sites::of(trace)?);
     let (ends_early, cut_short) = (ends_early(trace), cut_short(trace, rank)?);
     let end = Walk::to(trace, rank, &[col::stack], Moment::before(trace.window().end_ns))?;
-    let pools = history.pools.iter().filter(|pool| query.covers(trace, PoolKey::of(rank, pool)));
+    let pools =
+        history.pools.iter().filter(|pool| covers(trace, query.layer, PoolKey::of(rank, pool)));
     let pools: Vec<_> =
         pools.map(|pool| (pool, objects(end.pools(), &end.pools()[pool.index]))).collect();
     // A leak may keep millions of blocks, and the search for growth holds them again.

@@ -21,6 +21,7 @@ mod rules;
 mod tracks;
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
 use gpuscope_format::{StrId, word};
@@ -71,7 +72,7 @@ impl Rule {
 }
 
 #[derive(Clone, Debug)]
-pub struct Thresholds([f64; RULES.len()]);
+struct Thresholds([f64; RULES.len()]);
 
 impl Default for Thresholds {
     fn default() -> Self {
@@ -81,7 +82,7 @@ impl Default for Thresholds {
 
 impl Thresholds {
     /// The defaults, but for the rules that are named.
-    pub fn new(changes: &[(String, f64)]) -> Result<Thresholds> {
+    fn new(changes: &[(String, f64)]) -> Result<Thresholds> {
         let adjustable = || (0..).zip(RULES).filter_map(|(at, (name, t))| Some((at, name, t?)));
         let mut thresholds = Thresholds::default();
         for (rule, value) in changes {
@@ -129,11 +130,16 @@ impl Query {
         let (layer, window_bytes) = (choose_layer(trace, search.layer)?, search.window_bytes);
         Ok(Query { thresholds, by_object, layer, window_bytes })
     }
+}
 
-    fn covers(&self, trace: &Trace, key: PoolKey) -> bool {
-        let chosen = self.layer.map_or(key.layer != word::HOST, |layer| layer == key.layer);
-        chosen && trace.selection().has_device(key.device)
-    }
+/// Whether a pool is selected and of the layer. With no layer, any but the host's is.
+fn covers(trace: &Trace, layer: Option<StrId>, key: PoolKey) -> bool {
+    let chosen = layer.map_or(key.layer != word::HOST, |layer| layer == key.layer);
+    chosen && trace.selection().has_device(key.device)
+}
+
+fn span(address: i64, size: i64) -> Range<i64> {
+    address..address.saturating_add(size)
 }
 
 /// The ranks whose accesses were recorded. There is at least one.

@@ -187,7 +187,7 @@ impl Objects {
 
     /// Takes the driver's blocks under a span of a pool's for segments.
     pub fn cover(&mut self, device: Option<i64>, address: i64, size: i64) {
-        let span = address..address.saturating_add(size);
+        let span = super::span(address, size);
         let under =
             |it: &&LiveObjects| it.key.layer == word::DRIVER && may_be_one(it.key.device, device);
         for live in self.live_by_pool.values().filter(under).flat_map(|it| it.overlapping(&span)) {
@@ -224,7 +224,7 @@ impl Objects {
         if pool.layer == word::HOST || block.size == 0 || block.pending {
             return;
         }
-        let span = block.address..block.address.saturating_add(block.size);
+        let span = super::span(block.address, block.size);
         // The driver's events have their own source, and may be stamped just after the pool's.
         let holds_blocks = |it: &LiveObjects| {
             it.key.layer != word::DRIVER

@@ -34,7 +34,7 @@ impl ObjectAccess {
 
 /// A span of unknown size stands for its first byte.
 pub fn span_of(row: &accesses::Row) -> Range<i64> {
-    row.address..row.address.saturating_add(row.size_bytes.unwrap_or(1).max(1))
+    super::span(row.address, row.size_bytes.unwrap_or(1).max(1))
 }
 
 #[derive(Default)]
@@ -62,7 +62,7 @@ impl Operation {
 pub struct Operations {
     operations: Rows<operations::Row>,
     accesses: Rows<accesses::Row>,
-    step: Operation,
+    operation: Operation,
 }
 
 impl Operations {
@@ -79,7 +79,7 @@ impl Operations {
         Operations {
             operations: operations.rows(),
             accesses: accesses.rows(),
-            step: Operation::default(),
+            operation: Operation::default(),
         }
     }
 
@@ -87,14 +87,14 @@ impl Operations {
         let starts = [self.operations.next_start()?, self.accesses.next_start()?];
         let Some(time_ns) = starts.into_iter().flatten().min() else { return Ok(None) };
         let listed = self.operations.next_until(time_ns)?;
-        let Operation { row, spans } = &mut self.step;
+        let Operation { row, spans } = &mut self.operation;
         *row =
             listed.unwrap_or(operations::Row { time_ns, kind: word::KERNEL, ..Default::default() });
         spans.clear();
-        if !self.step.is_work() {
-            return Ok(Some(&self.step));
+        if !self.operation.is_work() {
+            return Ok(Some(&self.operation));
         }
-        let Operation { row, spans } = &mut self.step;
+        let Operation { row, spans } = &mut self.operation;
         while let Some(span) = self.accesses.next_until(time_ns)? {
             row.device = row.device.or(span.device.filter(|_| listed.is_none()));
             match spans.len() < MOST_SPANS {
@@ -107,6 +107,6 @@ impl Operations {
             None if !spans.is_empty() => word::OBJECTS,
             _ => word::NONE,
         });
-        Ok(Some(&self.step))
+        Ok(Some(&self.operation))
     }
 }

@@ -302,13 +302,13 @@ impl Order {
         let last = |ops: &[OpId]| ops[..ops.partition_point(|&id| id < until)].last().copied();
         wanted.extend(self.streams.iter().filter_map(|stream| last(&stream.ops)));
         wanted.sort_unstable();
-        let saved_blocks = |id: OpId| {
+        let is_kept = |id: OpId| {
             let nearest = || wanted.get(wanted.partition_point(|&other| other + 1 < id));
             id >= until || nearest().is_some_and(|&other| other <= id + 1)
         };
-        self.ops.retain(|op| saved_blocks(op.id));
+        self.ops.retain(|op| is_kept(op.id));
         for stream in &mut self.streams {
-            stream.ops.retain(|&id| saved_blocks(id));
+            stream.ops.retain(|&id| is_kept(id));
             stream.ops.shrink_to_fit();
         }
         self.complete_from = until;
