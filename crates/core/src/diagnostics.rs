@@ -1,5 +1,6 @@
 //! Counts of what was lost, skipped, repaired or assumed.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use gpuscope_format::{StrId, word};
@@ -10,8 +11,8 @@ use crate::{Frame, Selection};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Diagnostic {
     pub rank: Option<i64>,
-    pub code: String,
-    pub message: String,
+    pub code: Cow<'static, str>,
+    pub message: Cow<'static, str>,
     /// `word::INFO`, `word::WARNING` or `word::ERROR`.
     pub severity: StrId,
 }
@@ -21,7 +22,18 @@ pub struct Diagnostics(BTreeMap<Diagnostic, i64>);
 
 impl Diagnostic {
     pub fn new(severity: StrId, rank: Option<i64>, code: &str, message: impl Into<String>) -> Self {
-        Diagnostic { rank, code: code.into(), message: message.into(), severity }
+        Diagnostic { rank, code: code.to_owned().into(), message: message.into().into(), severity }
+    }
+
+    pub const fn info(code: &'static str, message: &'static str) -> Self {
+        let (code, message) = (Cow::Borrowed(code), Cow::Borrowed(message));
+        Diagnostic { rank: None, code, message, severity: word::INFO }
+    }
+
+    pub const fn warning(code: &'static str, message: &'static str) -> Self {
+        let mut diagnostic = Diagnostic::info(code, message);
+        diagnostic.severity = word::WARNING;
+        diagnostic
     }
 }
 
@@ -29,6 +41,18 @@ impl Diagnostics {
     pub fn add(&mut self, diagnostic: Diagnostic, count: i64) {
         let total = self.0.entry(diagnostic).or_default();
         *total = total.saturating_add(count);
+    }
+
+    /// Adds it if it happened at all.
+    #[inline]
+    pub fn count(&mut self, diagnostic: Diagnostic, times: impl Into<i64>) {
+        if let count @ 1.. = times.into() {
+            self.add(diagnostic, count);
+        }
+    }
+
+    pub fn merge(&mut self, other: Diagnostics) {
+        other.0.into_iter().for_each(|(diagnostic, count)| self.add(diagnostic, count));
     }
 
     /// Replaces the count, so that finding the same thing twice does not double it.
@@ -54,9 +78,9 @@ impl Diagnostics {
         });
         Frame::of(&rows)
             .cells("severity", |row| row.0.severity)
-            .text("code", |row| row.0.code.clone())
+            .text("code", |row| row.0.code.to_string())
             .cells("count", |row| row.1)
-            .text("message", |row| row.0.message.clone())
+            .text("message", |row| row.0.message.to_string())
             .cells("rank", |row| row.0.rank)
             .done()
     }

@@ -1,6 +1,5 @@
 //! Where importers put their rows.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
@@ -9,6 +8,7 @@ use std::sync::Arc;
 use gpuscope_format::{Compression, Source, StrId, Writer};
 use tempfile::{SpooledData, SpooledTempFile};
 
+use crate::diagnostics::{Diagnostic, Diagnostics};
 use crate::{Error, Part, Result};
 
 /// Beyond this an import moves to an unnamed file in the temporary folder.
@@ -20,8 +20,8 @@ const IN_MEMORY_BYTES: usize = 16 << 20;
 pub struct Sink {
     writer: Writer<SpooledTempFile>,
     path: PathBuf,
-    /// By code: the severity, the count and the first message.
-    notes: BTreeMap<&'static str, (StrId, i64, String)>,
+    /// They are written last, for the whole input.
+    pub(crate) notes: Diagnostics,
     /// The rank of the rows that were pushed without one. It may be set at any time.
     pub default_rank: Option<i64>,
     /// Added to every time. It may be set at any time.
@@ -34,7 +34,7 @@ impl Sink {
         Sink {
             writer: Writer::new(SpooledTempFile::new(IN_MEMORY_BYTES), Compression::Fast),
             path: path.into(),
-            notes: BTreeMap::new(),
+            notes: Diagnostics::default(),
             default_rank: None,
             time_offset_ns: 0,
         }
@@ -49,16 +49,10 @@ impl Sink {
         Error::read(&self.path, cause)
     }
 
-    /// Counts something lost, skipped, repaired or assumed. A code keeps its first message.
-    pub fn note(
-        &mut self,
-        severity: StrId,
-        code: &'static str,
-        count: i64,
-        message: impl std::fmt::Display,
-    ) {
+    /// Counts something lost, skipped, repaired or assumed.
+    pub fn note(&mut self, severity: StrId, code: &str, count: i64, message: impl Into<String>) {
         if count > 0 {
-            self.notes.entry(code).or_insert_with(|| (severity, 0, message.to_string())).1 += count;
+            self.notes.add(Diagnostic::new(severity, None, code, message), count);
         }
     }
 
@@ -69,8 +63,8 @@ impl Sink {
 
     pub(crate) fn seal(mut self) -> Result<Scratch> {
         self.writer.set_rank(None);
-        for (code, (severity, count, message)) in &self.notes {
-            self.writer.diagnostic(*severity, code, *count, message);
+        for (note, count) in self.notes.iter() {
+            self.writer.diagnostic(note.severity, &note.code, count, &note.message);
         }
         let scratch = self.writer.finish().map_err(|error| {
             let folder = std::env::temp_dir();

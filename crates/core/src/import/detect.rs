@@ -6,7 +6,7 @@ use gpuscope_format::MAGIC;
 
 use super::text::lines::decoded;
 use super::text::table::Table;
-use super::{flight_recorder, foreign, kineto, ncu, power, snapshot};
+use super::{flight_recorder, foreign, has, kineto, ncu, power, snapshot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -95,7 +95,7 @@ const OTHER_PROFILERS: [(&[&str], &str); 4] = [
 ];
 
 fn has_any(head: &[u8], texts: &[&str]) -> bool {
-    texts.iter().any(|text| memchr::memmem::find(head, text.as_bytes()).is_some())
+    texts.iter().any(|text| has(head, text))
 }
 
 pub fn other_profiler(head: &[u8]) -> Option<&'static str> {
@@ -158,19 +158,18 @@ pub fn detect(head: &[u8]) -> io::Result<Format> {
         return Ok(Format::PowerLog(layout));
     }
     // The table comes after a line for each launch and all of the program's own output.
-    if memchr::memmem::find(&text, b"==PROF==").is_some() {
+    if has(&text, "==PROF==") {
         return Ok(Format::NcuCsv);
     }
     Err(foreign(why_not(&text)))
 }
 
 fn why_not(text: &[u8]) -> String {
-    let has = |part: &str| memchr::memmem::find(text, part.as_bytes()).is_some();
     if text.trim_ascii().is_empty() {
         "it is empty".into()
-    } else if has("NVPROF is profiling") || has("== Profiling result:") {
+    } else if has_any(text, &["NVPROF is profiling", "== Profiling result:"]) {
         NVPROF.into()
-    } else if has("NVIDIA-SMI") {
+    } else if has(text, "NVIDIA-SMI") {
         format!("it is nvidia-smi's overview, not a log; record one with `{}`", power::COMMAND)
     } else {
         format!("it is not a gpuscope trace, nor in another known format. {KNOWN}")

@@ -21,7 +21,7 @@ const MAX_DEPTH: u32 = 16;
 
 /// Whether the start of a JSON document or of a pickle is that of a dump.
 pub fn sniff(head: &[u8]) -> bool {
-    let has = |text: &str| memchr::memmem::find(head, text.as_bytes()).is_some();
+    let has = |text| super::has(head, text);
     (has("profiling_name") || has("pg_config") && has("entries")) && !has("traceEvents")
 }
 
@@ -59,7 +59,7 @@ fn parse(scanner: &mut Scanner, document: &mut Document, depth: u32) -> Scan<Val
     let text = |document: &mut Document, text: &str| {
         Value::Text(document.texts.insert_full(text.into()).0 as u32)
     };
-    let int = |number: i64| Value::Int(number.to_ne_bytes());
+
     let mut items = Vec::new();
     let container: fn(u32) -> Value = match scanner.peek()? {
         _ if depth > MAX_DEPTH => return Err(Stop::TooDeep),
@@ -80,9 +80,9 @@ fn parse(scanner: &mut Scanner, document: &mut Document, depth: u32) -> Scan<Val
             let scalar = scanner.scalar()?;
             return Ok(match scalar.raw {
                 _ if scalar.quoted => text(document, &scalar.text().0),
-                b"true" => int(1),
-                b"false" => int(0),
-                raw => scaled(raw, 0).map_or(Value::Nothing, int),
+                b"true" => Value::of_int(1),
+                b"false" => Value::of_int(0),
+                raw => scaled(raw, 0).map_or(Value::Nothing, Value::of_int),
             });
         }
     };
@@ -192,7 +192,7 @@ pub fn read(top: Record, sink: &mut Sink) -> Result<(), Problem> {
 
     let last_finished = |id| number(*statuses.get(&id)?, "last_completed_collective");
     for (name, config) in named("pg_config")?.into_iter().filter(|found| !found.0.is_empty()) {
-        let listed = config.list("ranks")?.iter().filter_map(|&rank| document.int(rank)).collect();
+        let listed = config.list("ranks")?.iter().filter_map(|rank| rank.int()).collect();
         let group = groups.entry(name).or_default();
         group.members = config.text("ranks").and_then(parse_members).unwrap_or(listed);
         group.description = config.text("desc").or(group.description);
@@ -241,7 +241,7 @@ fn size_bytes(entry: Record, side: &str) -> Result<Option<i64>, Problem> {
     for (&shape, &dtype) in shapes.iter().zip(dtypes) {
         let mut lengths = document.list(shape)?.iter();
         let bytes = document.text(dtype).and_then(dtype_bytes).and_then(|bytes| {
-            lengths.try_fold(bytes, |bytes, &length| bytes.checked_mul(document.int(length)?))
+            lengths.try_fold(bytes, |bytes, &length| bytes.checked_mul(length.int()?))
         });
         total = total.zip(bytes).and_then(|(total, bytes)| total.checked_add(bytes));
     }

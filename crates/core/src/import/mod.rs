@@ -9,7 +9,6 @@ mod detect;
 mod flight_recorder;
 mod kineto;
 mod ncu;
-mod notes;
 mod nsys;
 mod power;
 mod snapshot;
@@ -146,6 +145,10 @@ fn foreign(cause: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, cause.into())
 }
 
+fn has(bytes: &[u8], text: &str) -> bool {
+    memchr::memmem::find(bytes, text.as_bytes()).is_some()
+}
+
 /// A kernel of which only the dimensions of its grid and of its blocks are known.
 fn with_dimensions(grid: [Option<i64>; 3], block: [Option<i64>; 3]) -> kernels::Row {
     let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) = (grid, block);
@@ -183,10 +186,10 @@ fn import(source: Source, key: Option<Key>) -> io::Result<Opened> {
         source.check_expansion()?;
     }
     let json = |start: usize| {
-        let mut text = source.text()?;
+        let mut text = source.text();
         io::copy(&mut text.by_ref().take(start as u64), &mut io::sink()).map(|_| text)
     };
-    let mut sink = source.sink();
+    let mut sink = Sink::new(&source.name);
     match format {
         Format::Native => return source.native().map(Opened::Part),
         Format::PowerLog(layout) => return power::Log::open(source, layout).map(Opened::Log),

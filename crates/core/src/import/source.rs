@@ -11,7 +11,7 @@ use gpuscope_format::Source as Bytes;
 use tempfile::NamedTempFile;
 
 use super::text::lines::decoded;
-use crate::{Control, Part, Sink};
+use crate::{Control, Part};
 
 /// Real traces shrink 10 to 40 times, and gzip can reach a thousand and zstd far more.
 const MAX_EXPANSION: u64 = 250;
@@ -61,21 +61,6 @@ pub struct Source {
     broken: Arc<OnceLock<Break>>,
 }
 
-/// The content as a file, for readers that seek.
-pub enum Unpacked {
-    InPlace(PathBuf),
-    Scratch(NamedTempFile),
-}
-
-impl Unpacked {
-    pub fn path(&self) -> &Path {
-        match self {
-            Unpacked::InPlace(path) => path,
-            Unpacked::Scratch(file) => file.path(),
-        }
-    }
-}
-
 impl Source {
     pub fn open(path: &Path, name: PathBuf, control: &Control) -> io::Result<Self> {
         let source = Source::new(Arc::new(File::open(path)?), name, control)?;
@@ -119,13 +104,13 @@ impl Source {
     }
 
     /// The content as text, which moves the progress bar too.
-    pub fn text(&self) -> io::Result<Stream> {
-        Ok(decoded(self.stream(true)))
+    pub fn text(&self) -> Stream {
+        decoded(self.stream(true))
     }
 
     /// The content as text, for a first look.
-    pub fn preview(&self) -> io::Result<Stream> {
-        Ok(decoded(self.stream(false)))
+    pub fn preview(&self) -> Stream {
+        decoded(self.stream(false))
     }
 
     /// Unzips the content and drops it. Before a slow reader, that makes the refusal of a bomb quick.
@@ -136,28 +121,25 @@ impl Source {
         Ok(())
     }
 
-    pub fn unpacked(&self) -> io::Result<Unpacked> {
+    /// The content as a file, for readers that seek. A temporary one goes with the result.
+    pub fn unpacked(&self) -> io::Result<Box<dyn AsRef<Path>>> {
         if let Some(path) = self.path.as_ref().filter(|_| !self.is_zipped()) {
-            return Ok(Unpacked::InPlace(path.clone()));
+            return Ok(Box::new(path.clone()));
         }
         let mut file = NamedTempFile::with_prefix("gpuscope-").map_err(no_room)?;
         self.unzip_into(file.as_file_mut())?;
-        Ok(Unpacked::Scratch(file))
+        Ok(Box::new(file))
     }
 
     /// The content as a part, if it is a native trace.
     pub fn native(&self) -> io::Result<Part> {
         self.control.advance(self.size).map_err(io::Error::other)?;
         let name = self.name.clone();
+        let stored = || ByteReader::new(self.bytes.clone(), self.size, &self.control);
         let part = match &self.path {
-            _ if self.is_zipped() => {
-                Part::new(name, Box::new(File::open(self.unpacked()?.path())?))
-            }
+            _ if self.is_zipped() => Part::new(name, Box::new(File::open(&*self.unpacked()?)?)),
             Some(path) if *path == name => Part::open(path),
-            _ => Part::new(
-                name,
-                Box::new(ByteReader::new(self.bytes.clone(), self.size, &self.control)),
-            ),
+            _ => Part::new(name, Box::new(stored())),
         };
         part.map_err(io::Error::other)
     }
@@ -170,10 +152,6 @@ impl Source {
             if error.kind() == io::ErrorKind::Other { error } else { no_room(error) }
         };
         io::copy(&mut content, file).map(drop).map_err(blame)
-    }
-
-    pub fn sink(&self) -> Sink {
-        Sink::new(&self.name)
     }
 
     fn stream(&self, counted: bool) -> Stream {
@@ -215,13 +193,8 @@ pub struct ByteReader {
 
 impl ByteReader {
     pub fn new(bytes: Arc<dyn Bytes>, size: u64, control: &Control) -> Self {
-        ByteReader {
-            bytes,
-            size,
-            position: Arc::default(),
-            control: control.clone(),
-            counted: false,
-        }
+        let (position, counted) = Default::default();
+        ByteReader { bytes, size, position, control: control.clone(), counted }
     }
 }
 

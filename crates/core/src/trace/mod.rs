@@ -274,7 +274,7 @@ impl Trace {
         let grave = all
             .iter()
             .filter(|(found, _)| found.severity != word::INFO && found.code != runs::RANKS_MISSING);
-        grave.map(|(found, _)| found.message.clone()).collect()
+        grave.map(|(found, _)| found.message.to_string()).collect()
     }
 
     /// The diagnostics stored in the files, and those that reading and analysis have added so far.

@@ -19,7 +19,8 @@ use gpuscope_format::{StrId, Table, word};
 use self::json::{Args, Events};
 use self::lanes::Lanes;
 use crate::analysis::memory;
-use crate::{Error, Result, Rows, Trace, Window, write_file};
+use crate::model::Role;
+use crate::{ByName, Error, Result, Rows, Trace, Window, write_file};
 
 /// Below this, about 13 days, a float holds every nanosecond, and times are written as they are.
 const EXACT_TIMES_NS: i64 = 1 << 50;
@@ -207,7 +208,7 @@ impl<'a, W: Write> Timeline<'a, W> {
 
     fn host_work(&mut self) -> Result<()> {
         let (mut ranges, mut calls) = (self.rows::<ranges::Row>(), self.rows::<api_calls::Row>());
-        let mut together = Vec::new();
+        let (mut together, mut roles) = (Vec::new(), ByName::default());
         while let Some(start_ns) = ranges.next_start()?.into_iter().chain(calls.next_start()?).min()
         {
             let slice = |thread, end_ns, label, flow| Slice {
@@ -228,9 +229,8 @@ impl<'a, W: Write> Timeline<'a, W> {
             }
             while let Some(row) = calls.next_until(start_ns)? {
                 let name = self.text(row.name);
-                let flow = row.correlation.filter(|_| {
-                    ["Launch", "Memcpy", "Memset"].iter().any(|verb| name.contains(verb))
-                });
+                let role = *roles.get_or(row.name, || Role::of(name));
+                let flow = row.correlation.filter(|_| !matches!(role, Role::Sync | Role::Other));
                 let call = slice(row.thread, row.end_ns, ("cuda_runtime", name), flow);
                 together.push((call, row.correlation));
             }

@@ -8,10 +8,10 @@ use rayon::prelude::*;
 use super::event::Event;
 use super::json::{self, Quotes, Scan, Scanner, Stop};
 use super::rows::Rows;
-use crate::import::notes::Note;
+use crate::diagnostics::Diagnostic;
 
-pub const MALFORMED: Note =
-    Note::warning("bad-json", "events or fields that are not JSON were skipped");
+pub const MALFORMED: Diagnostic =
+    Diagnostic::warning("bad-json", "events or fields that are not JSON were skipped");
 
 /// Why a slice ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ fn slice(bytes: &[u8], start: usize, limit: usize, last: bool) -> Slice<'_> {
                 let Some(next) = json::next_event(bytes, end + 1) else {
                     break Halt::Stopped(stop);
                 };
-                rows.notes.add(MALFORMED);
+                rows.notes.count(MALFORMED, 1);
                 end = next;
             }
         }

@@ -21,23 +21,27 @@ use self::header::Member;
 use self::json::Stop;
 use self::output::Output;
 use self::window::Window;
-use super::notes::{CUT_SHORT, Note};
 use crate::Sink;
+use crate::diagnostics::Diagnostic;
 use crate::trace::UNIX_TIMES_NS;
 
 /// The share of a window that one thread scans at a time: small enough to stay in its cache.
 pub const SLICE_BYTES: usize = 256 << 10;
 const SLICES_IN_WINDOW: usize = 16;
 
-const NO_RANK: Note = Note::info("no-rank", "the trace's content names no rank");
-const NO_BASE: Note = Note::warning(
+const CUT_SHORT: Diagnostic =
+    Diagnostic::warning("truncated", "the file is cut short; everything before the cut was read");
+const NO_RANK: Diagnostic = Diagnostic::info("no-rank", "the trace's content names no rank");
+const NO_BASE: Diagnostic = Diagnostic::warning(
     "no-base-time",
     "baseTimeNanoseconds is missing, so times count from an unknown instant",
 );
-const NO_EVENTS: Note =
-    Note::warning("no-events", "the trace holds no kernel, copy, call, operator or memory event");
-const TRAILING: Note =
-    Note::warning("trailing-text", "text after the end of the JSON document was ignored");
+const NO_EVENTS: Diagnostic = Diagnostic::warning(
+    "no-events",
+    "the trace holds no kernel, copy, call, operator or memory event",
+);
+const TRAILING: Diagnostic =
+    Diagnostic::warning("trailing-text", "text after the end of the JSON document was ignored");
 
 /// Where a JSON document starts in `head`, if one does, after any comment lines or code fence.
 pub fn sniff(head: &[u8]) -> Option<usize> {
@@ -117,7 +121,7 @@ impl<R: Read> Reader<'_, R> {
             Err(stop) => return self.stopped(stop, State::Members),
         };
         self.window.consume(scanned.end);
-        self.out.notes.add_many(rows::REPAIRED, scanned.repaired.into());
+        self.sink.notes.count(rows::REPAIRED, scanned.repaired);
         match scanned.value {
             Member::Events => {
                 self.found.event_list = true;
@@ -171,7 +175,7 @@ impl<R: Read> Reader<'_, R> {
                 Ok(State::End)
             }
             _ => {
-                self.out.notes.add(MALFORMED);
+                self.sink.notes.count(MALFORMED, 1);
                 Ok(State::Lost)
             }
         }
@@ -192,7 +196,7 @@ impl<R: Read> Reader<'_, R> {
 
     fn trailer(&mut self) -> io::Result<State> {
         if self.window.bytes().iter().any(|&byte| byte > b' ' && byte != b'`') {
-            self.out.notes.add(TRAILING);
+            self.sink.notes.count(TRAILING, 1);
         } else if !self.window.last {
             self.window.consume(self.window.bytes().len());
             return self.window.extend().map(|()| State::After);
@@ -216,10 +220,10 @@ impl<R: Read> Reader<'_, R> {
         let base_ns = if found.latest_ns > UNIX_TIMES_NS { Some(0) } else { found.base_ns };
         // A merged file keeps the header of its first rank.
         let rank = out.first_rank().or(found.rank);
-        out.notes.add_many(CUT_SHORT, found.cut.into());
-        out.notes.add_many(NO_EVENTS, (!has_rows).into());
-        out.notes.add_many(NO_RANK, rank.is_none().into());
-        out.notes.add_many(NO_BASE, (found.cut && has_rows && base_ns.is_none()).into());
+        sink.notes.count(CUT_SHORT, found.cut);
+        sink.notes.count(NO_EVENTS, !has_rows);
+        sink.notes.count(NO_RANK, rank.is_none());
+        sink.notes.count(NO_BASE, found.cut && has_rows && base_ns.is_none());
         let is_unix =
             base_ns.is_some_and(|base| base.saturating_add(found.latest_ns) > UNIX_TIMES_NS);
         out.metadata.insert("clock", if is_unix { "unix" } else { "relative" }.into());

@@ -11,17 +11,17 @@ use super::inputs::InputTexts;
 use super::rows::{Entry, NOT_WORK, Range, Row, Rows, UNKNOWN, id};
 use super::xla::{self, number_after};
 use crate::Sink;
+use crate::diagnostics::Diagnostic;
 use crate::import::foreign;
-use crate::import::notes::{Note, Notes};
 
 /// More labels than this are not kept, so that a file's size does not decide the memory needed.
 const MAX_LABELS: usize = 1 << 16;
 
-const UNREAD_WORK: Note = Note::warning(
+const UNREAD_WORK: Diagnostic = Diagnostic::warning(
     "unread-work",
     "events on a device that are of an unknown kind were left out, so it may seem idler than it was",
 );
-const XLA_LIMIT: Note = Note::warning(
+const XLA_LIMIT: Diagnostic = Diagnostic::warning(
     "truncated",
     "JAX and TensorFlow write at most a million events as JSON, and drop the rest: profile fewer steps",
 );
@@ -46,7 +46,6 @@ enum Kind {
 
 #[derive(Default)]
 pub struct Output {
-    pub notes: Notes,
     /// Rows of `metadata` and `devices`, which hold for every rank.
     pub metadata: BTreeMap<&'static str, String>,
     pub devices: BTreeMap<i64, devices::Row>,
@@ -79,7 +78,7 @@ impl Output {
     }
 
     pub fn write(&mut self, sink: &mut Sink, rows: Rows) {
-        self.notes.merge(rows.notes);
+        sink.notes.merge(rows.notes);
         for run in
             rows.entries.chunk_by(|a, b| a.pid == b.pid && !matches!(a.row, Row::ProcessName))
         {
@@ -186,9 +185,8 @@ impl Output {
             Row::Copy(row) => sink.push(**row),
             Row::Memory(row) => sink.push(**row),
             Row::Xla(event) => {
-                return self
-                    .xla_row(event, entry, process)
-                    .is_some_and(|row| self.push(sink, &row, entry, process));
+                let row = self.xla_row(sink, event, entry, process);
+                return row.is_some_and(|row| self.push(sink, &row, entry, process));
             }
             &Row::ThreadName(thread) => {
                 if let (Kind::XlaGpu(device), Some(stream)) =
@@ -212,6 +210,7 @@ impl Output {
 
     fn xla_row(
         &mut self,
+        sink: &mut Sink,
         event: &xla::Event,
         entry: &Entry,
         process: Process,
@@ -223,7 +222,7 @@ impl Output {
             Kind::XlaGpu(device) => {
                 let stream = self.streams.get(&(device, event.thread)).copied();
                 if stream.is_none() && !is_work {
-                    self.notes.add(NOT_WORK);
+                    sink.notes.count(NOT_WORK, 1);
                     self.unread_work += i64::from(self.streams.is_empty());
                     return None;
                 }
@@ -261,9 +260,9 @@ impl Output {
     }
 
     pub fn finish(mut self, sink: &mut Sink) {
-        self.notes.add_many(UNKNOWN, self.unknown_events);
-        self.notes.add_many(UNREAD_WORK, self.unread_work);
-        self.notes.add_many(XLA_LIMIT, (self.xla_events >= xla::MAX_EVENTS).into());
+        sink.notes.count(UNKNOWN, self.unknown_events);
+        sink.notes.count(UNREAD_WORK, self.unread_work);
+        sink.notes.count(XLA_LIMIT, self.xla_events >= xla::MAX_EVENTS);
         if self.pids.is_empty() {
             self.pids.insert(None, None);
         }
@@ -278,7 +277,5 @@ impl Output {
         }
         self.groups.finish(sink);
         sink.add_coverage();
-        sink.set_rank(None);
-        self.notes.write(sink);
     }
 }

@@ -8,9 +8,9 @@ use gpuscope_format::{StrId, word};
 use super::event::Event;
 use super::inputs::Inputs;
 use super::{collectives, xla};
+use crate::diagnostics::{Diagnostic, Diagnostics};
 use crate::import::decimal::scaled;
-use crate::import::notes::{Note, Notes};
-use crate::import::with_dimensions;
+use crate::import::{has, with_dimensions};
 
 const DAY_NS: i64 = 86_400 * 1_000_000_000;
 /// CUPTI reports a start of 0 for work that it failed to time, which then seems to last decades.
@@ -19,26 +19,31 @@ const LONGEST_EVENT_NS: i64 = 365 * DAY_NS;
 const NOT_WORK_CATEGORIES: [&[u8]; 5] =
     [b"cuda_sync", b"cuda_event", b"gpu_user_annotation", b"overhead", b"Trace"];
 
-pub const REPAIRED: Note = Note::warning(
+pub const REPAIRED: Diagnostic = Diagnostic::warning(
     "repaired-text",
     "events with invalid UTF-8, raw control characters, or unescaped quotes or backslashes were repaired",
 );
-const TEXT_TIME: Note =
-    Note::info("text-timestamp", "timestamps written as strings were read as numbers");
-const NO_TIME: Note =
-    Note::warning("zero-time", "events that were never timed, and have a ts of 0, were skipped");
-const BAD_TIME: Note =
-    Note::warning("bad-time", "events whose ts or dur is missing, negative or absurd were skipped");
-const NO_NAME: Note = Note::warning("no-name", "events with no name are listed as (unknown)");
-const BAD_COPY: Note =
-    Note::warning("unknown-copy", "copies whose name gives no direction are listed as d2d");
-const BAD_MEMORY: Note =
-    Note::warning("bad-memory-event", "memory events with no size were skipped");
-pub const NOT_WORK: Note = Note::info(
+const TEXT_TIME: Diagnostic =
+    Diagnostic::info("text-timestamp", "timestamps written as strings were read as numbers");
+const NO_TIME: Diagnostic = Diagnostic::warning(
+    "zero-time",
+    "events that were never timed, and have a ts of 0, were skipped",
+);
+const BAD_TIME: Diagnostic = Diagnostic::warning(
+    "bad-time",
+    "events whose ts or dur is missing, negative or absurd were skipped",
+);
+const NO_NAME: Diagnostic =
+    Diagnostic::warning("no-name", "events with no name are listed as (unknown)");
+const BAD_COPY: Diagnostic =
+    Diagnostic::warning("unknown-copy", "copies whose name gives no direction are listed as d2d");
+const BAD_MEMORY: Diagnostic =
+    Diagnostic::warning("bad-memory-event", "memory events with no size were skipped");
+pub const NOT_WORK: Diagnostic = Diagnostic::info(
     "not-imported",
     "waits, profiler overhead and GPU-side copies of annotations and operators are not GPU work, and were left out",
 );
-pub const UNKNOWN: Note = Note::info(
+pub const UNKNOWN: Diagnostic = Diagnostic::info(
     "unknown-event",
     "events of a category or phase that gpuscope has no table for were left out",
 );
@@ -104,7 +109,7 @@ enum Category {
 #[derive(Default)]
 pub struct Rows<'a> {
     pub entries: Vec<Entry<'a>>,
-    pub notes: Notes,
+    pub notes: Diagnostics,
     /// The latest start of any row, on the file's own clock.
     pub latest_ns: i64,
 }
@@ -139,12 +144,12 @@ impl<'a> Rows<'a> {
             let (mut text, damaged) = if is_unknown { Default::default() } else { name.text() };
             repaired |= damaged;
             if name.is_null() && !is_unknown {
-                self.notes.add(NO_NAME);
+                self.notes.count(NO_NAME, 1);
                 text = word::ALL[word::UNKNOWN.0 as usize].into();
             }
             self.entries.push(Entry { row, name: text, pid: event.pid.raw });
         }
-        self.notes.add_many(REPAIRED, repaired.into());
+        self.notes.count(REPAIRED, repaired);
     }
 
     /// Kineto clamps a start that was never taken to 0, which is days before the events beside it.
@@ -152,17 +157,17 @@ impl<'a> Rows<'a> {
         if self.latest_ns > DAY_NS {
             let count = self.entries.len();
             self.entries.retain(|entry| entry.row.start_ns() != Some(0));
-            self.notes.add_many(NO_TIME, (count - self.entries.len()) as i64);
+            self.notes.count(NO_TIME, (count - self.entries.len()) as i64);
         }
     }
 
-    fn skip<T>(&mut self, why: Note) -> Option<T> {
-        self.notes.add(why);
+    fn skip<T>(&mut self, why: Diagnostic) -> Option<T> {
+        self.notes.count(why, 1);
         None
     }
 
     fn start(&mut self, event: &Event) -> Option<i64> {
-        self.notes.add_many(TEXT_TIME, (event.ts.quoted || event.dur.quoted).into());
+        self.notes.count(TEXT_TIME, event.ts.quoted || event.dur.quoted);
         let start = scaled(event.ts.raw, 3).or_else(|| self.skip(BAD_TIME))?;
         self.latest_ns = self.latest_ns.max(start);
         Some(start)
@@ -312,10 +317,6 @@ pub fn direction(name: &[u8]) -> Option<StrId> {
         .into_iter()
         .find(|(_, texts)| texts.iter().any(|text| has(name, text)))
         .map(|(kind, _)| kind)
-}
-
-fn has(name: &[u8], text: &str) -> bool {
-    memchr::memmem::find(name, text.as_bytes()).is_some()
 }
 
 /// A `pid` or `tid`: `7`, `"7"` or `"stream 7"`.

@@ -7,19 +7,22 @@ use std::io::{self, Read};
 
 use gpuscope_format::schema::{counters, devices};
 
-use super::notes::{BAD_ROW, GUESSED_NUMBER, Note, Notes};
 use super::source::Source;
 use super::text::number::{Locale, integer};
 use super::text::table::{Row, Table, simplified};
+use super::text::{BAD_ROW, GUESSED_NUMBER};
 use crate::Sink;
+use crate::diagnostics::{Diagnostic, Diagnostics};
 
-const RULES: Note = Note::info(
+const RULES: Diagnostic = Diagnostic::info(
     "not-imported",
     "the advice of Nsight Compute's rules is not a metric, and was left out",
 );
-const NO_UNITS: Note =
-    Note::warning("no-units", "the row of units is missing, so values are as the file has them");
-const NO_METRICS: Note = Note::warning("no-events", "the table holds no metrics");
+const NO_UNITS: Diagnostic = Diagnostic::warning(
+    "no-units",
+    "the row of units is missing, so values are as the file has them",
+);
+const NO_METRICS: Diagnostic = Diagnostic::warning("no-events", "the table holds no metrics");
 
 /// How much a row looks like the header.
 pub fn score(cells: &[String]) -> usize {
@@ -29,11 +32,11 @@ pub fn score(cells: &[String]) -> usize {
 
 pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
     let mut locale = Locale::default();
-    visit(source.preview()?, |metric| locale.observe(metric.number()))?;
+    visit(source.preview(), |metric| locale.observe(metric.number()))?;
 
     let mut gpus: BTreeMap<i64, devices::Row> = BTreeMap::new();
-    let (mut count, mut guessed) = (0, 0);
-    let mut notes = visit(source.text()?, |metric| {
+    let mut count = 0;
+    let notes = visit(source.text(), |metric| {
         let (unit, exponent) = units::base(metric.unit);
         let number = locale.read(metric.number(), exponent, exponent == 0 && unit != "%");
         let mut optional = |text: &str| (!text.is_empty()).then(|| sink.intern(text));
@@ -56,12 +59,11 @@ pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
             describe(gpu, &metric, &row);
         }
         count += 1;
-        guessed += i64::from(number.is_some_and(|number| number.guessed));
+        sink.notes.count(GUESSED_NUMBER, number.is_some_and(|number| number.guessed));
     })?;
     gpus.into_values().for_each(|row| sink.push(row));
-    notes.add_many(GUESSED_NUMBER, guessed);
-    notes.add_many(NO_METRICS, (count == 0).into());
-    notes.write(sink);
+    sink.notes.count(NO_METRICS, count == 0);
+    sink.notes.merge(notes);
     sink.metadata("source", "ncu");
     Ok(())
 }
@@ -110,7 +112,7 @@ impl Metric<'_> {
     }
 }
 
-fn visit(input: impl Read, mut each: impl FnMut(Metric)) -> io::Result<Notes> {
+fn visit(input: impl Read, mut each: impl FnMut(Metric)) -> io::Result<Diagnostics> {
     let no_table = "it is the output of Nsight Compute, but holds no CSV table; run ncu with --csv";
     let mut table = Table::find(input, score)?.ok_or_else(|| super::foreign(no_table))?;
     let column = |name| table.header.iter().position(|title| simplified(title) == name);
@@ -130,7 +132,7 @@ fn visit(input: impl Read, mut each: impl FnMut(Metric)) -> io::Result<Notes> {
         false => name.to_lowercase(),
     };
     let metrics: Vec<String> = table.header.iter().map(retyped).collect();
-    let (mut units, mut notes) = (None::<Row>, Notes::default());
+    let (mut units, mut notes) = (None::<Row>, Diagnostics::default());
     let (mut repeats, mut first_launch, mut next_launch) = (0, 0i64, 0);
     while let Some(row) = table.next()? {
         if row.cells[0].starts_with("==") {
@@ -143,7 +145,7 @@ fn visit(input: impl Read, mut each: impl FnMut(Metric)) -> io::Result<Notes> {
         let whole =
             row.cells.len() > needed + usize::from(row.torn) && !row.cell(kernel).is_empty();
         let Some(launch) = integer(row.cell(id)).filter(|&id| whole && id >= 0) else {
-            notes.add(BAD_ROW);
+            notes.count(BAD_ROW, 1);
             continue;
         };
         // Appended runs each count their launches from 0, so later ones are moved past the earlier.
@@ -163,9 +165,9 @@ fn visit(input: impl Read, mut each: impl FnMut(Metric)) -> io::Result<Notes> {
             value: row.cell(value),
         };
         match (raw.is_empty(), metric.name.is_empty()) {
-            (true, true) => notes.add(RULES),
+            (true, true) => notes.count(RULES, 1),
             (true, false) => each(metric),
-            (false, _) => notes.add_many(NO_UNITS, units.is_none().into()),
+            (false, _) => notes.count(NO_UNITS, units.is_none()),
         }
         for &column in &raw {
             let unit = units.as_ref().map_or("", |units| units.cell(Some(column)));

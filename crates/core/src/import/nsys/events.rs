@@ -9,7 +9,7 @@ use gpuscope_format::{NULL, word};
 use super::database::Database;
 use super::nccl;
 use super::output::{Output, pid, tid};
-use crate::import::notes::Note;
+use crate::diagnostics::Diagnostic;
 use crate::import::with_dimensions;
 
 pub const KERNELS: &str = "CUPTI_ACTIVITY_KIND_KERNEL";
@@ -26,18 +26,21 @@ const PAGEABLE: i64 = 0;
 const PINNED: i64 = 1;
 const UNKNOWN_MEMORY: i64 = 7;
 
-const WHOLE_GRAPHS: Note = Note::warning(
+const WHOLE_GRAPHS: Diagnostic = Diagnostic::warning(
     "graphs-not-traced",
     "CUDA graphs were timed whole, and each launch is listed as one kernel; give nsys --cuda-graph-trace=node to see inside",
 );
-const BAD_COPY: Note = Note::warning("unknown-copy", "copies of an unknown kind are listed as d2d");
-const NESTED: Note = Note::info(
+const BAD_COPY: Diagnostic =
+    Diagnostic::warning("unknown-copy", "copies of an unknown kind are listed as d2d");
+const NESTED: Diagnostic = Diagnostic::info(
     "nested-calls",
     "this version of Nsight Systems records some calls twice, one inside the other; the inner keeps its _v suffix, and has no correlation",
 );
-const OPEN_RANGE: Note =
-    Note::info("open-range", "NVTX ranges that never ended were closed at the last NVTX event");
-const BAD_MEMORY: Note = Note::warning(
+const OPEN_RANGE: Diagnostic = Diagnostic::info(
+    "open-range",
+    "NVTX ranges that never ended were closed at the last NVTX event",
+);
+const BAD_MEMORY: Diagnostic = Diagnostic::warning(
     "bad-memory-event",
     "memory events that are neither an allocation nor a free were skipped",
 );
@@ -101,7 +104,7 @@ fn read_kernels(database: &Database, out: &mut Output) -> io::Result<()> {
             let (start_ns, end_ns, name) = (time(start), time(end), out.sink.intern(&name));
             let row = kernels::Row { start_ns, end_ns, name, ..Default::default() };
             out.push(process, kernels::Row { device, stream, correlation, graph, ..row });
-            out.notes.add(WHOLE_GRAPHS);
+            out.sink.notes.count(WHOLE_GRAPHS, 1);
         }
     })
 }
@@ -125,7 +128,7 @@ fn read_copies(database: &Database, out: &mut Output, table: &'static str) -> io
             Some(10) => word::P2P,
             _ if table == MEMSETS => word::SET,
             _ => {
-                out.notes.add(BAD_COPY);
+                out.sink.notes.count(BAD_COPY, 1);
                 word::D2D
             }
         };
@@ -190,7 +193,7 @@ fn read_calls(database: &Database, out: &mut Output) -> io::Result<()> {
             && previous.insert(global, correlation) == Some(correlation)
             && correlation.is_some()
         {
-            out.notes.add(NESTED);
+            out.sink.notes.count(NESTED, 1);
             correlation = None;
         }
         let (start_ns, end_ns, thread) = (time(start), time(end), global.map(tid));
@@ -265,7 +268,7 @@ fn read_ranges(database: &Database, out: &mut Output) -> io::Result<()> {
         }
         if end.is_some() { out.push(global, row) } else { unended.push((global, row)) }
     })?;
-    out.notes.add_many(OPEN_RANGE, unended.len() as i64);
+    out.sink.notes.count(OPEN_RANGE, unended.len() as i64);
     unended
         .into_iter()
         .for_each(|(global, row)| out.push(global, ranges::Row { end_ns: latest_ns, ..row }));
@@ -284,7 +287,7 @@ fn read_memory(database: &Database, out: &mut Output) -> io::Result<()> {
         let action = match operation {
             Some(0) => word::ALLOC,
             Some(1) => word::FREE,
-            _ => return out.notes.add(BAD_MEMORY),
+            _ => return out.sink.notes.count(BAD_MEMORY, 1),
         };
         let on_host = matches!(kind, Some(PAGEABLE | PINNED));
         let pool = pool.filter(|&pool| pool != 0);

@@ -34,7 +34,7 @@ const OTHER_WORK: [(&str, &str); 9] = [
 
 pub fn import(source: &Source, sink: &mut Sink) -> io::Result<()> {
     let file = source.unpacked()?;
-    let database = Database::open(file.path(), &source.control)?;
+    let database = Database::open((*file).as_ref(), &source.control)?;
     if database.has("StringTable") || database.has("CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL") {
         return Err(super::foreign(NVPROF));
     }

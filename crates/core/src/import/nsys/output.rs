@@ -8,11 +8,11 @@ use gpuscope_format::{Record, StrId, word};
 
 use super::database::Database;
 use crate::Sink;
-use crate::import::notes::{Note, Notes};
+use crate::diagnostics::Diagnostic;
 
 const MAX_PROCESSES: usize = 1 << 16;
-const NO_NAME: Note =
-    Note::warning("no-name", "events whose name is not in StringIds are listed as (unknown)");
+const NO_NAME: Diagnostic =
+    Diagnostic::warning("no-name", "events whose name is not in StringIds are listed as (unknown)");
 
 /// An entry of `StringIds`. Most are symbols of backtraces, which no row will use.
 pub struct Name {
@@ -22,7 +22,6 @@ pub struct Name {
 
 pub struct Output<'a> {
     pub sink: &'a mut Sink,
-    pub notes: Notes,
     pub names: HashMap<i64, Name>,
     /// Each process's rank, by pid.
     ranks: HashMap<i64, i64>,
@@ -57,16 +56,8 @@ impl<'a> Output<'a> {
         })?;
         let next_rank = ranks.values().max().map_or(0, |last| last + 1);
         sink.default_rank = ranks.values().min().copied();
-        let mut output = Output {
-            sink,
-            notes: Notes::default(),
-            names,
-            ranks,
-            next_rank,
-            current_pid: None,
-            rows: 0,
-            has_gpu_work: false,
-        };
+        let (current_pid, rows, has_gpu_work) = Default::default();
+        let mut output = Output { sink, names, ranks, next_rank, current_pid, rows, has_gpu_work };
 
         // Launchers start their ranks in order, so the order of pids is the best guess at it.
         let mut pids = std::collections::BTreeSet::new();
@@ -105,7 +96,7 @@ impl<'a> Output<'a> {
         match id.and_then(|id| self.names.get_mut(&id)) {
             Some(name) => *name.id.get_or_insert_with(|| self.sink.intern(&name.text)),
             None => {
-                self.notes.add(NO_NAME);
+                self.sink.notes.count(NO_NAME, 1);
                 word::UNKNOWN
             }
         }
@@ -122,20 +113,15 @@ impl<'a> Output<'a> {
         self.has_gpu_work |= R::TABLE == kernels::TABLE || R::TABLE == copies::TABLE;
     }
 
-    pub fn finish(mut self) {
+    pub fn finish(self) {
         if self.ranks.len() > 1 && self.sink.default_rank.is_none() {
             self.sink.default_rank = Some(0);
             let message = "the export names no ranks, so its processes were numbered in the order of their pids";
-            self.notes.add_many(Note::info("no-rank", message), self.ranks.len() as i64);
+            self.sink.note(word::INFO, "no-rank", self.ranks.len() as i64, message);
         }
-        if self.rows == 0 {
-            self.notes.add(Note::warning(
-                "no-events",
-                "the export holds no CUDA or NVTX events; record with `nsys profile -t cuda,nvtx`",
-            ));
-        }
+        let message =
+            "the export holds no CUDA or NVTX events; record with `nsys profile -t cuda,nvtx`";
+        self.sink.note(word::WARNING, "no-events", (self.rows == 0).into(), message);
         self.sink.add_coverage();
-        self.sink.set_rank(None);
-        self.notes.write(self.sink);
     }
 }

@@ -6,11 +6,10 @@ use std::io;
 use gpuscope_format::schema::kernels::{self, col};
 use gpuscope_format::word;
 
-use super::clock::{Stamped, TraceTime};
+use super::Log;
+use super::clock::{Clock, TraceTime};
 use super::fields::{self, Field};
-use super::first_pass::StampReader;
 use super::stamp::SECOND;
-use super::{Log, rows};
 use crate::{Result, Trace};
 
 const MOST_BINS: i64 = 512;
@@ -90,16 +89,10 @@ pub struct Activity {
 }
 
 impl Activity {
-    pub fn read(log: &Log, clock: &Stamped, grid: Grid) -> io::Result<Vec<Activity>> {
+    pub fn read(log: &Log, clock: &Clock, grid: Grid) -> io::Result<Vec<Activity>> {
         let summary = &log.summary;
         let mut gpus = vec![Activity::default(); summary.gpus.len()];
-        let (mut stamps, mut latest) = (StampReader::new(clock.timeline.order), None);
-        let mut turns = (0..gpus.len()).cycle();
-        rows::visit(log.layout, log.source.preview()?, |row| {
-            let gpu = if summary.take_turns { turns.next() } else { summary.gpu_of(row) };
-            let time_ns = row.stamp().and_then(|text| clock.to_unix(stamps.read(&text)?, latest));
-            let Some((gpu, time_ns)) = gpu.zip(time_ns) else { return };
-            latest = Some(time_ns);
+        clock.visit(log, log.source.preview(), |gpu, time_ns, row| {
             let bin = grid.bin(time_ns);
             for (field, cell) in row.fields().filter(|_| bin < grid.count) {
                 let series = match field {

@@ -1,16 +1,17 @@
 //! Puts a log's rows on a clock: its own, or that of the trace beside it.
 
-use std::io;
+use std::io::{self, Read};
 
 use gpuscope_format::word;
 use jiff::Timestamp;
 use jiff::tz::{Offset, TimeZone};
 
 use super::Log;
-use super::first_pass::{Epoch, StampRange};
-use super::rows::Layout;
+use super::first_pass::{Epoch, StampRange, StampReader};
+use super::rows::{self, Layout, Row, Visited};
 use super::stamp::{self, DAY, SECOND};
 use crate::Sink;
+use crate::import::text::BAD_ROW;
 
 const ZONE_OPTION: &str = "--timezone (timezone= in Python)";
 const INTERVAL_OPTION: &str = "--interval-ms (interval_ms= in Python)";
@@ -36,6 +37,38 @@ pub enum Clock {
     Stamped(Stamped),
 }
 
+impl Clock {
+    /// Visits the rows of a log, each with its GPU's position and its time.
+    pub fn visit(
+        &self,
+        log: &Log,
+        input: impl Read,
+        mut each: impl FnMut(usize, i64, &Row),
+    ) -> io::Result<Visited> {
+        let (summary, mut stamps, mut skipped) = (&log.summary, None, 0);
+        let mut latest_ns = vec![None::<i64>; summary.gpus.len()];
+        let mut turns = (0..summary.gpus.len()).cycle();
+        let mut visited = rows::visit(log.layout, input, |row| {
+            let gpu = if summary.take_turns { turns.next() } else { summary.gpu_of(row) };
+            let time_ns = gpu.and_then(|gpu| match self {
+                Clock::Counted { interval_ns } => {
+                    latest_ns[gpu].map_or(Some(0), |ns| ns.checked_add(*interval_ns))
+                }
+                Clock::Stamped(clock) => {
+                    let stamps = stamps.get_or_insert(StampReader::new(clock.timeline.order));
+                    clock.to_unix(stamps.read(&row.stamp()?)?, latest_ns[gpu])
+                }
+            });
+            match gpu.zip(time_ns) {
+                Some((gpu, time_ns)) => each(gpu, *latest_ns[gpu].insert(time_ns), row),
+                None => skipped += 1,
+            }
+        })?;
+        visited.notes.count(BAD_ROW, skipped);
+        Ok(visited)
+    }
+}
+
 #[derive(Clone)]
 pub struct Stamped {
     pub timeline: StampRange,
@@ -45,7 +78,7 @@ pub struct Stamped {
 }
 
 impl Stamped {
-    pub fn to_unix(&self, time: i64, previous: Option<i64>) -> Option<i64> {
+    fn to_unix(&self, time: i64, previous: Option<i64>) -> Option<i64> {
         match self.timeline.epoch {
             Epoch::Unix => Some(time),
             _ => stamp::to_unix(time.checked_add(self.midnight_ns)?, &self.zone, previous),

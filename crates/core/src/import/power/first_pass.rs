@@ -97,7 +97,7 @@ impl LogSummary {
         let mut summary = LogSummary::default();
         let mut readers = [DateOrder::MonthFirst, DateOrder::DayFirst].map(StampReader::new);
         let (mut pattern, mut whole_seconds, mut whole_minutes) = (Vec::new(), true, true);
-        rows::visit(layout, source.preview()?, |row| {
+        rows::visit(layout, source.preview(), |row| {
             summary.rows += 1;
             summary.observe(row);
             let Some(text) = row.stamp() else { return };
@@ -169,7 +169,7 @@ impl LogSummary {
         layout: Layout,
     ) -> io::Result<Option<i64>> {
         let (mut previous, mut joules, mut watt_rows) = (None, 0.0, 0.0);
-        rows::visit(layout, source.preview()?, |row| {
+        rows::visit(layout, source.preview(), |row| {
             if self.gpu_of(row) != Some(0) {
                 return;
             }

@@ -9,8 +9,10 @@ use gpuscope_format::{NULL, StrId, word};
 
 use super::Log;
 use super::activity::{Activity, Busy, Grid};
-use super::clock::{Stamped, TraceTime};
+use super::clock::{Clock, TraceTime};
 use super::first_pass::Gpu;
+use super::readings::Destination;
+use super::stamp::PLAUSIBLE_NS;
 use crate::{Result, Sink, Trace};
 
 /// A GPU's activity follows a device's kernels if they correlate at least this well.
@@ -19,10 +21,9 @@ const FOLLOWS: f64 = 0.7;
 const LEAD: f64 = 0.2;
 
 /// A device that one of the trace's processes used.
-#[derive(Clone, Debug)]
-pub struct TraceDevice {
-    pub rank: i64,
-    pub device: Option<i64>,
+struct TraceDevice {
+    rank: i64,
+    device: Option<i64>,
     uuid: Option<String>,
     host: Option<String>,
     sm_count: Option<i64>,
@@ -30,7 +31,13 @@ pub struct TraceDevice {
     visible: usize,
     busy: Busy,
     /// The Unix time at which the rank's clock shows 0.
-    pub zero_ns: i64,
+    zero_ns: i64,
+}
+
+impl TraceDevice {
+    fn destination(&self) -> Destination {
+        Destination { rank: Some(self.rank), device: self.device, zero_ns: self.zero_ns }
+    }
 }
 
 /// By rank, device and sensor, the spans of Unix time that have their readings already.
@@ -60,10 +67,7 @@ impl TraceDevices {
                 Some("index") => None,
                 _ => Some(0),
             };
-            let plausible = |zero_ns: &i64| {
-                (1_000_000_000_000_000_000..4_000_000_000_000_000_000)
-                    .contains(&zero_ns.saturating_add(start))
-            };
+            let plausible = |zero_ns: &i64| PLAUSIBLE_NS.contains(&zero_ns.saturating_add(start));
             let Some(zero_ns) = zero_ns.filter(plausible) else { continue };
             let (start_ns, end_ns) = (start + zero_ns, end.saturating_add(zero_ns));
             let utc_offset_s = fact("utc_offset_s")?.and_then(|text| text.parse().ok());
@@ -86,9 +90,8 @@ impl TraceDevices {
                 });
             }
             for (device, sensor) in own_sensors(trace, rank)? {
-                targets
-                    .existing_readings
-                    .insert((Some(rank), device, sensor), vec![i64::MIN..=i64::MAX]);
+                let always = vec![i64::MIN..=i64::MAX];
+                targets.existing_readings.insert((Some(rank), device, sensor), always);
             }
         }
         let Some(grid) = targets.run.map(Grid::around) else { return Ok(targets) };
@@ -105,10 +108,10 @@ impl TraceDevices {
     pub fn assign(
         &self,
         log: &Log,
-        clock: &Stamped,
+        clock: &Clock,
         grid: Grid,
         sink: &mut Sink,
-    ) -> io::Result<Vec<Option<TraceDevice>>> {
+    ) -> io::Result<Vec<Option<Destination>>> {
         let (gpus, name) = (&log.summary.gpus, log.name());
         let path = log.source.name.to_string_lossy();
         let is_host =
@@ -125,12 +128,15 @@ impl TraceDevices {
         if by_uuid {
             let find =
                 |gpu: &Gpu| targets.iter().find(|target| bare(&target.uuid) == bare(&gpu.uuid));
-            return Ok(gpus.iter().map(|gpu| find(gpu).map(|&target| target.clone())).collect());
+            return Ok(gpus
+                .iter()
+                .map(|gpu| find(gpu).map(|target| target.destination()))
+                .collect());
         }
         let several = gpus.len() > 1 || targets.len() > 1;
         let assigned = by_activity(gpus, &Activity::read(log, clock, grid)?, targets);
-        let pair = |(gpu, target): (&Gpu, &Option<TraceDevice>)| {
-            let TraceDevice { rank, device, .. } = target.as_ref()?;
+        let pair = |(gpu, target): (&Gpu, &Option<Destination>)| {
+            let (rank, device) = target.and_then(|it| Some((it.rank?, it.device)))?;
             Some(format!("GPU {} as device {} of rank {rank}", gpu.index, device.unwrap_or(0)))
         };
         let pairs: Vec<_> = gpus.iter().zip(&assigned).filter_map(pair).collect();
@@ -149,7 +155,7 @@ fn by_activity(
     gpus: &[Gpu],
     activity: &[Activity],
     mut targets: Vec<&TraceDevice>,
-) -> Vec<Option<TraceDevice>> {
+) -> Vec<Option<Destination>> {
     let mut in_order: Vec<usize> = (0..gpus.len()).collect();
     in_order.sort_by_key(|&gpu| gpus[gpu].index);
     targets.sort_by_key(|target| (target.device, target.rank));
@@ -190,7 +196,7 @@ fn by_activity(
         }
         for (peer, gpu) in peers.into_iter().zip(chosen) {
             let Some(gpu) = gpu else { continue };
-            assigned[gpu].get_or_insert_with(|| peer.clone());
+            assigned[gpu].get_or_insert(peer.destination());
             open.iter_mut().for_each(|open| open.1.retain(|&other| other != gpu));
         }
     }

@@ -89,19 +89,10 @@ impl Log {
             let [name, uuid] =
                 [&gpu.name, &gpu.uuid].map(|text| text.as_ref().map(|text| sink.intern(text)));
             let (memory_bytes, power_limit_w) = (gpu.memory_bytes, gpu.power_limit_w);
-            sink.push(devices::Row {
-                device: gpu.index,
-                name,
-                uuid,
-                memory_bytes,
-                power_limit_w,
-                ..Default::default()
-            });
-            destinations.push(Some(Destination {
-                rank: None,
-                device: Some(gpu.index),
-                zero_ns: 0,
-            }));
+            let row = devices::Row { device: gpu.index, name, uuid, ..Default::default() };
+            sink.push(devices::Row { memory_bytes, power_limit_w, ..row });
+            let device = Some(gpu.index);
+            destinations.push(Some(Destination { rank: None, device, zero_ns: 0 }));
         }
         let message = format!("{} holds no readings", self.name());
         sink.note(word::WARNING, "no-events", destinations.is_empty().into(), message);
@@ -124,23 +115,17 @@ impl Log {
             Ok(stamped) => stamped,
             Err(why) => return Ok(Err(why)),
         };
-        let assigned = targets.assign(self, &stamped, Grid::around(run), sink)?;
-        let Some(first) = assigned.iter().flatten().next() else {
+        let (start_ns, end_ns) = stamped.span().unwrap_or_default();
+        let clock = Clock::Stamped(stamped);
+        let destinations = targets.assign(self, &clock, Grid::around(run), sink)?;
+        let Some(first) = destinations.iter().flatten().next() else {
             return Ok(Err("none of its GPUs can be identified as one that the trace used: they \
                 have other UUIDs, or were idle, or several were busy. Log only the job's GPUs, \
                 with nvidia-smi -i"
                 .into()));
         };
-        sink.default_rank = Some(first.rank);
-        let destination = |target: &matching::TraceDevice| Destination {
-            rank: Some(target.rank),
-            device: target.device,
-            zero_ns: target.zero_ns,
-        };
-        let destinations: Vec<_> =
-            assigned.iter().map(|target| target.as_ref().map(destination)).collect();
-        let (start_ns, end_ns) = stamped.span().unwrap_or_default();
-        let (clock, existing) = (Clock::Stamped(stamped), &mut targets.existing_readings);
+        sink.default_rank = first.rank;
+        let existing = &mut targets.existing_readings;
         let written = readings::write(self, &clock, &destinations, existing, sink)?;
         for (destination, sensors) in destinations.into_iter().zip(written) {
             let Some(Destination { rank, device, .. }) = destination else { continue };
@@ -161,10 +146,10 @@ pub fn import(mut logs: Vec<Log>, trace: Option<&Trace>, options: &Options) -> R
         logs.sort_by_key(Log::mean_interval_ns);
     }
     let mut import = |log: &Log| -> io::Result<Sink> {
-        let mut sink = log.source.sink();
+        let mut sink = Sink::new(&log.source.name);
         if let Some(targets) = &mut targets {
             let Err(why) = log.write_beside(options, targets, &mut sink)? else { return Ok(sink) };
-            sink = log.source.sink();
+            sink = Sink::new(&log.source.name);
             sink.default_rank = free_rank;
             free_rank = free_rank.map(|rank| rank + 1);
             let message = format!(

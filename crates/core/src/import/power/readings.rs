@@ -8,35 +8,35 @@ use gpuscope_format::{StrId, word};
 use super::Log;
 use super::clock::Clock;
 use super::fields::{self, Field};
-use super::first_pass::StampReader;
 use super::matching::ExistingReadings;
-use super::rows::{self, Row};
+use super::rows::Row;
 use super::stamp::SECOND;
 use crate::Sink;
-use crate::import::notes::{BAD_ROW, GUESSED_NUMBER, Note, Notes};
+use crate::diagnostics::Diagnostic;
+use crate::import::text::GUESSED_NUMBER;
 
 /// More rows than this under one timestamp are not readings in turn.
 const MAX_ROWS_IN_TICK: usize = 1 << 16;
 
-const NO_VALUE: Note =
-    Note::info("no-reading", "cells that hold no reading, such as [N/A], were skipped");
-const BAD_VALUE: Note =
-    Note::warning("bad-number", "cells that are not a number, or are negative, were skipped");
-const TURNS: Note = Note::warning(
+const NO_VALUE: Diagnostic =
+    Diagnostic::info("no-reading", "cells that hold no reading, such as [N/A], were skipped");
+const BAD_VALUE: Diagnostic =
+    Diagnostic::warning("bad-number", "cells that are not a number, or are negative, were skipped");
+const TURNS: Diagnostic = Diagnostic::warning(
     "gpus-assumed",
     "the log names no GPU, but its rows come in bursts, so they were read as several GPUs in turn; add index to --query-gpu",
 );
-const SPREAD: Note = Note::warning(
+const SPREAD: Diagnostic = Diagnostic::warning(
     "coarse-timestamps",
     "rows that share a whole-second or whole-minute timestamp were spread evenly over it",
 );
-const BACKWARDS: Note = Note::warning(
+const BACKWARDS: Diagnostic = Diagnostic::warning(
     "clock-stepped",
     "the log's times go backwards; if that is the end of summer time, name its zone with --timezone (timezone= in Python)",
 );
-const UNUSED_GPU: Note =
-    Note::info("gpu-not-in-trace", "rows of GPUs that the trace did not use were left out");
-const SUPERSEDED: Note = Note::info(
+const UNUSED_GPU: Diagnostic =
+    Diagnostic::info("gpu-not-in-trace", "rows of GPUs that the trace did not use were left out");
+const SUPERSEDED: Diagnostic = Diagnostic::info(
     "sensor-superseded",
     "readings that the trace or a finer log also has were left out",
 );
@@ -55,7 +55,6 @@ type Values = Vec<(StrId, f64)>;
 /// The state of one GPU's rows.
 #[derive(Clone, Default)]
 struct GpuRows {
-    count: i64,
     /// The rows that share the latest time.
     waiting: Vec<Values>,
     latest_ns: Option<i64>,
@@ -67,7 +66,6 @@ struct Writer<'a> {
     destinations: &'a [Option<Destination>],
     existing_readings: &'a ExistingReadings,
     sink: &'a mut Sink,
-    notes: Notes,
     series: Vec<GpuRows>,
 }
 
@@ -79,33 +77,14 @@ pub fn write(
     existing_readings: &ExistingReadings,
     sink: &mut Sink,
 ) -> io::Result<Vec<Vec<StrId>>> {
-    let summary = &log.summary;
     let series = vec![GpuRows::default(); destinations.len()];
-    let mut writer =
-        Writer { log, destinations, existing_readings, sink, notes: Notes::default(), series };
-    let mut stamps = None;
-    let mut turns = (0..destinations.len()).cycle();
-    let visited = rows::visit(log.layout, log.source.text()?, |row| {
-        let gpu = if summary.take_turns { turns.next() } else { summary.gpu_of(row) };
-        let time_ns = gpu.and_then(|gpu| match clock {
-            Clock::Counted { interval_ns } => writer.series[gpu].count.checked_mul(*interval_ns),
-            Clock::Stamped(stamped) => {
-                let stamps = stamps.get_or_insert_with(|| StampReader::new(stamped.timeline.order));
-                stamped.to_unix(stamps.read(&row.stamp()?)?, writer.series[gpu].latest_ns)
-            }
-        });
-        match gpu.zip(time_ns) {
-            Some((gpu, time_ns)) => writer.add(gpu, time_ns, row),
-            None => writer.notes.add(BAD_ROW),
-        }
-    })?;
+    let mut writer = Writer { log, destinations, existing_readings, sink, series };
+    let visited = clock.visit(log, log.source.text(), |gpu, ns, row| writer.add(gpu, ns, row))?;
     (0..destinations.len()).for_each(|gpu| writer.flush(gpu));
 
-    let Writer { sink, mut notes, series, .. } = writer;
-    notes.merge(visited.notes);
-    notes.add_many(TURNS, summary.take_turns.into());
-    sink.set_rank(None);
-    notes.write(sink);
+    let Writer { sink, series, .. } = writer;
+    sink.notes.merge(visited.notes);
+    sink.notes.count(TURNS, log.summary.take_turns);
     let unread = visited.unread_columns;
     let message = format!(
         "columns that gpuscope has no sensor for were left out: {}",
@@ -123,22 +102,24 @@ impl Writer<'_> {
             match fields::value(field, cell, &self.log.summary.locale) {
                 _ if values.iter().any(|&(known, _)| known == sensor) => {}
                 Some(number) => {
-                    self.notes.add_many(GUESSED_NUMBER, number.guessed.into());
+                    self.sink.notes.count(GUESSED_NUMBER, number.guessed);
                     values.push((sensor, number.value));
                 }
-                None => self.notes.add(if fields::is_absent(cell) { NO_VALUE } else { BAD_VALUE }),
+                None => self
+                    .sink
+                    .notes
+                    .count(if fields::is_absent(cell) { NO_VALUE } else { BAD_VALUE }, 1),
             }
         }
         let series = &self.series[gpu];
         let backwards = series.latest_ns.is_some_and(|latest| time_ns < latest - SECOND);
-        self.notes.add_many(BACKWARDS, backwards.into());
+        self.sink.notes.count(BACKWARDS, backwards);
         if series.latest_ns != Some(time_ns) || series.waiting.len() == MAX_ROWS_IN_TICK {
             self.flush(gpu);
         }
         let series = &mut self.series[gpu];
         series.waiting.push(values);
         series.latest_ns = Some(time_ns);
-        series.count += 1;
     }
 
     fn flush(&mut self, gpu: usize) {
@@ -146,17 +127,17 @@ impl Writer<'_> {
         let (count, start_ns) = (series.waiting.len() as i64, series.latest_ns.unwrap_or_default());
         let Some(Destination { rank, device, zero_ns }) = self.destinations[gpu] else {
             series.waiting.clear();
-            return self.notes.add_many(UNUSED_GPU, count);
+            return self.sink.notes.count(UNUSED_GPU, count);
         };
         let tick_ns = self.log.summary.tick_ns.filter(|_| count > 1).unwrap_or(0);
-        self.notes.add_many(SPREAD, if tick_ns > 0 { count } else { 0 });
+        self.sink.notes.count(SPREAD, if tick_ns > 0 { count } else { 0 });
         self.sink.set_rank(rank);
         for (order, values) in (0..).zip(series.waiting.drain(..)) {
             let time_ns = start_ns.saturating_add(tick_ns * order / count);
             for (sensor, value) in values {
                 let existing = self.existing_readings.get(&(rank, device, sensor));
                 if existing.into_iter().flatten().any(|span| span.contains(&time_ns)) {
-                    self.notes.add(SUPERSEDED);
+                    self.sink.notes.count(SUPERSEDED, 1);
                     continue;
                 }
                 if !series.sensors.contains(&sensor) {

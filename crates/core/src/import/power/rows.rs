@@ -4,7 +4,8 @@ use std::io::{self, Read};
 
 use super::fields::{self, Field};
 use super::stamp::{self, DateOrder};
-use crate::import::notes::{BAD_ROW, Notes};
+use crate::diagnostics::Diagnostics;
+use crate::import::text::BAD_ROW;
 use crate::import::text::lines::Lines;
 use crate::import::text::number::Locale;
 use crate::import::text::table::{Table, comma_cells};
@@ -56,7 +57,7 @@ impl<'a> Row<'a> {
 /// What a pass over the rows leaves.
 #[derive(Default)]
 pub struct Visited {
-    pub notes: Notes,
+    pub notes: Diagnostics,
     pub unread_columns: Vec<String>,
 }
 
@@ -86,7 +87,7 @@ pub fn visit(layout: Layout, input: impl Read, mut each: impl FnMut(&Row)) -> io
             each(&Row { columns, cells: &cells });
             previous = cells;
         } else {
-            visited.notes.add(BAD_ROW);
+            visited.notes.count(BAD_ROW, 1);
         }
     };
     let (names, columns) = match layout {

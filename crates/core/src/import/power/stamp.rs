@@ -4,9 +4,12 @@ use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::{Offset, TimeZone};
 
 use crate::import::decimal::scaled;
+use crate::trace::UNIX_TIMES_NS;
 
 pub const SECOND: i64 = 1_000_000_000;
 pub const DAY: i64 = 86_400 * SECOND;
+/// What can be a Unix time: from 2001 to 2096.
+pub const PLAUSIBLE_NS: std::ops::Range<i64> = UNIX_TIMES_NS..4 * UNIX_TIMES_NS;
 
 /// How to read a date such as `01/02/2024`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +88,7 @@ fn parse_date(text: &str, order: DateOrder) -> Option<Date> {
 /// A spreadsheet's serial day, or a Unix time in any of the usual units.
 fn number(text: &str) -> Option<Stamp> {
     const SERIAL_OF_1970: i64 = 25_569;
-    let plausible = SECOND * SECOND..4 * SECOND * SECOND;
+
     if (36_526..73_050).contains(&scaled(text.as_bytes(), 0)?) {
         let days = scaled(text.as_bytes(), 12)? - SERIAL_OF_1970 * 1_000_000_000_000;
         // A serial day is a float, which holds a time of day to about a microsecond.
@@ -95,7 +98,7 @@ fn number(text: &str) -> Option<Stamp> {
     [9, 6, 3, 0]
         .into_iter()
         .filter_map(|scale| scaled(text.as_bytes(), scale))
-        .find(|ns| plausible.contains(ns))
+        .find(|ns| PLAUSIBLE_NS.contains(ns))
         .map(Stamp::Unix)
 }
 

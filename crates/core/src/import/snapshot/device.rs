@@ -192,8 +192,7 @@ impl<'a> Reader<'a> {
 
     fn pool(&mut self, record: Record, key: &str) -> Result<Option<i64>, Problem> {
         let parts = record.list(key)?;
-        let part =
-            |index| parts.get(index).and_then(|&part| record.document.int(part)).unwrap_or(0);
+        let part = |index| parts.get(index).and_then(|part: &Value| part.int()).unwrap_or(0);
         let (id, next) = ((part(0), part(1)), self.pools.len() as i64 + 1);
         Ok((id != (0, 0)).then(|| *self.pools.entry(id).or_insert(next)))
     }

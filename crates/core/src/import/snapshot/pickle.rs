@@ -90,10 +90,6 @@ struct Machine<'a, 'b, R> {
     memo: Vec<u32>,
 }
 
-fn int(number: impl Into<i64>) -> Value {
-    Value::Int(number.into().to_ne_bytes())
-}
-
 impl<R: BufRead> Machine<'_, '_, R> {
     /// The names are those of Python's `pickletools`.
     fn run(&mut self, opcode: u8) -> Result<(), Problem> {
@@ -108,12 +104,12 @@ impl<R: BufRead> Machine<'_, '_, R> {
             0x95 => return self.take::<8>().map(drop),
             // NONE, NEWTRUE, NEWFALSE
             b'N' => Value::Nothing,
-            0x88 => int(1),
-            0x89 => int(0),
+            0x88 => Value::of_int(1),
+            0x89 => Value::of_int(0),
             // BININT1, BININT2, BININT, LONG1, LONG4, BINFLOAT
-            b'K' => int(u8::from_le_bytes(self.take()?)),
-            b'M' => int(u16::from_le_bytes(self.take()?)),
-            b'J' => int(i32::from_le_bytes(self.take()?)),
+            b'K' => Value::of_int(u8::from_le_bytes(self.take()?)),
+            b'M' => Value::of_int(u16::from_le_bytes(self.take()?)),
+            b'J' => Value::of_int(i32::from_le_bytes(self.take()?)),
             0x8a => self.long::<1>()?,
             0x8b => self.long::<4>()?,
             b'G' => Value::Float(self.take()?),
@@ -203,7 +199,7 @@ impl<R: BufRead> Machine<'_, '_, R> {
         if high.iter().any(|&byte| byte != sign) || negative && number >= 0 || number == i64::MIN {
             return Ok(Value::Nothing);
         }
-        Ok(int(number))
+        Ok(Value::of_int(number))
     }
 
     fn text<const N: usize>(&mut self) -> Result<Value, Problem> {

@@ -33,7 +33,7 @@ pub fn read(
     if let Some(size) = record.bytes("max_split_size") {
         settings.max_split_size = size as u64;
     }
-    let threshold = document.float(record.get("garbage_collection_threshold"));
+    let threshold = record.get("garbage_collection_threshold").float();
     if let Some(share) = threshold.filter(|&share| share > 0.0 && share < 1.0) {
         settings.garbage_collection_threshold = Some(share);
     }

@@ -22,6 +22,26 @@ pub enum Value {
     Entry(u32),
 }
 
+impl Value {
+    pub fn of_int(number: impl Into<i64>) -> Value {
+        Value::Int(number.into().to_ne_bytes())
+    }
+
+    pub fn int(self) -> Option<i64> {
+        match self {
+            Value::Int(bytes) => Some(i64::from_ne_bytes(bytes)),
+            _ => None,
+        }
+    }
+
+    pub fn float(self) -> Option<f64> {
+        match self {
+            Value::Float(bytes) => Some(f64::from_be_bytes(bytes)),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Document {
     pub texts: IndexSet<Box<str>>,
@@ -39,20 +59,6 @@ pub struct Record<'a> {
 }
 
 impl Document {
-    pub fn int(&self, value: Value) -> Option<i64> {
-        match value {
-            Value::Int(bytes) => Some(i64::from_ne_bytes(bytes)),
-            _ => None,
-        }
-    }
-
-    pub fn float(&self, value: Value) -> Option<f64> {
-        match value {
-            Value::Float(bytes) => Some(f64::from_be_bytes(bytes)),
-            _ => None,
-        }
-    }
-
     pub fn text(&self, value: Value) -> Option<&str> {
         match value {
             Value::Text(index) => Some(&self.texts[index as usize]),
@@ -93,7 +99,7 @@ impl<'a> Record<'a> {
     }
 
     pub fn int(self, key: &str) -> Option<i64> {
-        self.document.int(self.get(key))
+        self.get(key).int()
     }
 
     /// A size, if it is one that a device could have.
