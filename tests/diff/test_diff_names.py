@@ -5,6 +5,7 @@ from made_up_runs import SITES, real, row, run
 
 from gpuscope import diff
 from gpuscope._analysis.kernels.spellings import same_kernels
+from gpuscope._diff.sites import same_sites
 
 
 @pytest.mark.parametrize(
@@ -63,3 +64,9 @@ def test_call_sites_follow_their_lines(after, changed):
 def test_a_row_keeps_its_earlier_name():
     found = diff(run(3, [("f(const int *)", 5)]), run(3, [("f(int const*)", 5)]))
     assert row(found, "f(int const*)")["before_name"] == "f(const int *)"
+
+
+def test_a_site_that_stays_on_its_line_does_not_both_vanish_and_appear():
+    before = {f"a.py:{line} (f)": size for line, size in [(98, 142), (104, 192), (107, 1220)]}
+    after = {f"a.py:{line} (f)": size for line, size in [(98, 431), (100, 99)]}
+    assert same_sites(before, after) == {"a.py:98 (f)": "a.py:98 (f)"}

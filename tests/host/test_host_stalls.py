@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from host.stalled_job import AUTOGRAD, LOADER, MS, SAVE, US, Job, faulty
+from host.stalled_job import AUTOGRAD, LOADER, MS, SAVE, TORCH, US, Job, faulty
 
 import gpuscope
 from gpuscope.cli import main
@@ -204,3 +204,15 @@ def test_loading_a_model_is_no_stall():
     found = gpuscope.from_frames(**tables, copies=copies, metadata=metadata).findings()
     assert found["rule"].to_list() == ["pageable-copies"]
     assert "pin_memory=True" in found["fix"][0]
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [("run", "compute"), ("compile_fx_inner", "compile"), ("record_function", "compile")],
+)
+def test_replaying_a_compiled_graph_is_not_compiling(function, kind):
+    def body(job, step):
+        job.launch(10 * MS)
+        job.do(40, 20 * MS, inside=[(f"{TORCH}/_inductor/compile_fx.py", 1875, function)])
+
+    assert Job().loop(20, body).sampled().host_stalls()["kind"][0] == kind

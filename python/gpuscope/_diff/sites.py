@@ -34,7 +34,9 @@ def same_sites(before: Mapping[str, float], after: Mapping[str, float]) -> dict[
     later = _grouped(sorted(after, key=_parse_site), function)
     for stem, old in _grouped(sorted(before, key=_parse_site), function).items():
         renamed.update(_aligned(old, later.get(stem, []), before, after))
-    return renamed
+    # What is left on one line in both runs has not both vanished and appeared.
+    left = (before.keys() - renamed.keys()) & (after.keys() - renamed.values())
+    return renamed | {site: site for site in left}
 
 
 def _aligned(

@@ -24,7 +24,9 @@ const HINTS: [(Kind, &[&str]); 6] = [
         Kind::Compile,
         &[
             "/torch/_dynamo/convert_frame.py",
-            "/torch/_inductor/compile_fx.py",
+            // By function, since their files also replay the CUDA graphs that they have recorded.
+            "(compile_fx",
+            "(record_function)",
             "/torch/_inductor/async_compile.py",
             "/triton/compiler/",
             "/jax/_src/compiler.py",
