@@ -69,7 +69,9 @@ def join_ranks(device: str) -> int:
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0")
     if rank == 0:
         env = os.environ | {"RANK": "1"}
-        subprocess.Popen([sys.executable, *sys.argv], env=env, stdout=subprocess.DEVNULL)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+        other = subprocess.Popen([sys.executable, *sys.argv], env=env, text=True, **pipes)
+        print(file=other.stdin, flush=True)
     backend = "nccl" if device == "cuda" else "gloo"
     distributed.init_process_group(backend, store, rank=rank, world_size=2)
     return rank

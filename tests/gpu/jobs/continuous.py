@@ -1,7 +1,7 @@
 """Trains a small network and prints a digest of every loss: continuous.py eager|graph STEPS.
 
-With 0 steps it runs until its input ends. It never waits for the GPU, so windows close while
-their kernels are still queued. GPUSCOPE_TEST_DEVICE=cpu tries the eager loop without a GPU.
+With 0 steps it runs until its input ends. It waits for the GPU only once, so windows close
+while their kernels are still queued. GPUSCOPE_TEST_DEVICE=cpu tries the eager loop without a GPU.
 """
 
 import hashlib
@@ -58,6 +58,10 @@ def captured():
 run, losses = captured() if mode == "graph" else step, []
 for number in range(steps) if steps else itertools.count():
     losses.append(run())
+    if steps and number == 21 and device == "cuda":
+        # A window opens and closes by the clock, while this thread is inside CUDA.
+        torch.cuda._sleep(8_000_000_000)
+        torch.cuda.synchronize()
     if not steps and number == 100:
         print("ready", flush=True)
     if not steps and select.select([0], [], [], 0)[0]:
