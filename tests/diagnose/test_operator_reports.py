@@ -112,3 +112,11 @@ def test_the_step_is_said_to_gain_less_only_where_the_replay_finds_so(shared):
 
     assert gains_less(EXAMPLE) == {False}
     assert gains_less(shared / "data/public/operators/qwen_h100.json.gz") == {True}
+
+
+def test_time_outside_modules_that_is_beyond_64_bits(monkeypatch):
+    trace = gpuscope.load(EXAMPLE)
+    phases = operators._by_phase(trace).with_columns(phase_ns=1e20)
+    monkeypatch.setattr(operators, "_by_phase", lambda _: phases)
+    rest = operators.modules(trace).frame.filter(layer=operators.OUTSIDE)
+    assert rest["gpu_ns"].item() == 2**63 - 1

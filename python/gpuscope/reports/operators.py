@@ -159,6 +159,7 @@ def modules(trace: Trace, fold: bool = True) -> Section:
                 kept |= _kept_bytes(trace, root, fold)
         rows += _tree(own.to_dicts(), kept)
         if (rest_ns := round(phase["phase_ns"] - roots["gpu_ns"].cast(pl.Float64).sum())) > 0:
+            rest_ns = min(rest_ns, 2**63 - 1)
             rows.append({"phase": phase["phase"], "gpu_ns": rest_ns, "depth": 0, "layer": OUTSIDE})
     schema = {**summary.schema, "kept_bytes": pl.Int64(), "layer": pl.String()}
     frame = pl.DataFrame(rows, schema)
