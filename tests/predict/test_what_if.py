@@ -164,3 +164,28 @@ def test_bad_fixes():
     kernels = pl.DataFrame({"name": ["once"], "start_ns": [0], "end_ns": [MS]})
     with pytest.raises(gpuscope.MissingDataError, match="has no steps"):
         gpuscope.from_frames(kernels=kernels).what_if(["launch-bound"])
+
+
+def test_a_queue_from_before_the_recording_is_no_part_of_the_step():
+    whole, step_ns = run(partial(training, kernel_ns=90 * US), steps=5)
+    last = pl.col("correlation") > 400
+    trace = gpuscope.from_frames(
+        kernels=whole.kernels.filter(last).collect(),
+        api_calls=whole.api_calls.filter(last).collect(),
+        ranges=whole.ranges.filter(name="ProfilerStep#4").collect(),
+    )
+    assert share_left(trace, ("work", "", None, 0.5)) == pytest.approx(0.5, abs=0.02)
+    path = trace.critical_path()
+    assert (path["end_ns"] - path["start_ns"]).sum() == pytest.approx(step_ns, rel=0.02)
+
+
+@pytest.mark.parametrize("call", ["cudaStreamWaitEvent", "cudaStreamWaitEvent_ptsz"])
+def test_a_wait_for_an_event_holds_though_it_cost_nothing(call):
+    def step(number, gpu):
+        gpu.launch(4 * MS, "a", stream=8)
+        gpu.launch(8 * MS, "b")
+        gpu._call(call, gpu.now + US)
+        gpu.launch(2 * MS, "c")
+        gpu.sync("cudaDeviceSynchronize")
+
+    assert share_left(run(step)[0], ("work", "b", None, 1.0)) == pytest.approx(0.6, abs=0.01)

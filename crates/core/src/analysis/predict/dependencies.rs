@@ -160,7 +160,7 @@ impl Builder<'_> {
             last = Some(self.add_work(work, *stream, launch, is_counted));
             self.waits_for_event = false;
         }
-        self.waits_for_event |= name.ends_with("WaitEvent");
+        self.waits_for_event |= name.contains("WaitEvent");
         let end = self.graph.node(row.end_ns);
         let is_slow = length_ns > 2 * LAUNCH_NS;
         let blocks = |(work, _): &(Work, _)| {

@@ -75,6 +75,14 @@ pub fn read(trace: &Trace, rank: i64, window: Window) -> Result<Option<Events>> 
         && add(row.into(), row.stream, &mut beyond)
     {}
     calls.iter_mut().for_each(|call| call.work.sort_by_key(|(work, _)| work.start_ns));
+    // A profiler that starts while the GPU is behind may lack the work that was queued by then.
+    let launched = calls.iter().filter_map(|call| Some((call.work.first()?.0.start_ns, call)));
+    if let Some((start_ns, call)) = launched.min_by_key(|first| first.0)
+        && backlog_ends_ns.is_empty()
+        && start_ns - call.row.end_ns > SKEW_NS
+    {
+        backlog_ends_ns.push(start_ns);
+    }
     backlog_ends_ns.sort_unstable();
     Ok((matched > 9 * unmatched).then_some(Events { calls, backlog_ends_ns }))
 }
