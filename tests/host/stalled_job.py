@@ -72,7 +72,7 @@ class Job:
             ranges=frame(self.steps, "start_ns end_ns name thread"),
             host_samples=frame(rows, "start_ns end_ns thread state stack"),
             stacks=frame(frames, "stack depth file line function"),
-            metadata=frame([("host_period_ns", str(PERIOD))], "key value"),
+            metadata=frame([("host_period_ns", str(PERIOD)), ("pid", str(MAIN))], "key value"),
         )
 
     def profiled(self, path):

@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from host.stalled_job import AUTOGRAD, LOADER, MS, SAVE, TORCH, US, Job, faulty
+from host.stalled_job import AUTOGRAD, LOADER, MAIN, MS, SAVE, TORCH, US, Job, faulty
 
 import gpuscope
 from gpuscope.cli import main
@@ -216,3 +216,23 @@ def test_replaying_a_compiled_graph_is_not_compiling(function, kind):
         job.do(40, 20 * MS, inside=[(f"{TORCH}/_inductor/compile_fx.py", 1875, function)])
 
     assert Job().loop(20, body).sampled().host_stalls()["kind"][0] == kind
+
+
+def test_a_pause_before_a_new_threads_first_launch_is_the_main_threads():
+    def threaded(job, step):
+        job.do(40, 20 * MS)
+        job.launch(MS, thread=100 + step)
+
+    stalls = Job().loop(10, threaded).sampled().host_stalls()
+    assert stalls["line", "kind"].rows() == [(40, "compute")]
+
+
+@pytest.mark.parametrize("call", ["cudaMalloc", "hipMalloc"])
+def test_a_profilers_calls_give_the_kind(call, tmp_path):
+    def allocates(job, step):
+        job.launch(MS)
+        job.calls.append((job.now, job.now + 20 * MS, call, MAIN, len(job.calls) + 1))
+        job.do(40, 20 * MS)
+
+    stalls = Job().loop(10, allocates).profiled(tmp_path / "t.json").host_stalls()
+    assert stalls["line", "kind"].row(0) == (40, "allocator")

@@ -124,7 +124,8 @@ pub fn host_places(trace: &Trace) -> Result<Frame> {
         for batch in trace.scan_all(host_samples::TABLE).rank(rank).batches() {
             for row in batch?.records::<host_samples::Row>() {
                 if let Some(stack) = row.gil_stack.or(row.stack).and_then(|id| stacks.of_id(id)) {
-                    *times.entry((row.thread, stack)).or_default() += row.end_ns - row.start_ns;
+                    let total = times.entry((row.thread, stack)).or_default();
+                    *total = total.saturating_add(row.end_ns - row.start_ns);
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use gpuscope_format::schema::host_samples;
 
 use super::Kind;
@@ -140,6 +140,9 @@ pub struct HostScan<'a> {
     /// It is 0 where the times are exact.
     period_ns: i64,
     stacks: Stacks,
+    main_thread: Option<i64>,
+    /// The threads that have launched work so far.
+    launchers: HashSet<Option<i64>>,
     gpus: Vec<Gpu<'a>>,
     error: Option<Error>,
 }
@@ -166,8 +169,21 @@ pub(super) fn sampling(trace: &Trace, rank: i64) -> Result<Option<(bool, i64, St
 impl<'a> HostScan<'a> {
     pub fn new(trace: &'a Trace, rank: i64, steps: &'a [Step]) -> Result<Option<Self>> {
         let Some((sampled, period_ns, stacks)) = sampling(trace, rank)? else { return Ok(None) };
-        let (gpus, error) = (Vec::new(), None);
-        Ok(Some(HostScan { trace, rank, steps, sampled, period_ns, stacks, gpus, error }))
+        let main_thread =
+            trace.fact(rank, "pid")?.and_then(|pid| pid.parse().ok()).filter(|_| sampled);
+        let (launchers, gpus, error) = Default::default();
+        Ok(Some(HostScan {
+            trace,
+            rank,
+            steps,
+            sampled,
+            period_ns,
+            stacks,
+            main_thread,
+            launchers,
+            gpus,
+            error,
+        }))
     }
 
     #[inline]
@@ -181,7 +197,9 @@ impl<'a> HostScan<'a> {
         let was_steady = std::mem::replace(&mut gpu.was_steady, launch.phase.is_some());
         let Some(call) = launch.call else { return };
         if gpu.callers[0] != call.thread {
-            gpu.callers = [call.thread, gpu.callers[0]];
+            // A new thread has no samples yet, and mostly it is the main thread that starts one.
+            let is_new = self.launchers.insert(call.thread) && call.thread != self.main_thread;
+            gpu.callers = [call.thread, self.main_thread.filter(|_| is_new).or(gpu.callers[0])];
         }
         let mut start_ns = launch.work.start_ns - launch.gap_ns;
         let mut end_ns = launch.work.start_ns - launch.unknown_ns;

@@ -41,9 +41,10 @@ pub struct Threads<'a> {
     kinds: ByName<Option<Kind>>,
 }
 
-/// That of a state in `host_samples`, or of a call to CUDA.
+/// That of a state in `host_samples`, or of a call to CUDA or HIP.
 fn kind(name: &str) -> Option<Kind> {
-    let has = |parts: &[&str]| name.starts_with("cu") && parts.iter().any(|it| name.contains(it));
+    let is_call = name.starts_with("cu") || name.starts_with("hip");
+    let has = |parts: &[&str]| is_call && parts.iter().any(|it| name.contains(it));
     match name {
         "running" => Some(Kind::Compute),
         "runnable" => Some(Kind::Cores),

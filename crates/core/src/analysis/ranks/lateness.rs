@@ -294,8 +294,8 @@ pub fn waits(trace: &Trace) -> Result<Frame> {
                 let total = totals.entry(job.gpus[gpu].rank).or_default();
                 total.gpu = gpu;
                 total.count += 1;
-                total.wait_ns += wait_ns;
-                total.transfer_ns += one.length_ns() - wait_ns;
+                total.wait_ns = total.wait_ns.saturating_add(wait_ns);
+                total.transfer_ns = total.transfer_ns.saturating_add(one.length_ns() - wait_ns);
                 total.late_count += i64::from(Some(at) == last);
             }
         }
