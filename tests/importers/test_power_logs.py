@@ -186,3 +186,16 @@ def test_a_log_that_does_not_fit_is_kept_apart(name, why, timeline, sample, writ
     trace = gpuscope.load([timeline, write(sample(name).replace("2023/", "2021/"))])
     assert set(trace.sensors.collect()["rank"]) == {4}
     assert why in trace.known_diagnostics().filter(code="log-not-aligned")["message"][0]
+
+
+def test_a_logs_lead_is_not_the_jobs_start_up(sample, write, tmp_path):
+    starts = pl.Series([START_NS + n * SECOND // 4 for n in range(2, 12)])
+    steps = pl.DataFrame({"start_ns": starts, "end_ns": starts + SECOND // 4, "name": "step"})
+    setup = steps.head(1).with_columns(pl.col("start_ns", "end_ns") - SECOND // 2, name=pl.lit("a"))
+    kernels = pl.concat([setup, steps]).with_columns(device=0)
+    gpuscope.from_frames(kernels=kernels, ranges=steps).save(tmp_path / "job.bin")
+    header, first, rest = sample("smi.csv").split("\n", 2)
+    log = write("\n".join([header, first.replace("22:13", "22:03"), first, rest]))
+    trace = gpuscope.load([tmp_path / "job.bin", log])
+    assert series(trace)[0][0] < START_NS - 500 * SECOND
+    assert trace.step_summary()["startup_ns"].item() == SECOND // 2

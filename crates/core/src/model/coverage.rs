@@ -31,6 +31,12 @@ pub fn windows(trace: &Trace, rank: i64) -> Result<Vec<Window>> {
     Ok(merged)
 }
 
+/// When a rank's recording began. A log of sensors that is loaded with it may begin long before.
+pub fn began_ns(trace: &Trace, rank: i64) -> Result<Option<i64>> {
+    let stated_ns = trace.fact(rank, "unix_ns")?.and_then(|text| text.parse().ok());
+    Ok(windows(trace, rank)?.iter().map(|window| window.start_ns).chain(stated_ns).min())
+}
+
 /// Whether the job ran on between a rank's windows, with its sensors and its memory recorded.
 pub fn is_continuous(trace: &Trace, rank: i64) -> Result<bool> {
     Ok(trace.fact(rank, "mode")? == Some("continuous"))

@@ -15,7 +15,7 @@ pub use self::category::Category;
 pub use self::collectives::{
     Collective, CollectiveScan, GpuCollectives, Pattern, Peer, members_text, parse_members,
 };
-pub use self::coverage::{coverage, is_continuous, windows};
+pub use self::coverage::{began_ns, coverage, is_continuous, windows};
 pub use self::launches::{Launch, Subscriber, for_each, scan};
 pub use self::operators::{
     Described, Describer, Operator, Operators, Pass, has_shapes, sample, sort_by_launch,

@@ -11,7 +11,7 @@ use crate::analysis::energy::{self, StepMeter};
 use crate::analysis::memory::peaks_between;
 use crate::analysis::pass::{self, Rank};
 use crate::frame::Builder;
-use crate::model::{Category, Phase, Step};
+use crate::model::{Category, Phase, Step, began_ns};
 use crate::{Frame, Result, Trace};
 
 /// The steps of one rank and device.
@@ -181,7 +181,8 @@ pub fn step_summary(trace: &Trace) -> Result<Frame> {
             ranks: Some(vec![row.steps.rank]),
             ..crate::Selection::ALL
         });
-        Some((first.start_ns - own.span()?.0).max(0))
+        let began_ns = own.span()?.0.max(began_ns(trace, row.steps.rank).ok()??);
+        Some((first.start_ns - began_ns).max(0))
     };
     let waiting_ns = |row: &Summary| {
         row.parts().iter().filter(|part| !part.0).map(|part| part.2).fold(0.0, |a, b| a + b)
