@@ -87,3 +87,12 @@ def test_unreadable_gpu_work_is_refused_by_name(content, cause, write, tmp_path)
 def test_unknown_work_beside_kernels_is_a_warning(write, warnings_of):
     text = chrome({"cat": "kernel", "name": "k"}, {"cat": "new", "args": {"stream": 7}})
     assert warnings_of(gpuscope.load(write(text))) == {"unread-work": 1}
+
+
+def test_only_a_missing_duration_is_an_instant(sample, write, warnings_of):
+    content = json.loads(sample("jax.json"))
+    kernel = next(it for it in content["traceEvents"] if "kernel_details" in it.get("args", ()))
+    kernel["dur"] = float("nan")
+    trace = gpuscope.load(write(json.dumps(content)))
+    assert rows(trace.kernels, "name") == [("loop_add_fusion",)]
+    assert warnings_of(trace) == {"bad-time": 1}

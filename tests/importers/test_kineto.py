@@ -176,3 +176,11 @@ def test_files_with_no_rank_stay_apart(sample, write):
     trace = gpuscope.load([write(text, "a"), write(text.replace("41", "42"), "b")])
     assert trace.kernels.group_by("rank").len().sort("rank").collect().rows() == [(0, 2), (1, 2)]
     assert trace.api_calls.filter(pl.col("rank") == 1).collect()["thread"][0] == 42
+
+
+def test_a_null_is_no_name(sample, write):
+    content = json.loads(sample("kineto.json")) | {"host_name": None}
+    content["deviceProperties"][0]["name"] = None
+    trace = gpuscope.load(write(json.dumps(content)))
+    assert rows(trace.devices, "name") == [(None,)]
+    assert rows(trace.metadata.filter(key="host"), "value") == []

@@ -341,3 +341,17 @@ def test_gloo_lists_no_groups_and_gives_no_states(tmp_path):
 def test_a_gpu_may_fail_just_after_its_last_collective_in_each_group(load):
     trace = load({0: steps(0, 4, 7), 1: steps(1, 4, 7), 2: steps(2, 4, 6), 3: steps(3, 4, 4)})
     assert faults(trace) == [(3, "dead")]
+
+
+@pytest.mark.parametrize("name", ["trace_rank_3", "8ranks_job77_3", "rank3_step100.json"])
+def test_a_dumps_name_gives_its_rank(name, tmp_path):
+    (tmp_path / name).write_text(json.dumps(dump(3, steps(3, 1, 2))))
+    assert gpuscope.load(tmp_path / name).ranks == [3]
+
+
+def test_a_dump_may_have_sizes_as_text_and_says_what_follows_it(tmp_path):
+    text = json.dumps(dump(0, [call("1", 1, size="256")]))
+    (tmp_path / "dump_0").write_text(text + text)
+    trace = gpuscope.load(tmp_path / "dump_0")
+    assert trace.collective_calls.collect()["size_bytes"].to_list() == [4096]
+    assert "trailing-text" in trace.known_diagnostics()["code"]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::path::Path;
 
 use foldhash::HashMap;
 use gpuscope_format::schema::{collective_calls, communicators};
@@ -9,12 +10,14 @@ use gpuscope_format::{limits, word};
 
 use super::decimal::scaled;
 use super::dtype_bytes;
+use super::kineto::TRAILING;
 use super::kineto::json::{Quotes, Scan, Scanner, Stop};
 use super::snapshot::Problem;
 use super::snapshot::stacks::Stacks;
 use super::snapshot::value::{Document, Record, Value};
 use crate::Sink;
 use crate::model::{Pattern, members_text, parse_members};
+use crate::trace::FileName;
 
 const MAX_JSON_BYTES: u64 = 256 << 20;
 const MAX_DEPTH: u32 = 16;
@@ -47,6 +50,7 @@ pub fn import_json(input: impl Read, sink: &mut Sink) -> io::Result<()> {
         };
         io::Error::other(format!("it is a Flight Recorder dump that {problem}"))
     })?;
+    sink.notes.count(TRAILING, scanner.peek().is_ok_and(|next| next != b'`'));
     let top = document.record(root).map_err(io::Error::other)?;
     if !is_dump(top) {
         return Err(super::foreign("it is JSON, but neither a trace nor a Flight Recorder dump"));
@@ -90,16 +94,18 @@ fn parse(scanner: &mut Scanner, document: &mut Document, depth: u32) -> Scan<Val
 }
 
 /// JSON has some numbers as text.
+fn integer(document: &Document, value: Value) -> Option<i64> {
+    value.int().or_else(|| document.text(value)?.parse().ok())
+}
+
 fn number(record: Record, key: &str) -> Option<i64> {
-    record.int(key).or_else(|| record.text(key)?.parse().ok())
+    integer(record.document, record.get(key))
 }
 
 /// A dump does not hold its rank. PyTorch puts it at the end of the file's name.
-fn rank_in(name: &str) -> Option<i64> {
-    let numbers =
-        |text| str::split(text, |c: char| !c.is_ascii_digit()).filter(|part| !part.is_empty());
-    let after_word = name.rsplit_once("rank").and_then(|(_, rest)| numbers(rest).next());
-    after_word.or_else(|| numbers(name).next_back())?.parse::<i32>().ok().map(i64::from)
+fn rank_in(path: &Path) -> Option<i64> {
+    let name = FileName::new(path, path.parent()?);
+    name.rank().or(name.numbers.last().map(|last| last.1).filter(|&rank| rank <= i32::MAX.into()))
 }
 
 #[derive(Default)]
@@ -112,7 +118,7 @@ struct Group<'a> {
 
 pub fn read(top: Record, sink: &mut Sink) -> Result<(), Problem> {
     let document = top.document;
-    sink.default_rank = rank_in(&sink.path().file_name().unwrap_or_default().to_string_lossy());
+    sink.default_rank = rank_in(sink.path());
     sink.metadata("source", "flight_recorder");
     sink.metadata("clock", "unix");
     let named = |key| -> Result<Vec<(&str, Record)>, Problem> {
@@ -241,7 +247,7 @@ fn size_bytes(entry: Record, side: &str) -> Result<Option<i64>, Problem> {
     for (&shape, &dtype) in shapes.iter().zip(dtypes) {
         let mut lengths = document.list(shape)?.iter();
         let bytes = document.text(dtype).and_then(dtype_bytes).and_then(|bytes| {
-            lengths.try_fold(bytes, |bytes, &length| bytes.checked_mul(length.int()?))
+            lengths.try_fold(bytes, |bytes, &length| bytes.checked_mul(integer(document, length)?))
         });
         total = total.zip(bytes).and_then(|(total, bytes)| total.checked_add(bytes));
     }

@@ -25,6 +25,7 @@ use gpuscope_format::{Projection, Record, StrId, Table, word};
 
 pub use self::batches::Batches;
 use self::duplicates::Duplicates;
+pub(crate) use self::file_name::FileName;
 pub use self::ordered::{Ordered, Rows};
 pub use self::part::Part;
 pub(crate) use self::process::UNIX_TIMES_NS;

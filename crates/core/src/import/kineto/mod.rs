@@ -40,7 +40,7 @@ const NO_EVENTS: Diagnostic = Diagnostic::warning(
     "no-events",
     "the trace holds no kernel, copy, call, operator or memory event",
 );
-const TRAILING: Diagnostic =
+pub const TRAILING: Diagnostic =
     Diagnostic::warning("trailing-text", "text after the end of the JSON document was ignored");
 
 /// Where a JSON document starts in `head`, if one does, after any comment lines or code fence.
@@ -142,8 +142,10 @@ impl<R: Read> Reader<'_, R> {
                     self.out.devices.entry(row.device).or_insert(devices::Row { name, ..row });
                 }
             }
-            Member::Metadata(key, value) => drop(self.out.metadata.insert(key, value)),
-            Member::Other => {}
+            Member::Metadata(key, value) if !value.is_empty() => {
+                drop(self.out.metadata.insert(key, value))
+            }
+            Member::Metadata(..) | Member::Other => {}
         }
         Ok(State::Members)
     }

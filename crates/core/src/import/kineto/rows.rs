@@ -181,7 +181,7 @@ impl<'a> Rows<'a> {
         let start_ns = self.start(event)?;
         // XLA leaves out the duration of an instant.
         let instant = matches!(category, Category::Xla).then_some(0);
-        let end_ns = match scaled(event.dur.raw, 3).or(instant) {
+        let end_ns = match scaled(event.dur.raw, 3).or(instant.filter(|_| event.dur.is_null())) {
             Some(0) if start_ns == 0 && instant.is_none() => return self.skip(NO_TIME),
             Some(duration @ 0..LONGEST_EVENT_NS) => start_ns.saturating_add(duration),
             _ => return self.skip(BAD_TIME),

@@ -19,6 +19,7 @@ impl<'a> Scalar<'a> {
     /// The text, and whether it had to be repaired.
     pub fn text(self) -> (Cow<'a, str>, bool) {
         let text = match str::from_utf8(self.raw) {
+            _ if self.is_null() => Cow::Borrowed(""),
             Ok(text) => Cow::Borrowed(text),
             Err(_) => String::from_utf8_lossy(self.raw),
         };
