@@ -1,7 +1,9 @@
 """Cuts of recordings from an H200.
 
-`h200-*.bin` hold 0.6 s of idle time, then the first seconds of a varied mix or of a fixed loop
+`h200-[12]-*.bin` hold 0.6 s of idle time, then the first seconds of a varied mix or of a fixed loop
 of six operations. `truth.json` has the joules per call of those that ran unthrottled when alone.
+`h200-graph.bin` has four calls of each of 22 operators, and then replays a CUDA graph of them.
+`solo.json` has the watts above idle of their kernels when alone.
 `gpt2/` holds the GPU work of four training steps, and two logs that were taken beside them.
 """
 
@@ -43,6 +45,20 @@ def test_a_fixed_loop_is_not_called_resolved():
     found = scores("fixed")
     assert not found["resolved"].any()
     assert found["covered"].mean() >= 0.8
+
+
+def test_a_graph_is_divided_by_its_work_despite_the_noisy_readings_of_its_warm_up():
+    trace = gpuscope.load(DATA / "h200-graph.bin")
+    solo_w = json.loads((DATA / "solo.json").read_text())
+    true_w = pl.col("name").replace_strict(solo_w) + trace.energy_summary()["idle_power_w"][0]
+    found = trace.kernel_energy().filter(pl.col("name").is_in(solo_w))
+    true_j = found.select(true_w * pl.col("total_ns") / 1e9).to_series()
+    joules, low, high = found["energy_j", "energy_low_j", "energy_high_j"]
+    assert found["basis"].to_list() == ["work"] * 22
+    assert (joules - true_j).abs().sum() < 0.07 * true_j.sum()
+    assert (joules / true_j - 1).abs().max() < 0.2
+    assert true_j.is_between(low, high).mean() >= 0.9
+    assert ((high - low) / 2 / joules).median() <= 0.2
 
 
 def test_a_name_that_gives_no_category_does_not_change_a_kernels_energy():

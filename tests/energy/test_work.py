@@ -54,7 +54,7 @@ class Model(Job):
         calls = around(500, name=pl.lit("cudaLaunchKernel"), correlation="correlation")
         operators = around(
             1000,
-            name=pl.Series(np.where(self.dense, "aten::mm", "aten::gelu")[work.name]),
+            name=pl.Series(np.where(self.dense, "aten::mm", "aten::relu")[work.name]),
             shapes=pl.Series(shapes[work.name]),
             dtypes=pl.lit("bfloat16,bfloat16"),
             kind=pl.lit("operator"),

@@ -32,7 +32,11 @@ def cost(name, shapes, arguments=(), dtype="bfloat16"):
         ("_grouped_mm", [[4, 3, 5], [4, 5, 7]], 840, 60 + 140 + 84),
         ("add", [[4, 1], [8], []], 32, 4 + 8 + 32),
         ("mul_", [[4, 8], []], 32, 64),
-        ("gelu_backward", [[32], [32]], 32, 96),
+        ("gelu_backward", [[32], [32]], 256, 96),
+        ("sigmoid_", [[32]], 256, 64),
+        ("normal_", [[32], []], 256, 32),
+        ("flip", [[4, 8], []], 0, 64),
+        ("gather", [[100, 8], [], [4, 8]], 0, 64),
         ("sum", [[4, 8], []], 32, 32),
         ("_softmax", [[4, 8], [], []], 160, 64),
         ("native_layer_norm", [[4, 8], [], [8], [8], []], 224, 80),
@@ -45,6 +49,19 @@ def cost(name, shapes, arguments=(), dtype="bfloat16"):
 def test_flops_and_bytes(name, shapes, flops, elements):
     found = cost(name, shapes)
     assert (found.flops, found.read_bytes + found.written_bytes) == (flops, 2 * elements)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "flops", "written"),
+    [
+        ("avg_pool2d", {1: [2], 2: []}, 384, 96),
+        ("max_pool2d_with_indices", {1: [3, 3], 2: [2, 2]}, 9 * 96, 96 + 4 * 96),
+        ("upsample_bilinear2d", {1: [16, 16]}, 1536, 1536),
+        ("_fft_c2c", {1: [2, 3]}, 5 * 6 * 384, 384),
+    ],
+)
+def test_work_that_follows_from_arguments(name, arguments, flops, written):
+    assert cost(name, [[2, 3, 8, 8], []], arguments)[:3] == (flops, 2 * 384, 2 * written)
 
 
 def test_fp8_is_read_as_bytes():

@@ -10,6 +10,8 @@ _PEAKS = ["memory", "tensor", "fp32", "fp64"]
 _CLASS = ["rank", "device", "work_class"]
 # Far more than the fit has columns for.
 _MOST_RATES = 2000
+# Writing one constant flips few bits, and draws about this part of what other traffic does.
+_CONSTANT_DATA = 0.2
 
 _Rates = list[tuple[str, int | None, tuple[float, ...]]]
 
@@ -33,8 +35,10 @@ def _from_shapes(frame: pl.DataFrame) -> pl.DataFrame:
         whole = least_ns.sum() / gpu_ns.filter(counts).sum()
         return pl.when(least_ns.count() > 0).then(whole).over(operator)
 
+    constant = (pl.col("bytes") == pl.col("written_bytes")) & (pl.col("flops") == 0)
+    flipped = pl.when(constant.all().over(operator)).then(_CONSTANT_DATA).otherwise(1)
     shares = frame.with_columns(counts=counts).with_columns(
-        memory=share("bytes"), compute=share("flops")
+        memory=share("bytes") * flipped, compute=share("flops")
     )
     known = pl.when(dense).then("compute").otherwise("memory").is_finite()
     shares = shares.filter("counts", known).with_columns(**_by_pipe(pl.col("compute")))

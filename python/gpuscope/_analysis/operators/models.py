@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from gpuscope._analysis.operators.inputs import Inputs, Shape
 
+# What a transcendental function or a random number counts as.
+_FUNCTION_FLOPS = 8
+
 
 class Cost(NamedTuple):
     flops: float
@@ -130,44 +133,72 @@ class _Attention:
         return Cost(flops, inputs.nbytes(0, 1, 2), written, True)
 
 
-def _per_element(inputs: Inputs, flops: int, *, writes: bool = True) -> Cost:
+def _per_element(inputs: Inputs, flops: float, *, writes: bool = True) -> Cost:
     """It reads its inputs once, and may write a result like the first."""
     _require(inputs.has(0))
     return Cost(flops * inputs.numel(0), inputs.nbytes(), writes * inputs.nbytes(0))
 
 
-def _elementwise(inputs: Inputs, itemsize: float | None = None, *, in_place: bool = False) -> Cost:
+def _elementwise(
+    inputs: Inputs, flops: int = 1, itemsize: float | None = None, *, in_place: bool = False
+) -> Cost:
     tensors = [at for at in range(len(inputs.shapes)) if inputs.has(at)]
     _require(inputs.shapes)
     outputs = _broadcast(*inputs.shapes)
     widest = max(map(inputs.itemsize, tensors[:1] if in_place else tensors), default=0)
-    return Cost(outputs, inputs.nbytes(), outputs * (itemsize or widest))
+    return Cost(flops * outputs, inputs.nbytes(), outputs * (itemsize or widest))
 
 
-def _foreach(inputs: Inputs) -> Cost:
-    _require(inputs.has(0))
-    return Cost(inputs.numel(0), inputs.nbytes(), inputs.nbytes(0))
-
-
-def _copy(inputs: Inputs, source: int | None) -> Cost:
+def _copy(inputs: Inputs, source: int | None, flops: int = 0) -> Cost:
     _require(inputs.shapes and (source != 0 or inputs.has(0)))
-    return Cost(0, 0 if source is None else inputs.nbytes(source), inputs.nbytes(0))
+    read = 0 if source is None else inputs.nbytes(source)
+    return Cost(flops * inputs.numel(0), read, inputs.nbytes(0))
+
+
+def _gather(inputs: Inputs) -> Cost:
+    """The index may be a view that repeats a few values, so it is not counted."""
+    _require(inputs.has(2))
+    moved = inputs.numel(2) * inputs.itemsize(0)
+    return Cost(0, moved, moved)
+
+
+def _pool(inputs: Inputs, *, indices: bool = False) -> Cost:
+    """Outputs are counted as if the edges were padded, and an index has 8 bytes."""
+    window = inputs.integers(1)
+    stride = inputs.integers(2) if inputs.text(2).strip("[]") else window
+    _require(inputs.has(0) and min(stride) > 0)
+    outputs = inputs.numel(0) / (stride[0] * stride[-1])
+    written = outputs * (inputs.itemsize(0) + 8 * indices)
+    return Cost(outputs * window[0] * window[-1], inputs.nbytes(0), written)
+
+
+def _upsample(inputs: Inputs) -> Cost:
+    outputs = math.prod(inputs.shapes[0][:2] + inputs.integers(1))
+    return Cost(outputs, inputs.nbytes(0), outputs * inputs.itemsize(0))
+
+
+def _fft(inputs: Inputs) -> Cost:
+    points = math.prod(inputs.shapes[0][axis] for axis in inputs.integers(1))
+    return _per_element(inputs, 5 * math.log2(points))
 
 
 def _dropout(inputs: Inputs) -> Cost:
     """It also writes a mask."""
-    cost = _per_element(inputs, 1)
+    cost = _per_element(inputs, _FUNCTION_FLOPS)
     return cost._replace(written_bytes=cost.written_bytes + inputs.numel(0))
 
 
 _Model = Callable[[Inputs], Cost]
-_ELEMENTWISE = """
-    abs add addcdiv addcmul bitwise_and bitwise_not bitwise_or ceil clamp clamp_max clamp_min cos
-    div elu elu_backward erf exp floor gelu gelu_backward hardsigmoid hardsigmoid_backward hardswish
-    hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward lerp log log1p
-    masked_fill maximum minimum mish mish_backward mul native_dropout_backward neg pow reciprocal
-    relu round rsqrt rsub sigmoid sigmoid_backward sign silu silu_backward sin softplus
-    softplus_backward sqrt sub tanh tanh_backward threshold threshold_backward tril triu where
+_ARITHMETIC = """
+    abs add addcdiv addcmul bitwise_and bitwise_not bitwise_or ceil clamp clamp_max clamp_min div
+    floor hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
+    leaky_relu leaky_relu_backward lerp masked_fill maximum minimum mul native_dropout_backward neg
+    pow reciprocal relu round rsqrt rsub sigmoid_backward sign sqrt sub tanh_backward threshold
+    threshold_backward tril triu where
+"""
+_TRANSCENDENTAL = """
+    cos elu elu_backward erf exp gelu gelu_backward log log1p mish mish_backward sigmoid silu
+    silu_backward sin softplus softplus_backward tanh
 """
 # Names are without `aten::` and the underscores at their ends.
 _BY_NAMES: dict[str, _Model] = {
@@ -218,15 +249,25 @@ _BY_NAMES: dict[str, _Model] = {
     ),
     "norm linalg_vector_norm foreach_norm": partial(_per_element, flops=2, writes=False),
     "var std var_mean std_mean": partial(_per_element, flops=3, writes=False),
-    _ELEMENTWISE: _elementwise,
+    _ARITHMETIC: _elementwise,
+    _TRANSCENDENTAL: partial(_elementwise, flops=_FUNCTION_FLOPS),
     "eq ne lt le gt ge isnan logical_and logical_not logical_or": partial(_elementwise, itemsize=1),
     "native_dropout": _dropout,
     "copy foreach_copy": partial(_copy, source=1),
-    "cat": partial(_copy, source=0),
-    "fill zero normal uniform bernoulli": partial(_copy, source=None),
+    "cat flip roll": partial(_copy, source=0),
+    "gather": _gather,
+    "fill zero": partial(_copy, source=None),
+    "normal uniform bernoulli": partial(_copy, source=None, flops=_FUNCTION_FLOPS),
+    "max_pool2d_with_indices": partial(_pool, indices=True),
+    "avg_pool2d": _pool,
+    "upsample_nearest2d upsample_bilinear2d": _upsample,
+    "fft_c2c": _fft,
 }
 _MODELS = {name: model for names, model in _BY_NAMES.items() for name in names.split()}
-_MODELS |= {f"foreach_{name}": _foreach for name in _ELEMENTWISE.split()}
+_ELEMENTWISE = dict.fromkeys(_ARITHMETIC.split(), 1) | dict.fromkeys(
+    _TRANSCENDENTAL.split(), _FUNCTION_FLOPS
+)
+_MODELS |= {f"foreach_{name}": partial(_per_element, flops=n) for name, n in _ELEMENTWISE.items()}
 _TAKE_LISTS = ("cat", "foreach_")
 
 
@@ -236,8 +277,8 @@ def cost(name: str, shapes: str | None, dtypes: str | None, arguments: str | Non
     model = _MODELS.get(stem)
     if model is None or not shapes or ("[[" in shapes[1:] and not stem.startswith(_TAKE_LISTS)):
         return None
-    if model is _elementwise and name.endswith("_"):
-        model = partial(_elementwise, in_place=True)
+    if stem in _ELEMENTWISE and name.endswith("_"):
+        model = partial(_elementwise, flops=_ELEMENTWISE[stem], in_place=True)
     try:
         return model(Inputs(shapes, dtypes, arguments))
     except (IndexError, OverflowError, TypeError, ValueError):

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use gpuscope_format::{StrId, word};
 
-use super::fit_windows::GridFills;
+use super::fit_windows::{GridFill, GridFills};
 use super::overlap::WorkClass;
 use super::usage::Usage;
 use crate::model::{self, Category};
@@ -15,24 +15,28 @@ pub type PeakShares = [f64; 4];
 pub type WorkRates = [(String, Option<u32>, PeakShares)];
 
 /// What each peak adds to the power of a busy kernel that fills the GPU, in the line's unit.
-/// From a line through twenty operators on an H200: 378 W above idle, plus 33 W for a TB/s, and
-/// 0.74, 3.5 and 8.8 W for a TFLOP/s. Only the ratios are kept, so each trace sets the scale.
-const AT_PEAK: PeakShares = [0.42, 1.94, 0.62, 1.56];
-/// Twenty other operators lay about this far from that line, as a part of their whole power.
-const FROM_LINE: f64 = 0.075;
+/// From 44 operators on an H200, where the unit was 350 W. Each trace sets its own.
+const AT_PEAK: PeakShares = [0.6, 2.0, 0.5, 1.0];
+/// Outside a matmul, a FLOP comes with several loads, conversions and index sums. So arithmetic
+/// has added all of its power at this share of the peak.
+const FULL_ISSUE: f64 = 0.12;
+/// Operators lie about this far from the line, as a part of their whole power.
+const FROM_LINE: f64 = 0.065;
 /// A kernel that only waits draws this much. It is on the line once its work adds `ON_LINE`.
-/// From a scan and two stencils that reached under a tenth of any peak, on an H200 and an H100.
 const STALLED: f64 = 0.08;
-const ON_LINE: f64 = 0.15;
+const ON_LINE: f64 = 0.5;
+/// Occupancy hides the waits of a kernel that reaches this share of any peak. If it is slow with
+/// many threads, it is busy with instructions that are not counted.
+const ADVANCING: f64 = 0.1;
 /// The idle power, in the line's unit.
-const IDLE_POWER: f64 = 0.32;
+const IDLE_POWER: f64 = 0.35;
 /// Below this share of every peak, a kernel may be stalled, or busy with work that is not counted.
 const FAR_FROM_PEAKS: f64 = 0.3;
 /// How far such a kernel may lie from the line, and so may one that is known only by its category.
 const UNEXPLAINED: f64 = 0.4;
 /// The shares that are assumed for matmuls, convolutions and attention, and for other work.
 const USUAL_DENSE: PeakShares = [0.25, 0.4, 0.0, 0.0];
-const USUAL: PeakShares = [0.6, 0.0, 0.0, 0.0];
+const USUAL: PeakShares = [0.5, 0.0, 0.02, 0.0];
 /// A copy to or from the GPU draws about this part of what a kernel does.
 const TRANSFER: f64 = 0.1;
 /// A launch spends about this long starting and draining, with the GPU half empty.
@@ -62,23 +66,26 @@ impl Expected {
         self.terms.iter().sum()
     }
 
-    /// `fill` is how much of the GPU its grid can fill, and `busy` for how much of its time it does.
+    /// `busy` is for how much of its time it fills as much of the GPU as its `grid` can.
     fn new(
         category: Category,
         known: Option<PeakShares>,
-        fill: Option<f64>,
+        grid: Option<GridFill>,
         busy: f64,
     ) -> Expected {
+        let (fill, occupancy) = (grid.map(|it| it.sms), grid.map_or(1.0, |it| it.occupancy));
         let active = (fill.unwrap_or(1.0) * busy).max(0.01);
         let usual = if category.is_dense() { USUAL_DENSE } else { USUAL };
-        let shares = known.unwrap_or(usual.map(|share| share * active));
+        let mut shares = known.unwrap_or(usual.map(|share| share * active));
+        let nearest = shares.into_iter().fold(0.0, f64::max);
+        shares[2] = ((shares[2] + shares[3]) / FULL_ISSUE).min(fill.unwrap_or(1.0));
         let [memory, tensor, fp32, fp64] = std::array::from_fn(|at| AT_PEAK[at] * shares[at]);
-        let issuing = known.map_or(1.0, |_| STALLED + (memory + tensor + fp32 + fp64) / ON_LINE);
+        let hidden = occupancy * (nearest / ADVANCING).min(1.0);
+        let issuing = STALLED + hidden + (memory + tensor + fp32 + fp64) / ON_LINE;
         let terms = [active.min(issuing), memory, tensor, fp32, fp64];
         let (power, size) = (terms.iter().sum::<f64>(), (0.15 + fill.unwrap_or(1.0)).min(1.0));
         let deviation = match (known, category) {
-            (Some(shares), _) => {
-                let nearest = shares.into_iter().fold(0.0, f64::max);
+            (Some(_), _) => {
                 let far = (1.0 - nearest / FAR_FROM_PEAKS).max(0.0);
                 // The line is that of full grids. Least is known of a grid that fills half the GPU.
                 let partial = fill.map_or(0.0, |fill| (fill * (1.0 - fill)).sqrt());

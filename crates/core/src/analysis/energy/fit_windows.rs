@@ -26,6 +26,9 @@ const SHAPE_CHUNKS: usize = 2;
 const USUAL_SM_COUNT: i64 = 100;
 /// An SM needs about this many threads to keep its pipelines busy.
 const BUSY_THREADS: f64 = 128.0;
+/// What an SM of a data-centre GPU holds at once.
+const SM_THREADS: f64 = 2048.0;
+const SM_REGISTERS: f64 = 65536.0;
 
 /// One run of a kernel or copy. `class` is a position in the board's list.
 #[derive(Clone, Copy, Debug)]
@@ -43,8 +46,14 @@ pub(super) struct FitWindow {
     pub runs: Vec<ClassRun>,
 }
 
-/// How much of the GPU the launches of a name and size can fill, from 0 to 1.
-pub(super) type GridFills = HashMap<(StrId, u32), f64>;
+/// How much of the GPU a launch can fill, from 0 to 1: of its SMs, and of the threads they hold.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct GridFill {
+    pub sms: f64,
+    pub occupancy: f64,
+}
+
+pub(super) type GridFills = HashMap<(StrId, u32), GridFill>;
 
 /// The times at which `record --separate-energy` began to pace launches.
 fn paced_from(trace: &Trace, ranks: &[i64]) -> Result<Option<i64>> {
@@ -123,13 +132,14 @@ pub(super) fn read(
 /// The mean fill of the launches at the start of each window.
 pub(super) fn fills(trace: &Trace, board: &Board, windows: &[Window]) -> Result<GridFills> {
     use col::{block_x, block_y, block_z, end_ns, grid_x, grid_y, grid_z, name, start_ns};
-    let columns = [start_ns, end_ns, name, grid_x, grid_y, grid_z, block_x, block_y, block_z];
+    let shape = [grid_x, grid_y, grid_z, block_x, block_y, block_z, col::registers];
+    let columns = [&[start_ns, end_ns, name][..], &shape].concat();
 
     let sms = board.facts.and_then(|row| row.sm_count).unwrap_or(USUAL_SM_COUNT).max(1) as f64;
     let volume = |x: Option<i64>, y: Option<i64>, z: Option<i64>| {
         Some(x? as f64 * y.unwrap_or(1) as f64 * z.unwrap_or(1) as f64).filter(|&size| size > 0.0)
     };
-    let mut sums = HashMap::<_, (f64, f64)>::default();
+    let mut sums = HashMap::<_, (GridFill, f64)>::default();
     for (&(rank, _), &window) in
         board.users.iter().flat_map(|u| windows.iter().map(move |w| (u, w)))
     {
@@ -138,11 +148,15 @@ pub(super) fn fills(trace: &Trace, board: &Board, windows: &[Window]) -> Result<
             for row in batch?.records::<kernels::Row>() {
                 let Some(blocks) = volume(row.grid_x, row.grid_y, row.grid_z) else { continue };
                 let threads = volume(row.block_x, row.block_y, row.block_z).unwrap_or(BUSY_THREADS);
-                let fill = (blocks / sms * (threads / BUSY_THREADS).min(1.0)).min(1.0);
-                let sum = sums.entry((row.name, size_of(row.end_ns - row.start_ns))).or_default();
-                *sum = (sum.0 + fill, sum.1 + 1.0);
+                let room = SM_REGISTERS / row.registers.unwrap_or(1).max(1) as f64;
+                let key = (row.name, size_of(row.end_ns - row.start_ns));
+                let (sum, count) = sums.entry(key).or_default();
+                sum.sms += (blocks / sms * (threads / BUSY_THREADS).min(1.0)).min(1.0);
+                sum.occupancy += ((blocks / sms * threads).min(room) / SM_THREADS).min(1.0);
+                *count += 1.0;
             }
         }
     }
-    Ok(sums.into_iter().map(|(key, (sum, count))| (key, sum / count)).collect())
+    let mean = |sum: GridFill, n| GridFill { sms: sum.sms / n, occupancy: sum.occupancy / n };
+    Ok(sums.into_iter().map(|(key, (sum, count))| (key, mean(sum, count))).collect())
 }

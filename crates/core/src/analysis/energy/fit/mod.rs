@@ -163,8 +163,10 @@ impl Fitter<'_> {
         let block_s = (8.0 * self.input.meter.interval).max(1.0);
         for design in &self.designs {
             let duties = design.duties(&self.response, &self.prior);
+            let aliasing = if design.adc.is_some() { 0.0 } else { self.response.aliasing() };
             rows.extend(duties.into_iter().zip(&design.readings).map(|(duties, reading)| {
-                let noise = Noise::Reading { block: (reading.time / block_s) as i64 as u32 };
+                let block = (reading.time / block_s) as i64 as u32;
+                let noise = Noise::Reading { block, aliasing };
                 Row { duties: duties.into(), watts: reading.watts, noise }
             }));
         }

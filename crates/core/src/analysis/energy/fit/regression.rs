@@ -26,8 +26,9 @@ pub struct Row {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Noise {
-    /// A single reading. Those of one block share a drift.
-    Reading { block: u32 },
+    /// A single reading. Those of one block share a drift. `aliasing` is the response's, or zero
+    /// where the times of the ADC's samples are known.
+    Reading { block: u32, aliasing: f64 },
     /// The mean over a bin, with this error as a part of the power above idle.
     Mean { relative: f64 },
 }
@@ -104,10 +105,15 @@ fn errors<'a>(rows: &'a [Row], last: &Solution) -> Vec<Error<'a>> {
     let excess: f64 = readings().map(|e| e.residual.powi(2) - floor).sum();
     let guess = 3.0 * (0.2 * mean_dynamic).powi(2);
     let slope = (excess.max(0.0) + guess) / ((count - last.freedom).max(0.0) + 3.0) / mean_dynamic;
+    let mut squares = last.powers.map(|watts| watts * watts);
+    squares[IDLE] = 0.0;
     for error in &mut errors {
         error.variance = floor
             + match error.row.noise {
-                Noise::Reading { .. } => slope * error.dynamic,
+                // The slope is that of most readings. A lone burst among them is far noisier, as
+                // the ADC may hit or miss it.
+                Noise::Reading { aliasing, .. } => (slope * error.dynamic)
+                    .max(aliasing * (error.row.duties.dot(&squares) - error.dynamic.powi(2))),
                 Noise::Mean { relative } => (relative * error.dynamic).powi(2),
             };
         error.variance *= (error.residual.abs() / error.variance.sqrt() / OUTLIER).max(1.0);

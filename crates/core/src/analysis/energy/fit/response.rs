@@ -9,6 +9,8 @@ pub const STEP: f64 = 1e-3;
 /// Timestamps are no better than this, so finer detail in a response would be invented.
 const NARROWEST: f64 = 2e-3;
 const WIDEST: f64 = 2.0;
+/// The time between the ADC's samples.
+const ADC_CYCLE: f64 = 0.8e-3;
 /// A response replaces another only if it makes the readings this much likelier, as a logarithm.
 const LOG_LIKELIHOOD_GAIN: f64 = 6.0;
 
@@ -53,6 +55,12 @@ impl Response {
     /// Power older than this has left the readings.
     pub fn memory(&self) -> f64 {
         self.delay.max(0.0) + self.width + 5.0 * self.lag
+    }
+
+    /// The part of the power's variance that a reading keeps, as a mean of few samples. Evenly
+    /// spaced samples keep about half of what independent ones would.
+    pub fn aliasing(&self) -> f64 {
+        0.5 * ADC_CYCLE / (2.0 * self.lag + self.width)
     }
 
     /// The times between which a reading averages the lagged power.
