@@ -25,5 +25,6 @@ pub use error::{Error, Result};
 pub use frame::{Frame, Values};
 pub use output::write_file;
 pub use sink::Sink;
+use strings::grown;
 pub use strings::{ByName, Strings};
 pub use trace::{Batches, Ordered, Part, Rows, Scan, Selection, Trace, Window};

@@ -80,6 +80,15 @@ impl Strings {
     }
 }
 
+/// The item at `index` of a list that grows as far as it is asked.
+#[inline(always)]
+pub(crate) fn grown<T: Default>(list: &mut Vec<T>, index: usize) -> &mut T {
+    if list.len() <= index {
+        list.resize_with(index + 1, T::default);
+    }
+    &mut list[index]
+}
+
 /// A value for each name that is met, found by indexing and not by hashing.
 #[derive(Clone, Debug)]
 pub struct ByName<T> {

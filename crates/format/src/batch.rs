@@ -3,6 +3,8 @@
 use crate::cell::{Cell, NULL};
 use crate::table::{Column, Record, Table};
 
+static NULLS: [i64; Batch::MOST_CELLS] = [NULL; _];
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Batch {
     pub table: &'static Table,
@@ -13,6 +15,8 @@ pub struct Batch {
 }
 
 impl Batch {
+    pub const MOST_CELLS: usize = 1 << 10;
+
     pub fn new(table: &'static Table, rank: Option<i64>) -> Self {
         let columns = vec![Vec::new(); table.columns.len()];
         Batch { table, rank, rows: 0, columns }
@@ -36,6 +40,12 @@ impl Batch {
     #[inline]
     pub fn get<T: Cell>(&self, column: Column, row: usize) -> T {
         T::from_cell(self.columns[column].get(row).copied().unwrap_or(NULL))
+    }
+
+    /// Up to `MOST_CELLS` consecutive cells, or nulls where the column was not asked for.
+    #[inline(always)]
+    pub fn cells(&self, column: Column, rows: std::ops::Range<usize>) -> &[i64] {
+        &self.columns[column].get(rows.clone()).unwrap_or(&NULLS)[..rows.len()]
     }
 
     pub fn records<R: Record>(&self) -> impl ExactSizeIterator<Item = R> {
@@ -79,13 +89,15 @@ impl Batch {
         }
     }
 
-    /// Adds the rows of a batch that has the same columns.
+    /// Adds the rows of another batch. A column that only one of them has is null in the other.
     pub fn append(&mut self, other: Batch) {
-        if self.rows == 0 {
-            self.columns = other.columns;
-        } else {
-            for (cells, more) in self.columns.iter_mut().zip(&other.columns) {
-                cells.extend_from_slice(more);
+        for (cells, more) in self.columns.iter_mut().zip(other.columns) {
+            if self.rows == 0 {
+                *cells = more;
+            } else if !(cells.is_empty() && more.is_empty()) {
+                cells.resize(self.rows, NULL);
+                cells.extend(more);
+                cells.resize(self.rows + other.rows, NULL);
             }
         }
         self.rows += other.rows;
@@ -112,16 +124,21 @@ impl Batch {
 fn stable_order(keys: &[i64]) -> Vec<usize> {
     let mut order: Vec<usize> = (0..keys.len()).collect();
     let mut moves_left = 8 * keys.len();
-    for row in 1..keys.len() {
-        let later = order[..row].iter().rev().take_while(|&&other| keys[other] > keys[row]).count();
+    let mut latest = i64::MIN;
+    for (row, &key) in keys.iter().enumerate() {
+        if latest <= key {
+            latest = key;
+            continue;
+        }
+        let is_earlier = |&other: &usize| keys[other] <= key;
+        let near = order[..row].iter().rev().take(8).position(is_earlier);
+        let later = near.unwrap_or_else(|| row - order[..row].partition_point(is_earlier));
         if later > moves_left {
             order.sort_by_key(|&row| keys[row]);
             break;
         }
-        if later > 0 {
-            moves_left -= later;
-            order[row - later..=row].rotate_right(1);
-        }
+        moves_left -= later;
+        order[row - later..=row].rotate_right(1);
     }
     order
 }

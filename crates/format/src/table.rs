@@ -1,5 +1,7 @@
 //! Descriptions of tables, and the macro that derives them and their row types from one list.
 
+use std::ops::Range;
+
 use crate::batch::Batch;
 use crate::cell::Kind;
 
@@ -74,6 +76,8 @@ pub trait Record: Sized {
     fn append(&self, columns: &mut [Vec<i64>]);
     /// Reads a row. Columns that the batch lacks are read as null.
     fn read(batch: &Batch, row: usize) -> Self;
+    /// Reads consecutive rows in the same way, with no test of bounds for each cell.
+    fn read_all(batch: &Batch, rows: Range<usize>) -> impl ExactSizeIterator<Item = Self>;
 }
 
 /// For each table, makes a module with `TABLE`, `Row`, and a constant for each column in `col`.
@@ -120,6 +124,12 @@ macro_rules! tables {
                         let columns = &batch.columns[..TABLE.columns.len()];
                         let cell = |at: usize| columns[at].get(row).copied().unwrap_or(crate::NULL);
                         Row { $($field: Cell::from_cell(cell(col::$field)),)* }
+                    }
+
+                    #[inline(always)]
+                    fn read_all(batch: &Batch, rows: std::ops::Range<usize>) -> impl ExactSizeIterator<Item = Self> {
+                        let [$($field),*] = [$(batch.cells(col::$field, rows.clone())),*];
+                        (0..rows.len()).map(move |row| Row { $($field: Cell::from_cell($field[row]),)* })
                     }
                 }
             }

@@ -40,6 +40,7 @@ analyses! {
     trace;
     // Results that depend only on the trace and on the arguments are cached.
     true: {
+        step_counts() => model::step_counts(trace);
         iterations() => time::iterations(trace);
         step_summary() => time::step_summary(trace);
         step_breakdown() => time::step_breakdown(trace);
@@ -112,6 +113,7 @@ analyses! {
         diagnostics(complete: bool) =>
             if complete { analysis::diagnostics(trace) } else { trace.diagnostics_so_far() };
         events_before_window() => memory::events_before_window(trace);
+        range_times() => time::range_times(trace);
         coverage() => model::coverage(trace);
         call_sites() => memory::call_sites(trace);
         stack_phases() => memory::stack_phases(trace);

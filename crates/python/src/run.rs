@@ -1,7 +1,7 @@
 //! Runs the core's work with the GIL released, while still answering Ctrl-C.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpuscope_core::{Control, Error, Result, threads};
 use pyo3::exceptions::{PyKeyboardInterrupt, PyRuntimeError};
@@ -40,6 +40,18 @@ pub fn run<T: Send>(
     let pool = threads::pool().map_err(|error| {
         UsageError::new_err(format!("cannot start worker threads: {error}. Ask for fewer"))
     })?;
+    let work = || {
+        let (began, outcome) = (Instant::now(), work());
+        // glibc keeps what a long pass has freed, and that would add to the next one's peak.
+        if began.elapsed() > 20 * POLL {
+            // SAFETY: it takes no pointer, and holds the allocator's locks.
+            #[cfg(all(target_os = "linux", target_env = "gnu"))]
+            unsafe {
+                libc::malloc_trim(0)
+            };
+        }
+        outcome
+    };
     py.detach(|| {
         let (sender, receiver) = mpsc::channel();
         pool.in_place_scope(|scope| {

@@ -8,7 +8,7 @@ use super::energy::{BoardUsage, UsageScan, has_sensors};
 use super::host::{HostScan, HostStalls};
 use super::operators::{OperatorScan, OperatorWork};
 use super::time::{Gpu, RangeScan, RangeWork};
-use crate::model::{self, CollectiveScan, GpuCollectives, Launch, Step, Subscriber, Work};
+use crate::model::{self, CollectiveScan, GpuCollectives, Launch, Step, Subscriber};
 use crate::{Result, Trace};
 
 struct Tallies<'a> {
@@ -24,24 +24,24 @@ struct Tallies<'a> {
 
 impl Subscriber for Tallies<'_> {
     fn add(&mut self, launch: &Launch) {
-        self.add_all(std::slice::from_ref(launch), &[*launch.work]);
+        self.add_all(std::slice::from_ref(launch));
     }
 
-    fn add_all(&mut self, launches: &[Launch], work: &[Work]) {
+    fn add_all(&mut self, launches: &[Launch]) {
         for same in launches.chunk_by(Gpu::go_together) {
             self.gpus.resize_with(self.gpus.len().max(same[0].gpu + 1), || None);
             let new = || Gpu::new(self.trace.window(), same[0].work);
             self.gpus[same[0].gpu].get_or_insert_with(new).add_all(same, self.steps);
         }
-        self.ranges.add_all(launches, work);
+        self.ranges.add_all(launches);
         if let Some(operators) = &mut self.operators {
             launches.iter().for_each(|launch| operators.add(launch));
         }
-        self.collectives.iter_mut().for_each(|scan| scan.add_all(launches, work));
+        self.collectives.iter_mut().for_each(|scan| scan.add_all(launches));
         if let Some(host) = &mut self.host {
             launches.iter().for_each(|launch| host.add(launch));
         }
-        self.usage.iter_mut().for_each(|usage| usage.add(work));
+        self.usage.iter_mut().for_each(|usage| usage.add(launches));
     }
 }
 

@@ -165,7 +165,8 @@ impl<'a> Calls<'a> {
     fn forget(&mut self) {
         // Only a graph's launch can have more work to come, and a short queue stays in the cache.
         let is_done = |call: &&Call| call.role != Role::Graph && call.matched.get();
-        let behind = self.recent[..self.last_found.get().saturating_sub(NEAR)].iter();
+        let passed = self.last_found.get().saturating_sub(NEAR);
+        let behind = self.recent[..if 2 * passed < self.recent.len() { 0 } else { passed }].iter();
         let count =
             behind.take_while(is_done).count().max(self.recent.len().saturating_sub(REMEMBERED));
         if 2 * count < self.recent.len() {
@@ -214,10 +215,10 @@ impl<'a> Calls<'a> {
         self.thread.last = correlation.map(|id| (id, end_ns));
         let launches = role == Role::Graph || (role == Role::Kernel && !self.captures);
         let pending = launches && outer.is_none() && start_ns >= self.from_ns;
-        self.ranges.advance_to(start_ns, thread)?;
+        let ranges = self.ranges.at(start_ns, thread)?;
         let call = |guessed| Call {
             wait: self.thread.wait.clone(),
-            ranges: self.ranges.names(),
+            ranges: ranges.clone(),
             pending: pending.into(),
             matched: false.into(),
             id: correlation.unwrap_or_default(),
@@ -235,9 +236,10 @@ impl<'a> Calls<'a> {
                 // Unlike `push`, this builds the call in place.
                 self.recent.extend(std::iter::once_with(|| call(false)));
             } else {
+                let call = call(false);
                 match self.search(id) {
-                    Ok(index) => self.recent[index] = call(false),
-                    Err(index) => self.recent.insert(index, call(false)),
+                    Ok(index) => self.recent[index] = call,
+                    Err(index) => self.recent.insert(index, call),
                 }
             }
         }

@@ -1,29 +1,36 @@
 //! The pass over a rank's kernels and copies, which joins each to its call, ranges and step.
 
+use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
-use gpuscope_format::word;
+use foldhash::HashMap;
+use gpuscope_format::{StrId, word};
 
 use super::calls::{self, Call, Calls};
 use super::operators::{Sample, sample};
 use super::ranges::{MAX_DEPTH, Names, OpenRanges};
 use super::steps::{Phase, Step, steps, unpaced_until};
-use super::work::{Work, WorkStream};
+use super::work::{Work, WorkStream, size_class};
 use super::{Category, is_continuous, windows};
 use crate::{ByName, Result, Trace, Window};
 
 /// Work that was launched but not timed would not fit in a shorter gap.
 const SHORTEST_WORK_NS: i64 = 2_000;
+/// Subscribers take this many launches at a time, which fit in a core's first cache.
+const AT_A_TIME: usize = 128;
 
 /// A kernel or copy, with all that the model knows of it.
 pub struct Launch<'a> {
     pub work: &'a Work,
     pub category: Category,
+    /// Numbers the work of one name, device and `size_class`, in the order that such first ran.
+    pub class: u32,
     pub call: Option<&'a Call>,
     /// When the host launched it, as far as that is known.
     pub launched_ns: i64,
     /// Work whose call is unknown takes the annotations that were open when it started.
-    pub ranges: Names,
+    pub ranges: Cow<'a, Names>,
     /// The position of the step that launched it, among `steps`.
     pub step: Option<usize>,
     /// Set for the steady state: the steps after warm-up, or the whole of a job with no steps.
@@ -45,10 +52,10 @@ pub struct Launch<'a> {
 pub trait Subscriber {
     fn add(&mut self, launch: &Launch);
 
-    /// Takes a few hundred launches, and their work alone. A loop for each tally is far quicker
+    /// Takes many launches. A loop for each tally is far quicker
     /// than one loop that feeds them all.
     #[inline(never)]
-    fn add_all(&mut self, launches: &[Launch], _: &[Work]) {
+    fn add_all(&mut self, launches: &[Launch]) {
         launches.iter().for_each(|launch| self.add(launch));
     }
 
@@ -83,11 +90,18 @@ struct Join<'a> {
     unpaced_ns: i64,
     /// Each device, and when its work so far ends.
     devices: Vec<(Option<i64>, i64)>,
-    categories: ByName<Category>,
+    /// The last work's position in `devices`, and when the work on the others ends.
+    gpu: usize,
+    others_until_ns: i64,
+    /// By name, and by device, size and whether it is a kernel.
+    classes: HashMap<(StrId, u32), (u32, Category)>,
+    /// The latest of each name's classes, which spare most hash lookups.
+    latest: ByName<[(u32, (u32, Category)); 4]>,
     sample: Arc<Sample>,
     ranges_on_gpu: Option<OpenRanges>,
     last_launched_ns: Option<i64>,
-    step_at: usize,
+    /// The span of the last launch's step, with its position and its phase.
+    step: (Range<i64>, Option<usize>, Option<Phase>),
     window_at: usize,
     /// For a continuous recording, the window of the last launch on each GPU.
     launch_windows: Option<Vec<usize>>,
@@ -98,44 +112,81 @@ struct Join<'a> {
 impl Join<'_> {
     /// When work whose call is missing was launched, and the ranges that it belongs to.
     #[cold]
-    fn without_call(&mut self, work: &Work, precedes_all: bool) -> (i64, Names) {
+    fn without_call(&mut self, work: &Work, precedes_all: bool) -> (i64, Cow<'static, Names>) {
         if precedes_all && self.last_launched_ns.is_none() {
-            return (i64::MIN, Names::default());
+            return (i64::MIN, Cow::default());
         }
         let new = || OpenRanges::new(self.trace, self.rank, self.wants_ranges);
         let ranges = self.ranges_on_gpu.get_or_insert_with(new);
-        if self.failure.is_ok() {
-            self.failure = ranges.advance_to(work.start_ns, None);
-        }
+        let names = ranges.at(work.start_ns, None).map_err(|error| self.failure = Err(error));
+        let names = Cow::Owned(names.cloned().unwrap_or_default());
         // A call in an earlier window says nothing of this work.
         let opened_ns = self.windows.get(self.window_at).filter(|_| self.window_at > 0);
         let last_ns = self.last_launched_ns.max(opened_ns.map(|window| window.start_ns));
-        (last_ns.unwrap_or(work.start_ns), ranges.names())
+        (last_ns.unwrap_or(work.start_ns), names)
     }
 
     /// Untraced launches come before a window's first, and the GPU may reach it windows later.
     #[inline(never)]
     fn enters_window(&mut self, gpu: usize, launched_ns: i64) -> bool {
-        let window = self.windows.partition_point(|window| window.start_ns <= launched_ns);
         let latest = self.launch_windows.get_or_insert_default();
         latest.resize(self.devices.len(), 0);
+        let has_begun =
+            |at: usize| self.windows.get(at).is_some_and(|it| it.start_ns <= launched_ns);
+        if has_begun(latest[gpu].wrapping_sub(1)) && !has_begun(latest[gpu]) {
+            return false;
+        }
+        let window = self.windows.partition_point(|window| window.start_ns <= launched_ns);
         std::mem::replace(&mut latest[gpu], window) != window
     }
 
-    #[inline(always)]
-    fn step(&mut self, launched_ns: i64) -> (Option<usize>, Option<Phase>) {
-        let holding = |at: usize| self.steps.get(at).filter(|step| step.holds(launched_ns));
-        if holding(self.step_at).is_none() {
-            self.step_at = self.steps.partition_point(|step| step.end_ns <= launched_ns);
-        }
-        let steady = self.steps.is_empty() && launched_ns < self.unpaced_ns;
-        match holding(self.step_at) {
-            Some(step) => (Some(self.step_at), step.is_steady().then_some(step.phase)),
-            None => (None, steady.then_some(Phase::Unlabelled)),
+    #[inline(never)]
+    fn enter_step(&mut self, launched_ns: i64) {
+        let at = self.steps.partition_point(|step| step.end_ns <= launched_ns);
+        self.step = match self.steps.get(at).filter(|step| step.holds(launched_ns)) {
+            Some(it) => (it.start_ns..it.end_ns, Some(at), it.is_steady().then_some(it.phase)),
+            None if self.steps.is_empty() && launched_ns < self.unpaced_ns => {
+                (i64::MIN..self.unpaced_ns, None, Some(Phase::Unlabelled))
+            }
+            None => (0..0, None, None),
+        };
+    }
+
+    #[inline(never)]
+    fn enter_device(&mut self, device: Option<i64>) {
+        self.gpu = self.devices.iter().position(|known| known.0 == device).unwrap_or_else(|| {
+            self.devices.push((device, i64::MIN));
+            self.devices.len() - 1
+        });
+        let others = self.devices.iter().filter(|other| other.0 != device);
+        self.others_until_ns = others.fold(i64::MIN, |until_ns, other| until_ns.max(other.1));
+    }
+
+    /// In a loop of its own, the cache misses overlap.
+    #[inline(never)]
+    fn classify(&mut self, launches: &mut [Launch]) {
+        for Launch { work, gpu, class, category, .. } in launches {
+            let size = size_class(work.end_ns - work.start_ns);
+            let key = (*gpu as u32) << 6 | size << 1 | u32::from(work.is_kernel);
+            (*class, *category) = match self.latest.get(work.name).map(|it| it[size as usize % 4]) {
+                Some((known, found)) if known == key => found,
+                _ => self.look_up(work, key),
+            };
         }
     }
 
-    /// Joins the first of `ahead`. The work after them all starts at `after_ns`.
+    #[inline(never)]
+    fn look_up(&mut self, work: &Work, key: u32) -> (u32, Category) {
+        let number = self.classes.len() as u32;
+        let class = *self.classes.entry((work.name, key)).or_insert_with(|| match work.is_kernel {
+            true => (number, self.sample.category(work.name, self.trace.strings())),
+            false => (number, Category::Copy),
+        });
+        self.latest.get_or(work.name, || [(key, class); 4])[key as usize / 2 % 4] = (key, class);
+        class
+    }
+
+    /// Joins the first of `ahead`, but for its class. The work after them all starts at `after_ns`.
     #[inline(always)]
     fn launch<'a>(
         &mut self,
@@ -145,13 +196,11 @@ impl Join<'_> {
         more_calls: bool,
     ) -> Launch<'a> {
         let (work, known) = (&ahead[0], calls.find(&ahead[0]));
-        let gpu =
-            self.devices.iter().position(|known| known.0 == work.device).unwrap_or_else(|| {
-                self.devices.push((work.device, i64::MIN));
-                self.devices.len() - 1
-            });
-        let since_ns = std::mem::replace(&mut self.devices[gpu].1, i64::MIN);
-        let others_until_ns = self.devices.iter().fold(i64::MIN, |until, one| until.max(one.1));
+        if self.devices.get(self.gpu).is_none_or(|last| last.0 != work.device) {
+            self.enter_device(work.device);
+        }
+        let (gpu, others_until_ns) = (self.gpu, self.others_until_ns);
+        let since_ns = self.devices[gpu].1;
         self.devices[gpu].1 = since_ns.max(work.end_ns);
         let gap_ns = if since_ns == i64::MIN { 0 } else { (work.start_ns - since_ns).max(0) };
 
@@ -174,24 +223,25 @@ impl Join<'_> {
             0
         };
         let (launched_ns, ranges) = match known {
-            Some(call) => (*self.last_launched_ns.insert(call.start_ns), call.ranges.clone()),
+            Some(call) => {
+                (*self.last_launched_ns.insert(call.start_ns), Cow::Borrowed(&call.ranges))
+            }
             None => self.without_call(work, calls.add_unmatched(ahead, more_calls)),
         };
-        let (step, phase) = self.step(launched_ns);
-        let category = *self.categories.get_or(work.name, || match work.is_kernel {
-            true => self.sample.category(work.name, self.trace.strings()),
-            false => Category::Copy,
-        });
+        if !self.step.0.contains(&launched_ns) {
+            self.enter_step(launched_ns);
+        }
         let next_ns = ahead.get(1).map_or(after_ns, |next| next.start_ns);
         Launch {
             call: known.or_else(|| calls.guess(work)),
             alone: since_ns.max(others_until_ns) <= work.start_ns && work.end_ns <= next_ns,
             work,
-            category,
+            category: Category::Other,
+            class: 0,
             launched_ns,
             ranges,
-            step,
-            phase,
+            step: self.step.1,
+            phase: self.step.2,
             gpu,
             since_ns,
             others_until_ns,
@@ -218,11 +268,14 @@ pub(super) fn join(
         windows: windows(trace, rank)?,
         unpaced_ns: unpaced_until(trace, rank)?,
         devices: Vec::new(),
-        categories: ByName::default(),
+        gpu: 0,
+        others_until_ns: i64::MIN,
+        classes: HashMap::default(),
+        latest: ByName::default(),
         sample: sample(trace, rank)?,
         ranges_on_gpu: None,
         last_launched_ns: None,
-        step_at: 0,
+        step: (0..0, None, None),
         window_at: 0,
         launch_windows: is_continuous(trace, rank)?.then(Vec::new),
         failure: Ok(()),
@@ -235,15 +288,16 @@ pub(super) fn join(
         let (mut ahead, after_ns) = (&slice[..], stream.next_start()?);
         while !ahead.is_empty() {
             let (count, more_calls) = (calls.read(&mut rows, ahead)?, rows.next_start()?.is_some());
-            let joined = |at| join.launch(&ahead[at..], after_ns, &calls, more_calls);
-            let mut launches: Vec<_> = (0..count).map(joined).collect();
-            std::mem::replace(&mut join.failure, Ok(()))?;
-            if let Some(devices) = &trace.selection().devices {
-                launches.retain(|one| one.work.device.is_none_or(|own| devices.contains(&own)));
-                subscriber
-                    .add_all(&launches, &launches.iter().map(|one| *one.work).collect::<Vec<_>>());
-            } else {
-                subscriber.add_all(&launches, &ahead[..count]);
+            for first in (0..count).step_by(AT_A_TIME) {
+                let joined = |at| join.launch(&ahead[at..], after_ns, &calls, more_calls);
+                let mut launches: Vec<_> =
+                    (first..count.min(first + AT_A_TIME)).map(joined).collect();
+                std::mem::replace(&mut join.failure, Ok(()))?;
+                join.classify(&mut launches);
+                if let Some(devices) = &trace.selection().devices {
+                    launches.retain(|one| one.work.device.is_none_or(|own| devices.contains(&own)));
+                }
+                subscriber.add_all(&launches);
             }
             ahead = &ahead[count..];
         }

@@ -54,7 +54,6 @@ struct Open {
     annotation: bool,
 }
 
-#[derive(Default)]
 struct Thread {
     /// Ranges of no known thread apply to all threads.
     id: Option<i64>,
@@ -65,6 +64,10 @@ struct Thread {
 }
 
 impl Thread {
+    fn new(id: Option<i64>, lists: &Lists) -> Thread {
+        Thread { id, open: Vec::new(), names: vec![lists.empty.clone()] }
+    }
+
     #[inline(always)]
     fn first_end_ns(&self) -> i64 {
         self.open.last().map_or(i64::MAX, |last| last.first_end_ns)
@@ -72,20 +75,27 @@ impl Thread {
 
     #[inline(always)]
     fn close(&mut self, time_ns: i64) {
-        while self.open.pop_if(|last| last.end_ns <= time_ns).is_some() {}
-        let mut kept = self.open.len();
-        // Ranges need not nest.
-        if self.first_end_ns() <= time_ns {
-            kept = self.open.partition_point(|range| range.first_end_ns > time_ns);
-            let mut first_end_ns = i64::MAX;
-            self.open.retain_mut(|range| {
-                let stays = range.end_ns > time_ns;
-                first_end_ns = first_end_ns.min(if stays { range.end_ns } else { i64::MAX });
-                range.first_end_ns = first_end_ns;
-                stays
-            });
+        while self.first_end_ns() <= time_ns {
+            if self.open.pop_if(|last| last.end_ns <= time_ns).is_none() {
+                return self.close_outer(time_ns);
+            }
+            if self.names.len() > self.open.len() + 1 {
+                self.names.pop();
+            }
         }
-        self.names.truncate(kept + 1);
+    }
+
+    /// Ranges need not nest.
+    #[cold]
+    fn close_outer(&mut self, time_ns: i64) {
+        self.names.truncate(self.open.partition_point(|range| range.first_end_ns > time_ns) + 1);
+        let mut first_end_ns = i64::MAX;
+        self.open.retain_mut(|range| {
+            let stays = range.end_ns > time_ns;
+            first_end_ns = first_end_ns.min(if stays { range.end_ns } else { i64::MAX });
+            range.first_end_ns = first_end_ns;
+            stays
+        });
     }
 
     fn annotations(&self) -> impl Iterator<Item = &Open> {
@@ -106,27 +116,26 @@ struct Lists {
 impl Lists {
     #[inline(always)]
     fn nested(&mut self, outer: &Names, name: StrId) -> Names {
-        if let Some([_, names]) = self.latest.get(name).filter(|last| Rc::ptr_eq(&last[0], outer)) {
-            return names.clone();
+        match self.latest.get(name) {
+            Some([last, names]) if Rc::ptr_eq(last, outer) => names.clone(),
+            _ => self.look_up(outer, name),
         }
-        let names = self.look_up(outer, name);
-        if self.latest.entries().len() < MOST_SHARED {
-            let entry = [outer.clone(), names.clone()];
-            *self.latest.get_or(name, || entry.clone()) = entry.clone();
-        }
-        names
     }
 
     fn look_up(&mut self, outer: &Names, name: StrId) -> Names {
-        if let Some([_, names]) = self.nested.get(&(Rc::as_ptr(outer), name)) {
-            return names.clone();
-        }
         if self.nested.len() == MOST_SHARED {
             self.nested.clear();
         }
-        let names = self.distinct(outer.iter().copied().chain([name]));
-        self.nested.insert((Rc::as_ptr(outer), name), [outer.clone(), names.clone()]);
-        names
+        let key = (Rc::as_ptr(outer), name);
+        let entry = self.nested.get(&key).cloned().unwrap_or_else(|| {
+            let entry = [outer.clone(), self.distinct(outer.iter().copied().chain([name]))];
+            self.nested.insert(key, entry.clone());
+            entry
+        });
+        if self.latest.entries().len() < MOST_SHARED {
+            *self.latest.get_or(name, || entry.clone()) = entry.clone();
+        }
+        entry[1].clone()
     }
 
     fn distinct(&mut self, names: impl Iterator<Item = StrId>) -> Names {
@@ -136,31 +145,32 @@ impl Lists {
         distinct.into()
     }
 
+    /// Completes a thread's `names`. Beyond `SHARED_DEPTH`, it gives the whole list instead.
     #[inline(always)]
-    fn of(&mut self, inherited: &[StrId], Thread { open, names, .. }: &mut Thread) -> Names {
-        if inherited.len() + open.len() > SHARED_DEPTH {
-            return self.distinct(inherited.iter().copied().chain(open.iter().map(|one| one.name)));
+    fn fill(&mut self, Thread { open, names, .. }: &mut Thread) -> Option<Names> {
+        if names[0].len() + open.len() > SHARED_DEPTH {
+            return Some(
+                self.distinct(names[0].iter().copied().chain(open.iter().map(|it| it.name))),
+            );
         }
-        if names.first().is_none_or(|first| !first.iter().eq(inherited)) {
-            let outermost = self.empty.clone();
-            *names = vec![inherited.iter().fold(outermost, |outer, &n| self.nested(&outer, n))];
+        while let Some(range) = open.get(names.len() - 1) {
+            names.push(self.nested(&names[names.len() - 1], range.name));
         }
-        for depth in names.len() - 1..open.len() {
-            names.push(self.nested(&names[depth], open[depth].name));
-        }
-        names[open.len()].clone()
+        None
     }
 }
 
 pub(super) struct OpenRanges {
     rows: Rows<ranges::Row>,
-    threads: Vec<Thread>,
+    /// That of the last launch. Ranges of no known thread are among the others.
+    own: Thread,
+    others: Vec<Thread>,
     inherited: Vec<StrId>,
     lists: Lists,
-    /// Serves the threads that have no range of their own.
-    bare: Thread,
-    /// The last answer: its thread, the time until which it holds, and its names.
-    last: (Option<i64>, i64, Names),
+    /// The answer for `own`, where that is too deep to be among its `names`.
+    deep: Option<Names>,
+    /// Nothing opens or closes before this.
+    until_ns: i64,
     pub too_deep: i64,
 }
 
@@ -170,76 +180,92 @@ impl OpenRanges {
         let never = Window { start_ns: i64::MAX, end_ns: i64::MAX };
         let window = if wanted { trace.window().widened(QUEUE_NS) } else { never };
         let scan = trace.scan(ranges::TABLE, &[col::end_ns, col::name, col::thread, col::kind]);
-        let (threads, inherited, lists, bare) = Default::default();
-        let (rows, last) = (
-            scan.unsampled().window(window).ordered(rank).rows(),
-            (None, i64::MIN, Names::default()),
-        );
-        OpenRanges { rows, threads, inherited, lists, bare, last, too_deep: 0 }
+        let rows = scan.unsampled().window(window).ordered(rank).rows();
+        let (others, inherited, lists, deep, too_deep) = Default::default();
+        let own = Thread::new(None, &lists);
+        OpenRanges { rows, own, others, inherited, lists, deep, until_ns: i64::MIN, too_deep }
     }
 
-    /// Gives the time at which the next range opens or closes.
+    /// The ranges that a launch belongs to.
     #[inline(always)]
-    fn advance(&mut self, time_ns: i64) -> Result<i64> {
-        let (mut until_ns, mut any_empty) = (i64::MAX, false);
-        for thread in &mut self.threads {
-            thread.close(time_ns);
-            until_ns = until_ns.min(thread.first_end_ns());
-            any_empty |= thread.open.is_empty();
+    pub fn at(&mut self, time_ns: i64, thread: Option<i64>) -> Result<&Names> {
+        if self.own.id != thread {
+            self.switch(thread);
         }
-        if any_empty && self.threads.len() > 1 {
-            self.threads.retain(|thread| !thread.open.is_empty());
+        if time_ns >= self.until_ns {
+            self.advance(time_ns)?;
         }
+        Ok(self.deep.as_ref().unwrap_or_else(|| &self.own.names[self.own.names.len() - 1]))
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, time_ns: i64) -> Result<()> {
+        self.own.close(time_ns);
         while let Some(row) = self.rows.next_until(time_ns)? {
             let ranges::Row { name, start_ns, end_ns, kind, thread: id, .. } = row;
             if end_ns > time_ns {
-                let index = self.threads.iter().position(|thread| thread.id == id);
-                let index = index.unwrap_or_else(|| {
-                    self.threads.push(Thread { id, ..Thread::default() });
-                    self.threads.len() - 1
-                });
+                let is_own = id.is_some() && id == self.own.id;
+                let thread = if is_own { &mut self.own } else { self.other(id, time_ns) };
                 let annotation = kind.is_none_or(|kind| kind == word::ANNOTATION);
-                let first_end_ns = self.threads[index].first_end_ns().min(end_ns);
-                match &mut self.threads[index].open {
+                let first_end_ns = thread.first_end_ns().min(end_ns);
+                match &mut thread.open {
                     open if open.len() == MAX_DEPTH => self.too_deep += 1,
                     open => open.push(Open { name, start_ns, end_ns, first_end_ns, annotation }),
                 }
-                until_ns = until_ns.min(end_ns);
             }
         }
-        Ok(until_ns.min(self.rows.next_start()?.unwrap_or(i64::MAX)))
-    }
-
-    /// The ranges that the last launch belongs to.
-    #[inline(always)]
-    pub fn names(&self) -> Names {
-        self.last.2.clone()
-    }
-
-    #[inline(always)]
-    pub fn advance_to(&mut self, time_ns: i64, thread: Option<i64>) -> Result<()> {
-        if self.last.0 != thread || time_ns >= self.last.1 {
-            let until_ns = self.advance(time_ns)?;
-            let own = self.threads.iter().position(|open| open.id.is_some() && open.id == thread);
-            self.inherited.clear();
-            if self.threads.len() > usize::from(own.is_some()) {
-                self.inherit(own);
-            }
-            let own = own.map_or(&mut self.bare, |own| &mut self.threads[own]);
-            self.last = (thread, until_ns, self.lists.of(&self.inherited, own));
+        self.until_ns = self.own.first_end_ns().min(self.rows.next_start()?.unwrap_or(i64::MAX));
+        if !(self.others.is_empty() && self.own.names[0].is_empty()) {
+            self.inherit(time_ns);
         }
+        self.deep = self.lists.fill(&mut self.own);
         Ok(())
     }
 
-    fn inherit(&mut self, own: Option<usize>) {
-        let borrows = own.is_none_or(|own| self.threads[own].annotations().next().is_none());
-        let lenders = self.threads.iter().filter(|open| borrows && open.id.is_some());
+    #[inline(never)]
+    fn other(&mut self, id: Option<i64>, time_ns: i64) -> &mut Thread {
+        let at = self.others.iter().position(|thread| thread.id == id).unwrap_or_else(|| {
+            self.others.push(Thread::new(id, &self.lists));
+            self.others.len() - 1
+        });
+        self.others[at].close(time_ns);
+        &mut self.others[at]
+    }
+
+    #[inline(never)]
+    fn switch(&mut self, id: Option<i64>) {
+        let known = self.others.iter().position(|thread| id.is_some() && thread.id == id);
+        let next = known.map(|at| self.others.swap_remove(at));
+        let last =
+            std::mem::replace(&mut self.own, next.unwrap_or_else(|| Thread::new(id, &self.lists)));
+        self.others.extend(Some(last).filter(|last| !last.open.is_empty()));
+        self.until_ns = i64::MIN;
+    }
+
+    /// Brings the other threads up to `time_ns`, and takes from them what applies to `own`.
+    #[inline(never)]
+    fn inherit(&mut self, time_ns: i64) {
+        self.others.retain_mut(|thread| {
+            thread.close(time_ns);
+            self.until_ns = self.until_ns.min(thread.first_end_ns());
+            !thread.open.is_empty()
+        });
+        let borrows = self.own.annotations().next().is_none();
+        let lenders = self.others.iter().filter(|open| borrows && open.id.is_some());
         let aged = lenders.filter_map(|open| Some((open.annotations().next()?.start_ns, open)));
         let lent = aged.min_by_key(|(start_ns, open)| (*start_ns, open.id)).into_iter();
-        let common = self.threads.iter().filter(|open| open.id.is_none()).flat_map(|t| &t.open);
+        let common = self.others.iter().filter(|open| open.id.is_none()).flat_map(|t| &t.open);
         let all = common.chain(lent.flat_map(|(_, open)| open.annotations()));
         self.lists.seen.clear();
+        self.inherited.clear();
         let names = all.map(|range| range.name);
         self.inherited.extend(names.filter(|&name| self.lists.seen.insert(name)));
+        if *self.own.names[0] != self.inherited {
+            let (names, outermost) = (self.inherited.iter().copied(), self.lists.empty.clone());
+            self.own.names = vec![match names.len() > SHARED_DEPTH {
+                true => self.lists.distinct(names),
+                false => names.fold(outermost, |outer, name| self.lists.nested(&outer, name)),
+            }];
+        }
     }
 }

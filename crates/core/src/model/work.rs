@@ -28,6 +28,12 @@ pub struct Work {
     pub node: Option<i64>,
 }
 
+/// Durations within a factor of four are one size.
+#[inline]
+pub fn size_class(duration_ns: i64) -> u32 {
+    duration_ns.max(1).ilog2() / 2
+}
+
 impl From<kernels::Row> for Work {
     #[inline(always)]
     fn from(row: kernels::Row) -> Work {

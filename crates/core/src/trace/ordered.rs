@@ -43,16 +43,20 @@ impl Ordered {
     /// The same rows, one at a time, for merging several tables.
     pub fn rows<R: Record>(self) -> Rows<R> {
         let batch = Batch::new(R::TABLE, None);
-        Rows { batches: self, batch, row: 0, ended: false, record: PhantomData }
+        Rows { batches: self, batch, row: 0, record: PhantomData }
     }
 
     /// Takes out the rows that no chunk still to come can precede.
     fn release(&mut self) -> Option<Batch> {
         let horizon = self.coming.peek().map(|next| (next.earliest_ns, (next.part, next.position)));
+        // Going no further than the first run to end leaves the others' bulk with nothing to merge.
+        let last = |run: &Run| (run.batch.columns[0][run.batch.rows - 1], run.origin);
+        let first_end = self.open.iter().map(last).min()?;
         let (mut out, mut mixed) = (None::<Batch>, false);
         for run in &mut self.open {
             let starts = &run.batch.columns[0][run.given..];
-            let safe = |&start: &i64| horizon.is_none_or(|horizon| (start, run.origin) < horizon);
+            let is_safe = |key| key <= first_end && horizon.is_none_or(|horizon| key < horizon);
+            let safe = |&start: &i64| is_safe((start, run.origin));
             let (from, to) = (run.given, run.given + starts.partition_point(safe));
             let piece = match (from, to) {
                 _ if from == to => continue,
@@ -82,6 +86,9 @@ impl Iterator for Ordered {
 
     fn next(&mut self) -> Option<Result<Batch>> {
         loop {
+            if let Some(batch) = self.release() {
+                return Some(Ok(batch));
+            }
             let planned = self.coming.next()?;
             match self.chunks.next_chunk()? {
                 Ok(Some(batch)) => {
@@ -92,9 +99,6 @@ impl Iterator for Ordered {
                 Ok(None) => {}
                 Err(error) => return Some(Err(error)),
             }
-            if let Some(batch) = self.release() {
-                return Some(Ok(batch));
-            }
         }
     }
 }
@@ -104,7 +108,6 @@ pub struct Rows<R> {
     batches: Ordered,
     batch: Batch,
     row: usize,
-    ended: bool,
     record: PhantomData<R>,
 }
 
@@ -112,16 +115,19 @@ pub struct Rows<R> {
 impl<R: Record> Rows<R> {
     #[cold]
     fn refill(&mut self) -> Result<()> {
-        let next = self.batches.next().transpose()?;
-        self.ended = next.is_none();
-        (self.batch, self.row) = (next.unwrap_or_else(|| Batch::new(R::TABLE, None)), 0);
+        if let Some(next) = self.batches.next() {
+            (self.batch, self.row) = (next?, 0);
+        }
         Ok(())
     }
 
     /// When the next row starts, or `None` at the end.
     #[inline(always)]
     pub fn next_start(&mut self) -> Result<Option<i64>> {
-        if self.row == self.batch.rows && !self.ended {
+        if let Some(&start_ns) = self.batch.columns[0].get(self.row) {
+            return Ok(Some(start_ns));
+        }
+        if self.batches.coming.len() + self.batches.open.len() > 0 {
             self.refill()?;
         }
         Ok(self.batch.columns[0].get(self.row).copied())
@@ -134,7 +140,7 @@ impl<R: Record> Rows<R> {
         let (batch, first) = (&self.batch, self.row);
         let starts = &batch.columns[0][first..batch.rows.min(first + most)];
         self.row += starts.partition_point(|&start| start <= time_ns);
-        Ok((first..self.row).map(move |row| R::read(batch, row)))
+        Ok(R::read_all(batch, first..self.row))
     }
 
     /// The next row, if it starts at or before `time_ns`.

@@ -77,9 +77,9 @@ impl Scan {
         Scan { filter: Some(Arc::new(keep)), ..self }
     }
 
-    /// Without the ranges that only a few steps have, which would make a total wrong.
+    /// Without the ranges that only a few steps have, which would make a total wrong. It is `sparse`.
     pub fn unsampled(self) -> Scan {
-        Scan { unless: self.table.column("sampled"), ..self }
+        Scan { unless: self.table.column("sampled"), ..self }.sparse()
     }
 
     /// Gives each interval's length in the place of `end_ns`. That is cheaper than both ends.

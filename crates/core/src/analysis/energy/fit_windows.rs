@@ -9,10 +9,10 @@ use gpuscope_format::schema::kernels::{self, col};
 use rayon::prelude::*;
 
 use super::boards::Board;
-use super::overlap::{self, WorkClass, size_of};
+use super::overlap::{self, WorkClass};
 use super::series::TimeOrigin;
 use super::usage::{BoardUsage, most_rows};
-
+use crate::model::size_class;
 use crate::{Result, Trace, Window};
 
 /// A run of up to this length is kept whole.
@@ -149,7 +149,7 @@ pub(super) fn fills(trace: &Trace, board: &Board, windows: &[Window]) -> Result<
                 let Some(blocks) = volume(row.grid_x, row.grid_y, row.grid_z) else { continue };
                 let threads = volume(row.block_x, row.block_y, row.block_z).unwrap_or(BUSY_THREADS);
                 let room = SM_REGISTERS / row.registers.unwrap_or(1).max(1) as f64;
-                let key = (row.name, size_of(row.end_ns - row.start_ns));
+                let key = (row.name, size_class(row.end_ns - row.start_ns));
                 let (sum, count) = sums.entry(key).or_default();
                 sum.sms += (blocks / sms * (threads / BUSY_THREADS).min(1.0)).min(1.0);
                 sum.occupancy += ((blocks / sms * threads).min(room) / SM_THREADS).min(1.0);

@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use gpuscope_format::{NULL, StrId};
 
 use super::boards::RankDevice;
-use crate::model::{Work, WorkStream};
+use crate::model::{Work, WorkStream, size_class};
 use crate::{Result, Selection, Trace, Window};
 
 /// Work that is taken to draw one power: a name, at one size, with one degree of overlap.
@@ -19,16 +19,11 @@ pub(crate) struct WorkClass {
     traits: u32,
 }
 
-/// Durations within a factor of four are one size.
-pub(super) fn size_of(duration_ns: i64) -> u32 {
-    duration_ns.max(1).ilog2() / 2
-}
-
 impl WorkClass {
     /// The class that work would have if it ran alone.
     #[inline]
     pub fn of(rank: i64, work: &Work) -> WorkClass {
-        let traits = size_of(work.end_ns - work.start_ns) << 3 | u32::from(work.is_kernel);
+        let traits = size_class(work.end_ns - work.start_ns) << 3 | u32::from(work.is_kernel);
         WorkClass { name: work.name, place: (rank, work.device.unwrap_or(NULL)), traits }
     }
 
@@ -145,19 +140,22 @@ impl Concurrency {
         }
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty()
+    }
+
     /// Takes work in start order, and visits it as it ends. No later work starts before `next_ns`.
-    #[inline(always)]
-    pub fn add(&mut self, piece: ClippedWork, next_ns: i64, mut visit: impl FnMut(&ClippedWork)) {
-        if !self.running.is_empty() {
-            self.finish_until(piece.start_ns, &mut visit);
-        }
+    pub fn add(
+        &mut self,
+        mut piece: ClippedWork,
+        next_ns: i64,
+        mut visit: impl FnMut(&ClippedWork),
+    ) {
+        self.finish_until(piece.start_ns, &mut visit);
         if self.running.is_empty() && piece.end_ns <= next_ns {
             return visit(&piece);
         }
-        self.start(piece);
-    }
-
-    fn start(&mut self, mut piece: ClippedWork) {
         self.pass_time(piece.start_ns);
         let kind = usize::from(piece.class.is_kernel());
         self.counts[kind] += 1;

@@ -101,7 +101,7 @@ pub fn range_energy(trace: &Trace, rates: &WorkRates) -> Result<Frame> {
             match (by_range.get_or(*name, || Some(NsByClass::default())), &launched.ns_by_class) {
                 (Some(by_class), Some(times)) => {
                     for (&class, &ns) in times {
-                        let class = WorkClass::of(rank, &work.classes[class as usize]);
+                        let class = WorkClass::of(rank, &work.classes[&class]);
                         *by_class.entry(class).or_default() += ns as f64;
                     }
                 }

@@ -5,8 +5,8 @@ use gpuscope_format::schema::{copies, kernels};
 
 use super::boards::RankDevice;
 use super::overlap::{self, ClippedWork, Concurrency, WorkClass};
-use crate::model::Work;
-use crate::{ByName, Result, Scan, Trace, Window};
+use crate::model::Launch;
+use crate::{Result, Scan, Trace, Window, grown};
 
 const MOST_BINS: i64 = 256;
 const SHORTEST_BIN_NS: i64 = 1_000_000_000;
@@ -105,18 +105,17 @@ impl Tally {
             self.ns = self.ns.saturating_add(length);
             self.share_ns += piece.share_ns;
         } else {
-            self.add_to_other_bins(piece, bins);
+            self.add_to_other_bins(piece.start_ns, piece.end_ns, piece.share_ns, bins);
         }
     }
 
     #[cold]
-    fn add_to_other_bins(&mut self, piece: &ClippedWork, bins: &Bins) {
-        let length = piece.end_ns - piece.start_ns;
-        for bin in bins.of(piece.start_ns)..=bins.of(piece.end_ns) {
+    fn add_to_other_bins(&mut self, start_ns: i64, end_ns: i64, share_ns: f64, bins: &Bins) {
+        for bin in bins.of(start_ns)..=bins.of(end_ns) {
             self.close_bin();
             (self.bin, self.edges_ns) = (bin, (bins.edge_ns(bin), bins.edge_ns(bin + 1)));
-            self.ns = piece.end_ns.min(self.edges_ns.1) - piece.start_ns.max(self.edges_ns.0);
-            self.share_ns = piece.share_ns * self.ns as f64 / length.max(1) as f64;
+            self.ns = end_ns.min(self.edges_ns.1) - start_ns.max(self.edges_ns.0);
+            self.share_ns = share_ns * self.ns as f64 / (end_ns - start_ns).max(1) as f64;
         }
     }
 }
@@ -125,24 +124,19 @@ impl Tally {
 struct Tallies {
     all: Vec<(WorkClass, Tally)>,
     positions: HashMap<WorkClass, u32>,
-    /// The latest positions of each name's classes, which spare most hash lookups.
-    latest: ByName<[u32; 4]>,
 }
 
 impl Tallies {
-    #[inline(always)]
+    fn position(&mut self, class: WorkClass) -> u32 {
+        *self.positions.entry(class).or_insert_with(|| {
+            self.all.push((class, Tally::default()));
+            self.all.len() as u32 - 1
+        })
+    }
+
     fn add(&mut self, piece: &ClippedWork, bins: &Bins) {
-        // Runs of one name mostly differ by one size, or in whether they overlap others.
-        let slot =
-            2 * (piece.class.size() as usize % 2) + usize::from(piece.class == piece.class.alone());
-        let at = &mut self.latest.get_or(piece.class.name, || [u32::MAX; 4])[slot];
-        if self.all.get(*at as usize).is_none_or(|known| known.0 != piece.class) {
-            *at = *self.positions.entry(piece.class).or_insert_with(|| {
-                self.all.push((piece.class, Tally::default()));
-                self.all.len() as u32 - 1
-            });
-        }
-        self.all[*at as usize].1.add(piece, bins);
+        let at = self.position(piece.class);
+        self.all[at as usize].1.add(piece, bins);
     }
 
     fn finish(mut self, users: Vec<RankDevice>, bins: Bins) -> BoardUsage {
@@ -193,32 +187,42 @@ pub struct UsageScan {
     window: Window,
     bins: Bins,
     devices: Vec<(Option<i64>, Concurrency, Tallies)>,
+    /// For each `Launch::class`, its position in its device's tallies when it runs alone.
+    alone: Vec<Option<u32>>,
 }
 
 impl UsageScan {
     /// Gives `None` if the rank did no work.
     pub fn new(trace: &Trace, rank: i64) -> Option<UsageScan> {
         let bins = Bins::new(trace, &[rank])?;
-        Some(UsageScan { rank, window: trace.window(), bins, devices: Vec::new() })
+        Some(UsageScan {
+            rank,
+            window: trace.window(),
+            bins,
+            devices: Vec::new(),
+            alone: Vec::new(),
+        })
     }
 
-    pub fn add(&mut self, works: &[Work]) {
-        for same in works.chunk_by(|a, b| a.device == b.device) {
-            let known = self.devices.iter().position(|device| device.0 == same[0].device);
-            let at = known.unwrap_or_else(|| {
-                self.devices.push((same[0].device, Concurrency::default(), Tallies::default()));
+    pub fn add(&mut self, launches: &[Launch]) {
+        let UsageScan { rank, window, ref bins, .. } = *self;
+        for same in launches.chunk_by(|a, b| a.gpu == b.gpu) {
+            let device = same[0].work.device;
+            let at = self.devices.iter().position(|known| known.0 == device).unwrap_or_else(|| {
+                self.devices.push((device, Concurrency::default(), Tallies::default()));
                 self.devices.len() - 1
             });
             let (_, concurrency, tallies) = &mut self.devices[at];
-            for (index, work) in same.iter().enumerate() {
-                let next_ns = same.get(index + 1).unwrap_or(work).start_ns;
-                let piece = ClippedWork::new(self.rank, work, self.window);
-                concurrency.add(
-                    piece,
-                    next_ns,
-                    #[inline(always)]
-                    |piece| tallies.add(piece, &self.bins),
-                );
+            for (index, launch) in same.iter().enumerate() {
+                let (piece, class) = (|| ClippedWork::new(rank, launch.work, window), launch.class);
+                if !(launch.alone && concurrency.is_empty()) {
+                    let next_ns = same.get(index + 1).unwrap_or(launch).work.start_ns;
+                    concurrency.add(piece(), next_ns, |piece| tallies.add(piece, bins));
+                    continue;
+                }
+                let alone = grown(&mut self.alone, class as usize);
+                let at = *alone.get_or_insert_with(|| tallies.position(piece().class));
+                tallies.all[at as usize].1.add(&piece(), bins);
             }
         }
     }

@@ -48,6 +48,7 @@ pub struct Stalls {
     pub steps: Vec<(i64, Cause, i64)>,
     /// The step that is being added up, and its causes so far.
     step: (i64, HashMap<Cause, i64>),
+    steps_begun: usize,
     /// Those of the gap that is being added up, and when each first showed.
     gap: HashMap<Cause, (i64, i64)>,
     /// Pauses, and gaps that follow a short wait for the GPU.
@@ -68,11 +69,10 @@ pub(super) fn blame(stacks: &Stacks, ThreadState { stack, state, .. }: ThreadSta
 
 impl Stalls {
     fn charge(&mut self, stacks: &Stacks, steps: &[Step], blame: Blame, start_ns: i64, ns: i64) {
-        let step = steps[..steps.partition_point(|step| step.start_ns <= start_ns)].last();
-        let step_ns = step.map_or(i64::MIN, |step| step.start_ns);
-        if self.step.0 < step_ns {
+        if steps.get(self.steps_begun).is_some_and(|next| next.start_ns <= start_ns) {
             self.end_step();
-            self.step.0 = step_ns;
+            self.steps_begun = steps.partition_point(|step| step.start_ns <= start_ns);
+            self.step.0 = steps[self.steps_begun - 1].start_ns;
         }
         let cause = cause(stacks, blame);
         *self.stacks.entry(blame).or_default() += ns;

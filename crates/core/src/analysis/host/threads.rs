@@ -159,14 +159,16 @@ impl<'a> Threads<'a> {
             let found = self.threads.iter().find(|thread| thread.id == id);
             found.map(|thread| Threads::own(thread, stacks)).unwrap_or_default()
         };
-        let [first, second] = callers.map(&mut of);
+        let first = of(callers[0]);
+        if first.stack.is_some() && first.state != Some(Kind::Blocked) {
+            return first;
+        }
+        let second = of(callers[1]);
         let is_busy = |doing: &ThreadState| doing.state.is_some_and(|state| state != Kind::Blocked);
         match (first.stack, second.stack) {
             (None, Some(stack)) if is_busy(&first) => ThreadState { stack: Some(stack), ..first },
             (None, Some(_)) => second,
-            (Some(stack), None) if first.state == Some(Kind::Blocked) && is_busy(&second) => {
-                ThreadState { stack: Some(stack), ..second }
-            }
+            (Some(stack), None) if is_busy(&second) => ThreadState { stack: Some(stack), ..second },
             _ => first,
         }
     }

@@ -102,20 +102,28 @@ impl PoolProfiler {
             (self.edges_passed, self.step_peak) = (self.edges_passed + 1, level);
         }
         self.due_ns = edges.get(self.edges_passed).copied().unwrap_or(i64::MAX);
-        let mut peak = std::mem::replace(&mut self.peak, level);
+        let peak = std::mem::replace(&mut self.peak, level);
         let Some(ranges) = &mut self.ranges else { return Ok(()) };
+        self.open.raise([peak]);
+        let mut add = |name, entry: Option<i64>, peak| {
+            let Some(exit) = self.level else { return };
+            let one = RangeTotals { entry, exit, peak, change: exit - entry.unwrap_or(exit) };
+            self.totals.get_or(name, || RangeTotals { change: 0, ..one }).add(one);
+        };
         loop {
-            self.open.raise([std::mem::replace(&mut peak, level)]);
             let (start_ns, end_ns) = (ranges.next_start()?, self.open.next_end());
             if end_ns.is_some_and(|end_ns| end_ns <= time_ns.min(start_ns.unwrap_or(i64::MAX))) {
-                if let (Some(((name, entry), [peak])), Some(exit)) = (self.open.leave(), self.level)
-                {
-                    let change = entry.map_or(0, |entry| exit - entry);
-                    let one = RangeTotals { entry, exit, peak, change };
-                    self.totals.get_or(name, || RangeTotals { change: 0, ..one }).add(one);
+                if let Some(((name, entry), [peak])) = self.open.leave() {
+                    add(name, entry, peak);
                 }
             } else if let Some(range) = ranges.next_until(time_ns)? {
-                self.open.enter(range.end_ns, (range.name, self.level));
+                if range.end_ns <= time_ns.min(end_ns.unwrap_or(i64::MAX)) {
+                    // It holds no event.
+                    add(range.name, self.level, level);
+                } else {
+                    self.open.enter(range.end_ns, (range.name, self.level));
+                    self.open.raise([level]);
+                }
             } else {
                 let next_ns = start_ns.unwrap_or(i64::MAX).min(end_ns.unwrap_or(i64::MAX));
                 self.due_ns = self.due_ns.min(next_ns);

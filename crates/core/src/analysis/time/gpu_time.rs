@@ -43,6 +43,28 @@ struct Unions {
     all_but_comm: Union,
 }
 
+impl Unions {
+    /// Adds to `times` what a launch adds to each union, and gives its part of the busy time.
+    #[inline(never)]
+    fn add(&mut self, launch: &Launch, (start, end): (i64, i64), times: &mut Times) -> i64 {
+        if launch.category == Category::Communication {
+            times.comm_ns += self.comm.add(start, end);
+        } else {
+            times.category_ns[launch.category as usize] += self.all_but_comm.add(start, end);
+            match launch.work.is_kernel {
+                true => times.compute_ns += self.compute.add(start, end),
+                false => times.copy_ns += self.copies.add(start, end),
+            }
+        }
+        if launch.work.is_kernel {
+            times.kernel_ns += self.kernels.add(start, end);
+        }
+        let busy_ns = self.busy.add(start, end);
+        times.busy_ns += busy_ns;
+        busy_ns
+    }
+}
+
 /// The tallies of one device of one rank.
 pub(in crate::analysis) struct Gpu {
     pub device: Option<i64>,
@@ -82,10 +104,10 @@ impl Gpu {
         self.unions.comm.end_ns > i64::MIN
     }
 
-    /// Whether two launches can be in one call of `add_all`.
+    /// Whether two launches can be in one call of `add_all`. Only its first may follow unknown time.
     #[inline(always)]
     pub fn go_together(a: &Launch, b: &Launch) -> bool {
-        (a.gpu, a.step, a.phase, 0) == (b.gpu, b.step, b.phase, b.unknown_ns)
+        (a.gpu, a.step, a.phase) == (b.gpu, b.step, b.phase) && b.unknown_ns == 0
     }
 
     pub fn add_all(&mut self, launches: &[Launch], steps: &[Step]) {
@@ -93,9 +115,9 @@ impl Gpu {
         // A gap between two steps divides where the host went from one to the other.
         let edge = || step.map(|at| steps[at].start_ns).or(self.last.0.map(|at| steps[at].end_ns));
         let mut edge_ns = if self.last.1 == phase { i64::MIN } else { edge().unwrap_or(i64::MIN) };
-        // Copies of these stay in registers.
-        let (mut unions, mut times, window) =
-            (self.unions, *self.times.get_mut(phase), self.window);
+        let (times, window, last_end_ns) =
+            (self.times.get_mut(phase), self.window, self.unions.busy.end_ns);
+        let (mut launch_bound, mut alone_ns) = (self.launch_bound.clone(), 0);
         times.unknown_ns += unknown_ns;
         for launch in launches {
             let Launch { work, category, gap_ns, .. } = *launch;
@@ -105,22 +127,17 @@ impl Gpu {
             edge_ns = i64::MIN;
 
             let (start, end) = (work.start_ns.max(window.start_ns), work.end_ns.min(window.end_ns));
-            let busy_ns = unions.busy.add(start, end);
-            times.busy_ns += busy_ns;
-            if category == Category::Communication {
-                times.comm_ns += unions.comm.add(start, end);
+            let busy_ns = if launch.alone && work.is_kernel && category != Category::Communication {
+                // No later work can overlap it, so the other unions need not know of it.
+                let ns = (end - start).max(0);
+                times.category_ns[category as usize] += ns;
+                (alone_ns, self.unions.busy.end_ns) = (alone_ns + ns, end);
+                ns
             } else {
-                times.category_ns[category as usize] += unions.all_but_comm.add(start, end);
-                match work.is_kernel {
-                    true => times.compute_ns += unions.compute.add(start, end),
-                    false => times.copy_ns += unions.copies.add(start, end),
-                }
-            }
-            if work.is_kernel {
-                times.kernel_ns += unions.kernels.add(start, end);
-            }
+                self.unions.add(launch, (start, end), times)
+            };
             match phase {
-                Some(_) => self.launch_bound.add(work, busy_ns, launch_gap_ns),
+                Some(_) => launch_bound.add(work, busy_ns, launch_gap_ns),
                 None if work.is_kernel => {
                     let total_ns = self.unsteady_ns.get_or(work.name, || 0);
                     *total_ns = total_ns.saturating_add(work.end_ns - work.start_ns);
@@ -128,10 +145,13 @@ impl Gpu {
                 None => {}
             }
         }
-        if unions.busy.end_ns > self.unions.busy.end_ns {
+        if self.unions.busy.end_ns > last_end_ns {
             self.last = (step, phase);
         }
-        (self.unions, *self.times.get_mut(phase)) = (unions, times);
+        for total_ns in [&mut times.busy_ns, &mut times.compute_ns, &mut times.kernel_ns] {
+            *total_ns += alone_ns;
+        }
+        self.launch_bound = launch_bound;
         self.steps.add_all(launches, steps);
         launches.iter().for_each(|launch| self.transfers.add(launch.work, phase.is_some()));
     }

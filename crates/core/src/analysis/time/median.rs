@@ -4,6 +4,9 @@
 /// The interval reaches this many standard errors to each side of the sample's median.
 const STANDARD_ERRORS: f64 = 4.5;
 
+/// Values are counted this many at a time, since a name's counts are seldom in the cache.
+const AT_A_TIME: usize = 64;
+
 /// The values in `low..low + width`, of which there may be about `expected`.
 #[derive(Clone, Copy, Debug)]
 pub struct Interval {
@@ -39,9 +42,10 @@ impl Interval {
 #[derive(Clone, Debug)]
 pub struct Probe {
     interval: Interval,
-    /// With a shift, `cells` counts values in slots that wide. Without, it lists the values.
+    /// With a shift, `listed` is emptied into `counts`, whose slots are that wide.
     shift: Option<u32>,
-    cells: Vec<u64>,
+    listed: Vec<u64>,
+    counts: Vec<u64>,
     below: u64,
     inside: u64,
     /// The least value beyond the interval, as an offset from its end.
@@ -67,42 +71,50 @@ impl Probe {
         Probe {
             interval,
             shift,
-            cells: vec![0; slots as usize],
+            listed: Vec::new(),
+            counts: vec![0; slots as usize],
             below: 0,
             inside: 0,
             above: u64::MAX,
         }
     }
 
-    /// Says whether the value is inside the interval, and so must also be given to `keep`.
     #[inline(always)]
-    pub fn count(&mut self, value: u64) -> bool {
+    pub fn add(&mut self, value: u64) {
         let Interval { low, width, .. } = self.interval;
         let offset = value.wrapping_sub(low);
         self.below += u64::from(value < low);
         // Values below or inside the interval wrap to more than any value above it.
-        self.above = self.above.min(offset.wrapping_sub(width));
-        offset < width
+        if offset.wrapping_sub(width) < self.above {
+            self.above = offset.wrapping_sub(width);
+        }
+        if offset < width {
+            self.keep(offset);
+        }
     }
 
-    #[inline(always)]
-    pub fn keep(&mut self, value: u64) {
-        let offset = value - self.interval.low;
+    #[inline]
+    fn keep(&mut self, offset: u64) {
         self.inside += 1;
-        match self.shift {
-            Some(shift) => self.cells[(offset >> shift) as usize] += 1,
-            None if self.inside <= self.interval.expected => self.cells.push(offset),
-            None => {}
+        if self.shift.is_some() || self.inside <= self.interval.expected {
+            self.listed.push(offset);
+        }
+        if self.listed.len() == AT_A_TIME {
+            self.count_listed();
+        }
+    }
+
+    fn count_listed(&mut self) {
+        if let Some(shift) = self.shift {
+            self.listed.drain(..).for_each(|offset| self.counts[(offset >> shift) as usize] += 1);
         }
     }
 
     pub fn merge(&mut self, other: Probe) {
         (self.below, self.inside) = (self.below + other.below, self.inside + other.inside);
         self.above = self.above.min(other.above);
-        match self.shift {
-            Some(_) => self.cells.iter_mut().zip(other.cells).for_each(|(a, b)| *a += b),
-            None => self.cells.extend(other.cells),
-        }
+        self.counts.iter_mut().zip(other.counts).for_each(|(a, b)| *a += b);
+        self.listed.extend(other.listed);
     }
 
     /// The median of `count` values from `min` to `max`, or else the interval to look in next.
@@ -119,20 +131,23 @@ impl Probe {
         if rank >= self.inside {
             return Err(between(low + width, max + 1, count - self.below - self.inside));
         }
+        self.count_listed();
         match self.shift {
-            None if self.cells.len() as u64 == self.inside => self.cells.sort_unstable(),
+            None if self.listed.len() as u64 == self.inside => {}
             None => return Err(between(low, low + width, self.inside)),
             Some(0) => {}
             Some(shift) => {
-                let slot = locate(&self.cells, rank).unwrap_or(0);
+                let slot = locate(&self.counts, rank).unwrap_or(0);
                 let first = low + ((slot as u64) << shift);
-                return Err(between(first, first + (1 << shift), self.cells[slot]));
+                return Err(between(first, first + (1 << shift), self.counts[slot]));
             }
         }
-        let value = |rank: u64| {
+        let mut value = |rank: u64| {
             let offset = match self.shift {
-                None => self.cells.get(rank as usize).copied(),
-                Some(_) => locate(&self.cells, rank).map(|slot| slot as u64),
+                None => {
+                    (rank < self.inside).then(|| *self.listed.select_nth_unstable(rank as usize).1)
+                }
+                Some(_) => locate(&self.counts, rank).map(|slot| slot as u64),
             };
             low.wrapping_add(offset.unwrap_or(width.wrapping_add(self.above))) as f64
         };
@@ -160,7 +175,7 @@ mod tests {
                     (Probe::new(interval, budget), Probe::new(interval, budget));
                 for &value in &values {
                     let probe = if rng.bool() { &mut left } else { &mut right };
-                    probe.count(value).then(|| probe.keep(value));
+                    probe.add(value);
                 }
                 left.merge(right);
                 match left.finish(count as u64, values[0], values[count - 1]) {

@@ -9,7 +9,7 @@ use gpuscope_format::schema::{copies, kernels, ranges};
 use super::summary;
 use crate::analysis::pass;
 use crate::model::{Launch, Names, Subscriber, Union, Work};
-use crate::{ByName, Frame, Result, Trace, Window};
+use crate::{ByName, Frame, Result, Trace, Window, grown};
 
 /// A job that numbers its ranges has endless names. Once this many times by class are held,
 /// over all ranks, further names get none.
@@ -24,15 +24,15 @@ pub struct Launched {
     /// The time of the work that overlaps no other, and the union of the rest on each device.
     alone_ns: i64,
     busy: Vec<(Option<i64>, Union)>,
-    /// The time within the window of each class of work, by its place in [`RangeWork::classes`].
+    /// The time within the window of each class of work, by its `Launch::class`.
     pub ns_by_class: Option<HashMap<u32, i64>>,
 }
 
 #[derive(Default)]
 pub struct RangeWork {
     pub by_range: ByName<Launched>,
-    /// An example of each class: one name, on one device, within a factor of two in length.
-    pub classes: Vec<Work>,
+    /// An example of each class.
+    pub classes: HashMap<u32, Work>,
 }
 
 impl Launched {
@@ -63,7 +63,7 @@ struct Totals {
 /// So a range is given a class's work only when the class leaves it.
 #[derive(Default)]
 struct Class {
-    key: (bool, Option<i64>, Option<u32>),
+    is_kernel: bool,
     index: u32,
     names: Names,
     totals: Totals,
@@ -72,7 +72,7 @@ struct Class {
 }
 
 pub struct RangeScan {
-    classes: ByName<Vec<Class>>,
+    classes: Vec<Class>,
     tally: Tally,
     window: Window,
     /// Only energy needs the classes apart. Otherwise all kernels are one, and all copies another.
@@ -95,7 +95,7 @@ impl Tally {
 
     fn leave(&mut self, class: &Class, name: StrId, entered: Totals) {
         let since = |get: fn(&Totals) -> i64| get(&class.totals).wrapping_sub(get(&entered));
-        let (launched, is_kernel) = (self.launched(name), class.key.0);
+        let (launched, is_kernel) = (self.launched(name), class.is_kernel);
         launched.kernel_count += since(|t| t.count) * i64::from(is_kernel);
         let total = if is_kernel { &mut launched.kernel_ns } else { &mut launched.copy_ns };
         *total = total.saturating_add(since(|t| t.total_ns));
@@ -129,11 +129,11 @@ impl RangeScan {
     pub fn new(trace: &Trace, by_class: bool) -> Self {
         let room = if by_class { MOST_TIMES / trace.ranks().len().max(1) } else { 0 };
         let tally = Tally { room, ..Tally::default() };
-        RangeScan { classes: ByName::default(), tally, window: trace.window(), by_class }
+        RangeScan { classes: Vec::new(), tally, window: trace.window(), by_class }
     }
 
     pub fn finish(mut self) -> RangeWork {
-        for mut class in self.classes.into_entries().into_iter().flat_map(|(_, classes)| classes) {
+        for mut class in self.classes {
             self.tally.enter(&mut class, &Names::default());
         }
         self.tally.found
@@ -142,24 +142,18 @@ impl RangeScan {
 
 impl Subscriber for RangeScan {
     #[inline(always)]
-    fn add(&mut self, &Launch { work, ranges: ref names, alone, .. }: &Launch) {
+    fn add(&mut self, &Launch { work, ranges: ref names, class, alone, .. }: &Launch) {
         if names.is_empty() {
             return;
         }
         let total_ns = work.end_ns - work.start_ns;
-        let (name, key) = match self.by_class {
-            true => (work.name, (work.is_kernel, work.device, total_ns.checked_ilog2())),
-            false => (StrId(0), (work.is_kernel, None, None)),
-        };
-        let classes = self.classes.get_or(name, Vec::new);
-        let at = classes.iter().position(|class| class.key == key).unwrap_or_else(|| {
-            let examples = &mut self.tally.found.classes;
-            classes.push(Class { key, index: examples.len() as u32, ..Class::default() });
-            examples.push(*work);
-            classes.len() - 1
-        });
-        let class = &mut classes[at];
+        let index = if self.by_class { class } else { work.is_kernel.into() };
+        let class = grown(&mut self.classes, index as usize);
         if !Rc::ptr_eq(&class.names, names) {
+            if class.entered.is_empty() {
+                (class.is_kernel, class.index) = (work.is_kernel, index);
+                self.tally.found.classes.insert(index, *work);
+            }
             self.tally.enter(class, names);
         }
         let inside_ns =
@@ -175,10 +169,16 @@ impl Subscriber for RangeScan {
     }
 }
 
+/// A row for each range name, with its statistics on the host.
+pub fn range_times(trace: &Trace) -> Result<Frame> {
+    let read = || summary::by_name(trace, ranges::TABLE, ranges::col::name);
+    Ok(Frame::clone(&*trace.cached("range times", read)?))
+}
+
 /// A row for each range name: its statistics on the host, and the GPU work that it launched.
 pub fn range_summary(trace: &Trace) -> Result<Frame> {
     let ranks = pass::ranks(trace)?;
-    let mut frame = summary::by_name(trace, ranges::TABLE, ranges::col::name)?;
+    let mut frame = range_times(trace)?;
     // A trace with no GPU timeline does not show that a range launched nothing.
     let any_work = [kernels::TABLE, copies::TABLE]
         .iter()

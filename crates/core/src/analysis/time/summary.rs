@@ -36,13 +36,21 @@ impl Durations {
     }
 
     #[inline(always)]
-    fn add(&mut self, duration: u64) -> bool {
+    fn add(&mut self, duration: u64) {
         self.count += 1;
         self.total += u128::from(duration);
-        self.squares = self.squares.saturating_add(u128::from(duration).pow(2));
-        self.min = self.min.min(duration);
-        self.max = self.max.max(duration);
-        self.probe.count(duration)
+        let (squares, overflows) = self.squares.overflowing_add(u128::from(duration).pow(2));
+        self.squares = squares;
+        if overflows || duration < self.min || duration > self.max {
+            self.widen(duration, overflows);
+        }
+        self.probe.add(duration);
+    }
+
+    #[cold]
+    fn widen(&mut self, duration: u64, overflows: bool) {
+        (self.min, self.max) = (self.min.min(duration), self.max.max(duration));
+        self.squares = if overflows { u128::MAX } else { self.squares };
     }
 
     fn merge(&mut self, other: Durations) {
@@ -88,21 +96,13 @@ fn pass(
     let fits = |&most: &u64| costs(most) <= BUDGET / rayon::current_num_threads() as u64;
     let most = (6..=20).rev().map(|bits| 1 << bits).find(fits).unwrap_or(1 << 6);
     let add = |groups: &mut ByName<Durations>, batch: &Batch| {
-        // The values near a median are kept in a loop of their own, where cache misses overlap.
-        let (mut inside, mut count) = (vec![0; batch.rows], 0);
-        for (row, (name, duration)) in named_durations(batch, key).enumerate() {
-            inside[count] = row as u32;
+        for (name, duration) in named_durations(batch, key) {
             if let Some(group) = groups.get_mut(name) {
-                count += usize::from(group.add(duration));
+                group.add(duration);
             } else if let Some(probe) = (intervals.get(name).map(|&own| Probe::new(own, most)))
                 .or_else(|| Some(Probe::new(unlisted?, u64::MAX)))
             {
-                count += usize::from(groups.get_or(name, || Durations::new(probe)).add(duration));
-            }
-        }
-        for row in inside[..count].iter().map(|&row| row as usize) {
-            if let Some(group) = groups.get_mut(batch.get(key, row)) {
-                group.probe.keep(batch.column(DURATION)[row] as u64);
+                groups.get_or(name, || Durations::new(probe)).add(duration);
             }
         }
     };

@@ -77,24 +77,23 @@ impl Transfers {
     #[inline(always)]
     pub fn add(&mut self, work: &Work, steady: bool) {
         if work.is_kernel {
-            self.kernel(work);
-            self.burst.steady = steady;
+            self.kernel(work, steady);
         } else if [word::H2D, word::D2H].contains(&work.name) {
             self.copy(work, steady);
         }
     }
 
     #[inline(always)]
-    fn kernel(&mut self, row: &Work) {
+    fn kernel(&mut self, row: &Work, steady: bool) {
         if self.pending.is_some() {
             self.settle(row.start_ns);
             self.next_burst();
         }
-        let duration_ns = row.end_ns - row.start_ns;
-        self.burst.kernel_count += 1;
-        self.burst.kernel_ns = self.burst.kernel_ns.saturating_add(duration_ns);
         if self.burst.kernel_count <= MOST_KERNELS {
-            self.burst.main = self.burst.main.max(Some((duration_ns, row.name)));
+            let (burst, duration_ns) = (&mut self.burst, row.end_ns - row.start_ns);
+            (burst.kernel_count, burst.steady) = (burst.kernel_count + 1, steady);
+            burst.kernel_ns = burst.kernel_ns.saturating_add(duration_ns);
+            burst.main = burst.main.max(Some((duration_ns, row.name)));
         }
         self.busy.add(row.start_ns, row.end_ns);
     }

@@ -13,8 +13,9 @@ use std::sync::Arc;
 
 pub use gpuscope_format::marks::Phase;
 use gpuscope_format::word;
+use rayon::prelude::*;
 
-use crate::{Result, Trace};
+use crate::{Frame, Result, Trace};
 
 /// Later turns of a loop are not listed, so that memory stays bounded.
 const MOST_STEPS: usize = 1 << 20;
@@ -88,6 +89,12 @@ pub fn steps(trace: &Trace, rank: i64) -> Result<Arc<Vec<Step>>> {
         }
         Ok(steps)
     })
+}
+
+/// A row for each rank, with the number of its steps.
+pub fn step_counts(trace: &Trace) -> Result<Frame> {
+    let counts = trace.ranks().into_par_iter().map(|rank| Ok(steps(trace, rank)?.len() as i64));
+    Ok(Frame::of(&counts.collect::<Result<Vec<_>>>()?).cells("count", |&count| count).done())
 }
 
 fn find_warmup(steps: &mut [Step], phase: Phase) {

@@ -100,7 +100,9 @@ impl History {
         Walk::resume(trace, rank, more, from.moment, state)
     }
 
-    fn add_checkpoint(&mut self, walk: &mut Walk, observer: &mut impl Observer) -> Result<()> {
+    /// Gives how many blocks and segments are now held only for the sake of earlier checkpoints.
+    fn add_checkpoint(&mut self, walk: &mut Walk, observer: &mut impl Observer) -> Result<usize> {
+        let mut spare = self.checkpoints.iter().map(|point| point.state.segment_count()).sum();
         let (moment, state) = walk.checkpoint(observer)?;
         let serial = self.checkpoints.last().map_or(0, |last| last.serial + 1);
         self.checkpoints.push(Checkpoint { moment, serial, state });
@@ -113,6 +115,7 @@ impl History {
                 if let Some(saved) = old.next() {
                     let same = |block: &mut &_| saved.last + 1 == serial && **block == saved.block;
                     let lives = unmatched[saved.block.slot as usize].take_if(same).is_some();
+                    spare += usize::from(!lives);
                     return Some(CheckpointBlock { last: saved.last + u32::from(lives), ..saved });
                 }
                 slot += unmatched[slot..].iter().position(Option::is_some)?;
@@ -121,15 +124,7 @@ impl History {
             };
             *saved_blocks = std::iter::from_fn(next).collect();
         }
-        Ok(())
-    }
-
-    /// The blocks and segments that are held only for the sake of earlier checkpoints.
-    fn spare(&self) -> usize {
-        let Some((newest, earlier)) = self.checkpoints.split_last() else { return 0 };
-        let saved = self.saved_blocks.iter().flat_map(CheckpointBlocks::iter);
-        let ended = saved.filter(|it| it.last < newest.serial);
-        ended.count() + earlier.iter().map(|point| point.state.segment_count()).sum::<usize>()
+        Ok(spare)
     }
 
     /// Drops every other checkpoint, but never the newest.
@@ -167,9 +162,9 @@ impl CheckpointWriter {
             let blocks: usize = walk.pools().iter().map(PoolState::slot_count).sum();
             // Going through a large live set must stay a small part of the work.
             self.spacing = self.spacing.max(16 * blocks as u64);
-            self.history.add_checkpoint(walk, observer)?;
+            let spare = self.history.add_checkpoint(walk, observer)?;
             let history = &mut self.history;
-            if history.checkpoints.len() > MOST_CHECKPOINTS || history.spare() > self.most_spare {
+            if history.checkpoints.len() > MOST_CHECKPOINTS || spare > self.most_spare {
                 history.thin();
                 self.spacing *= 2;
             }

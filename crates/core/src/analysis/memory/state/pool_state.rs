@@ -1,7 +1,6 @@
 //! One layer of one device, such as PyTorch's pool or the driver: blocks, segments and totals.
 
 use std::collections::BTreeMap;
-use std::collections::hash_map::Entry;
 use std::mem::take;
 
 use foldhash::HashMap;
@@ -13,6 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::block::{AnomalyCounts, Block, Levels};
 use super::event::Event;
 use super::walk::{Moment, Observer};
+
+/// How many addresses without a block are kept, beyond one for every eight slots.
+const SPARE_ADDRESSES: usize = 1 << 12;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PoolState {
@@ -27,9 +29,9 @@ pub struct PoolState {
     pub(super) segments: Segments,
     /// Whether the pool reports its segments itself.
     pub has_segments: bool,
-    /// Positions in `blocks`, by address.
+    /// Positions in `blocks`, by address. An address stays after its free, as pools soon reuse it.
     #[serde(skip)]
-    slots: HashMap<i64, u32>,
+    slots: HashMap<i64, Option<u32>>,
     #[serde(skip)]
     blocks: Vec<Block>,
     #[serde(skip)]
@@ -142,7 +144,7 @@ impl PoolState {
     /// Gives such a copy its blocks back, in new slots.
     pub(super) fn restore(&mut self, blocks: impl Iterator<Item = Block>) {
         for (block, slot) in blocks.zip(0..) {
-            self.slots.insert(block.address, slot);
+            self.slots.insert(block.address, Some(slot));
             self.blocks.push(Block { slot, ..block });
         }
     }
@@ -256,12 +258,13 @@ impl PoolState {
             self.anonymous += size;
             return;
         }
-        let (slot, reused_address) = match self.slots.entry(address) {
-            Entry::Occupied(entry) => (*entry.get(), true),
-            Entry::Vacant(entry) => {
-                (*entry.insert(self.vacant.pop().unwrap_or(self.blocks.len() as u32)), false)
-            }
-        };
+        if self.slots.len() > self.blocks.len() + self.blocks.len() / 8 + SPARE_ADDRESSES {
+            self.slots.retain(|_, slot| slot.is_some());
+        }
+        let known = self.slots.entry(address).or_default();
+        let reused_address = known.is_some();
+        let slot =
+            *known.get_or_insert_with(|| self.vacant.pop().unwrap_or(self.blocks.len() as u32));
         if reused_address {
             self.reuse_address(slot, start_ns, observer);
         }
@@ -299,13 +302,15 @@ impl PoolState {
     #[inline(always)]
     fn free(&mut self, event: Event, observer: &mut impl Observer) {
         let (address, time_ns) = (event.cell(col::address), event.time_ns());
-        let Some(slot) = self.slots.remove(&address) else { return self.free_unknown(event) };
+        let Some(slot) = self.slots.get_mut(&address).and_then(Option::take) else {
+            return self.free_unknown(event);
+        };
         let block = &mut self.blocks[slot as usize];
         if block.reused_address && block.start_ns == time_ns {
             // The clock could not order this free and the next allocation. It is the old block's.
             block.reused_address = false;
             self.anomalies.reused_addresses -= 1;
-            self.slots.insert(address, slot);
+            self.slots.insert(address, Some(slot));
             return;
         }
         self.vacant.push(slot);
@@ -372,7 +377,7 @@ impl PoolState {
     }
 
     fn defer(&mut self, address: i64, observer: &mut impl Observer) {
-        let Some(&slot) = self.slots.get(&address) else { return };
+        let Some(&Some(slot)) = self.slots.get(&address) else { return };
         let block = &mut self.blocks[slot as usize];
         if !std::mem::replace(&mut block.pending, true) {
             self.pending += block.size;

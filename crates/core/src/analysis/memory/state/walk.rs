@@ -121,7 +121,7 @@ impl Walk {
             rank,
             selection: trace.selection().clone(),
             state,
-            batches: scan.window(window).ordered(rank),
+            batches: scan.window(window).sparse().ordered(rank),
             batch: Batch::new(TABLE, None),
             row: 0,
             now,
