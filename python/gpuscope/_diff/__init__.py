@@ -13,7 +13,7 @@ from gpuscope._analysis.kernels.spellings import same_kernels
 from gpuscope._common.concurrent import side_by_side
 from gpuscope._diff import lengths, memory, ranges
 from gpuscope._diff.comparison import Comparison, MeasuredRun
-from gpuscope._diff.estimates import Key, Noise
+from gpuscope._diff.estimates import Noise
 from gpuscope._diff.loops import find_loops
 from gpuscope._diff.operators import operators
 from gpuscope._diff.ranking import Change, ranked
@@ -94,15 +94,10 @@ def _runs(traces: list[Trace], noise: Noise, per: str | None) -> list[Run]:
     return side_by_side(*(partial(Run, *each, noise) for each in sides))
 
 
-def _renamed(*measures: Iterable[Key]) -> dict[str, str]:
-    old, new = ([name for kind, name, _ in keys if kind == "kernel"] for keys in measures)
-    return same_kernels(old, new)
-
-
 def _by_iteration(before: Run, after: Run, counts: tuple[float, float]) -> bool:
     """Whether that is the better basis, where the user chose none."""
     loops = [run.loop for run in (before, after) if run.loop]
-    if before.work and after.work:
+    if before.has_work and after.has_work:
         return counts[0] != counts[1] or sum(loop.share >= _NEARLY_ALL for loop in loops) == 2
     # A period in the power alone may be a multiple of the true one.
     short_ns, long_ns = sorted(loop.period_ns for loop in loops)
@@ -132,21 +127,20 @@ def _align_iterations(
 
 def _changes(before: Run, after: Run, per: str | None) -> Iterator[Change]:
     runs = (before, after)
-    if per in (None, "launch") and not all(r.work for r in runs) and all(r.profiled for r in runs):
+    old, new = before.kernel_names(), after.kernel_names()
+    renamed = same_kernels(old, new)
+    if per in (None, "launch") and old and new and not (before.has_work and after.has_work):
         before.forget_loop()
         after.forget_loop()
-        old, new = before.profiled, after.profiled
-        return Comparison(
-            MeasuredRun(before, old), MeasuredRun(after, new), "launch", _renamed(old, new)
-        ).changes()
-    renamed = _renamed(before.work, after.work)
+        sides = (MeasuredRun(run, run.profiled()) for run in runs)
+        return Comparison(next(sides), next(sides), "launch", renamed).changes()
     periods = _align_iterations(before, after, per, renamed)
     layer = memory.common_layer(before.trace, after.trace)
     side_by_side(lambda: before.ranges, lambda: after.ranges)
     stems = ranges.numbered(before, after)
 
     def side(run: Run, period: float) -> MeasuredRun:
-        measures = totals(run, by_sensors=not (before.work or after.work))
+        measures = totals(run, by_sensors=not (before.has_work or after.has_work))
         measures |= run.kernels_and_copies() | ranges.ranges(run, stems)
         if per != "launch":
             measures |= operators(run, after if run is before else before, measures)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from operator import truediv
 from statistics import median
 
 Key = tuple[str, str, str]
@@ -64,20 +65,21 @@ class Estimate:
     floor: float = 0.0
     """The part of its noise that no number of samples would remove."""
     error: float = 0.0
-    """The part that is independent of the other run's, unless `batches` give it."""
+    """The part that is independent of the other run's, unless its batches give it."""
     count: float | None = None
-    batches: Sequence[tuple[float, float]] = field(default=(), repr=False)
-    """Consecutive parts of the run: the size of each, and its part of `value`."""
+    sizes: Sequence[float] = ()
+    parts: Sequence[float] = ()
+    """Of consecutive batches of the run: the size of each, and its part of `value`."""
     jitter: float = 0.0
     """A spread between batches that any run may show, even if the other does not."""
 
     def times(self, factor: float) -> "Estimate":
         if factor == 1:
             return self
-        batches = [(size, part * factor) for size, part in self.batches]
+        parts = [part * factor for part in self.parts]
         count = self.count and self.count * factor
         value, floor, error = self.value * factor, self.floor * factor, self.error * factor
-        return Estimate(value, floor, error, count, batches, self.jitter * factor)
+        return Estimate(value, floor, error, count, self.sizes, parts, self.jitter * factor)
 
     def without_stalls(self, launches: Sequence[int]) -> "Estimate":
         """With the usual time in place of a batch or two whose `launches` took far longer.
@@ -87,19 +89,14 @@ class Estimate:
         # With fewer batches, even one is too large a part.
         if len(launches) * _MOST_STALLED < 1:
             return self
-        means = [
-            part / n if n else 0.0 for n, (_, part) in zip(launches, self.batches, strict=True)
-        ]
+        means = [part / n if n else 0.0 for n, part in zip(launches, self.parts, strict=True)]
         if not (usual := median(means)) or max(means) <= usual * (1 + _STALL):
             return self
-        stalled = _outliers(means) & _outliers([part / size for size, part in self.batches])
+        stalled = _outliers(means) & _outliers([*map(truediv, self.parts, self.sizes)])
         if not stalled or len(stalled) > _MOST_STALLED * len(means):
             return self
-        batches = [
-            (size, usual * launches[at] if at in stalled else part)
-            for at, (size, part) in enumerate(self.batches)
-        ]
-        return replace(self, value=sum(part for _, part in batches), batches=batches)
+        parts = [usual * launches[at] if at in stalled else it for at, it in enumerate(self.parts)]
+        return replace(self, value=sum(parts), parts=parts)
 
 
 @dataclass(slots=True)
@@ -129,10 +126,9 @@ def _standard_error(bases: Sequence[float], parts: Sequence[float]) -> float:
 def sampling_margin(before: Estimate, after: Estimate) -> float:
     """The largest difference between them, beyond their floor, that sampling error explains."""
     independent = math.hypot(before.error, after.error)
-    if len(before.batches) < 2 and len(after.batches) < 2:
+    old_sizes, old, new_sizes, new = before.sizes, before.parts, after.sizes, after.parts
+    if len(old) < 2 and len(new) < 2:
         return independent
-    old_sizes, old = zip(*before.batches, strict=True) if before.batches else ((), ())
-    new_sizes, new = zip(*after.batches, strict=True) if after.batches else ((), ())
     old_error, new_error = _standard_error(old_sizes, old), _standard_error(new_sizes, new)
     if after.value > before.value and len(old) >= _FEWEST_FOR_SPREAD:
         # Stalls that make a run slower also make it uneven, and must not pass for its own noise.

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from statistics import median
 
+import polars as pl
+
 from gpuscope._diff.run import Run
 
 # Launch counts within this ratio are taken to be the same.
@@ -17,13 +19,9 @@ Counts = dict[str, float]
 
 def _counts(run: Run, renamed: Mapping[str, str]) -> tuple[Counts, Counts]:
     """Each kernel's launches in all, and in an iteration if it runs in most."""
-    totals, each = Counts(), Counts()
-    for (kind, name, _), one in run.work.items():
-        if kind == "kernel":
-            totals[name := renamed.get(name, name)] = one.run.count or 0
-            if one.iteration and (count := one.iteration.count or 0) > 0.5:
-                each[name] = count
-    return totals, each
+    found = run.launches().with_columns(pl.col("name").replace(renamed))
+    totals, each = found.select("name", "total"), found.filter(pl.col("each") > 0.5).drop("total")
+    return dict(totals.rows()), dict(each.rows())
 
 
 def _ratios(above: Counts, below: Counts) -> list[float]:
@@ -57,7 +55,7 @@ def _of_launches(before: Counts, after: Counts) -> tuple[float, float] | None:
 
 def lengths(before: Run, after: Run, renamed: Mapping[str, str]) -> tuple[float, float] | None:
     """The iterations of each. A detected loop may have missed the first, so launches count them."""
-    if not (before.work and after.work):
+    if not (before.has_work and after.has_work):
         return _of_power(before, after)
     (totals_0, each_0), (totals_1, each_1) = _counts(before, renamed), _counts(after, {})
     in_both = each_0.keys() & totals_1.keys() and each_1.keys() & totals_0.keys()

@@ -34,7 +34,7 @@ class Loop:
     def period_ns(self) -> float:
         return float(self.steady.select(pl.mean("duration_ns")).item())
 
-    def edges_ns(self, gpus: pl.DataFrame) -> list[tuple[int, int | None, list[int]]]:
+    def edges_ns(self, gpus: pl.DataFrame) -> dict[tuple[int, int | None], list[int]]:
         """For each rank and device, the times between which its batches lie.
 
         One that shows no loop takes those of another, of its own rank if it can.
@@ -44,10 +44,8 @@ class Loop:
             starts = own.group_by("batch").agg(pl.min("start_ns")).sort("batch")["start_ns"]
             edges[gpu] = [*starts, own["end_ns"][-1]]
         of_rank, first = {rank: own for (rank, _), own in edges.items()}, next(iter(edges.values()))
-        return [
-            (rank, device, edges.get((rank, device)) or of_rank.get(rank, first))
-            for rank, device in gpus.select(GPU_KEY).rows()
-        ]
+        every = gpus.select(GPU_KEY).rows()
+        return {gpu: edges.get(gpu) or of_rank.get(gpu[0], first) for gpu in every}
 
     def sizes(self) -> list[int]:
         """The iterations in each batch, over all GPUs."""

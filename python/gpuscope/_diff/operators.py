@@ -14,10 +14,11 @@ _FOLDED = pl.col("folded")
 
 def _sum(parts: Sequence[Estimate], *, same_batches: bool) -> Estimate:
     value, floor = sum(one.value for one in parts), sum(one.floor for one in parts)
-    columns = zip(*(one.batches for one in parts), strict=True) if same_batches else ()
-    batches = [(column[0][0], sum(time_ns for _, time_ns in column)) for column in columns]
+    columns = zip(*(one.parts for one in parts), strict=True) if same_batches else ()
     error, count = math.hypot(*(one.error for one in parts)), sum(one.count or 0 for one in parts)
-    return Estimate(value, floor, error, count, batches)
+    return Estimate(
+        value, floor, error, count, parts[0].sizes if same_batches else (), [*map(sum, columns)]
+    )
 
 
 def _measures(

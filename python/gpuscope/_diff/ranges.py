@@ -55,10 +55,6 @@ def _merged(frame: pl.DataFrame, stems: pl.Series) -> dict[str, Row]:
     return {row["name"]: row for row in merged.iter_rows(named=True)}
 
 
-def _times(trace: Trace) -> pl.DataFrame:
-    return trace._handle.frame("range_summary")
-
-
 def _host_time(row: Row, floor: float) -> Estimate:
     """Of one run of a range."""
     mean, samples = row["total_ns"] / row["count"], row["count"]
@@ -72,7 +68,7 @@ def _gpu_time(run: Run, launched: Measure, host: Measure) -> Measure:
     if launched.iteration:
         return Measure(whole, replace(launched.iteration, count=None), launched.looped)
     if (host.run.count or 0) < _FEWEST_RUNS:
-        whole = replace(whole, batches=())
+        whole = replace(whole, sizes=(), parts=())
     return run.with_iteration(whole, looped=host.looped)
 
 
@@ -84,7 +80,7 @@ def ranges(run: Run, stems: pl.Series) -> dict[Key, Measure]:
     if run.loop and run.ranges.height:
         span = run.loop.steady.select(pl.min("start_ns"), pl.max("end_ns")).row(0, named=True)
         # A range's first run may take seconds on the host.
-        steady = _merged(_times(run.trace.select(**span)), stems)
+        steady = _merged(run.trace.select(**span)._handle.frame("range_times"), stems)
     for name, row in _merged(run.ranges, stems).items():
         whole = _host_time(row, run.noise.start_up).times(row["count"] / ranks)
         host = run.with_iteration(whole, looped=name in steady or run.in_most_iterations(whole))

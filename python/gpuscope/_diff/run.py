@@ -1,6 +1,5 @@
 """One side of a comparison, and the time of its kernels and copies."""
 
-import json
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,22 +22,6 @@ _HOST_COPIES = [("copy", kind, "gpu_ns") for kind in ("h2d", "d2h", "h2h")]
 _WAITS = ("wall_ns", "idle_ns", "host_ns")
 _DURATION = "gpu__time_duration.sum"
 
-Batches = dict[int, tuple[int, float]]
-"""The launches and the time in each batch that has any."""
-
-
-def _batches(trace: Trace, edges_json: str, of_ranges: bool) -> pl.DataFrame:
-    """The edges come as text, which the cache can take for a key."""
-    edges_ns = {(rank, device): edges for rank, device, edges in json.loads(edges_json)}
-    found = trace._handle.frame("range_batches" if of_ranges else "batches", edges_ns)
-    return _summed(found, pl.col("name"))
-
-
-def _summed(batches: pl.DataFrame, name: pl.Expr) -> pl.DataFrame:
-    sums = pl.sum("count"), pl.col("total_ns").cast(pl.Float64).sum()
-    summed = batches.group_by("is_kernel", name, "batch", maintain_order=True).agg(sums)
-    return summed.sort("batch", maintain_order=True)
-
 
 class Run:
     """Its estimates are those of the average GPU."""
@@ -51,13 +34,22 @@ class Run:
         self.gpus = max(self.gpu_time.height, 1)
         self.iterations: float | None = None
         """How many iterations its work amounts to, once the runs are aligned."""
-        self.work = self._work()
-        """Each kernel and kind of copy. They have an `iteration` only if there is a loop."""
+        self.has_work = not gpu_time.is_empty()
+        self._work_batches = self._batches("batches")
 
     def forget_loop(self) -> None:
+        """Call it before `work` is first used."""
         if self.loop:
             self.loop = None
-            self.work = self._work()
+            self._work_batches = self._batches("batches")
+
+    def launches(self) -> pl.DataFrame:
+        """Each kernel's launches in all, and in an iteration."""
+        sizes, count = self.loop.sizes() if self.loop else [], pl.col("count")
+        part = self.loop.gpus / self.gpus / sum(sizes) if self.loop else 0
+        steady = count.filter(pl.col("batch").is_between(1, len(sizes)))
+        by_name = self._work_batches.filter("is_kernel").group_by("name", maintain_order=True)
+        return by_name.agg(total=count.sum() * (1 / self.gpus), each=steady.sum() * part)
 
     @cached_property
     def ranges(self) -> pl.DataFrame:
@@ -86,26 +78,31 @@ class Run:
     def sources(self) -> set[str]:
         return set(self.trace.metadata.filter(key="source").collect()["value"])
 
-    def _measures(self, batches: pl.DataFrame, other_kind: str) -> dict[Key, Measure]:
-        found: dict[Key, Batches] = {}
-        for is_kernel, name, batch, count, total_ns in zip(
-            *map(pl.Series.to_list, batches), strict=True
-        ):
-            key = ("kernel" if is_kernel else other_kind, name, "gpu_ns")
-            found.setdefault(key, {})[batch] = (count, total_ns)
-        sizes = self.loop.sizes() if self.loop else []
-        return {key: self._measure(own, sizes) for key, own in found.items()}
+    def _batches(self, analysis: str) -> pl.DataFrame:
+        edges_ns = self.loop.edges_ns(self._all_gpus) if self.loop else {}
+        return self.trace._handle.frame(analysis, edges_ns)
 
-    def _batches(self, *, of_ranges: bool) -> pl.DataFrame:
-        edges = self.loop.edges_ns(self._all_gpus) if self.loop else []
-        return _batches(self.trace, json.dumps(edges), of_ranges)
+    def _measures(self, batches: pl.DataFrame, other_kind: str) -> dict[Key, Measure]:
+        by_name = batches.group_by("is_kernel", "name", maintain_order=True)
+        found, sizes = {}, self.loop.sizes() if self.loop else []
+        for is_kernel, name, own, *columns in by_name.agg("batch", "count", "total_ns").iter_rows():
+            length = len(sizes) + 2 if sizes else max(own) + 1
+            counts, times_ns = [0] * length, [0.0] * length
+            for batch, count, total_ns in zip(own, *columns, strict=True):
+                counts[batch] += count
+                times_ns[batch] += total_ns
+            kind = "kernel" if is_kernel else other_kind
+            found[kind, name, "gpu_ns"] = self._measure(counts, times_ns, sizes)
+        return found
 
     def launched(self, name: pl.Expr) -> dict[Key, Measure]:
         """The GPU time of the work that each range launched, where `name` merges ranges."""
-        return self._measures(_summed(self._batches(of_ranges=True), name), "range")
+        return self._measures(self._batches("range_batches").with_columns(name), "range")
 
-    def _work(self) -> dict[Key, Measure]:
-        measures = self._measures(self._batches(of_ranges=False), "copy")
+    @cached_property
+    def work(self) -> dict[Key, Measure]:
+        """Each kernel and kind of copy. They have an `iteration` only if there is a loop."""
+        measures = self._measures(self._work_batches, "copy")
         for key in measures.keys() & _HOST_COPIES:
             measures[key] = self._with_host_noise(measures[key])
         return measures
@@ -118,29 +115,22 @@ class Run:
             one, run=widened(one.run), iteration=one.iteration and widened(one.iteration)
         )
 
-    def _measure(self, batches: Batches, sizes: list[int]) -> Measure:
-        counts, times_ns = zip(*batches.values(), strict=True)
+    def _measure(self, counts: list[int], times_ns: list[float], sizes: list[int]) -> Measure:
         if not self.loop:
-            whole = self._estimate(counts, times_ns, list(batches.values()))
-            return Measure(whole.times(1 / self.gpus))
+            return Measure(self._estimate(counts, times_ns, counts).times(1 / self.gpus))
         whole = self._estimate(counts, times_ns).times(1 / self.gpus)
         # The batches before and after the steady ones hold the rest of the run.
-        counts, times_ns = zip(
-            *[batches.get(n + 1, (0, 0.0)) for n in range(len(sizes))], strict=True
-        )
-        each = self._estimate(counts, times_ns, list(zip(sizes, times_ns, strict=True)))
-        each = each.without_stalls(counts).times(self.loop.gpus / self.gpus / sum(sizes))
+        each = self._estimate(counts[1:-1], times_ns[1:-1], sizes).without_stalls(counts[1:-1])
+        each = each.times(self.loop.gpus / self.gpus / sum(sizes))
         return Measure(whole, each, bool(each.count))
 
     def _estimate(
-        self,
-        counts: Sequence[int],
-        times_ns: Sequence[float],
-        batches: Sequence[tuple[int, float]] = (),
+        self, counts: Sequence[int], times_ns: Sequence[float], sizes: Sequence[int] = ()
     ) -> Estimate:
         count, total_ns = sum(counts), sum(times_ns)
         error = self.noise.small_sample_error(total_ns, count)
-        return Estimate(total_ns, self.noise.gpu_floor(total_ns, count), error, count, batches)
+        floor = self.noise.gpu_floor(total_ns, count)
+        return Estimate(total_ns, floor, error, count, sizes, times_ns if sizes else ())
 
     def with_iteration(self, whole: Estimate, *, looped: bool) -> Measure:
         """An estimate of the whole run, with its even share for each iteration."""
@@ -172,16 +162,22 @@ class Run:
                     )
         return found
 
-    @property
+    def kernel_names(self) -> list[str]:
+        if self.has_work:
+            return (
+                self._work_batches.filter("is_kernel")["name"].unique(maintain_order=True).to_list()
+            )
+        return [name for _, name, _ in self.profiled()]
+
     def profiled(self) -> dict[Key, Measure]:
         """Each kernel's launches, which are all that a file of counters tells of time."""
-        if self.work:
+        if self.has_work:
             return {key: one for key, one in self.work.items() if key[0] == "kernel"}
         durations = self.trace.counters.filter(metric=_DURATION).drop_nulls("value")
         launches = durations.group_by("name").agg("value").sort("name").collect()
         return {
             ("kernel", name, "gpu_ns"): Measure(
-                self._estimate([len(times_ns)], times_ns, [(1, one) for one in times_ns])
+                self._estimate([len(times_ns)], times_ns, [1] * len(times_ns))
             )
             for name, times_ns in launches.rows()
         }
@@ -195,6 +191,6 @@ class Run:
             found = one.times(joules_per_ns)
             floor = found.floor + self.noise.power * found.value
             error = math.hypot(found.error, relative_error * found.value)
-            return Estimate(found.value, floor, error, one.count, found.batches)
+            return Estimate(found.value, floor, error, one.count, found.sizes, found.parts)
 
         return Measure(convert(time.run), time.iteration and convert(time.iteration), time.looped)

@@ -32,11 +32,13 @@ def _steady(loop: Loop) -> dict[str, Estimate]:
     for metric in ("wall_ns", "gpu_ns", "idle_ns", "energy_j"):
         if (known := frame.drop_nulls(metric)).height:
             sums = known.group_by("batch").agg(pl.len(), pl.col(metric).cast(pl.Float64).sum())
-            batches = sums.sort("batch").drop("batch").rows()
-            total = sum(part for _, part in batches)
+            _, sizes, parts = map(pl.Series.to_list, sums.sort("batch"))
+            total = sum(parts)
             error = Noise.single_sample * total / known.height
             jitter = Noise.pause_ns * (metric in ("wall_ns", "idle_ns"))
-            found[metric] = Estimate(total, 0, error, None, batches, jitter).times(1 / known.height)
+            found[metric] = Estimate(total, 0, error, None, sizes, parts, jitter).times(
+                1 / known.height
+            )
     return found
 
 
