@@ -332,7 +332,8 @@ LOGS = {
 
 @pytest.mark.parametrize("name", LOGS)
 def test_throttling_pairs_each_clock_with_its_reason(name, monkeypatch):
-    monkeypatch.setattr("gpuscope._findings.throttling._WINDOW_NS", 12 * 10**9)
+    monkeypatch.setattr("gpuscope._findings.throttling._WINDOW_ROWS", 1)
+    monkeypatch.setattr("gpuscope._findings.throttling._MOST_WINDOWS", 2)
     readings, subject, lost_ns = LOGS[name]
     found = loop(lambda job: job.launch(1000 * MS), steps=20).trace(sensors=readings).findings()
     expected = [(subject, pytest.approx(lost_ns, rel=0.02))] if subject else []

@@ -13,7 +13,7 @@ RULES = ("throttling",)
 _PLACE = ["rank", "device"]
 _SENSORS = {"clock": "sm_clock_mhz", "mask": "throttle_reasons", "used": "sm_utilization_pct"}
 # Readings are held in memory a window at a time.
-_WINDOW_NS = 3600 * 10**9
+_WINDOW_ROWS = 1 << 19
 _MOST_WINDOWS = 200
 # A longer time with no reading is a hole in the log, unless it is the usual one.
 _HOLE_NS = 10**10
@@ -67,7 +67,8 @@ def _states(readings: pl.DataFrame, times: pl.DataFrame) -> pl.DataFrame:
 
 def _all_states(run: Run) -> Iterator[pl.DataFrame]:
     first_ns, last_ns = run.trace.span_ns or (0, -1)
-    step_ns = max(_WINDOW_NS // len(run.trace.ranks or [0]), (last_ns - first_ns) // _MOST_WINDOWS)
+    count = run.trace.sensors.select(pl.len()).collect().item()
+    step_ns = (last_ns - first_ns) // min(count // _WINDOW_ROWS + 1, _MOST_WINDOWS) + 1
     wanted = pl.col("sensor").is_in(_SENSORS.values()), pl.col("value").is_finite()
     for start_ns in range(first_ns, last_ns + 1, step_ns):
         part = run.trace.select(start_ns=start_ns, end_ns=min(start_ns + step_ns, last_ns + 1))

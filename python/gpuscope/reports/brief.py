@@ -1,16 +1,18 @@
 """The report in one screen: the steps, what to fix, and a few lines on everything else."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import polars as pl
 
 from gpuscope import Trace
-from gpuscope.reports import headlines, text
+from gpuscope.reports import headlines, performance, text
+from gpuscope.reports.catalog import report
 from gpuscope.reports.memory.paths import NO_STACK
 from gpuscope.reports.section import Section
 
 _FIRST = ("history", "steps", "step_breakdown", "findings")
+_LISTED = ("kernels", "operators", "stalls", "counters", "ranks", "communicators", "hang")
 _NAME_WIDTH = 48
 _COUNTERS = 8
 # Stalls that cost less of the GPU's time are left to their own table.
@@ -22,13 +24,14 @@ _MORE = (
 _Sections = dict[str, Section]
 
 
-def of(trace: Trace, sections: Sequence[Section]) -> list[Section]:
-    """From the sections of the full report."""
+def of(trace: Trace) -> list[Section]:
+    sections = report(trace, _LISTED)
     found = {section.key: section for section in sections}
     shown = [found[key] for key in _FIRST if key in found]
     if "kernels" not in found and "counters" in found:
         # A file from Nsight Compute has only these.
-        shown += [replace(found[k], top=_COUNTERS) for k in ("roofline", "counters") if k in found]
+        both = performance.roofline(trace), found["counters"]
+        shown += [replace(one, top=_COUNTERS) for one in both if one.frame.height]
     topics = {
         "Time": _time(trace, found),
         "Memory": _memory(trace, found),

@@ -3,13 +3,12 @@
 It then has a `--section` name, a tab in the TUI, and a place in `report` and on the HTML page.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from gpuscope import MissingDataError, Trace
-from gpuscope._common.concurrent import side_by_side
 from gpuscope.reports import (
     energy,
     findings,
@@ -79,27 +78,20 @@ RANKS = {
 """For `gpuscope ranks`, a job of several GPUs, and the Ranks screen."""
 
 
-def _listed(trace: Trace, entries: Mapping[str, Entry]) -> Iterator[Section]:
-    for entry in entries.values():
-        with suppress(MissingDataError):
-            if entry.report_rows and (section := entry.build(trace)).frame.height:
-                yield replace(section, top=entry.report_rows)
-
-
-def _energy(trace: Trace) -> list[Section]:
-    trace.gpu_time()
+def _energy(trace: Trace) -> Section:
     try:
-        totals = energy.summary(trace)
+        return energy.summary(trace)
     except MissingDataError as error:
-        return [Section("energy", "Energy", notes=(str(error),))]
-    return [totals, *_listed(trace, ENERGY if totals.frame["kernel_j"].count() else {})]
+        return Section("energy", "Energy", notes=(str(error),))
 
 
-def _memory(trace: Trace) -> list[Section]:
+def _memory(trace: Trace, *, explained: bool) -> list[Section]:
     try:
         sites = replace(instant.call_sites(instant.Focus.on(trace)), top=5)
     except MissingDataError as error:
         return [Section("memory", "Memory", notes=(str(error),))]
+    if not explained:
+        return [run.summary(trace), sites]
     failures = replace(replay.failures(trace), top=3)
     is_full = failures.frame.height and failures.frame.filter("fatal", cause="capacity").height
     return [run.summary(trace), failures, *([fit.ways_out(trace)] if is_full else []), sites]
@@ -109,28 +101,31 @@ def _is_parallel(trace: Trace) -> bool:
     return len(trace.ranks) > 1 or (trace.gpu_time()["comm_ns"] > 0).sum() > 1
 
 
-def report(trace: Trace) -> list[Section]:
-    """Every section that the trace has data for, and a note on each kind that it lacks."""
+def report(trace: Trace, only: Container[str] | None = None) -> list[Section]:
+    """Every section that the trace has data for, and a note on each kind that it lacks.
 
-    def summaries() -> list[Section]:
-        memories = _memory(trace)
-        trace.api_summary()
-        trace.kernel_summary()
-        return memories
+    With `only`, it has the summaries, and just those of the other sections.
+    """
 
-    # The passes over the launches and over the memory events each keep one thread busy.
-    energies, memories = side_by_side(lambda: _energy(trace), summaries)
-    times, across = _listed(trace, TIME), _listed(trace, RANKS if _is_parallel(trace) else {})
-    first = steps.summary(trace), steps.breakdown(trace), findings.ranked(trace, 3)
-    model = _listed(trace, MODEL if operators.are_described(trace) else {})
+    def listed(entries: Mapping[str, Entry]) -> Iterator[Section]:
+        for key, entry in entries.items():
+            with suppress(MissingDataError):
+                wanted = entry.report_rows and (only is None or key in only)
+                if wanted and (section := entry.build(trace)).frame.height:
+                    yield replace(section, top=entry.report_rows)
+
+    totals = _energy(trace)
     return [
         *filter(None, [history.of(trace)]),
-        *first,
-        *model,
+        steps.summary(trace),
+        steps.breakdown(trace),
+        findings.ranked(trace, 3),
+        *listed(MODEL if operators.are_described(trace) else {}),
         info.run(trace),
         time.gpu_time(trace),
-        *times,
-        *memories,
-        *energies,
-        *across,
+        *listed(TIME),
+        *_memory(trace, explained=only is None),
+        totals,
+        *listed(ENERGY if totals.frame.height and totals.frame["kernel_j"].count() else {}),
+        *listed(RANKS if _is_parallel(trace) else {}),
     ]
