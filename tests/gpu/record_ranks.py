@@ -29,13 +29,13 @@ PARALLEL = {
     "spawn": ("late", 2, 1, 2),
     "stop": ("stop", 2, 1, 2),
     "graph": ("graph", 2, 1, 2),
-    "stop_named": ("stop", 2, 2, 1),
+    "stop_pipeline": ("stop", 2, 2, 1),
     "mismatch": ("mismatch", 3, 1, 1),
     "dead": ("dead", 2, 1, 1),
     "timeout": ("timeout", 2, 1, 1),
 }
 # How many kernels follow the one that spins. The second number fills the GPU's queue.
-SPINS = {"spin": [3], "spin_queue": [3000], "spin_graph": [3, "graph"], "spin_named": [3]}
+SPINS = {"spin": [3], "spin_queue": [3000], "spin_graph": [3, "graph"]}
 TIMED = ["spawn", "grid"]
 # From the start, when the timed jobs and then all must have ended. The others count from the fault.
 TIMED_S, ALL_S, COPY_S, KILL_S = 92, 115, 8, 15
@@ -70,8 +70,7 @@ class Job:
                 env["WORLD_SIZE"] = str(math.prod(PARALLEL[name][1:]))
                 each = 'for r in $(seq $WORLD_SIZE); do RANK=$((r - 1)) "$@" & done; wait'
                 job = ["sh", "-c", f"ulimit -c 0; {each}", "sh", *job]
-        record = [sys.executable, "-m", "gpuscope", "record", "-f", "-o", self.path]
-        record += [*["--unfinished-kernels"] * name.endswith("named"), "--", *job]
+        record = [sys.executable, "-m", "gpuscope", "record", "-f", "-o", self.path, "--", *job]
         with self.file("stdout").open("w") as stdout, self.file("stderr").open("w") as stderr:
             self.process = subprocess.Popen(
                 [*map(str, record)], env=env, stdout=stdout, stderr=stderr, start_new_session=True

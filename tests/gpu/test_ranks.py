@@ -62,7 +62,7 @@ def test_a_rank_that_sleeps_is_named_with_its_line(job):
     ("name", "rank", "cause", "mark"),
     [
         ("stop", 3, "missing", "sleep"),
-        ("stop_named", 3, "missing", "sleep"),
+        ("stop_pipeline", 3, "missing", "sleep"),
         ("graph", 3, "missing", "sleep"),
         ("timeout", 1, "missing", "sleep"),
         ("mismatch", 2, "mismatch", "tensor"),
@@ -86,11 +86,11 @@ def test_collectives_in_a_graph_have_their_groups(rank_recordings):
     assert sorted(members["rank"].to_list()) == [[0, 2], [1, 3]]
 
 
-@pytest.mark.parametrize("name", ["spin", "spin_queue", "spin_graph", "spin_named"])
+@pytest.mark.parametrize("name", ["spin", "spin_queue", "spin_graph"])
 def test_a_kernel_that_runs_on_is_found_and_keeps_its_times(rank_recordings, rank_job, name):
     (row,) = gpuscope.load(rank_recordings / f"ranks_{name}_live.bin").explain_hang().to_dicts()
     assert row["cause"] == "kernel"
-    assert ("kernel spin(" if name == "spin_named" else "spin.cu:") in row["message"]
+    assert "kernel spin(" in row["message"]
     trace = rank_job(name).trace
     times = trace.kernels.group_by("name").agg(
         pl.len(), (pl.col("end_ns") - pl.col("start_ns")).max()

@@ -195,11 +195,7 @@ def hung(tmp_path_factory):
     codes |= {name: f"{LONG_LOOP}    {fault}{WAIT}" for name, fault in UNTRACED.items()}
     for name, code in codes.items():
         (root / name).mkdir()
-        ranks, flags = (
-            range(1 if name in ALONE else 3),
-            ["--unfinished-kernels"] * (name in ("named", "slow"))
-            + ["--continuous"] * (name in UNTRACED),
-        )
+        ranks, flags = range(1 if name in ALONE else 3), ["--continuous"] * (name in UNTRACED)
         jobs[name] = standins.start(command(root / name, code, ranks, *flags))
 
     def has_stood(name):
@@ -236,7 +232,7 @@ def hung(tmp_path_factory):
         ("missing", "missing", 5, "Its host was at job.py:6 (stop)."),
         ("mismatch", "mismatch", 5, "on 32 bytes where ranks 0, 2 called all_reduce on 64 bytes"),
         ("dead", "dead", 5, "has exited, was killed or is frozen"),
-        ("kernel", "kernel", 5, "Work that it launched had not ended"),
+        ("kernel", "kernel", 5, "The kernel spin had not ended"),
         ("named", "kernel", None, "The kernel spin had not ended"),
         ("graph", "missing", None, "job.py:6 (stop)"),
         ("split", "missing", None, "job.py:6 (stop)"),

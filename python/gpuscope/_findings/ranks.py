@@ -19,7 +19,7 @@ _FIXES = {
     "missing": "See why its host stopped after its last collective. Look for a data loader, a lock "
     "or a branch that only this rank takes.",
     "kernel": "Look in its kernel for a loop that never ends, or a wait for a flag or a barrier. "
-    "`gpuscope record --unfinished-kernels` names it, and `cuda-gdb -p PID` shows its threads.",
+    "`cuda-gdb -p PID` shows its threads.",
     "mismatch": "Make every member call the same collectives, in the same order and with the same "
     "sizes. Look for a branch or a shape that depends on the rank or on its data.",
     "dead": "Look in its log for a CUDA error, and in its host's `dmesg` for an Xid.",

@@ -77,12 +77,6 @@ class Options:
     )
     tensors: bool = _option(True, _WHAT, "--no-tensors", "leave out PyTorch's and CuPy's pools")
     host: bool = _option(True, _WHAT, "--no-host", "leave out samples of the threads' stacks")
-    unfinished_kernels: bool = _option(
-        False,
-        _WHAT,
-        "--unfinished-kernels",
-        "name the kernels that have not ended while the job hangs",
-    )
     operators: bool = _option(
         False,
         _WHAT,

@@ -149,7 +149,6 @@ pub extern "C" fn completed(
 /// that kernel its times. So once the job stands still, copies of such buffers are read instead.
 #[derive(Default)]
 pub struct Withheld {
-    reads_unfinished: bool,
     /// A hash of the buffers that are out, since when it has held, and whether they were copied.
     seen: (u64, i64, bool),
     lendings: (u64, usize),
@@ -167,10 +166,6 @@ fn unmark(word: &mut u64) {
 }
 
 impl Withheld {
-    pub fn new(reads_unfinished: bool) -> Self {
-        Withheld { reads_unfinished, ..Withheld::default() }
-    }
-
     /// Runs after each flush.
     pub fn look(&mut self) {
         let (now_ns, store) = (os::monotonic_ns(), store());
@@ -190,9 +185,7 @@ impl Withheld {
             for (order, words) in oldest {
                 let (order, mut words) = (*order, words.clone());
                 let valid = size_of_val(&*words);
-                if self.reads_unfinished {
-                    words.iter_mut().for_each(unmark);
-                }
+                words.iter_mut().for_each(unmark);
                 queue::submit(valid, move |out| {
                     decode::buffer(&Filled { words, valid, order, is_copy: true }, out)
                 });
