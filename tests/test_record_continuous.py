@@ -81,6 +81,14 @@ gpu.synchronize()
     assert (time["busy_ns"], time["idle_ns"]) == (12 * 5_000_000, 0)
 
 
+def test_a_window_that_closes_during_a_call_leaves_later_kernels_their_launches(path):
+    code = "step(1, ns=3_500_000_000)\nfor _ in range(30): step()"
+    assert record(LOOP + code, path, "--continuous").returncode == 0
+    trace = gpuscope.load(path)
+    assert trace.kernels.collect()["correlation"].is_unique().all()
+    assert trace.iterations()["kernel_count"].to_list() == [6] * 8
+
+
 def test_a_block_can_be_continuous_and_the_next_one_is_not(path):
     job = f"""
 with gpuscope.record({str(path)!r}, continuous=True, keep=2**20):

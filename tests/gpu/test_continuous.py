@@ -16,8 +16,10 @@ def test_a_thousand_windows_leave_every_loss_as_it_was(continuous_job, mode):
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_kernels_that_outlast_their_window_are_kept(continuous_job, mode):
     trace = continuous_job(mode).trace
-    counts = trace.iterations()["kernel_count"].tail(4000)
-    assert (counts.len(), counts.n_unique(), counts.null_count()) == (4000, 1, 0)
+    counts = trace.iterations().filter(~pl.col("warmup"))["kernel_count"].tail(1900)
+    assert (counts.len(), counts.n_unique(), counts.null_count()) == (1900, 1, 0)
+    launches = trace.kernels.join(trace.api_calls, on="correlation", how="anti")
+    assert launches.collect().is_empty()
     lost = pl.col("code").is_in(["untimed-launches", "untimed-work", "cupti-dropped", "queue-full"])
     assert trace.diagnostics.filter(lost).collect().is_empty()
 

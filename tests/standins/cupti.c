@@ -46,9 +46,16 @@ static void deliver(int with_newest, int forced) {
   }
 }
 
+/* As in the real one, a call that is disabled while a thread is inside it gives its correlation id
+ * to all the later kernels of that thread. */
+static uint64_t calls_disabled_ns;
+static _Thread_local uint32_t stale;
+
 static void emit(const Record *record, uint64_t ends_ns) {
   const uint32_t kind = *(const uint32_t *)record->bytes, id = *(const uint32_t *)(record->bytes + 4);
   const size_t size = size_of(record->bytes);
+  if (kind == RUNTIME && *(const uint64_t *)(record->bytes + 8) < calls_disabled_ns)
+    stale = *(const uint32_t *)(record->bytes + 32);
   pthread_mutex_lock(&lock);
   if (requested && (kind == DRIVER || kind == RUNTIME ? calls[kind - 3][id] : kinds[kind])) {
     if (!newest || newest->used + size > newest->size) {
@@ -61,6 +68,7 @@ static void emit(const Record *record, uint64_t ends_ns) {
     }
     memcpy(newest->bytes + newest->used, record, size);
     if (kind == KERNEL) *(uint32_t *)(newest->bytes + newest->used) |= INCOMPLETE;
+    if (kind == KERNEL && stale) memcpy(newest->bytes + newest->used + 92, &stale, sizeof stale);
     newest->used += size;
     if (ends_ns > newest->ends_ns) newest->ends_ns = ends_ns;
   }
@@ -101,7 +109,7 @@ int cuptiGetThreadIdType(uint32_t *type) { return *type = thread_id_type, 0; }
 int cuptiSetThreadIdType(uint32_t type) { return thread_id_type = type, 0; }
 
 int cuptiActivityDisable(uint32_t kind) {
-  if (kind == DRIVER || kind == RUNTIME) memset(calls[kind - 3], 0, sizeof calls[0]);
+  if (kind == DRIVER || kind == RUNTIME) memset(calls[kind - 3], 0, sizeof calls[0]), calls_disabled_ns = now_ns();
   return kinds[kind] = 0;
 }
 

@@ -203,7 +203,7 @@ impl Decoder {
             out.cover_work(end_ns);
             if record.graph()? != 0 && DOUBTFUL_GRAPHS.swap(false, Relaxed) {
                 let message = "before 13.1 Update 1, CUPTI can link a graph's kernels to the wrong \
-                               launch in any recording or window but the first of a process";
+                               launch in any recording but the first of a process";
                 out.diagnostic(word::WARNING, "graph-correlation", 1, message);
             }
             let name = kernel_name(record, out)?;

@@ -42,7 +42,7 @@ pub struct Activity {
     cupti: &'static Cupti,
     kinds: Vec<u32>,
     thread_ids: Option<u32>,
-    /// When to start on kernels, copies and calls. `None` once they are on.
+    /// When to start on kernels and copies. `None` once they are on.
     work_from_ns: Option<i64>,
     started: Instant,
     flushed: Instant,
@@ -70,7 +70,7 @@ impl Activity {
                 work_from_ns: (!traced::is_continuous()).then_some(options.window.start_ns),
                 started: Instant::now(),
                 flushed: Instant::now(),
-                withheld: buffers::Withheld::new(options.raw("unfinished_kernels").is_some()),
+                withheld: buffers::Withheld::default(),
             }
         };
         // SAFETY: as above.
@@ -91,7 +91,8 @@ impl Activity {
         activity.enable(kind::CONTEXT);
         // SAFETY: it takes no pointer.
         unsafe { api.cuptiActivityEnableAllocationSource(1) };
-        activity.enable_work(options.mode == Mode::Injected);
+        activity.enable_calls(options.mode == Mode::Injected);
+        activity.enable_work();
         static TRACED_BEFORE: AtomicBool = AtomicBool::new(false);
         let restarted = TRACED_BEFORE.swap(true, Relaxed);
         decode::DOUBTFUL_GRAPHS.store(restarted && cupti.confuses_graph_launches(), Relaxed);
@@ -116,25 +117,25 @@ impl Activity {
         status
     }
 
-    /// Starts on kernels, copies and calls, once the window has opened.
-    fn enable_work(&mut self, cuda_start: bool) {
-        if self.work_from_ns.take_if(|from_ns| os::now_ns() >= *from_ns).is_none() {
-            return;
-        }
-        // Calls come first, so that no kernel lacks its launch. Once CUDA is running, enabling
-        // them one by one has no effect, so all are enabled and the others disabled.
+    /// Once CUDA is running, enabling calls one by one has no effect, so all are enabled and the
+    /// others disabled. CUPTI then slows every call, even after the recording.
+    fn enable_calls(&mut self, cuda_start: bool) {
         if !(cuda_start && switch_calls(self.cupti, 1, calls::is_recorded)) {
             self.enable(kind::RUNTIME);
             self.enable(kind::DRIVER);
-            switch_calls(self.cupti, 0, is_unrecorded);
+            switch_calls(self.cupti, 0, |call| !call.is_empty() && !calls::is_recorded(call));
         }
-        for kind in [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET] {
-            self.enable(kind);
+    }
+
+    /// Starts on kernels and copies, once the window has opened.
+    fn enable_work(&mut self) {
+        if self.work_from_ns.take_if(|from_ns| os::now_ns() >= *from_ns).is_none() {
+            return;
         }
         let now_ns = os::now_ns();
         // Queued first, so that it precedes every buffer with kernels.
         queue::submit(0, move |out| out.cover_from(now_ns));
-        if let status @ 1.. = self.enable(kind::CONCURRENT_KERNEL) {
+        if let status @ 1.. = switch_work(self.cupti, true) {
             queue::submit(0, |out| out.cover_from(i64::MAX));
             let error = self.cupti.explain(status);
             log::warn("no-cupti", format!("kernels are not recorded: CUPTI refuses ({error})"));
@@ -180,7 +181,7 @@ impl Source for Activity {
     }
 
     fn poll(&mut self) {
-        self.enable_work(false);
+        self.enable_work();
         if self.flushed.elapsed() >= FLUSH_EVERY.min(self.started.elapsed() / 10) {
             if !self.cupti.is_unstable() {
                 self.settle(Duration::ZERO);
@@ -210,6 +211,7 @@ impl Source for Activity {
 impl Drop for Activity {
     fn drop(&mut self) {
         let api = &self.cupti.api;
+        switch_work(self.cupti, false);
         for &kind in self.kinds.iter().rev() {
             // SAFETY: it takes no pointer.
             unsafe { api.cuptiActivityDisable(kind) };
@@ -235,34 +237,20 @@ fn switch_calls(cupti: &Cupti, on: u8, which: fn(&str) -> bool) -> bool {
     }
 }
 
-fn is_unrecorded(call: &str) -> bool {
-    !call.is_empty() && !calls::is_recorded(call)
-}
-
-/// Opens or closes a window of a continuous recording, and gives CUPTI's status for the kernels.
+/// Starts or stops the records of kernels and copies, and gives CUPTI's status for the kernels.
 ///
-/// Closing only disables. `cuptiFinalize` would save more time between windows, but it can crash
-/// a job that has CUDA graphs, or a thread inside CUDA, so nothing calls it.
-pub fn switch_work(cupti: &Cupti, on: bool, is_first: bool) -> c_int {
-    use kind::{CONCURRENT_KERNEL, DRIVER, MEMCPY, MEMCPY_PEER, MEMSET, RUNTIME};
-    let kinds = [RUNTIME, DRIVER, MEMCPY, MEMCPY_PEER, MEMSET, CONCURRENT_KERNEL];
+/// Calls stay enabled: a thread that is inside one as it is disabled gives all its later kernels
+/// that call's correlation id. Nor is CUPTI finalised. That waits for every running kernel, and
+/// kills a job that has a CUDA graph, even one that was captured while CUPTI was away.
+pub fn switch_work(cupti: &Cupti, on: bool) -> c_int {
+    let api = &cupti.api;
     // SAFETY: neither takes a pointer.
-    unsafe {
-        if !on {
-            return kinds
-                .iter()
-                .rev()
-                .map(|&it| cupti.api.cuptiActivityDisable(it))
-                .fold(0, i32::max);
-        }
-        let [.., status] = kinds.map(|it| cupti.api.cuptiActivityEnable(it));
-        switch_calls(cupti, 0, is_unrecorded);
-        static WARNED: AtomicBool = AtomicBool::new(false);
-        if !is_first && cupti.confuses_graph_launches() && !WARNED.swap(true, Relaxed) {
-            decode::DOUBTFUL_GRAPHS.store(true, Relaxed);
-        }
-        status
-    }
+    let switch = |kind| unsafe {
+        if on { api.cuptiActivityEnable(kind) } else { api.cuptiActivityDisable(kind) }
+    };
+    let kinds = [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET, kind::CONCURRENT_KERNEL];
+    let [.., status] = kinds.map(switch);
+    status
 }
 
 /// With `--accesses`, allocations and their stacks come from that source.

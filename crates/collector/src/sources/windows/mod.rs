@@ -28,8 +28,8 @@ const MAIL_NS: i64 = SECOND_NS / 5;
 const ROW_NS: (i64, i64) = (SECOND_NS / 10, SECOND_NS);
 const BEGIN_CAPTURE: &str = "cuStreamBeginCapture";
 
-/// Turns tracing on or off, is told whether the window is the first, and gives a status.
-type Switch = fn(&Cupti, bool, bool) -> std::ffi::c_int;
+/// Turns tracing on or off, and gives a status.
+type Switch = fn(&Cupti, bool) -> std::ffi::c_int;
 
 #[derive(Default)]
 struct State {
@@ -38,7 +38,6 @@ struct State {
     schedule: Schedule,
     /// Stands for the one kind of mark that is counted.
     followed: Option<u64>,
-    has_traced: bool,
 }
 
 static STATE: PerProcess<Mutex<State>> = PerProcess::new();
@@ -56,14 +55,13 @@ impl State {
         };
         if !on {
             traced::close();
-            switch(cupti, false, false);
-        } else if let status @ 1.. = switch(cupti, true, !self.has_traced) {
-            switch(cupti, false, false);
+            switch(cupti, false);
+        } else if let status @ 1.. = switch(cupti, true) {
+            switch(cupti, false);
             self.cupti = None;
             let error = cupti.explain(status);
             log::warn("no-cupti", format!("kernels are not recorded: CUPTI refuses ({error})"));
         } else {
-            self.has_traced = true;
             traced::open();
         }
     }
