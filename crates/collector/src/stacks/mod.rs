@@ -238,8 +238,9 @@ impl Table {
             // The engine's threads do not know who started them. But `backward` allocates the
             // loss's own gradient just before, so the latest such stack is taken to be the caller.
             Capture::Backward(own) => {
-                let call = self.backward.as_ref().map(|(_, call)| call.clone());
-                self.find(hash((own, call.as_ref().map(|call| call.fingerprint))), || {
+                let backward = self.backward.take();
+                let call = backward.as_ref().map(|(_, call)| call);
+                let known = self.find(hash((own, call.map(|call| call.fingerprint))), || {
                     let mut frames = python::frames();
                     match call {
                         Some(call) => frames.extend_from_slice(&call.frames),
@@ -250,7 +251,9 @@ impl Table {
                         }),
                     }
                     Frames::Python(frames)
-                })
+                });
+                self.backward = backward;
+                known
             }
             Capture::Native(addresses) => {
                 self.find(hash(&addresses), || Frames::Native(native::locate(&addresses)))

@@ -65,7 +65,6 @@ impl Inbox {
         }
     }
 
-    /// A free that completes as soon as it is requested becomes one event.
     pub fn push_memory(&mut self, event: Memory) {
         let Memory { layer, device, address, size, requested, .. } = event;
         match event.action {
@@ -73,15 +72,26 @@ impl Inbox {
             word::FREE => accesses::pool_block(layer, device, address, None),
             _ => {}
         }
-        if event.action == word::FREE
-            && let Some(Event::Memory(last)) = self.events.last_mut()
-            && last.action == word::FREE_REQUESTED
-            && (last.address, last.device) == (event.address, event.device)
-        {
-            last.action = word::FREE;
-        } else {
-            self.push(Event::Memory(event));
+        self.push(Event::Memory(event));
+        // The next slots are in the cache of the writer thread's core, and would stall the job.
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and changes nothing.
+        unsafe {
+            let ahead = self.events.as_ptr().wrapping_add(self.events.len() + 2).addr();
+            std::arch::asm!("prefetchw [{0}]", "prefetchw [{0} + 64]", in(reg) ahead);
         }
+    }
+
+    /// A free that completes as soon as it is requested becomes one event. Says whether it did.
+    pub fn complete_free(&mut self, device: i32, address: u64) -> bool {
+        let Some(Event::Memory(last)) = self.events.last_mut() else { return false };
+        let is_it =
+            (last.action, last.device, last.address) == (word::FREE_REQUESTED, device, address);
+        if is_it {
+            last.action = word::FREE;
+            accesses::pool_block(last.layer, device, address, None);
+        }
+        is_it
     }
 
     /// Takes the events and the count of dropped ones. It leaves `spare` in their place, so that

@@ -108,7 +108,8 @@ unsafe extern "C" fn track(_storage: *const c_void, entry: *const Entry) {
     };
     os::guard((), || match action(entry.action) {
         Some(action) => {
-            let stack = has_stack(action).then(|| stacks::capture(entry.size));
+            let capture = has_stack(action).then(|| stacks::capture(entry.size));
+            let stack = capture.and_then(stacks::intern);
             inbox::with(|inbox| note(inbox, action, entry, pool, stack));
         }
         None if entry.action == SNAPSHOT => enter(pass_device),
@@ -121,9 +122,11 @@ fn note(
     action: StrId,
     entry: &Entry,
     pool: PoolId,
-    stack: Option<stacks::Capture>,
+    stack: Option<stacks::StackId>,
 ) {
-    if !inbox.torch.started {
+    if !inbox.torch.started
+        || action == word::FREE && inbox.complete_free(entry.device.into(), entry.address)
+    {
         return;
     }
     let is_block = matches!(action, word::ALLOC | word::FREE | word::FREE_REQUESTED);
@@ -138,7 +141,7 @@ fn note(
         requested,
         stream: entry.stream,
         pool: inbox.torch.pool(pool),
-        stack: stack.and_then(stacks::intern),
+        stack,
         thread: os::thread_id() as i32,
     };
     match &mut inbox.torch.start {
