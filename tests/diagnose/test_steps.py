@@ -47,6 +47,19 @@ def test_a_layer_is_never_a_step(passes):
     assert job.trace().iterations()["kernel_count"].to_list() == [242] * passes * (passes > 1)
 
 
+@pytest.mark.parametrize(("name", "count"), [("Net.blocks.{}", 0), ("Net.solver", 12)])
+def test_modules_tell_the_layers_of_one_pass_from_a_loop(name, count):
+    job, ranges = Job(), []
+    for turn in range(12):
+        start_ns = job.now
+        for kernel in ("conv_depthwise", "layer_norm_kernel", "gemm_up", "gemm_down"):
+            job.launch(100 * US, kernel)
+        ranges.append((start_ns, job.now, name.format(turn), "module", None))
+    ranges += [(0, job.now, "Net", "module", None), (0, US, "aten::conv2d", "operator", "[[8]]")]
+    frame = pl.DataFrame(ranges, ["start_ns", "end_ns", "name", "kind", "shapes"], orient="row")
+    assert job.trace(ranges=frame.with_columns(thread=1)).iterations().height == count
+
+
 def test_a_benchmark_of_one_layer_has_steps():
     job = Job()
     for name in LAYER * 30:

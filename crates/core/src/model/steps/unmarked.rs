@@ -5,12 +5,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use foldhash::HashSet;
+use gpuscope_format::schema::ranges::{self, col};
 use gpuscope_format::schema::{copies, kernels};
 use gpuscope_format::word;
 
 use super::period::{self, Loop};
 use super::sequence::{self, Item, hint};
 use super::{MOST_STEPS, Phase, Step, median};
+use crate::model::has_shapes;
 use crate::{Result, Selection, Trace, Window};
 
 /// The loop is looked for in this many launches, from the middle of a longer trace.
@@ -271,5 +274,24 @@ pub(super) fn steps(trace: &Trace, rank: i64) -> Result<Vec<Step>> {
         splitter.add(item);
         splitter.steps.len() < MOST_STEPS
     })?;
-    Ok(splitter.finish())
+    let steps = splitter.finish();
+    let are_layers = matches!(rule, Rule::Period(_)) && are_one_pass(trace, rank, &steps)?;
+    Ok(if are_layers { Vec::new() } else { steps })
+}
+
+/// Whether the turns lie within one call of a module, in which most modules run only once.
+fn are_one_pass(trace: &Trace, rank: i64, turns: &[Step]) -> Result<bool> {
+    let ([first, .., last], true) = (turns, has_shapes(trace)) else { return Ok(false) };
+    let (mut is_within, mut calls, mut names) = (false, 0, HashSet::default());
+    let columns = [col::start_ns, col::end_ns, col::name, col::kind];
+    for batch in trace.scan(ranges::TABLE, &columns).rank(rank).batches() {
+        for row in batch?.records::<ranges::Row>().filter(|row| row.kind == Some(word::MODULE)) {
+            is_within |= row.start_ns < first.end_ns && last.start_ns < row.end_ns;
+            if (first.start_ns..last.end_ns).contains(&row.start_ns) {
+                calls += 1;
+                names.insert(row.name);
+            }
+        }
+    }
+    Ok(is_within && 2 * names.len() > calls)
 }
