@@ -11,6 +11,8 @@ from made_up_training import Training
 
 import gpuscope
 from gpuscope import _core
+from gpuscope._analysis.predict.checkpointing import block_numbers
+from gpuscope._analysis.predict.recording import Frame
 from gpuscope.cli import main
 
 MIB, GIB = 2**20, 2**30
@@ -105,6 +107,13 @@ def test_checkpointing(layers):
     truth = Training(32, layers=layers, checkpoint=True).peak_bytes
     assert row["peak_allocated_bytes"] == pytest.approx(truth, rel=0.02)
     assert truth < 0.9 * Training(32, layers=layers).peak_bytes
+
+
+def test_the_blocks_of_a_sequential_of_stages_may_be_of_several_kinds():
+    stage = Frame("torch/nn/modules/container.py", "forward", 253, "")
+    stacks = {at: (stage, stage, Frame("blocks.py", "forward", at, "")) for at in range(20)}
+    ids = [1, 2, *[11, 12, 13] * 3]
+    assert block_numbers(ids, stacks) == [0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
 
 
 def test_a_job_that_is_checkpointed_already_is_predicted_and_has_no_more_to_gain():

@@ -10,12 +10,14 @@ import polars as pl
 from gpuscope._analysis.predict.recording import Stack
 
 _DEEPEST = 32
+_SEQUENTIAL = "nn/modules/container.py"
 
 
 def _blocks(stacks: Sequence[Stack], among: list[int], depth: int) -> Iterator[list[int]]:
     """The outermost calls of `forward` that one line makes again and again.
 
     Stacks do not show where a call ends. But if its first stack and its last both recur, so did it.
+    A `Sequential` may hold blocks of several kinds, and one that holds blocks is none itself.
     """
     calls: dict[tuple[Stack, str], list[int]] = {}
     for at in among:
@@ -23,14 +25,20 @@ def _blocks(stacks: Sequence[Stack], among: list[int], depth: int) -> Iterator[l
         if depth < min(len(inner), _DEEPEST):
             caller, file = stacks[at][: inner[depth]], stacks[at][inner[depth]].file
             calls.setdefault((caller, file), []).append(at)
-    for members in calls.values():
+    for (caller, file), members in calls.items():
         counts = Counter(stacks[at] for at in members)
-        first, last = stacks[members[0]], stacks[members[-1]]
-        if len(counts) < 2 or min(counts[first], counts[last]) < 2:
-            yield from _blocks(stacks, members, depth + 1)
-            continue
+        outer = next((frame.file for frame in caller[::-1] if frame.function == "forward"), "")
+        recurring = [at for at in members if counts[stacks[at]] > 1]
+        ends = recurring if recurring and outer.endswith(_SEQUENTIAL) else members
+        first, last = stacks[ends[0]], stacks[ends[-1]]
+        is_once = len(counts) < 2 or min(counts[first], counts[last]) < 2
+        if is_once or file.endswith(_SEQUENTIAL):
+            blocks = list(_blocks(stacks, members, depth + 1))
+            if is_once or 2 * sum(map(len, blocks)) > len(members):
+                yield from blocks
+                continue
         if counts[first] <= counts[last]:
-            cuts = [cut for cut, at in enumerate(members) if stacks[at] == first]
+            cuts = [cut for cut, at in enumerate(members) if stacks[at] == first or not cut]
         else:
             cuts = [0] + [cut + 1 for cut, at in enumerate(members[:-1]) if stacks[at] == last]
         yield from (members[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True))
