@@ -2,7 +2,11 @@
 
 Plain runs alone vary by over 10%. So several copies of each variant stay alive, and take turns
 at short blocks of work in a shuffled order, while the others are stopped. Each copy is compared
-with its own copy of the baseline, and the interval is Student's over the copies.
+with its own copy of the baseline, and the interval is Student's over the copies. A launch-bound
+job leaves the GPU nearly idle, so four of its copies run at a time.
+
+A copy takes a few hundred steps. Windows, of operators or of `--continuous`, are denser in those
+than later, so a long run pays a little less.
 """
 
 import argparse
@@ -16,15 +20,17 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 WORKLOADS = Path(__file__).parent / "workloads"
-# The 97.5th percentile of Student's t, by degrees of freedom.
+# The 97.5th percentile of Student's t, by degrees of freedom. The last serves for any more.
 STUDENT = [math.nan, 12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26]
+# These cost so much more that a few copies show it.
+PEERS = ["torch.profiler", "Nsight Systems"]
 
 Command = list[str]
 
@@ -65,13 +71,34 @@ class Copy:
 
 
 def measure(
-    variants: dict[str, Command], *, block: int, copies: int, rounds: int, at_once: bool = True
+    variants: dict[str, Command],
+    *,
+    block: int,
+    copies: int,
+    seconds: float,
+    lanes: int = 1,
+    at_once: bool = True,
 ) -> dict[str, list[Copy]]:
     def start(command: Command) -> Copy:
         pipe = subprocess.PIPE
         return Copy(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
 
-    running = {name: [start(command) for _ in range(copies)] for name, command in variants.items()}
+    def take_turns(lane: int, deadline: float) -> None:
+        shuffle = random.Random(lane).shuffle
+        while time.monotonic() < deadline:
+            for index in range(lane, copies, lanes):
+                turn = [group[index] for group in running.values() if index < len(group)]
+                shuffle(turn)
+                for copy in turn:
+                    copy.send(signal.SIGCONT)
+                    copy.work(max(block // 8, 2))
+                    copy.seconds.append(copy.work(block))
+                    copy.send(signal.SIGSTOP)
+
+    running = {
+        name: [start(command) for _ in range(min(copies, 4) if name in PEERS else copies)]
+        for name, command in variants.items()
+    }
     everyone = [copy for group in running.values() for copy in group]
     try:
         with ThreadPoolExecutor(len(everyone) if at_once else 1) as pool:
@@ -79,16 +106,8 @@ def measure(
         for copy in everyone:
             copy.pids = family(copy.process.pid)
             copy.send(signal.SIGSTOP)
-        shuffle = random.Random(0).shuffle
-        for _ in range(rounds):
-            for index in range(copies):
-                turn = [group[index] for group in running.values()]
-                shuffle(turn)
-                for copy in turn:
-                    copy.send(signal.SIGCONT)
-                    copy.work(max(block // 8, 2))
-                    copy.seconds.append(copy.work(block))
-                    copy.send(signal.SIGSTOP)
+        with ThreadPoolExecutor(lanes) as pool:
+            list(pool.map(take_turns, range(lanes), [time.monotonic() + seconds] * lanes))
     finally:
         for copy in everyone:
             copy.pids = family(copy.process.pid)
@@ -101,25 +120,21 @@ def measure(
 def ratio(ours: list[Copy], theirs: list[Copy]) -> str:
     logs = [
         statistics.mean(math.log(a / b) for a, b in zip(mine.seconds, other.seconds, strict=True))
-        for mine, other in zip(ours, theirs, strict=True)
+        for mine, other in zip(ours, theirs, strict=False)
     ]
-    best, low, high = interval(logs)
-    return f"{best:+.1%} ({low:+.1%} to {high:+.1%})"
-
-
-def interval(logs: list[float]) -> list[float]:
     middle, student = statistics.mean(logs), STUDENT[min(len(logs), len(STUDENT)) - 1]
     margin = student * statistics.stdev(logs) / math.sqrt(len(logs))
-    return [math.expm1(value) for value in (middle, middle - margin, middle + margin)]
+    best, low, high = (math.expm1(value) for value in (middle, middle - margin, middle + margin))
+    return f"{best:+.2%} ({low:+.2%} to {high:+.2%})"
 
 
 def report(title: str, results: dict[str, list[Copy]], peers: list[str]) -> None:
-    print(f"\n{title}")
     baseline = next(iter(results.values()))
+    print(f"\n{title}: {len(baseline)} copies, {len(baseline[0].seconds)} rounds")
     for name, group in results.items():
         micros = 1e6 * statistics.mean(value for copy in group for value in copy.seconds)
         change = "" if group is baseline else ratio(group, baseline)
-        print(f"  {name:<24}{micros:12.2f} us  {change}")
+        print(f"  {name:<28}{micros:12.2f} us  {change}", flush=True)
     for peer in filter(results.__contains__, peers):
         print(f"  gpuscope against {peer}: {ratio(results['gpuscope'], results[peer])}", flush=True)
 
@@ -158,90 +173,45 @@ def storm(folder: Path, args: argparse.Namespace) -> None:
         job = build_storm(folder)
     variants = {"plain": job, "gpuscope": recorded(folder, job)}
     variants |= {name: [*prefix.result(), *job] for name, prefix in floors.items()}
-    results = measure(variants, block=30_000, copies=args.copies, rounds=args.rounds)
+    results = measure(variants, block=30_000, copies=args.copies, seconds=args.seconds / 10)
     report("Launch storm, a launch", results, list(floors))
 
 
 def launch_bound(folder: Path, args: argparse.Namespace) -> None:
-    job = [sys.executable, str(WORKLOADS / "train.py"), "launch_bound"]
-    # Started late, as by --delay or from inside a program, CUPTI sees every call.
+    job = [sys.executable, str(WORKLOADS / "train.py"), "launch_bound", "--host-time"]
     variants = {
         "plain": job,
         "CUPTI alone": [*build_floor(folder, args.floor[0]), *job],
-        "gpuscope --no-tensors": recorded(folder, job, "--no-tensors"),
         "gpuscope": recorded(folder, job),
-        "gpuscope --delay": recorded(folder, job, "--delay=1"),
+        "gpuscope --no-operators": recorded(folder, job, "--no-operators"),
+        "gpuscope --continuous": recorded(folder, job, "--continuous"),
         "torch.profiler": [*job, "--profiler"],
         **under_nsys(folder, job),
     }
-    results = measure(variants, block=8, copies=args.copies, rounds=args.rounds)
-    report("Launch-bound PyTorch, a step", results, ["torch.profiler", "Nsight Systems"])
+    results = measure(variants, block=16, copies=2 * args.copies, seconds=args.seconds, lanes=4)
+    peers = ["CUPTI alone", "gpuscope --no-operators", *PEERS]
+    report("Launch-bound PyTorch, a step", results, peers)
 
 
 def gpt2(folder: Path, args: argparse.Namespace) -> None:
     job = [sys.executable, str(WORKLOADS / "train.py"), "gpt2", "--share"]
-    variants = {"plain": job, "gpuscope": recorded(folder, job)}
-    # A step takes 16 GB, so the copies warm up in turn, and each frees its cache after a block.
-    results = measure(variants, block=10, copies=args.copies, rounds=args.rounds, at_once=False)
-    report("GPT-2 training, a step", results, [])
-
-
-def continuous(folder: Path, job: Command, target: float, batches: int, **how: Any) -> None:
-    """The cost of `--continuous`: that between windows, plus a window's at its usual rate.
-
-    Waiting for windows at that rate would take an hour, so one variant has a window in each
-    block. A copy's figure is its median round, which a noisy neighbour does not move. A second
-    plain variant shows what the method finds where there is nothing to find.
-    """
-    block, usual = 8, 512
     variants = {
         "plain": job,
-        "plain again": job,
-        "between windows": recorded(folder, job, "--continuous", f"--window-every={10**9}"),
-        "a window each block": recorded(folder, job, "--continuous", f"--window-every={block}"),
+        "gpuscope": recorded(folder, job),
+        "gpuscope --continuous": recorded(folder, job, "--continuous"),
     }
-    logs: dict[str, list[float]] = {name: [] for name in list(variants)[1:]}
-    for _ in range(batches):
-        results = measure(variants, block=block, **how)
-        for name, found in logs.items():
-            for ours, plain in zip(results[name], results["plain"], strict=True):
-                rounds = zip(ours.seconds, plain.seconds, strict=True)
-                found.append(statistics.median(math.log(a / b) for a, b in rounds))
-    pairs = zip(logs["between windows"], logs["a window each block"], strict=True)
-    share = block / usual
-    logs["--continuous"] = [
-        math.log((1 - share) * math.exp(rest) + share * math.exp(dense)) for rest, dense in pairs
-    ]
-    for name, found in logs.items():
-        best, low, high = interval(found)
-        print(f"  {name:<24}{best:+.2%} ({low:+.2%} to {high:+.2%})")
-    verdict = "met" if high <= target else "missed" if low > target else "not settled: add batches"
-    print(f"  The target of {target:.1%} is {verdict}.", flush=True)
-
-
-def continuous_launch_bound(folder: Path, args: argparse.Namespace) -> None:
-    print("\nLaunch-bound PyTorch with --continuous, a step")
-    job = [sys.executable, str(WORKLOADS / "train.py"), "launch_bound"]
-    # Processes differ more than rounds do, so this has many of them.
-    continuous(folder, job, 0.02, 4 * args.batches, copies=args.copies, rounds=5)
-
-
-def continuous_gpt2(folder: Path, args: argparse.Namespace) -> None:
-    print("\nGPT-2 training with --continuous, a step")
-    job = [sys.executable, str(WORKLOADS / "train.py"), "gpt2", "--share"]
-    continuous(folder, job, 0.004, args.batches, copies=args.copies, rounds=15, at_once=False)
+    # A step takes 16 GB, so the copies warm up in turn, and each frees its cache after a block.
+    results = measure(variants, block=10, copies=args.copies, seconds=args.seconds, at_once=False)
+    report("GPT-2 training, a step", results, [])
 
 
 def main() -> None:
     benches: dict[str, Callable[[Path, argparse.Namespace], None]]
-    every = storm, launch_bound, gpt2, continuous_launch_bound, continuous_gpt2
-    benches = {bench.__name__: bench for bench in every}
-    counts = range(2, len(STUDENT) + 1)
+    benches = {bench.__name__: bench for bench in (storm, launch_bound, gpt2)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benches, default=list(benches))
-    parser.add_argument("--copies", type=int, choices=counts, default=5)
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--batches", type=int, default=1, help="repeats with fresh processes")
+    parser.add_argument("--copies", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=180, help="of turns, for each PyTorch job")
     parser.add_argument(
         "--floor",
         type=Path,

@@ -1,9 +1,9 @@
-"""Records two sets of ordinary operators: in a loop, in a graph, in a changing mix, and alone.
+"""Records three sets of ordinary operators: in a loop, in a graph, in a changing mix, and alone.
 
     python benches/workloads/energy_mix.py FOLDER       # on a GPU that nothing else uses
     python benches/energy_accuracy.py FOLDER            # anywhere
 
-It takes about three minutes. Each phase is a process of its own, with a default recording, but for
+It takes about four minutes. Each phase is a process of its own, with a default recording, but for
 `paced`, which is the loop under `--separate-energy`. The runs alone give the truth.
 """
 
@@ -104,7 +104,39 @@ def vision_and_science() -> Operators:
     }
 
 
-SETS = {"a": transformer, "b": vision_and_science}
+def backward_and_others() -> Operators:
+    """The prior was settled without these."""
+    aten, x, y = torch.ops.aten, fp16(8192, 8192), fp16(8192, 8192)
+    wide, other, volume = fp32(8192, 6144), fp32(8192, 6144), fp32(32, 128, 96, 96)
+    heads = [fp16(16, 12, 1024, 64) for _ in range(3)]
+    image, kernel = channels_last(bf16(128, 128, 56, 56)), channels_last(bf16(256, 128, 3, 3))
+    return {
+        "addmm": partial(torch.addmm, fp16(3072), fp16(16384, 1024), fp16(1024, 3072)),
+        "mm_deep": partial(torch.mm, bf16(1024, 32768), bf16(32768, 1024)),
+        "bmm_fp32": partial(torch.bmm, fp32(32, 512, 512), fp32(32, 512, 512)),
+        "attention_full": partial(F.scaled_dot_product_attention, *heads),
+        "conv_strided": partial(F.conv2d, image, kernel, stride=2, padding=1),
+        "rms_norm": partial(F.rms_norm, x, [8192], fp16(8192)),
+        "gelu_backward": partial(aten.gelu_backward, x, y),
+        "relu_backward": partial(aten.threshold_backward, wide, other, 0),
+        "softmax_backward": partial(aten._softmax_backward_data, wide, other, 1, torch.float32),
+        "tanh": partial(torch.tanh, wide),
+        "sqrt": partial(torch.sqrt, wide.abs()),
+        "divide": partial(torch.div, x, y),
+        "addcmul": partial(torch.addcmul, wide, other, fp32(8192, 6144)),
+        "clamp": partial(torch.clamp, y, -1, 1),
+        "masked_fill": partial(torch.masked_fill, wide, other > 0, -1e4),
+        "widen": partial(x.to, torch.float32),
+        "clone": volume.clone,
+        "mean": partial(torch.mean, volume, [2, 3]),
+        "amax": partial(torch.amax, x, 0),
+        "avg_pool": partial(F.avg_pool2d, volume, 2),
+        "triu": partial(torch.triu, other),
+        "uniform": fp32(48 << 20).uniform_,
+    }
+
+
+SETS = {"a": transformer, "b": vision_and_science, "c": backward_and_others}
 
 
 def seconds_each(run: Callable[[], object]) -> float:

@@ -188,10 +188,18 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*", metavar="MODEL", help="in one process")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no run after this")
-    parser.add_argument("--train", type=int, metavar="SIZE", help="only train, for 1,000 steps")
+    parser.add_argument("--train", type=int, metavar="SIZE", help="only train, and print the peaks")
+    parser.add_argument("--steps", type=int, default=1000, help="for --train")
+    parser.add_argument("--cap", type=int, metavar="MIB", help="for --train")
     args = parser.parse_args()
     if args.train:
-        train(args.models[0], build(args.models[0]), args.train, "cuda", 1000)
+        import torch
+
+        if args.cap:
+            total_bytes = torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction((args.cap << 20) / total_bytes)
+        train(args.models[0], build(args.models[0]), args.train, "cuda", args.steps)
+        print(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
         return
     args.folder.mkdir(parents=True, exist_ok=True)
     if args.models:

@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--profiler", action="store_true", help="run under torch.profiler")
     parser.add_argument("--share", action="store_true", help="empty the cache after 3+ steps")
+    parser.add_argument("--host-time", action="store_true", help="do not time the final wait")
     args = parser.parse_args()
     torch.manual_seed(0)
     model, loss = jobs[args.job]()
@@ -63,8 +64,9 @@ def main() -> None:
         value.backward()
         optimizer.step()
         optimizer.zero_grad()
+        launched = time.perf_counter()
         torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return (launched if args.host_time else time.perf_counter()) - start
 
     with torch.profiler.profile() if args.profiler else contextlib.nullcontext():
         for line in sys.stdin:
