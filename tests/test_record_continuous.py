@@ -89,6 +89,12 @@ def test_a_window_that_closes_during_a_call_leaves_later_kernels_their_launches(
     assert trace.iterations()["kernel_count"].to_list() == [6] * 8
 
 
+def test_a_window_waits_for_the_end_of_a_launch_before_it_closes(path):
+    code = "time.sleep(2.4); gpu.launch('blocked', ns=10**9)\nfor _ in range(12): step()"
+    assert record(LOOP + code, path, "--continuous").returncode == 0
+    assert gpuscope.load(path).iterations()["kernel_count"].to_list()[-4:] == [6] * 4
+
+
 def test_a_block_can_be_continuous_and_the_next_one_is_not(path):
     job = f"""
 with gpuscope.record({str(path)!r}, continuous=True, keep=2**20):

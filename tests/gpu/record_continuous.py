@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from record import JOBS, run
+from record import JOBS, WORKLOADS, run
 
 GPUSCOPE = [sys.executable, "-m", "gpuscope"]
 JOB = [sys.executable, JOBS / "continuous.py"]
@@ -41,6 +41,21 @@ def capture(folder, name):
     (folder / f"{name}.json").write_text(json.dumps(done))
 
 
+def storm(folder, name):
+    """Windows open and close by the clock, on a thread that is nearly always inside a launch."""
+    program, path = folder / "launch_storm", folder / f"{name}.bin"
+    subprocess.run(["nvcc", "-arch=native", WORKLOADS / "launch_storm.cu", "-o", program])
+    job = subprocess.Popen([*recorded(folder, name), program], stdin=subprocess.PIPE, text=True)
+    print(10**9, file=job.stdin, flush=True)
+    time.sleep(4)
+    ask = [*GPUSCOPE, "capture", path, "--duration=100ms"]
+    said = [subprocess.run(ask, capture_output=True, text=True, timeout=60) for _ in range(10)]
+    job.terminate()
+    job.wait()
+    done = {"status": max(it.returncode for it in said), "stdout": "", "stderr": said[-1].stderr}
+    path.with_suffix(".json").write_text(json.dumps(done))
+
+
 def main(folder, *names):
     folder = Path(folder).absolute()
     folder.mkdir(parents=True, exist_ok=True)
@@ -55,6 +70,8 @@ def main(folder, *names):
             job.result()
     if "continuous_capture" in names or not names:
         capture(folder, "continuous_capture")
+    if "continuous_storm" in names or not names:
+        storm(folder, "continuous_storm")
 
 
 if __name__ == "__main__":

@@ -30,3 +30,13 @@ def test_a_capture_begins_within_two_seconds(continuous_job):
     delays_ns = [starts_ns.filter(starts_ns > ns).min() - ns for ns in job.said["asked_ns"]]
     assert len(delays_ns) == 3
     assert max(delays_ns) < 2e9
+
+
+@pytest.mark.filterwarnings("ignore::gpuscope.DamagedTraceWarning")
+def test_windows_by_the_clock_keep_every_launch_of_a_storm(continuous_job):
+    trace = continuous_job("storm").trace
+    calls = trace.api_calls.filter(name="cudaLaunchKernel").select("correlation")
+    assert trace.coverage.collect().height >= 10
+    # A launch may straddle each edge of a window.
+    missing = calls.join(trace.kernels, on="correlation", how="anti").collect()
+    assert missing.height <= 2 * trace.coverage.collect().height < calls.collect().height / 100

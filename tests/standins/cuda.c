@@ -108,6 +108,7 @@ void gpu_launch(const char *name, int64_t count, int64_t duration_ns, int64_t de
     if (tool) tool->notify(CU_LAUNCH_KERNEL, 0, correlation, params, name);
     const uint64_t entered = now_ns(); /* A call's own record leaves its callbacks out. */
     if (tool) tool->run(name, duration_ns);
+    if (!strcmp(name, "blocked")) usleep(duration_ns / 1000);
     Record kernel = work(KERNEL, duration_ns);
     PUT(kernel, 6, uint16_t, 40), PUT(kernel, 40, uint32_t, device), PUT(kernel, 48, uint32_t, 7);
     memcpy(kernel.bytes + 52, shape, sizeof shape), PUT(kernel, 76, int32_t, 1000), PUT(kernel, 80, int32_t, 24);

@@ -51,13 +51,16 @@ static void deliver(int with_newest, int forced) {
 static uint64_t calls_disabled_ns;
 static _Thread_local uint32_t stale;
 
+/* And if kernels are disabled during a launch, no later one has a record. */
+static _Atomic int launches, is_broken;
+
 static void emit(const Record *record, uint64_t ends_ns) {
   const uint32_t kind = *(const uint32_t *)record->bytes, id = *(const uint32_t *)(record->bytes + 4);
   const size_t size = size_of(record->bytes);
   if (kind == RUNTIME && *(const uint64_t *)(record->bytes + 8) < calls_disabled_ns)
     stale = *(const uint32_t *)(record->bytes + 32);
   pthread_mutex_lock(&lock);
-  if (requested && (kind == DRIVER || kind == RUNTIME ? calls[kind - 3][id] : kinds[kind])) {
+  if (requested && !(kind == KERNEL && is_broken) && (kind == DRIVER || kind == RUNTIME ? calls[kind - 3][id] : kinds[kind])) {
     if (!newest || newest->used + size > newest->size) {
       Buffer *buffer = calloc(1, sizeof *buffer);
       size_t most;
@@ -80,7 +83,9 @@ static void notify(uint32_t id, uint32_t site, uint32_t correlation, const void 
   PUT(data, 8, const char *, "cu"), PUT(data, 16, const void *, params), PUT(data, 24, int *, &(int){0}), PUT(data, 32, const char *, kernel);
   PUT(data, 64, uint32_t, correlation);
   Callback subscriber = callback;
+  launches -= id == CU_LAUNCH_KERNEL && site;
   if (subscriber && callbacks[1][id]) subscriber(NULL, 1, id, &data);
+  launches += id == CU_LAUNCH_KERNEL && !site;
 }
 
 /* A node's handle is its id. */
@@ -109,6 +114,7 @@ int cuptiGetThreadIdType(uint32_t *type) { return *type = thread_id_type, 0; }
 int cuptiSetThreadIdType(uint32_t type) { return thread_id_type = type, 0; }
 
 int cuptiActivityDisable(uint32_t kind) {
+  is_broken |= kind == KERNEL && kinds[KERNEL] && launches;
   if (kind == DRIVER || kind == RUNTIME) memset(calls[kind - 3], 0, sizeof calls[0]), calls_disabled_ns = now_ns();
   return kinds[kind] = 0;
 }

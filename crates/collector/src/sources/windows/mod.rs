@@ -2,12 +2,12 @@
 //!
 //! The thread that marks a step switches CUPTI, so that a window holds whole steps' launches.
 
+mod calls;
 mod mailbox;
 mod schedule;
 
 use std::hash::BuildHasher;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use foldhash::fast::FixedState;
 use gpuscope_format::marks::{self, Label};
@@ -20,13 +20,13 @@ use crate::runtime::options::Options;
 use crate::runtime::os::{self, PerProcess, SECOND_NS};
 use crate::runtime::writer::{Drain, Round};
 use crate::runtime::{destination, log, queue, traced};
+pub use calls::is_capturing;
 use mailbox::{Mailbox, Message};
 use schedule::Schedule;
 
 const MAIL_NS: i64 = SECOND_NS / 5;
 /// A row of `progress` spans a hundredth of the run so far, within these bounds.
 const ROW_NS: (i64, i64) = (SECOND_NS / 10, SECOND_NS);
-const BEGIN_CAPTURE: &str = "cuStreamBeginCapture";
 
 /// Turns tracing on or off, and gives a status.
 type Switch = fn(&Cupti, bool) -> std::ffi::c_int;
@@ -41,12 +41,6 @@ struct State {
 }
 
 static STATE: PerProcess<Mutex<State>> = PerProcess::new();
-/// The CUDA graphs being captured. It has no lock, as CUPTI's callbacks change it.
-static CAPTURES: AtomicU32 = AtomicU32::new(0);
-
-pub fn is_capturing() -> bool {
-    CAPTURES.load(Relaxed) > 0
-}
 
 impl State {
     fn switch(&mut self, on: bool) {
@@ -71,9 +65,9 @@ impl State {
 fn with_state<T>(work: impl FnOnce(&mut State, i64) -> T) -> Option<T> {
     let mut state = os::lock_or_give_up(STATE.get())?;
     let result = work(&mut state, os::now_ns());
-    if !is_capturing() {
-        let on = state.schedule.is_tracing();
-        state.switch(on);
+    let on = state.schedule.is_tracing();
+    if on == traced::is_between() && state.cupti.is_some() {
+        calls::when_none(|| state.switch(on));
     }
     Some(result)
 }
@@ -109,14 +103,9 @@ pub fn optimizer_ends(name: &[u8]) {
     }
 }
 
-fn count_captures(_: u32, name: &str, data: &CallbackData) {
-    // SAFETY: a call that is leaving has a result, if any is given.
-    let failed = || unsafe { data.call.result.as_ref() }.is_some_and(|&code| code != 0);
-    match (name.starts_with(BEGIN_CAPTURE), data.call.is_entering()) {
-        (true, true) => _ = CAPTURES.fetch_add(1, Relaxed),
-        (true, false) if !failed() => {}
-        (_, false) => _ = CAPTURES.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)),
-        (false, true) => {}
+fn count_call(_: u32, name: &str, data: &CallbackData) {
+    if calls::count(name, data) {
+        with_state(|_, _| ());
     }
 }
 
@@ -134,7 +123,7 @@ impl Windows {
             let message = "no window is traced, as this CUPTI can hang a job when one closes";
             log::warn("no-windows", message.into());
         }
-        CAPTURES.store(0, Relaxed);
+        calls::forget();
         let schedule = Schedule::new(os::now_ns(), options.get("window_every"));
         let cupti = (!cupti.is_unstable()).then_some((cupti, switch));
         *os::lock(STATE.get()) = State { cupti, schedule, ..State::default() };
@@ -214,10 +203,7 @@ impl Source for Windows {
     }
 
     fn listener(&self) -> Option<Listener> {
-        let wants = |_, name: &str| {
-            name.starts_with(BEGIN_CAPTURE) || name.starts_with("cuStreamEndCapture")
-        };
-        Some(Listener { wants, called: count_captures })
+        Some(Listener { wants: |_, name| calls::is_counted(name), called: count_call })
     }
 
     fn poll(&mut self) {
@@ -227,7 +213,7 @@ impl Source for Windows {
     }
 
     fn callbacks_taken(&self) {
-        CAPTURES.store(0, Relaxed);
+        calls::forget();
     }
 }
 
