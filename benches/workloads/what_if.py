@@ -29,7 +29,8 @@ class Job(advice.Job):
 
 
 SMALL = Job(batch=8, length=128, width=256, hidden=1024, heads=4, vocabulary=1024)
-MEDIUM = Job(batch=8, length=1024, width=768, hidden=3072, heads=12, vocabulary=8192)
+# Large enough to keep the GPU busy, since a host's speed differs by a fifth from run to run.
+MEDIUM = Job(batch=24, length=1024, width=768, hidden=3072, heads=12, vocabulary=8192)
 RESNET = Job(**asdict(advice.RESNET) | {"batch": 16})
 JOBS = {
     "small-graph": replace(SMALL, graph=True),
@@ -43,8 +44,9 @@ JOBS = {
     "medium-workers": replace(MEDIUM, workers=4),
     "medium-loader": replace(MEDIUM, workers=0),
     "medium-all": replace(MEDIUM, workers=0, syncs=True, optimizer="foreach"),
-    "ranks": replace(MEDIUM, late_s=0),
-    "ranks-late": replace(MEDIUM, late_s=0.06),
+    # These share the GPU, so larger ones would slow each other once both are on time.
+    "ranks": replace(SMALL, late_s=0),
+    "ranks-late": replace(SMALL, late_s=0.06),
 }
 LOADING_S = 0.02
 
