@@ -127,10 +127,8 @@ impl<T> ByName<T> {
 
     #[cold]
     fn insert(&mut self, name: StrId, value: T) -> usize {
-        let slot = name.0 as usize;
-        self.slots.resize(self.slots.len().max(slot + 1), 0);
         self.entries.push((name, value));
-        self.slots[slot] = self.entries.len() as u32;
+        *grown(&mut self.slots, name.0 as usize) = self.entries.len() as u32;
         self.entries.len() - 1
     }
 

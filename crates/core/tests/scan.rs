@@ -11,7 +11,8 @@ fn jumbled(rng: &mut fastrand::Rng) -> (Trace, Vec<Row>) {
     for index in 0..rng.i64(1..400) {
         let start_ns = index / 2 + rng.i64(0..reach);
         let (end_ns, stream) = (start_ns + rng.i64(0..5), Some(index));
-        rows.push(Row { start_ns, end_ns, stream, device: Some(index % 2), ..Row::default() });
+        let (device, graph) = (Some(index % 2), (index % 37 == 0).then_some(index));
+        rows.push(Row { start_ns, end_ns, stream, device, graph, ..Row::default() });
         sink.push(rows[index as usize]);
         if rng.u8(..20) == 0 {
             sink.flush().unwrap();
@@ -32,13 +33,14 @@ fn ordered_is_a_stable_sort_of_the_selection() {
         rows.retain(|row| row.end_ns > start || row.start_ns == start);
         rows.sort_by_key(|row| row.start_ns);
 
-        let scan = trace.scan(kernels::TABLE, &[kernels::col::stream]);
+        let scan =
+            trace.scan(kernels::TABLE, &[kernels::col::stream, kernels::col::graph]).sparse();
         assert_eq!(scan.count().unwrap(), rows.len() as u64);
         let mut found = Vec::new();
         for batch in scan.ordered(0) {
-            found.extend(batch.unwrap().records::<Row>().map(|row| row.stream));
+            found.extend(batch.unwrap().records::<Row>().map(|row| (row.stream, row.graph)));
         }
-        assert!(found.into_iter().eq(rows.iter().map(|row| row.stream)));
+        assert!(found.into_iter().eq(rows.iter().map(|row| (row.stream, row.graph))));
     }
 }
 

@@ -9,7 +9,7 @@ use super::host::{HostScan, HostStalls};
 use super::operators::{OperatorScan, OperatorWork};
 use super::time::{Gpu, RangeScan, RangeWork};
 use crate::model::{self, CollectiveScan, GpuCollectives, Launch, Step, Subscriber};
-use crate::{Result, Trace};
+use crate::{Result, Trace, grown};
 
 struct Tallies<'a> {
     trace: &'a Trace,
@@ -29,9 +29,9 @@ impl Subscriber for Tallies<'_> {
 
     fn add_all(&mut self, launches: &[Launch]) {
         for same in launches.chunk_by(Gpu::go_together) {
-            self.gpus.resize_with(self.gpus.len().max(same[0].gpu + 1), || None);
-            let new = || Gpu::new(self.trace.window(), same[0].work);
-            self.gpus[same[0].gpu].get_or_insert_with(new).add_all(same, self.steps);
+            let (gpu, window) = (grown(&mut self.gpus, same[0].gpu), self.trace.window());
+            gpu.get_or_insert_with(|| Gpu::new(window, same[0].work))
+                .add_all(same, self.steps, window);
         }
         self.ranges.add_all(launches);
         if let Some(operators) = &mut self.operators {

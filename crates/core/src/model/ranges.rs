@@ -11,7 +11,7 @@ use gpuscope_format::schema::ranges::{self, col};
 use gpuscope_format::{StrId, word};
 
 use super::calls::QUEUE_NS;
-use crate::{ByName, Result, Rows, Trace, Window};
+use crate::{ByName, Result, Rows, Trace, Window, grown};
 
 /// Beyond this depth on one thread, further ranges get no work.
 pub(super) const MAX_DEPTH: usize = 1024;
@@ -26,7 +26,7 @@ pub type Names = Rc<Vec<StrId>>;
 #[derive(Default)]
 struct NameSet {
     /// The `round` in which each name was last added.
-    added: Vec<u64>,
+    added: Vec<Option<u64>>,
     round: u64,
 }
 
@@ -38,10 +38,7 @@ impl NameSet {
     /// Says whether the name is new.
     #[inline]
     fn insert(&mut self, StrId(name): StrId) -> bool {
-        if self.added.len() <= name as usize {
-            self.added.resize(name as usize + 1, u64::MAX);
-        }
-        std::mem::replace(&mut self.added[name as usize], self.round) != self.round
+        grown(&mut self.added, name as usize).replace(self.round) != Some(self.round)
     }
 }
 

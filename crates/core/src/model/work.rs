@@ -9,7 +9,7 @@ use crate::{Result, Rows, Trace, Window};
 const SLICE: usize = 512;
 
 /// A kernel, a copy or a memset.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Work {
     pub start_ns: i64,
     pub end_ns: i64,
@@ -40,19 +40,8 @@ impl From<kernels::Row> for Work {
         let kernels::Row { start_ns, end_ns, name, device, correlation, node, .. } = row;
         let size = |size: Option<i64>, bits| (size.unwrap_or(0) as u32).rotate_left(bits);
         let grid = size(row.grid_x, 0) ^ size(row.grid_y, 16) ^ size(row.grid_z, 24);
-        let (is_kernel, size_bytes, pageable) = (true, 0, None);
-        Work {
-            start_ns,
-            end_ns,
-            name,
-            is_kernel,
-            device,
-            correlation,
-            size_bytes,
-            pageable,
-            grid,
-            node,
-        }
+        let kernel = Work { is_kernel: true, ..Work::default() };
+        Work { start_ns, end_ns, name, device, correlation, grid, node, ..kernel }
     }
 }
 
@@ -60,20 +49,9 @@ impl From<copies::Row> for Work {
     #[inline(always)]
     fn from(row: copies::Row) -> Work {
         let copies::Row { start_ns, end_ns, device, correlation, pageable, node, .. } = row;
-        let (name, is_kernel, size_bytes) = (row.kind, false, row.size_bytes.unwrap_or(0));
-        let grid = size_bytes as u32;
-        Work {
-            start_ns,
-            end_ns,
-            name,
-            is_kernel,
-            device,
-            correlation,
-            size_bytes,
-            pageable,
-            grid,
-            node,
-        }
+        let size_bytes = row.size_bytes.unwrap_or(0);
+        let copy = Work { name: row.kind, size_bytes, grid: size_bytes as u32, ..Work::default() };
+        Work { start_ns, end_ns, device, correlation, pageable, node, ..copy }
     }
 }
 

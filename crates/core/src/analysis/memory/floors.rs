@@ -99,12 +99,8 @@ impl FloorTracker {
     pub fn allocated(&mut self, block: &Block) {
         self.advance(block.start_ns);
         let known = self.by_stack.get(&block.stack).copied();
-        let (at, slot) =
-            (known.unwrap_or_else(|| self.add_stack(block.stack)), block.slot as usize);
-        if slot >= self.by_slot.len() {
-            self.by_slot.resize(slot + 1, 0);
-        }
-        self.by_slot[slot] = at;
+        let at = known.unwrap_or_else(|| self.add_stack(block.stack));
+        *crate::grown(&mut self.by_slot, block.slot as usize) = at;
         let site = &mut self.floors.sites[at as usize];
         if let Some(part) = self.floors.starts.len().checked_sub(1) {
             site.floors[part] = site.floors[part].min(site.bytes);

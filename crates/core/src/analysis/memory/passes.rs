@@ -29,8 +29,7 @@ pub(super) struct Passes {
 impl Passes {
     pub fn allocated(&mut self, block: &Block, phase: Option<Phase>) {
         self.now = (phase, self.now.1 + u64::from(phase != self.now.0));
-        self.by_slot.resize(self.by_slot.len().max(block.slot as usize + 1), (None, 0));
-        self.by_slot[block.slot as usize] = self.now;
+        *crate::grown(&mut self.by_slot, block.slot as usize) = self.now;
         if phase == Some(Phase::Forward) && self.forward_stacks.insert(block.stack) {
             self.newest_ns = Some(block.start_ns);
         }

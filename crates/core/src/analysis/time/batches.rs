@@ -9,7 +9,7 @@ use gpuscope_format::StrId;
 use rayon::prelude::*;
 
 use crate::model::{Launch, Union, Work, WorkStream, for_each};
-use crate::{ByName, Frame, Result, Trace};
+use crate::{ByName, Frame, Result, Trace, grown};
 
 /// Of a name's launches, where no times divide them. It must be even.
 const MOST_BATCHES: usize = 16;
@@ -35,10 +35,8 @@ struct Series(Vec<Batch>);
 
 impl Series {
     fn add_at(&mut self, index: usize, launch: Batch) {
-        if self.0.len() <= index {
-            self.0.resize(index + 1, Batch::default());
-        }
-        self.0[index] = self.0[index].plus(launch);
+        let batch = grown(&mut self.0, index);
+        *batch = batch.plus(launch);
     }
 
     /// All batches but the last have one size, which doubles whenever they run out.

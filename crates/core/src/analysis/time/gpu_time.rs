@@ -66,9 +66,9 @@ impl Unions {
 }
 
 /// The tallies of one device of one rank.
+#[derive(Default)]
 pub(in crate::analysis) struct Gpu {
     pub device: Option<i64>,
-    window: Window,
     pub(super) start_ns: i64,
     unions: Unions,
     /// The step and the phase of the work that ends last.
@@ -83,20 +83,10 @@ pub(in crate::analysis) struct Gpu {
 
 impl Gpu {
     pub fn new(window: Window, first: &Work) -> Gpu {
-        let (unions, last, times, causes, launch_bound, transfers, steps) = Default::default();
-        let (device, start_ns) = (first.device, first.start_ns.max(window.start_ns));
         Gpu {
-            device,
-            window,
-            start_ns,
-            unions,
-            last,
-            times,
-            causes,
-            launch_bound,
-            transfers,
-            steps,
-            unsteady_ns: ByName::default(),
+            device: first.device,
+            start_ns: first.start_ns.max(window.start_ns),
+            ..Gpu::default()
         }
     }
 
@@ -110,13 +100,12 @@ impl Gpu {
         (a.gpu, a.step, a.phase) == (b.gpu, b.step, b.phase) && b.unknown_ns == 0
     }
 
-    pub fn add_all(&mut self, launches: &[Launch], steps: &[Step]) {
+    pub fn add_all(&mut self, launches: &[Launch], steps: &[Step], window: Window) {
         let Launch { phase, step, unknown_ns, .. } = launches[0];
         // A gap between two steps divides where the host went from one to the other.
         let edge = || step.map(|at| steps[at].start_ns).or(self.last.0.map(|at| steps[at].end_ns));
         let mut edge_ns = if self.last.1 == phase { i64::MIN } else { edge().unwrap_or(i64::MIN) };
-        let (times, window, last_end_ns) =
-            (self.times.get_mut(phase), self.window, self.unions.busy.end_ns);
+        let (times, last_end_ns) = (self.times.get_mut(phase), self.unions.busy.end_ns);
         let (mut launch_bound, mut alone_ns) = (self.launch_bound.clone(), 0);
         times.unknown_ns += unknown_ns;
         for launch in launches {

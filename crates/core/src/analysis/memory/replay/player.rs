@@ -133,10 +133,7 @@ impl<A: Allocator> Player<A> {
 
     #[inline]
     fn keep(&mut self, slot: u32, block: Option<BlockId>) {
-        if slot as usize >= self.blocks.len() {
-            self.blocks.resize(slot as usize + 1, None);
-        }
-        self.blocks[slot as usize] = block;
+        *crate::grown(&mut self.blocks, slot as usize) = block;
     }
 
     #[inline]
