@@ -10,6 +10,20 @@ use crate::Result;
 
 type Work<T> = dyn Fn(&Planned) -> Result<Option<T>> + Send + Sync;
 
+/// The chunks that iterators want read ahead. A thread that folds looks here between its own
+/// chunks, since a walk through time cannot be shared out later, and a fold can.
+#[derive(Clone, Default)]
+pub(super) struct ReadAhead(Arc<Mutex<VecDeque<Job>>>);
+type Job = Box<dyn FnOnce() + Send>;
+
+impl ReadAhead {
+    /// Says whether there was a job.
+    pub fn run_one(&self) -> bool {
+        let job = lock(&self.0).pop_front();
+        job.map(|job| job()).is_some()
+    }
+}
+
 enum Slot<T> {
     Waiting(Planned),
     Done(std::thread::Result<Result<Option<T>>>),
@@ -31,14 +45,16 @@ pub struct Batches<T> {
     plan: std::vec::IntoIter<Planned>,
     work: Arc<Work<T>>,
     ahead: VecDeque<Arc<Mutex<Slot<T>>>>,
+    jobs: ReadAhead,
 }
 
 impl<T: Send + 'static> Batches<T> {
     pub(super) fn new(
         plan: Vec<Planned>,
+        jobs: ReadAhead,
         work: impl Fn(&Planned) -> Result<Option<T>> + Send + Sync + 'static,
     ) -> Self {
-        Batches { plan: plan.into_iter(), work: Arc::new(work), ahead: VecDeque::new() }
+        Batches { plan: plan.into_iter(), work: Arc::new(work), ahead: VecDeque::new(), jobs }
     }
 
     fn look_ahead(&mut self) {
@@ -49,13 +65,15 @@ impl<T: Send + 'static> Batches<T> {
             if helpers > 0 {
                 // Weak, so that an abandoned iterator leaves no work behind.
                 let (slot, work) = (Arc::downgrade(&slot), self.work.clone());
-                rayon::spawn_fifo(move || {
+                lock(&self.jobs.0).push_back(Box::new(move || {
                     if let Some(slot) = slot.upgrade()
                         && let Ok(mut slot) = slot.try_lock()
                     {
                         slot.fill(&*work);
                     }
-                });
+                }));
+                let jobs = self.jobs.clone();
+                rayon::spawn(move || _ = jobs.run_one());
             }
             self.ahead.push_back(slot);
         }

@@ -51,6 +51,7 @@ struct Files {
     /// The parts that hold each rank, so that a scan of one rank does not visit them all.
     by_rank: BTreeMap<i64, Vec<usize>>,
     strings: Strings,
+    read_ahead: batches::ReadAhead,
     /// What opening showed.
     opening: Diagnostics,
     /// Chunks that turned out to be bad when read, by part and position, with their row counts.
@@ -133,8 +134,8 @@ impl Trace {
     pub fn with(self, parts: Vec<Part>) -> Result<Trace> {
         let Files { parts: known, strings, opening, bad_chunks, .. } = &*self.files;
         let (strings, opening) = (strings.clone(), opening.clone());
-        let (by_rank, bad_chunks) = (BTreeMap::new(), Mutex::new(lock(bad_chunks).clone()));
-        Trace::of(Files { parts: known.clone(), by_rank, strings, opening, bad_chunks }, parts)
+        let (known, bad_chunks) = (known.clone(), Mutex::new(lock(bad_chunks).clone()));
+        Trace::of(Files { parts: known, strings, opening, bad_chunks, ..Files::default() }, parts)
     }
 
     fn of(mut files: Files, parts: Vec<Part>) -> Result<Trace> {

@@ -29,7 +29,7 @@ pub struct Ordered {
 impl Ordered {
     pub(super) fn new(scan: Scan) -> Ordered {
         assert!(scan.table.time_columns().is_some(), "{} has no times", scan.table.name);
-        let mut plan = scan.start();
+        let (mut plan, jobs) = (scan.start(), scan.trace.files.read_ahead.clone());
         plan.sort_by_key(|chunk| chunk.earliest_ns);
         let read = move |planned: &Planned| {
             let mut batch = scan.read(planned)?;
@@ -37,7 +37,7 @@ impl Ordered {
             Ok(batch)
         };
         let coming = plan.clone().into_iter().peekable();
-        Ordered { chunks: Batches::new(plan, read), coming, open: Vec::new() }
+        Ordered { chunks: Batches::new(plan, jobs, read), coming, open: Vec::new() }
     }
 
     /// The same rows, one at a time, for merging several tables.

@@ -15,7 +15,7 @@ use crate::Result;
 /// asked for. Their rank is always set, and their strings are ids in [`Trace::strings`].
 #[derive(Clone)]
 pub struct Scan {
-    trace: Trace,
+    pub(super) trace: Trace,
     pub(super) table: &'static Table,
     wanted: Projection,
     window: Window,
@@ -218,6 +218,9 @@ impl Scan {
                 if let Some(batch) = self.read(planned)? {
                     add(&mut total, &batch);
                 }
+                while self.trace.files.read_ahead.run_one() {
+                    self.trace.control.check()?;
+                }
             }
             Ok(total)
         };
@@ -245,8 +248,8 @@ impl Scan {
         self,
         work: impl Fn(Batch) -> T + Send + Sync + 'static,
     ) -> Batches<T> {
-        let plan = self.start();
-        Batches::new(plan, move |planned| Ok(self.read(planned)?.map(&work)))
+        let (plan, jobs) = (self.start(), self.trace.files.read_ahead.clone());
+        Batches::new(plan, jobs, move |planned| Ok(self.read(planned)?.map(&work)))
     }
 
     /// One rank's rows in the order of their start, with ties in the order of the files.
