@@ -47,7 +47,7 @@ pub struct Stalls {
     /// The start of a step, and one of the largest causes in it, in order.
     pub steps: Vec<(i64, Cause, i64)>,
     /// The step that is being added up, and its causes so far.
-    step: (i64, HashMap<Cause, i64>),
+    step: (i64, HashMap<Blame, i64>),
     steps_begun: usize,
     /// Those of the gap that is being added up, and when each first showed.
     gap: HashMap<Cause, (i64, i64)>,
@@ -70,14 +70,12 @@ pub(super) fn blame(stacks: &Stacks, ThreadState { stack, state, .. }: ThreadSta
 impl Stalls {
     fn charge(&mut self, stacks: &Stacks, steps: &[Step], blame: Blame, start_ns: i64, ns: i64) {
         if steps.get(self.steps_begun).is_some_and(|next| next.start_ns <= start_ns) {
-            self.end_step();
+            self.end_step(stacks);
             self.steps_begun = steps.partition_point(|step| step.start_ns <= start_ns);
             self.step.0 = steps[self.steps_begun - 1].start_ns;
         }
-        let cause = cause(stacks, blame);
-        *self.stacks.entry(blame).or_default() += ns;
-        *self.step.1.entry(cause).or_default() += ns;
-        self.gap.entry(cause).or_insert((0, start_ns)).0 += ns;
+        *self.step.1.entry(blame).or_default() += ns;
+        self.gap.entry(cause(stacks, blame)).or_insert((0, start_ns)).0 += ns;
     }
 
     fn end_gap(&mut self) {
@@ -91,8 +89,13 @@ impl Stalls {
         }
     }
 
-    fn end_step(&mut self) {
-        let mut causes: Vec<_> = self.step.1.drain().collect();
+    fn end_step(&mut self, stacks: &Stacks) {
+        let mut causes = HashMap::<Cause, i64>::default();
+        for (blame, ns) in self.step.1.drain() {
+            *self.stacks.entry(blame).or_default() += ns;
+            *causes.entry(cause(stacks, blame)).or_default() += ns;
+        }
+        let mut causes = Vec::from_iter(causes);
         causes.iter().for_each(|found| self.causes.entry(found.0).or_default().step_count += 1);
         causes.sort_by_key(|&(cause, ns)| (Reverse(ns), cause));
         let large = causes.into_iter().take(STEP_CAUSES).filter(|found| found.1 >= DISPATCH_NS);
@@ -100,7 +103,7 @@ impl Stalls {
     }
 
     fn finish(&mut self, stacks: &Stacks) {
-        self.end_step();
+        self.end_step(stacks);
         let kinds = [Kind::Unknown, Kind::GpuWait];
         for (mut short, kind) in std::mem::take(&mut self.short).into_iter().zip(kinds) {
             if short.samples.is_empty() && short.count > 0 {

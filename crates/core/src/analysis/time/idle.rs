@@ -29,6 +29,11 @@ pub(super) enum Cause {
 }
 
 impl Cause {
+    const ALL: [Cause; 7] = {
+        use Cause::*;
+        [Host, Sync, Copy, Launch, OtherGpu, Profiler, Unknown]
+    };
+
     pub fn name(self) -> String {
         ["host", "sync", "copy", "launch", "other_gpu", "profiler", "unknown"][self as usize].into()
     }
@@ -81,9 +86,9 @@ impl Gap {
 
 #[derive(Default)]
 pub(super) struct Causes {
-    /// Nearly every gap has only this cause, so it is kept out of the map.
-    launch: ByPhase<Tally>,
-    others: ByPhase<BTreeMap<Key, Tally>>,
+    /// Few gaps have a call that waited, so the others are kept out of the map.
+    by_cause: ByPhase<[Tally; Cause::ALL.len()]>,
+    by_call: ByPhase<BTreeMap<Key, Tally>>,
     /// The wait that last let the GPU run dry, and how much of the lead that it cost the host
     /// has yet to show as gaps.
     lost_lead: Option<(Wait, i64)>,
@@ -91,14 +96,14 @@ pub(super) struct Causes {
 
 impl Causes {
     /// Charges the next `ns` of a gap.
-    #[inline]
+    #[inline(always)]
     fn charge(&mut self, gap: &mut Gap, key: Key, ns: i64, mut wait_count: i64) {
         let first_ns = gap.until(gap.edge_ns).min(ns);
         for (phase, ns) in [(gap.phases[0], first_ns), (gap.phases[1], ns - first_ns)] {
             if ns > 0 {
-                let tally = match key.0 {
-                    Cause::Launch => self.launch.get_mut(phase),
-                    _ => self.others.get_mut(phase).entry(key).or_default(),
+                let tally = match key {
+                    (cause, None) => &mut self.by_cause.get_mut(phase)[cause as usize],
+                    _ => self.by_call.get_mut(phase).entry(key).or_default(),
                 };
                 tally.add(&Tally::of(gap.start_ns, ns, std::mem::take(&mut wait_count)));
                 gap.start_ns += ns;
@@ -114,7 +119,8 @@ impl Causes {
         // Nearly always, the work was queued and followed at once.
         let queued = launch.call.filter(|call| call.end_ns <= start_ns);
         if let Some(call) = queued.filter(|_| gap_ns < SHORT_NS && gap.edge_ns <= start_ns) {
-            self.launch.get_mut(gap.phases[1]).add(&Tally::of(start_ns, gap_ns, 0));
+            let tally = &mut self.by_cause.get_mut(gap.phases[1])[Cause::Launch as usize];
+            tally.add(&Tally::of(start_ns, gap_ns, 0));
             return if call.end_ns + SKEW_NS < start_ns { 0 } else { gap_ns };
         }
         self.divide(gap, launch)
@@ -207,19 +213,19 @@ impl Causes {
         if drained { 0 } else { ns }
     }
 
-    /// Each cause with any idle time in one phase.
-    pub fn of_phase(&self, phase: Phase) -> impl Iterator<Item = (Key, Tally)> {
-        let others = self.others.get(phase).iter().map(|(&key, &tally)| (key, tally));
-        others.chain([((Cause::Launch, None), *self.launch.get(phase))])
+    /// Each cause in one phase, or outside the steady state.
+    pub fn of_phase(&self, phase: Option<Phase>) -> impl Iterator<Item = (Key, Tally)> {
+        let by_call = self.by_call.get(phase).iter().map(|(&key, &tally)| (key, tally));
+        by_call
+            .chain(Cause::ALL.map(|cause| (cause, None)).into_iter().zip(*self.by_cause.get(phase)))
     }
 
-    /// The same for the whole run, or for its steady state.
+    /// Those with any idle time in the whole run, or in its steady state.
     pub fn within(&self, steady: bool) -> Vec<(Key, Tally)> {
-        let launches =
-            self.launch.within(steady).iter().map(|tally| (&(Cause::Launch, None), tally));
+        let phases = Phase::ALL.map(Some).into_iter().chain((!steady).then_some(None));
         let mut all = BTreeMap::<Key, Tally>::new();
-        for (key, tally) in self.others.within(steady).iter().flatten().chain(launches) {
-            all.entry(*key).or_default().add(tally);
+        for (key, tally) in phases.flat_map(|phase| self.of_phase(phase)) {
+            all.entry(key).or_default().add(&tally);
         }
         all.into_iter().filter(|row| row.1.idle_ns > 0).collect()
     }

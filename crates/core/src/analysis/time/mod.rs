@@ -35,8 +35,8 @@ impl<T> ByPhase<T> {
         &mut self.0[phase.map_or(Phase::ALL.len(), |phase| phase as usize)]
     }
 
-    fn get(&self, phase: Phase) -> &T {
-        &self.0[phase as usize]
+    fn get(&self, phase: Option<Phase>) -> &T {
+        &self.0[phase.map_or(Phase::ALL.len(), |phase| phase as usize)]
     }
 
     /// Those of the steady state, or else all.

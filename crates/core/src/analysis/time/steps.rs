@@ -130,8 +130,8 @@ impl Summary<'_> {
     /// The mean time of each category of work, and of each cause of waiting.
     fn parts(&self) -> Vec<(bool, String, f64)> {
         let Some(gpu) = self.gpu else { return Vec::new() };
-        let (times, mut causes) = (gpu.times.get(self.phase), BTreeMap::<Cause, i64>::new());
-        for ((cause, _), tally) in gpu.causes.of_phase(self.phase) {
+        let (times, mut causes) = (gpu.times.get(Some(self.phase)), BTreeMap::<Cause, i64>::new());
+        for ((cause, _), tally) in gpu.causes.of_phase(Some(self.phase)) {
             *causes.entry(cause).or_default() += tally.idle_ns;
         }
         // A step may begin before the GPU's first work, or end after its last.
