@@ -1,6 +1,7 @@
 """`gpuscope.diff` on made-up runs."""
 
 import random
+from functools import partial
 from itertools import pairwise
 
 import polars as pl
@@ -75,6 +76,19 @@ def test_work_that_changes_as_the_job_goes_is_compared_at_the_same_steps():
         return [*STEP, ("decode", 100 + 5 * number)]
 
     assert real(diff(run(30, growing), run(300, growing))) == []
+
+
+@pytest.mark.parametrize("first", [1, 3])
+@pytest.mark.parametrize("steps", [100, 200])
+def test_a_phase_that_both_runs_have_hides_no_change_whatever_their_warm_up(steps, first):
+    def phased(number, first=1, wobble=0):
+        length_us = 114 if number >= 80 else 100 + wobble * (number // 10 % 3 - 1)
+        return [("load", 2000 * (first - 1) * (number == 0) + 20), *STEP[1:], ("smooth", length_us)]
+
+    before = run(100, partial(phased, wobble=2))
+    found = diff(before, run(steps, partial(phased, first=first), scale={"smooth": 1.1}))
+    assert real(found)[0] == ("kernel", "smooth", "gpu_ns", "worse")
+    assert row(found, "smooth")["change_share"] == pytest.approx(0.1, abs=0.01)
 
 
 def test_what_appeared_and_vanished():

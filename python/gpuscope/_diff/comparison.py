@@ -8,7 +8,15 @@ from functools import cache, cached_property
 import polars as pl
 
 from gpuscope._diff import ranges
-from gpuscope._diff.estimates import TOTAL, Estimate, Key, Measure, Noise, sampling_margin
+from gpuscope._diff.estimates import (
+    TOTAL,
+    Estimate,
+    Key,
+    Measure,
+    Noise,
+    comparable,
+    sampling_margin,
+)
 from gpuscope._diff.lengths import alike
 from gpuscope._diff.ranking import Change
 from gpuscope._diff.run import Run
@@ -124,7 +132,8 @@ class Comparison:
         return "iteration" if any(looped) else self._basis
 
     def _estimates(self, pair: Pair, per: str) -> list[Estimate | None]:
-        return [self._sides[0].estimate(pair[0], per), self._sides[1].estimate(pair[1], per)]
+        before, after = self._sides[0].estimate(pair[0], per), self._sides[1].estimate(pair[1], per)
+        return [*comparable(before, after)] if before and after else [before, after]
 
     @cached_property
     def _work(self) -> dict[Pair, str]:

@@ -72,6 +72,8 @@ class Estimate:
     """Of consecutive batches of the run: the size of each, and its part of `value`."""
     jitter: float = 0.0
     """A spread between batches that any run may show, even if the other does not."""
+    with_stalls: "Estimate | None" = None
+    """What it was before `without_stalls`, if that changed it."""
 
     def times(self, factor: float) -> "Estimate":
         if factor == 1:
@@ -79,7 +81,8 @@ class Estimate:
         parts = [part * factor for part in self.parts]
         count = self.count and self.count * factor
         value, floor, error = self.value * factor, self.floor * factor, self.error * factor
-        return Estimate(value, floor, error, count, self.sizes, parts, self.jitter * factor)
+        jitter, raw = self.jitter * factor, self.with_stalls and self.with_stalls.times(factor)
+        return Estimate(value, floor, error, count, self.sizes, parts, jitter, raw)
 
     def without_stalls(self, launches: Sequence[int]) -> "Estimate":
         """With the usual time in place of a batch or two whose `launches` took far longer.
@@ -96,7 +99,7 @@ class Estimate:
         if not stalled or len(stalled) > _MOST_STALLED * len(means):
             return self
         parts = [usual * launches[at] if at in stalled else it for at, it in enumerate(self.parts)]
-        return replace(self, value=sum(parts), parts=parts)
+        return replace(self, value=sum(parts), parts=parts, with_stalls=self)
 
 
 @dataclass(slots=True)
@@ -121,6 +124,15 @@ def _standard_error(bases: Sequence[float], parts: Sequence[float]) -> float:
         return 0.0
     rate = sum(parts) / total
     return math.dist(parts, [rate * base for base in bases]) / math.sqrt(1 - 1 / len(parts))
+
+
+def comparable(before: Estimate, after: Estimate) -> tuple[Estimate, Estimate]:
+    """Batches that are slow in both runs are the job's own, and no stalls."""
+    old, new = before.with_stalls or before, after.with_stalls or after
+    if (old is before and new is after) or old.sizes != new.sizes:
+        return before, after
+    agree = _standard_error(old.parts, new.parts) < _standard_error(before.parts, after.parts)
+    return (old, new) if agree else (before, after)
 
 
 def sampling_margin(before: Estimate, after: Estimate) -> float:

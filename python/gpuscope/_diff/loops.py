@@ -59,17 +59,23 @@ def _iterations(trace: Trace, gpu_time: pl.DataFrame) -> pl.DataFrame:
 
 
 def find_loops(traces: Sequence[Trace], gpu_times: Sequence[pl.DataFrame]) -> list[Loop | None]:
-    """A job's work may change as it goes, so a longer run is cut to the length of the shorter."""
+    """A job's work may change as it goes, so long runs are measured over the same iterations."""
     found = side_by_side(
         *(partial(_iterations, *each) for each in zip(traces, gpu_times, strict=True))
     )
     busy_ns = [float(frame["busy_ns"].sum()) for frame in gpu_times]
     shortest = min(one.height and one.select(pl.max("iteration")).item() + 1 for one in found)
-    most = shortest if shortest >= _FEWEST_TO_CUT else None
-    return [_loop(*each, most) for each in zip(found, busy_ns, strict=True)]
+    # A last iteration that ends with its last kernel lacks the pause before the next.
+    usual = pl.col("duration_ns") >= pl.median("duration_ns").over(GPU_KEY)
+    number = pl.col("iteration")
+    used = ~pl.col("warmup") & (usual | (number < number.max().over(GPU_KEY)))
+    if shortest >= _FEWEST_TO_CUT:
+        ends = pl.concat(one.filter(used).select(a=number.min(), z=number.max()) for one in found)
+        used &= number.is_between(*ends.select(pl.max("a"), pl.min("z")).row(0))
+    return [_loop(*each, used) for each in zip(found, busy_ns, strict=True)]
 
 
-def _loop(found: pl.DataFrame, busy_ns: float, most: int | None) -> Loop | None:
+def _loop(found: pl.DataFrame, busy_ns: float, used: pl.Expr) -> Loop | None:
     if found.is_empty():
         return None
     # A loop that was found in the power has no GPU time.
@@ -77,11 +83,7 @@ def _loop(found: pl.DataFrame, busy_ns: float, most: int | None) -> Loop | None:
     if (share := looped_ns / busy_ns if looped_ns else 1.0) < _LEAST_SHARE:
         return None
     count = pl.len().over(GPU_KEY).cast(pl.Int64)
-    used = count.clip(upper_bound=most) if most else count
-    # A last iteration that ends with its last kernel lacks the pause before the next.
-    usual = pl.col("duration_ns") >= pl.median("duration_ns").over(GPU_KEY)
-    whole = usual | (pl.col("iteration") < count - 1)
-    steady = found.filter(~pl.col("warmup"), whole, pl.col("iteration") < used)
+    steady = found.filter(used)
     if steady.is_empty():
         return None
     batches = min(_BATCHES, *steady.group_by(GPU_KEY).len()["len"])
