@@ -108,8 +108,9 @@ def test_a_rare_stall_is_in_the_sample_of_a_long_run():
     assert share_left(trace, ("pause", "", None, 1)) == pytest.approx(true_ns / step_ns, abs=0.02)
 
 
+@pytest.mark.parametrize("late_ns", [9 * MS, 60 * MS])
 @pytest.mark.parametrize(("ranks", "skew_ns"), [(2, 0), (4, 3 * 10**9), (12, 0)])
-def test_a_straggler_is_mended_until_the_next_slowest(ranks, skew_ns):
+def test_a_straggler_is_mended_until_the_next_slowest(ranks, skew_ns, late_ns):
     def program(number, *gpus, late_ns):
         gpus[-1].host(late_ns)
         gpus[0].host(2 * MS)
@@ -119,7 +120,7 @@ def test_a_straggler_is_mended_until_the_next_slowest(ranks, skew_ns):
         for gpu in gpus:
             gpu.sync()
 
-    trace, _ = run(partial(program, late_ns=9 * MS), ranks=ranks, skew_ns=skew_ns)
+    trace, _ = run(partial(program, late_ns=late_ns), ranks=ranks, skew_ns=skew_ns)
     _, true_ns = run(partial(program, late_ns=0), ranks=ranks)
     assert trace.what_if(["late-rank"])["fixed_step_ns"].item() == pytest.approx(true_ns, rel=0.02)
 

@@ -60,18 +60,29 @@ fn join_members(
     let mut waits_ns: Vec<_> = members.iter().map(|one| one.wait_ns).collect();
     waits_ns.sort_unstable();
     let mean_ns = waits_ns.iter().sum::<i64>() / waits_ns.len() as i64;
-    for &(start, _) in &present {
+    let lateness = |one: &Arrival, less_ns: i64, unseen_ns| Lateness {
+        rank: one.rank,
+        after_all_ns: waits_ns.get(1).map_or(0, |next_ns| next_ns - one.wait_ns - less_ns).max(0),
+        after_mean_ns: (mean_ns - one.wait_ns - less_ns).max(0),
+        unseen_ns,
+    };
+    for &(start, own) in &present {
         let arrival = |&(from, one): &(usize, Arrival)| Edge {
             from,
             delay_ns: graph.times_ns[start + 1] - one.start_ns - (one.wait_ns - unseen_ns),
-            cost: Cost::Arrival(Lateness {
-                rank: one.rank,
-                after_all_ns: waits_ns.get(1).map_or(0, |next_ns| next_ns - one.wait_ns).max(0),
-                after_mean_ns: (mean_ns - one.wait_ns).max(0),
-                unseen_ns,
-            }),
+            cost: Cost::Arrival(lateness(&one, 0, unseen_ns)),
         };
         graph.edges[start + 1] = present.iter().map(arrival).collect();
+        // As far as the launch itself was late, the host too would have gone on sooner.
+        let call = graph.edges[start][0].from;
+        let late = lateness(&own, own.start_ns - graph.times_ns[call], 0);
+        let returns =
+            |edge: &&mut Edge| edge.from == call && matches!(edge.cost, Cost::Host { .. });
+        if late.after_mean_ns > 0
+            && let Some(edge) = graph.edges[start + 2..].iter_mut().flatten().find(returns)
+        {
+            edge.cost = Cost::Arrival(late);
+        }
     }
 }
 
