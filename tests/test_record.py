@@ -309,7 +309,7 @@ def test_delay_and_duration_select_a_window_and_carry_live_memory(tmp_path):
     assert end - start == 700_000_000
     trace = gpuscope.load(tmp_path / "trace.bin")
     starts = trace.kernels.collect()["start_ns"]
-    assert counts(trace.api_calls)["cudaLaunchKernel"] >= len(starts) - 1
+    assert counts(trace.api_calls)["cudaLaunchKernel"] == pytest.approx(len(starts), abs=2)
     assert start <= starts.min() < starts.max() <= end
     assert rows(trace.memory_events, "time_ns", "action", "size_bytes") == [(start, "alloc", 100)]
     assert rows(trace.sensors.filter(sensor="energy_j"), "time_ns")

@@ -26,6 +26,8 @@ pub struct Output {
     spares_earlier: bool,
     /// The part of the traced time that has no row in `coverage` yet.
     covered: Option<coverage::Row>,
+    /// When the GPU's work began to be traced, unless the recording is continuous.
+    traced_from_ns: i64,
     /// Only a continuous recording has it.
     between: Option<Between>,
 }
@@ -42,6 +44,7 @@ impl Output {
             wanted: false,
             spares_earlier,
             covered: None,
+            traced_from_ns: i64::MAX,
             between: traced::is_continuous().then(Between::default),
         }
     }
@@ -95,6 +98,15 @@ impl Output {
     pub fn cover_from(&mut self, time_ns: i64) {
         let start_ns = time_ns.max(self.window.start_ns);
         self.covered = Some(coverage::Row { start_ns, end_ns: start_ns });
+        self.traced_from_ns = self.traced_from_ns.min(start_ns);
+    }
+
+    /// Whether the work of a call that began at this time is traced.
+    pub fn is_traced(&self, time_ns: i64) -> bool {
+        match self.between {
+            Some(_) => traced::holds(time_ns, time_ns),
+            None => time_ns >= self.traced_from_ns,
+        }
     }
 
     /// The GPU's work up to this time has been added.

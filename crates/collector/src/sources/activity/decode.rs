@@ -17,7 +17,7 @@ use crate::nvidia::records::{
 };
 use crate::runtime::output::Output;
 use crate::runtime::peek;
-use crate::runtime::{dynamic, os, traced};
+use crate::runtime::{dynamic, os};
 use crate::sources::{accesses, counters, host, operators};
 use crate::stacks;
 
@@ -297,7 +297,7 @@ impl Decoder {
                 .map(|name| out.intern(name))
         });
         let (start_ns, end_ns) = (record.start()?, record.end()?);
-        let name = name.filter(|_| traced::holds(start_ns, start_ns));
+        let name = name.filter(|_| start_ns == 0 || out.is_traced(start_ns));
         let Some(name) = name.filter(|_| self.admits(start_ns, end_ns, out)) else {
             return Some(());
         };
