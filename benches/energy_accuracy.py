@@ -49,14 +49,16 @@ def solo_truths(trace: gpuscope.Trace, calls: dict[str, int]) -> pl.DataFrame:
         samples = sensor(trace, "power_sample_w", start_ns - SETTLED_NS // 2, end_ns + SETTLED_NS)
         watts = (pl.col("value") + pl.col("value").shift()) / 2 - idle_w
         joules = samples.select((watts * pl.col("time_ns").diff()).sum() / 1e9).item()
-        kernels = trace.select(start_ns=start_ns, end_ns=end_ns).kernel_summary()
-        time_ns = pl.col("total_ns")
+        alone = trace.select(start_ns=start_ns, end_ns=end_ns)
+        kernels, time_ns = alone.kernel_summary(), pl.col("total_ns")
+        # An operator's copies are no kernels, and take their part of its energy by time.
+        copies_ns = alone.copies.select((pl.col("end_ns") - pl.col("start_ns")).sum()).collect()
         parts.append(
             kernels.select(
                 "name",
                 operator=pl.lit(operator),
                 solo_ns=time_ns / count,
-                above_idle_j=joules / count * time_ns / time_ns.sum(),
+                above_idle_j=joules / count * time_ns / (time_ns.sum() + copies_ns.item()),
             )
         )
     return pl.concat(parts)
