@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from gpuscope.recording import range as range
     from gpuscope.recording import record
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Trace": "_trace",
