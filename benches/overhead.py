@@ -183,14 +183,12 @@ def launch_bound(folder: Path, args: argparse.Namespace) -> None:
         "plain": job,
         "CUPTI alone": [*build_floor(folder, args.floor[0]), *job],
         "gpuscope": recorded(folder, job),
-        "gpuscope --no-operators": recorded(folder, job, "--no-operators"),
         "gpuscope --continuous": recorded(folder, job, "--continuous"),
         "torch.profiler": [*job, "--profiler"],
         **under_nsys(folder, job),
     }
-    results = measure(variants, block=16, copies=2 * args.copies, seconds=args.seconds, lanes=4)
-    peers = ["CUPTI alone", "gpuscope --no-operators", *PEERS]
-    report("Launch-bound PyTorch, a step", results, peers)
+    results = measure(variants, block=16, copies=args.copies * 3 // 2, seconds=args.seconds, lanes=4)
+    report("Launch-bound PyTorch, a step", results, ["CUPTI alone", *PEERS])
 
 
 def gpt2(folder: Path, args: argparse.Namespace) -> None:

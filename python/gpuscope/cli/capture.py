@@ -13,10 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--duration", type=seconds, default=5.0, metavar="SECONDS", help="default: 5s"
     )
-    parser.epilog = (
-        "It works from any host that sees the trace, for those who may write it. "
-        "So far it has run only on stand-ins for a GPU."
-    )
+    parser.epilog = "It works from any host that sees the trace, for those who may write it."
 
 
 def run(args: argparse.Namespace) -> int:

@@ -46,7 +46,7 @@ def record(
         accesses: `"args"` records the objects that each kernel is given. The deeper levels must
             start with CUDA, so they need `gpuscope record --accesses`.
         continuous: Always keep step times, memory and power, and trace only a few steps now and
-            then. So far this has run only on stand-ins for a GPU.
+            then.
         keep: With `continuous`, the most bytes of disk for the whole job.
     """
     if accesses not in (None, "args"):

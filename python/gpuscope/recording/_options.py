@@ -55,7 +55,7 @@ class Options:
         _WHEN,
         "--continuous",
         "for long runs: always keep step times, memory and power, and trace only a few steps now "
-        "and then. So far it has run only on stand-ins for a GPU",
+        "and then",
         excludes="delay duration operators counters separate_energy sensors_only accesses",
     )
     keep: int | None = _option(
