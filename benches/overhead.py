@@ -187,7 +187,9 @@ def launch_bound(folder: Path, args: argparse.Namespace) -> None:
         "torch.profiler": [*job, "--profiler"],
         **under_nsys(folder, job),
     }
-    results = measure(variants, block=16, copies=args.copies * 3 // 2, seconds=args.seconds, lanes=4)
+    results = measure(
+        variants, block=16, copies=args.copies * 3 // 2, seconds=args.seconds, lanes=4
+    )
     report("Launch-bound PyTorch, a step", results, ["CUPTI alone", *PEERS])
 
 

@@ -84,7 +84,6 @@ class Builder:
 
 @final
 class Trace:
-    def __new__(cls, parts: list[Part]) -> Self: ...
     def select(
         self,
         start_ns: int | None,

@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use gpuscope_format::{Batch, Cell, Kind};
 use serde::{Deserialize, Serialize};
 
+type Name = Cow<'static, str>;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Values {
     /// Cells as in a batch, or none if all are null. Strings are ids in the trace's [`crate::Strings`].
@@ -16,7 +18,7 @@ pub enum Values {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Frame {
     pub rows: usize,
-    pub columns: Vec<(Cow<'static, str>, Values)>,
+    pub columns: Vec<(Name, Values)>,
 }
 
 /// Builds a frame a column at a time: `Frame::of(&rows).cells("count", |row| row.count).done()`.
@@ -55,7 +57,7 @@ impl Frame {
 
 impl<R> Builder<'_, R> {
     /// Adds a column of `i64`, `f64`, `bool` or `StrId`, or an `Option` of one.
-    pub fn cells<T: Cell>(mut self, name: &'static str, get: impl Fn(&R) -> T) -> Self {
+    pub fn cells<T: Cell>(mut self, name: impl Into<Name>, get: impl Fn(&R) -> T) -> Self {
         let cells = self.rows.iter().map(|row| get(row).to_cell()).collect();
         self.frame.columns.push((name.into(), Values::Cells(T::KIND, cells)));
         self

@@ -1,6 +1,5 @@
 //! Where importers put their rows.
 
-use std::io;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -87,18 +86,7 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub fn into_part(self, path: PathBuf) -> Result<Part> {
-        let Scratch { default_rank, time_offset_ns, .. } = self;
-        Part::new(path, Box::new(self))?.with_defaults(default_rank, time_offset_ns)
-    }
-}
-
-impl Source for Scratch {
-    fn size(&self) -> io::Result<u64> {
-        self.bytes.size()
-    }
-
-    fn read_at(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.bytes.read_at(offset, into)
+        Part::new(path, self.bytes)?.with_defaults(self.default_rank, self.time_offset_ns)
     }
 }
 

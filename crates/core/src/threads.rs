@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// Demangling and the parsers recurse, up to their stated limits.
@@ -19,9 +20,13 @@ struct Workers {
 
 static WORKERS: Mutex<Workers> = Mutex::new(Workers { count: 1, pool: None });
 
-/// How many CPUs this process may use, by its affinity and its cgroup's quota.
-pub fn available() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
+/// The rows that `work` gives for each item, in order. It runs on all threads.
+pub(crate) fn par_concat<T: Send, R: Send>(
+    items: impl IntoParallelIterator<Item = T>,
+    work: impl Fn(T) -> crate::Result<Vec<R>> + Sync,
+) -> crate::Result<Vec<R>> {
+    let found: Vec<_> = items.into_par_iter().map(&work).collect::<crate::Result<_>>()?;
+    Ok(found.into_iter().flatten().collect())
 }
 
 /// Sets how many threads later work uses.

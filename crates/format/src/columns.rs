@@ -118,8 +118,8 @@ impl Projection {
     }
 
     /// Puts each interval's length in the place of `end_ns`, which spares decoding the starts.
-    pub fn with_durations(self, durations: bool) -> Self {
-        Projection { durations, ..self }
+    pub fn with_durations(self) -> Self {
+        Projection { durations: true, ..self }
     }
 
     /// Leaves an optional column empty where the chunk lacks it, which spares filling it with nulls.

@@ -85,6 +85,6 @@ impl Builder {
 
     fn finish(&mut self, py: Python<'_>) -> PyResult<PyPart> {
         let sink = self.0.take().ok_or_else(finished)?;
-        run(py, &Control::default(), || sink.finish()).map(PyPart::from)
+        run(py, &Control::default(), || sink.finish()).map(PyPart)
     }
 }

@@ -47,17 +47,12 @@ impl StringViews {
 
 /// A column of a chunk that is all null. All such columns share their bytes.
 fn null_array(kind: Kind, rows: usize) -> ArrayRef {
+    // In the order of `Kind`.
     static NULLS: LazyLock<[ArrayRef; 4]> = LazyLock::new(|| {
         [DataType::Int64, DataType::Float64, DataType::Boolean, DataType::Utf8View]
             .map(|kind| new_null_array(&kind, limits::CHUNK_ROWS))
     });
-    let [int, float, bool, text] = &*NULLS;
-    match kind {
-        Kind::Int => int.slice(0, rows),
-        Kind::Float => float.slice(0, rows),
-        Kind::Bool => bool.slice(0, rows),
-        Kind::Str => text.slice(0, rows),
-    }
+    NULLS[kind as usize].slice(0, rows)
 }
 
 fn to_array(values: Values, rows: usize, strings: &StringViews) -> ArrayRef {

@@ -26,10 +26,10 @@ pub fn load(
 ) -> PyResult<PyTrace> {
     let options = Options::new(timezone, interval_ms).map_err(to_python)?;
     let convert = |input| match input {
-        PyInput::Part(part) => part.take().map(|part| Input::Part(part.into())),
-        PyInput::File(path, name, optional) => Ok(Input::File { path, name, optional }),
+        PyInput::Part(part) => Input::Part(part.0.clone().into()),
+        PyInput::File(path, name, optional) => Input::File { path, name, optional },
     };
-    let inputs = inputs.into_iter().map(convert).collect::<PyResult<_>>()?;
+    let inputs = inputs.into_iter().map(convert).collect();
     let control = Control::default();
     run(py, &control, || import::load(inputs, &options, &control)).map(PyTrace::from)
 }
@@ -68,5 +68,5 @@ pub fn too_expanded(stored_bytes: u64, content_bytes: u64) -> Option<String> {
 #[pyfunction]
 pub fn recall(py: Python<'_>, path: PathBuf) -> PyResult<Option<PyPart>> {
     let control = Control::default();
-    run(py, &control, || Ok(import::recall(&path, &control).map(PyPart::from)))
+    run(py, &control, || Ok(import::recall(&path, &control).map(PyPart)))
 }

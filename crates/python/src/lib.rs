@@ -18,17 +18,12 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 /// Each column's name, kind, and whether a row must have it.
-type Columns = Vec<(&'static str, &'static str, bool)>;
+type Columns = Vec<(&'static str, String, bool)>;
 
 /// The tables and their columns.
 #[pyfunction]
 fn tables() -> Vec<(&'static str, Columns)> {
-    let kind = |kind| match kind {
-        Kind::Int => "int",
-        Kind::Float => "float",
-        Kind::Bool => "bool",
-        Kind::Str => "str",
-    };
+    let kind = |kind: Kind| format!("{kind:?}").to_lowercase();
     let describe = |table: &gpuscope_format::Table| {
         table.columns.iter().map(|c| (c.name, kind(c.kind), c.required)).collect()
     };
@@ -40,9 +35,10 @@ fn set_threads(count: NonZero<usize>) {
     threads::set(count.into());
 }
 
+/// How many CPUs this process may use, by its affinity and its cgroup's quota.
 #[pyfunction]
 fn available_cpus() -> usize {
-    threads::available()
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 #[pyfunction]

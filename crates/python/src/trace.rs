@@ -1,12 +1,12 @@
 //! The open trace: its selections, tables and outputs.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use gpuscope_core::analysis::memory::{Liveness, RangeMemory};
+use gpuscope_core::analysis::{memory, ranks};
 use gpuscope_core::{Control, Frame, Part, Result, Selection, Trace, Window, export};
 use gpuscope_format::Table;
-use pyo3::exceptions::{PyKeyError, PyValueError};
+use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -17,22 +17,9 @@ pub fn table_named(name: &str) -> PyResult<&'static Table> {
     Table::by_name(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))
 }
 
-/// One opened file. It can join one trace.
+/// One opened file.
 #[pyclass(name = "Part", module = "gpuscope._core", frozen)]
-pub struct PyPart(Mutex<Option<Part>>);
-
-impl From<Part> for PyPart {
-    fn from(part: Part) -> Self {
-        PyPart(Mutex::new(Some(part)))
-    }
-}
-
-impl PyPart {
-    pub fn take(&self) -> PyResult<Part> {
-        let part = self.0.lock().ok().and_then(|mut part| part.take());
-        part.ok_or_else(|| PyValueError::new_err("the part is already in a trace"))
-    }
-}
+pub struct PyPart(pub Part);
 
 #[pyclass(name = "Trace", module = "gpuscope._core", frozen)]
 pub struct PyTrace {
@@ -86,12 +73,6 @@ impl PyTrace {
 
 #[pymethods]
 impl PyTrace {
-    #[new]
-    fn new(py: Python<'_>, parts: Vec<PyRef<'_, PyPart>>) -> PyResult<Self> {
-        let parts = parts.iter().map(|part| part.take()).collect::<PyResult<_>>()?;
-        run(py, &Control::default(), || Trace::new(parts)).map(PyTrace::from)
-    }
-
     fn select(
         &self,
         start_ns: Option<i64>,
@@ -168,15 +149,15 @@ impl PyTrace {
         columns: Vec<String>,
         layer: Option<&str>,
     ) -> PyResult<FrameStream> {
-        self.stream(py, |trace| Liveness::new(trace, layer, |n| columns.iter().any(|c| c == n)))
+        self.stream(py, |trace| memory::liveness(trace, layer, &columns))
     }
 
     fn memory_by_range(&self, py: Python<'_>, layer: Option<&str>) -> PyResult<FrameStream> {
-        self.stream(py, |trace| RangeMemory::new(trace, layer))
+        self.stream(py, |trace| memory::by_range(trace, layer))
     }
 
     fn collectives(&self, py: Python<'_>) -> PyResult<FrameStream> {
-        self.stream(py, gpuscope_core::analysis::ranks::collectives)
+        self.stream(py, ranks::collectives)
     }
 
     fn whole(&self) -> Self {

@@ -30,7 +30,7 @@ def from_frames(**tables: Any) -> Trace:
     Optional columns may be absent.
     """
     frames = {name: _as_lazy(name, table) for name, table in tables.items() if table is not None}
-    return Trace(Handle(_core.Trace([build_part("the frames", frames)])))
+    return Trace(Handle(_core.load([build_part("the frames", frames)], None, None)))
 
 
 def _as_lazy(name: str, table: Any) -> pl.LazyFrame:

@@ -3,9 +3,9 @@
 use foldhash::HashMap;
 use gpuscope_format::schema::{copies, kernels};
 use gpuscope_format::{StrId, word};
-use rayon::prelude::*;
 
 use crate::model::{self, Launch};
+use crate::threads::par_concat;
 use crate::{Frame, Result, Trace};
 
 /// A row for each rank and distinct `stack` of ranges over a kernel or a copy, with its `weight`
@@ -32,7 +32,7 @@ pub fn time_stacks(trace: &Trace) -> Result<Frame> {
             .map(|((is_kernel, names), ns)| (rank, join(trace, is_kernel, &names), ns));
         Ok(rows.collect::<Vec<_>>())
     };
-    let rows = trace.ranks().into_par_iter().map(of_rank).collect::<Result<Vec<_>>>()?.concat();
+    let rows = par_concat(trace.ranks(), of_rank)?;
     Ok(Frame::of(&rows)
         .cells("rank", |row| row.0)
         .text("stack", |row| row.1.clone())

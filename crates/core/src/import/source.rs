@@ -137,9 +137,9 @@ impl Source {
         let name = self.name.clone();
         let stored = || ByteReader::new(self.bytes.clone(), self.size, &self.control);
         let part = match &self.path {
-            _ if self.is_zipped() => Part::new(name, Box::new(File::open(&*self.unpacked()?)?)),
+            _ if self.is_zipped() => Part::new(name, Arc::new(File::open(&*self.unpacked()?)?)),
             Some(path) if *path == name => Part::open(path),
-            _ => Part::new(name, Box::new(stored())),
+            _ => Part::new(name, Arc::new(stored())),
         };
         part.map_err(io::Error::other)
     }

@@ -11,10 +11,10 @@ use self::Pattern::*;
 use super::calls::{QUEUE_NS, Role};
 use super::category::Words;
 use super::{Category, Launch, Subscriber, Union};
-use crate::{ByName, Result, Trace, Window};
+use crate::{ByName, Result, Trace, Window, grown};
 
 /// The kind of a collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pattern {
     Barrier,
     ReduceScatter,
@@ -28,6 +28,7 @@ pub enum Pattern {
     Scatter,
     Send,
     Recv,
+    #[default]
     Other,
 }
 
@@ -97,7 +98,7 @@ pub enum Peer {
 }
 
 /// One GPU's part in a collective.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Collective {
     pub start_ns: i64,
     pub end_ns: i64,
@@ -272,14 +273,8 @@ impl<'a> CollectiveScan<'a> {
             end_ns: work.end_ns,
             name: work.name,
             kind,
-            communicator: None,
-            sequence: None,
-            size_bytes: None,
-            peer: None,
             steady: launch.phase.is_some(),
-            exposed_ns: 0,
-            exposed_before_ns: 0,
-            compute_before_ns: 0,
+            ..Collective::default()
         });
         if let Some(&call) = work.correlation.and_then(|id| self.by_correlation.get(&id)) {
             self.describe(gpu, at, self.calls[call]);
@@ -353,13 +348,11 @@ impl<'a> CollectiveScan<'a> {
 impl Subscriber for CollectiveScan<'_> {
     #[inline(always)]
     fn add(&mut self, launch: &Launch) {
-        if self.gpus.len() <= launch.gpu {
-            self.gpus.resize_with(launch.gpu + 1, GpuCollectives::default);
-        }
+        let gpu = grown(&mut self.gpus, launch.gpu);
         if launch.category == Category::Communication {
             self.add_collective(launch);
         } else if launch.work.is_kernel {
-            self.gpus[launch.gpu].add_compute(launch.work.start_ns, launch.work.end_ns);
+            gpu.add_compute(launch.work.start_ns, launch.work.end_ns);
         }
     }
 }

@@ -266,7 +266,7 @@ pub(super) fn join(
         steps: steps.unwrap_or_default(),
         wants_ranges: complete,
         windows: windows(trace, rank)?,
-        unpaced_ns: unpaced_until(trace, rank)?,
+        unpaced_ns: unpaced_until(trace, &[rank])?,
         devices: Vec::new(),
         gpu: 0,
         others_until_ns: i64::MIN,

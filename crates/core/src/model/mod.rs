@@ -21,5 +21,5 @@ pub use self::operators::{
     Described, Describer, Operator, Operators, Pass, has_shapes, sample, sort_by_launch,
 };
 pub use self::ranges::Names;
-pub use self::steps::{Phase, Step, median, step_counts, steps};
+pub use self::steps::{Phase, Step, median, step_counts, steps, unpaced_until};
 pub use self::work::{Union, Work, WorkStream, size_class};

@@ -58,14 +58,13 @@ impl Part {
     pub fn open(path: &Path) -> Result<Part> {
         let file = File::open(path).map_err(|error| Error::read(path, error))?;
         let identity = Some(Key::of_file(&file).map_err(|error| Error::read(path, error))?);
-        Ok(Part { identity, ..Part::new(path.into(), Box::new(file))? })
+        Ok(Part { identity, ..Part::new(path.into(), Arc::new(file))? })
     }
 
     /// Opens a native trace from any source. `path` names it in messages.
-    pub fn new(path: PathBuf, source: Box<dyn Source>) -> Result<Part> {
+    pub fn new(path: PathBuf, source: Arc<dyn Source>) -> Result<Part> {
         let index = Index::read(&*source).map_err(|error| Error::read(&path, error))?;
         let string_ids = (0..word::ALL.len() as u32).map(StrId).collect();
-        let source = source.into();
         Ok(Part {
             path,
             source,

@@ -84,7 +84,7 @@ impl Scan {
 
     /// Gives each interval's length in the place of `end_ns`. That is cheaper than both ends.
     pub fn durations(self) -> Scan {
-        Scan { wanted: self.wanted.with(1).with_durations(true), ..self }
+        Scan { wanted: self.wanted.with(1).with_durations(), ..self }
     }
 
     /// Leaves an optional column empty in the batches whose chunk lacks it.

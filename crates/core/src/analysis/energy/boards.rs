@@ -26,9 +26,8 @@ pub(crate) struct Board {
     pub faults: Vec<Fault>,
 }
 
-/// Ranks that share GPUs, directly or through one another, with those GPUs.
+/// The GPUs of ranks that share them, directly or through one another.
 pub(crate) struct BoardGroup {
-    pub ranks: Vec<i64>,
     pub boards: Vec<Board>,
 }
 
@@ -53,7 +52,7 @@ impl BoardGroup {
     /// Reads the power sensors and the `further` ones. Boards with no power readings are left out.
     pub fn read(
         trace: &Trace,
-        ranks: Vec<i64>,
+        ranks: &[i64],
         origin: TimeOrigin,
         further: &[StrId],
     ) -> Result<BoardGroup> {
@@ -64,7 +63,7 @@ impl BoardGroup {
             .collect();
         let identity = |place: RankDevice| facts.get(&place).and_then(|row| row.uuid).ok_or(place);
         let mut boards = BTreeMap::<_, Board>::new();
-        for &rank in &ranks {
+        for &rank in ranks {
             for (device, found) in sensors::read(trace, rank, origin, further)? {
                 if found.has_power() {
                     let board = boards.entry(identity((rank, device))).or_default();
@@ -91,7 +90,7 @@ impl BoardGroup {
             board.meter = Meter::new(&mut board.sensors, &mut board.faults);
         }
         boards.sort_by_key(|board| board.users[0]);
-        Ok(BoardGroup { ranks, boards })
+        Ok(BoardGroup { boards })
     }
 
     /// The board on which work ran. An unknown device matches only if there is no choice.

@@ -1,7 +1,5 @@
 //! The energy of any choice of work, with its 95% interval.
 
-use std::ops::AddAssign;
-
 use nalgebra::{DMatrix, DVector};
 
 use super::attribution::BoardEnergy;
@@ -43,17 +41,16 @@ impl Estimate {
         }
         .into()
     }
-}
 
-/// Boards that run the same job make the same errors, so their intervals add in full.
-impl AddAssign for Estimate {
-    fn add_assign(&mut self, other: Estimate) {
+    /// Boards that run the same job make the same errors, so their intervals add in full.
+    pub fn plus(mut self, other: Estimate) -> Estimate {
         self.joules += other.joules;
         self.low_j += other.low_j;
         self.high_j += other.high_j;
         self.above_idle_j += other.above_idle_j;
         self.flat_margin_j += other.flat_margin_j;
         self.from_work_j += other.from_work_j;
+        self
     }
 }
 

@@ -12,7 +12,7 @@ use super::boards::Board;
 use super::overlap::{self, WorkClass};
 use super::series::TimeOrigin;
 use super::usage::{BoardUsage, most_rows};
-use crate::model::size_class;
+use crate::model::{size_class, unpaced_until};
 use crate::{Result, Trace, Window};
 
 /// A run of up to this length is kept whole.
@@ -55,13 +55,6 @@ pub(super) struct GridFill {
 
 pub(super) type GridFills = HashMap<(StrId, u32), GridFill>;
 
-/// The times at which `record --separate-energy` began to pace launches.
-fn paced_from(trace: &Trace, ranks: &[i64]) -> Result<Option<i64>> {
-    let rows = trace.metadata("paced_from_ns")?;
-    let own = rows.iter().filter(|(rank, _)| ranks.contains(rank));
-    Ok(own.filter_map(|(_, row)| trace.strings().get(row.value?).parse().ok()).min())
-}
-
 /// Spreads the windows evenly over the busy time. `known` is the time whose work is all known.
 pub(super) fn choose(trace: &Trace, usage: &BoardUsage, known: Window) -> Result<Vec<Window>> {
     let BoardUsage { users, bins, classes } = usage;
@@ -87,7 +80,8 @@ pub(super) fn choose(trace: &Trace, usage: &BoardUsage, known: Window) -> Result
         starts.extend(reached.map(|bin| bins.edge_ns(bin)));
     }
     let length_ns = (WINDOW_S * 1e9) as i64;
-    if let Some(paced) = paced_from(trace, &ranks)?.filter(|&time| known.overlaps(time, time)) {
+    let paced = unpaced_until(trace, &ranks)?;
+    if known.overlaps(paced, paced) {
         starts.retain(|start| start.abs_diff(paced) >= length_ns as u64);
         starts.push(paced);
     }

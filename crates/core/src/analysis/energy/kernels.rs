@@ -7,7 +7,6 @@ use nalgebra::DMatrix;
 
 use super::attribution::{BoardEnergy, ClassEnergy};
 use super::estimate::Estimate;
-
 use super::{EnergyModel, WorkRates, groups};
 use crate::{Frame, Result, Trace};
 
@@ -17,7 +16,6 @@ const GROUPED_NAMES: usize = 200;
 /// Work on several boards: the positions of its entries on each board.
 type Positions = BTreeMap<usize, Vec<(usize, f64)>>;
 
-#[derive(Default)]
 struct Row {
     name: StrId,
     positions: Positions,

@@ -2,34 +2,25 @@
 
 use gpuscope_format::schema::{kernels, ranges};
 use gpuscope_format::{StrId, word};
-use rayon::prelude::*;
 
 use super::boards::{Board, BoardGroup, RankDevice, sharing};
 use super::meter::Meter;
 use super::series::{MinMeanMax, TimeOrigin};
 use super::{idle_power, no_power, origin};
+use crate::threads::par_concat;
 use crate::{Error, Frame, Result, Trace};
 
 pub const MOST_BUCKETS: usize = 1 << 20;
 /// Beyond this many, marks are left out of the summary, with a diagnostic.
 const MOST_MARKS: usize = 100_000;
 
-/// The sensors that are summarised beside power, with the names of their columns.
-const OTHERS: [(StrId, [&str; 3]); 5] = [
-    (
-        word::SM_UTILIZATION_PCT,
-        ["min_sm_utilization_pct", "mean_sm_utilization_pct", "max_sm_utilization_pct"],
-    ),
-    (
-        word::MEMORY_UTILIZATION_PCT,
-        ["min_memory_utilization_pct", "mean_memory_utilization_pct", "max_memory_utilization_pct"],
-    ),
-    (word::SM_CLOCK_MHZ, ["min_sm_clock_mhz", "mean_sm_clock_mhz", "max_sm_clock_mhz"]),
-    (
-        word::MEMORY_CLOCK_MHZ,
-        ["min_memory_clock_mhz", "mean_memory_clock_mhz", "max_memory_clock_mhz"],
-    ),
-    (word::TEMPERATURE_C, ["min_temperature_c", "mean_temperature_c", "max_temperature_c"]),
+/// The sensors that are summarised beside power. Their columns are named after them.
+const OTHERS: [StrId; 5] = [
+    word::SM_UTILIZATION_PCT,
+    word::MEMORY_UTILIZATION_PCT,
+    word::SM_CLOCK_MHZ,
+    word::MEMORY_CLOCK_MHZ,
+    word::TEMPERATURE_C,
 ];
 
 /// The rows that `of` gives for each user of each board, in the order of ranks and devices.
@@ -38,9 +29,9 @@ fn by_place<R: Send>(
     further: &[StrId],
     of: impl Fn(&Board, RankDevice) -> Result<Vec<R>> + Sync,
 ) -> Result<Vec<(RankDevice, R)>> {
-    let of_group = |ranks| {
+    let of_group = |ranks: Vec<i64>| {
         let mut rows = Vec::new();
-        for board in &BoardGroup::read(trace, ranks, origin(trace), further)?.boards {
+        for board in &BoardGroup::read(trace, &ranks, origin(trace), further)?.boards {
             board.note_faults(trace);
             for &place in &board.users {
                 rows.extend(of(board, place)?.into_iter().map(|row| (place, row)));
@@ -48,8 +39,7 @@ fn by_place<R: Send>(
         }
         Ok(rows)
     };
-    let groups: Vec<_> = sharing(trace)?.into_par_iter().map(of_group).collect::<Result<_>>()?;
-    let mut rows: Vec<_> = groups.into_iter().flatten().collect();
+    let mut rows = par_concat(sharing(trace)?, of_group)?;
     rows.sort_by_key(|row| row.0);
     if rows.is_empty() { Err(no_power(trace)) } else { Ok(rows) }
 }
@@ -132,7 +122,7 @@ struct Measures {
 
 fn measure(trace: &Trace, origin: TimeOrigin, board: &Board, rank: i64) -> Result<Vec<Measures>> {
     let meter = board.meter.as_ref();
-    let others = OTHERS.map(|(sensor, _)| board.sensors.get(sensor));
+    let others = OTHERS.map(|sensor| board.sensors.get(sensor));
     let runs = others.iter().filter_map(|series| series.span());
     let read = meter.map(|m| m.span).or_else(|| runs.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))));
     let Some((first, last)) = read else { return Ok(Vec::new()) };
@@ -159,8 +149,7 @@ fn measure(trace: &Trace, origin: TimeOrigin, board: &Board, rank: i64) -> Resul
 /// For each rank and device, a row for the whole run and one for each mark.
 pub fn sensor_summary(trace: &Trace) -> Result<Frame> {
     let origin = origin(trace);
-    let further = OTHERS.map(|(sensor, _)| sensor);
-    let rows = by_place(trace, &further, |board, place| measure(trace, origin, board, place.0))?;
+    let rows = by_place(trace, &OTHERS, |board, place| measure(trace, origin, board, place.0))?;
     let mut frame = Frame::of(&rows)
         .cells("rank", |row| row.0.0)
         .cells("device", |row| row.0.1)
@@ -169,14 +158,13 @@ pub fn sensor_summary(trace: &Trace) -> Result<Frame> {
         .cells("end_ns", |row| row.1.phase.end_ns)
         .cells("energy_j", |row| row.1.joules)
         .cells("above_idle_j", |row| row.1.above_idle_j);
-    let power = (None, ["min_power_w", "mean_power_w", "max_power_w"]);
-    let others = OTHERS.iter().enumerate().map(|(index, other)| (Some(index), other.1));
-    for (index, [min, mean, max]) in [power].into_iter().chain(others) {
+    let others = (0..).map(Some).zip(OTHERS.map(|sensor| trace.strings().get(sensor)));
+    for (index, name) in [(None, "power_w")].into_iter().chain(others) {
         let spread =
             |row: &(RankDevice, Measures)| index.map_or(row.1.power, |at| row.1.others[at]);
-        frame = (frame.cells(min, |row| Some(spread(row)?.min)))
-            .cells(mean, |row| Some(spread(row)?.mean))
-            .cells(max, |row| Some(spread(row)?.max));
+        frame = (frame.cells(format!("min_{name}"), |row| Some(spread(row)?.min)))
+            .cells(format!("mean_{name}"), |row| Some(spread(row)?.mean))
+            .cells(format!("max_{name}"), |row| Some(spread(row)?.max));
     }
     Ok(frame.done())
 }

@@ -30,7 +30,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use gpuscope_format::{schema, word};
-use rayon::prelude::*;
 
 use self::attribution::{BoardAnalysis, BoardEnergy};
 pub(crate) use self::boards::sharing;
@@ -49,6 +48,7 @@ pub use self::summary::energy_summary;
 pub use self::usage::{BoardUsage, UsageScan};
 use super::pass;
 use crate::cache::Key;
+use crate::threads::par_concat;
 use crate::{Error, Result, Trace, Window};
 
 const HOW_TO_RECORD: &str = "Record with `gpuscope record`, or load a power log with the trace: \
@@ -80,13 +80,13 @@ fn require_power(trace: &Trace) -> Result<()> {
     if has_sensors(trace) { Ok(()) } else { Err(no_power(trace)) }
 }
 
-fn board_energies(trace: &Trace, ranks: Vec<i64>, rates: &WorkRates) -> Result<Vec<BoardEnergy>> {
+fn board_energies(trace: &Trace, ranks: &[i64], rates: &WorkRates) -> Result<Vec<BoardEnergy>> {
     let origin = origin(trace);
     let further = [word::SM_CLOCK_MHZ, word::SM_UTILIZATION_PCT, word::PROCESS_COUNT];
     let group = BoardGroup::read(trace, ranks, origin, &further)?;
     let mut energies = Vec::new();
     let mut by_board = vec![Vec::new(); group.boards.len()];
-    for &rank in &group.ranks {
+    for &rank in ranks {
         for usage in &pass::of_rank(trace, rank)?.usage {
             match group.board_of(usage.users[0]) {
                 Some(board) => by_board[board].push(usage.clone()),
@@ -108,9 +108,7 @@ impl EnergyModel {
             let mut energies = Vec::new();
             // A few at a time: a waiting thread would start on more, and each holds its fit windows.
             for groups in boards::sharing(trace)?.chunks(rayon::current_num_threads()) {
-                let found =
-                    groups.par_iter().map(|ranks| board_energies(trace, ranks.clone(), rates));
-                energies.extend(found.collect::<Result<Vec<_>>>()?.into_iter().flatten());
+                energies.extend(par_concat(groups, |ranks| board_energies(trace, ranks, rates))?);
             }
             let model = EnergyModel { energies };
             model.note_unmetered(trace);
@@ -123,10 +121,7 @@ impl EnergyModel {
     fn estimate(&self, chosen: &BTreeMap<usize, Vec<(usize, f64)>>) -> Option<Estimate> {
         let estimates =
             chosen.iter().filter_map(|(&at, subset)| self.energies[at].estimate(subset));
-        estimates.reduce(|mut sum, estimate| {
-            sum += estimate;
-            sum
-        })
+        estimates.reduce(Estimate::plus)
     }
 
     fn note_unmetered(&self, trace: &Trace) {

@@ -15,7 +15,7 @@ const SURE_READINGS: f64 = 4.0;
 pub(crate) struct StepMeter(BoardGroup, TimeOrigin);
 
 impl StepMeter {
-    pub fn read(trace: &Trace, ranks: Vec<i64>) -> Result<StepMeter> {
+    pub fn read(trace: &Trace, ranks: &[i64]) -> Result<StepMeter> {
         Ok(StepMeter(BoardGroup::read(trace, ranks, origin(trace), &[])?, origin(trace)))
     }
 

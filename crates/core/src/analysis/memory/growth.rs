@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 use foldhash::{HashMap, HashSet};
 use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::schema::{kernels, operations};
-use rayon::prelude::*;
 
 use super::floors::{FloorTracker, Floors, PARTS};
 use super::passes::Passes;
@@ -16,6 +15,7 @@ use super::sites::Sites;
 use super::state::{Block, History, Moment, Observer, PoolState, Walk};
 use super::summary::{PoolSummary, pool_summaries};
 use super::{PoolKey, cut_short, ends_early, with_pool_columns};
+use crate::threads::par_concat;
 use crate::{Frame, Result, Scan, Trace, Window};
 
 /// A site that grows with fewer blocks is making them larger.
@@ -76,7 +76,6 @@ pub(crate) struct GrowingSite {
     /// Those of the parts that start at these times.
     floors: Vec<i64>,
     starts: Vec<i64>,
-
     /// Its blocks at the pool's last allocation, the oldest first.
     pub kept: Vec<Block>,
 }
@@ -160,15 +159,12 @@ impl PoolRun<'_> {
         Ok(last >= middle_ns && meanwhile()?.is_some())
     }
 
-    fn blocks(&self, walk: &Walk) -> Vec<Block> {
-        walk.pools().get(self.pool).map(PoolState::blocks).unwrap_or_default()
-    }
-
     /// Also gives the walk, which has come to `until`.
     fn equal_parts(&self, until: Moment) -> Result<(Floors, Passes, Walk)> {
         let sites = Sites::of(self.trace)?;
         let mut walk = Walk::in_window(self.trace, self.key.rank, &[col::stack])?;
-        let tracker = FloorTracker::new(sites.clone(), self.key.rank, &self.blocks(&walk));
+        let live = walk.pools().get(self.pool).map(PoolState::blocks).unwrap_or_default();
+        let tracker = FloorTracker::new(sites.clone(), self.key.rank, &live);
         let passes = Passes::default();
         let mut parts = EqualParts { run: self, sites: &sites, tracker, seen: 0, parts: 0, passes };
         walk.run(until, &mut parts)?;
@@ -252,9 +248,7 @@ pub fn growth(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
         let found = PoolRun { trace, key, pool: index, allocations }.growing_sites(&sites)?;
         Ok(found.into_iter().map(|it| GrowingSite { kept: Vec::new(), ..it }).collect())
     };
-    let rows: Vec<Vec<_>> =
-        pool_summaries(trace, layer)?.par_iter().map(of_pool).collect::<Result<_>>()?;
-    let mut rows: Vec<_> = rows.into_iter().flatten().collect();
+    let mut rows = par_concat(&pool_summaries(trace, layer)?, of_pool)?;
     rows.sort_by_key(|row| (-row.growth_bytes(), row.site));
     let frame = Frame::of(&rows)
         .text("call_site", |row| sites.name(row.site))

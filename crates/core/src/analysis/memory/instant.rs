@@ -2,7 +2,6 @@
 
 use foldhash::HashMap;
 use gpuscope_format::NULL;
-use rayon::prelude::*;
 
 use super::enclosing_ranges::{self, start_of};
 use super::kinds::Phases;
@@ -10,6 +9,7 @@ use super::sites::{Site, Sites};
 use super::state::{AddressSpan, BLOCK_COLUMNS, DeviceUsage, Moment, PoolState, Region, Walk};
 use super::summary::{PoolSummary, pool_summaries};
 use super::with_pool_columns;
+use crate::threads::par_concat;
 use crate::{Error, Frame, Result, Trace, Window};
 
 /// Just after the events of `time_ns`, or at the pool's peak of allocated bytes.
@@ -38,13 +38,11 @@ fn each_at<T: Send>(
         let (rank, at) = (summary.key.rank, moment(trace, &summary, time_ns)?);
         let mut walk = Walk::near(trace, rank, &BLOCK_COLUMNS, at);
         let mut usage = DeviceUsage::new(trace, &walk)?;
-        usage.run(&mut walk, at, &mut ())?;
+        usage.run(&mut walk, at)?;
         let found = walk.pools().get(summary.index).map(|pool| read(&usage, &walk, pool));
-        Ok(found.map(|found| (summary, at.time_ns, found)))
+        Ok(Vec::from_iter(found.map(|found| (summary, at.time_ns, found))))
     };
-    let found: Vec<_> =
-        pool_summaries(trace, layer)?.into_par_iter().map(visit).collect::<Result<_>>()?;
-    Ok(found.into_iter().flatten().collect())
+    par_concat(pool_summaries(trace, layer)?, visit)
 }
 
 /// A row for each rank and device: where the memory that the device reports as used is.

@@ -2,7 +2,6 @@
 
 use foldhash::{HashMap, HashSet};
 use gpuscope_format::{NULL, StrId, word};
-use rayon::prelude::*;
 
 use super::enclosing_ranges::{self, start_of};
 use super::instant::moment;
@@ -11,6 +10,7 @@ use super::sites::Sites;
 use super::state::{BLOCK_COLUMNS, Block, History, Moment, Observer, PoolState, Walk};
 use super::summary::{PoolSummary, pool_summaries};
 use super::{PoolKey, with_pool_columns};
+use crate::threads::par_concat;
 use crate::{Frame, Result, Trace, Window};
 
 struct LiveBlock {
@@ -156,8 +156,7 @@ pub fn memory_at(trace: &Trace, time_ns: Option<i64>, layer: Option<&str>) -> Re
     let sites = Sites::of(trace)?;
     let summaries = pool_summaries(trace, layer)?;
     let of_pool = |summary| live_in(trace, summary, &sites, moment(trace, summary, time_ns)?);
-    let rows: Vec<_> = summaries.par_iter().map(of_pool).collect::<Result<_>>()?;
-    let rows: Vec<_> = rows.into_iter().flatten().collect();
+    let rows = par_concat(&summaries, of_pool)?;
     let frame = Frame::of(&rows)
         .cells("address", |row| row.block.address)
         .cells("size_bytes", |row| row.block.size)

@@ -25,19 +25,10 @@ const NAMES: [&str; 12] = [
     "rank",
 ];
 
-/// Blocks come out as they are freed, and last those that never are. It covers every layer
-/// unless one is named. `call_site` is a row of [`super::call_sites`].
-pub struct Liveness {
-    trace: Trace,
-    names: Vec<&'static str>,
-    ranks: std::vec::IntoIter<i64>,
-    walk: Option<Walk>,
-    sites: Option<Arc<Sites>>,
-    ended: Ended,
-}
-
 /// The rows of the next frame.
 struct Ended {
+    names: Vec<&'static str>,
+    sites: Option<Arc<Sites>>,
     selection: Selection,
     layer: Option<StrId>,
     /// Address, size, start and end.
@@ -58,59 +49,9 @@ impl Ended {
         self.runs.push((self.lifetimes.len(), [pool.layer.to_cell(), pool.device.to_cell()]));
         self.current.insert((pool.index, chosen)).1
     }
-}
-
-impl Observer for Ended {
-    const NEEDS_PEAKS: bool = false;
-
-    #[inline(always)]
-    fn freed(&mut self, pool: &PoolState, block: &Block, end_ns: i64) {
-        let chosen = match self.current {
-            Some((index, chosen)) if index == pool.index => chosen,
-            _ => self.switch_to(pool),
-        };
-        // The walk stays in the window, so only a block freed at its very start can be outside.
-        let start_ns = self.selection.window.start_ns;
-        if chosen && (end_ns != start_ns || end_ns == NULL || block.start_ns == start_ns) {
-            self.lifetimes.push([block.address, block.size, block.start_ns, end_ns]);
-            if let Some(details) = &mut self.details {
-                details.push([
-                    pool.request_of(block).to_cell(),
-                    block.stack,
-                    block.stream,
-                    block.pool,
-                ]);
-            }
-        }
-    }
-}
-
-impl Liveness {
-    /// The frames have the columns that `wanted` names.
-    pub fn new(trace: &Trace, layer: Option<&str>, wanted: impl Fn(&str) -> bool) -> Result<Self> {
-        let detailed = ["requested_bytes", "call_site", "stack", "stream", "pool"]
-            .iter()
-            .any(|name| wanted(name));
-        let ended = Ended {
-            selection: trace.selection().clone(),
-            layer: choose_layer(trace, layer)?,
-            lifetimes: Vec::new(),
-            details: detailed.then(Vec::new),
-            runs: Vec::new(),
-            current: None,
-        };
-        Ok(Liveness {
-            trace: trace.clone(),
-            names: NAMES.into_iter().filter(|name| wanted(name)).collect(),
-            ranks: trace.ranks().into_iter(),
-            walk: None,
-            sites: wanted("call_site").then(|| Sites::of(trace)).transpose()?,
-            ended,
-        })
-    }
 
     fn column(&self, name: &str, rank: i64) -> Vec<i64> {
-        let Ended { lifetimes, details, runs, .. } = &self.ended;
+        let Ended { lifetimes, details, runs, .. } = self;
         let details = details.as_deref().unwrap_or_default();
         let pick = |rows: &[[i64; 4]], at: usize| rows.iter().map(|row| row[at]).collect();
         let of_pool = |at: usize| {
@@ -139,51 +80,84 @@ impl Liveness {
     fn frame(&mut self, rank: i64) -> Frame {
         let column = |&name: &&'static str| {
             let kind = if name == "layer" { Kind::Str } else { Kind::Int };
-            (name, Values::Cells(kind, self.column(name, rank)))
+            (name.into(), Values::Cells(kind, self.column(name, rank)))
         };
-        let columns =
-            self.names.iter().map(column).map(|(name, values)| (name.into(), values)).collect();
-        let ended = &mut self.ended;
-        let rows = ended.lifetimes.drain(..).len();
-        ended.details.iter_mut().for_each(Vec::clear);
-        ended.runs.clear();
-        ended.current = None;
+        let columns = self.names.iter().map(column).collect();
+        let rows = self.lifetimes.drain(..).len();
+        self.details.iter_mut().for_each(Vec::clear);
+        self.runs.clear();
+        self.current = None;
         Frame { rows, columns }
     }
+}
 
-    fn next_frame(&mut self) -> Result<Option<Frame>> {
-        loop {
-            let walk = match &mut self.walk {
-                Some(walk) => walk,
-                None => {
-                    let Some(rank) = self.ranks.next() else { return Ok(None) };
-                    self.ended.current = None;
-                    let bare =
-                        self.ended.details.is_none() && self.trace.window().start_ns == i64::MIN;
-                    self.walk.insert(match bare {
-                        true => Walk::pairing(&self.trace, rank),
-                        false => Walk::in_window(&self.trace, rank, &[col::stream, col::stack])?,
-                    })
-                }
-            };
-            let rank = walk.rank;
-            if !walk.step(Moment::END, &mut self.ended)? {
-                for pool in walk.pools() {
-                    pool.blocks().iter().for_each(|block| self.ended.freed(pool, block, NULL));
-                }
-                self.walk = None;
-            }
-            if !self.ended.lifetimes.is_empty() {
-                return Ok(Some(self.frame(rank)));
+impl Observer for Ended {
+    const NEEDS_PEAKS: bool = false;
+
+    #[inline(always)]
+    fn freed(&mut self, pool: &PoolState, block: &Block, end_ns: i64) {
+        let chosen = match self.current {
+            Some((index, chosen)) if index == pool.index => chosen,
+            _ => self.switch_to(pool),
+        };
+        // The walk stays in the window, so only a block freed at its very start can be outside.
+        let start_ns = self.selection.window.start_ns;
+        if chosen && (end_ns != start_ns || end_ns == NULL || block.start_ns == start_ns) {
+            self.lifetimes.push([block.address, block.size, block.start_ns, end_ns]);
+            if let Some(details) = &mut self.details {
+                details.push([
+                    pool.request_of(block).to_cell(),
+                    block.stack,
+                    block.stream,
+                    block.pool,
+                ]);
             }
         }
     }
 }
 
-impl Iterator for Liveness {
-    type Item = Result<Frame>;
-
-    fn next(&mut self) -> Option<Result<Frame>> {
-        self.next_frame().transpose()
-    }
+/// Blocks come out as they are freed, and last those that never are. It covers every layer
+/// unless one is named. `call_site` is a row of [`super::call_sites`].
+pub fn liveness(
+    trace: &Trace,
+    layer: Option<&str>,
+    columns: &[String],
+) -> Result<impl Iterator<Item = Result<Frame>> + use<>> {
+    let wanted = |name: &&str| columns.iter().any(|column| column == name);
+    let detailed = ["requested_bytes", "call_site", "stack", "stream", "pool"].iter().any(wanted);
+    let mut ended = Ended {
+        names: NAMES.into_iter().filter(wanted).collect(),
+        selection: trace.selection().clone(),
+        layer: choose_layer(trace, layer)?,
+        sites: wanted(&"call_site").then(|| Sites::of(trace)).transpose()?,
+        lifetimes: Vec::new(),
+        details: detailed.then(Vec::new),
+        runs: Vec::new(),
+        current: None,
+    };
+    let (mut ranks, trace, mut current) = (trace.ranks().into_iter(), trace.clone(), None::<Walk>);
+    let mut next_frame = move || loop {
+        let walk = match &mut current {
+            Some(walk) => walk,
+            None => {
+                let Some(rank) = ranks.next() else { return Ok(None) };
+                ended.current = None;
+                current.insert(match !detailed && trace.window().start_ns == i64::MIN {
+                    true => Walk::pairing(&trace, rank),
+                    false => Walk::in_window(&trace, rank, &[col::stream, col::stack])?,
+                })
+            }
+        };
+        let rank = walk.rank;
+        if !walk.step(Moment::END, &mut ended)? {
+            for pool in walk.pools() {
+                pool.blocks().iter().for_each(|block| ended.freed(pool, block, NULL));
+            }
+            current = None;
+        }
+        if !ended.lifetimes.is_empty() {
+            return Ok(Some(ended.frame(rank)));
+        }
+    };
+    Ok(std::iter::from_fn(move || next_frame().transpose()))
 }

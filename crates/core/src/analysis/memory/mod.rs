@@ -25,13 +25,12 @@ use std::collections::BTreeSet;
 
 use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{Cell, StrId, word};
-use rayon::prelude::*;
 
 pub use self::growth::growth;
 pub use self::instant::{address_map, by_call_site, by_stack, ledger};
 pub use self::live::memory_at;
-pub use self::liveness::Liveness;
-pub use self::ranges::{RangeMemory, by_range_name, peaks_between};
+pub use self::liveness::liveness;
+pub use self::ranges::{by_range, by_range_name, peaks_between};
 pub use self::replay::{advise, explain_oom, replay};
 pub use self::restate::events_before_window;
 pub use self::sites::{call_sites, stack_phases};
@@ -63,15 +62,6 @@ pub(super) fn choose_layer(trace: &Trace, layer: Option<&str>) -> Result<Option<
         let (label, names) = (trace.label(), names.join(", "));
         Error::Usage(format!("{label} has no memory layer named {layer:?}. It has: {names}."))
     })
-}
-
-/// The rows of every rank, in order of rank.
-pub(super) fn each_rank<R: Send>(
-    trace: &Trace,
-    rows: impl Fn(i64) -> Result<Vec<R>> + Sync,
-) -> Result<Vec<R>> {
-    let ranks: Vec<_> = trace.ranks().into_par_iter().map(&rows).collect::<Result<_>>()?;
-    Ok(ranks.into_iter().flatten().collect())
 }
 
 /// Whether the selection ends before the trace does.

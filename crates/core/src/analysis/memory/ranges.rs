@@ -3,12 +3,12 @@
 //! A range holds the events from its start up to, but not at, its end. It counts those of every
 //! thread, as the pool's own counters would.
 
+use gpuscope_format::StrId;
 use gpuscope_format::schema::ranges;
-use gpuscope_format::{NULL, StrId, word};
 
 use super::open_ranges::OpenRanges;
 use super::profile::{RangeTotals, earliest_ns};
-use super::state::{DeviceUsage, History, Ledger, Levels, Moment, PoolState, Walk};
+use super::state::{DeviceUsage, History, Ledger, Levels, Moment, Walk};
 use super::summary::{PoolSummary, pool_summaries};
 use super::{PoolKey, with_pool_columns};
 use crate::{ByName, Error, Frame, Ordered, Result, Trace};
@@ -19,17 +19,11 @@ struct RangeLevels {
     name: StrId,
     start_ns: i64,
     end_ns: i64,
-    thread: i64,
+    thread: Option<i64>,
     /// Allocated bytes. A pool that starts mid-run has none before its first event.
     entry: Option<i64>,
     exit: Option<i64>,
     peak: Levels,
-}
-
-impl RangeLevels {
-    fn change(&self) -> Option<i64> {
-        Some(self.exit? - self.entry?)
-    }
 }
 
 /// Merges ranges, which may overlap in any way, with the events of one pool.
@@ -55,16 +49,12 @@ impl Sweep {
         })
     }
 
-    fn pool(&self) -> Option<&PoolState> {
-        self.walk.pools().get(self.index)
-    }
-
     /// Goes to just before `time_ns`, and returns the levels there.
     #[inline(always)]
     fn advance(&mut self, time_ns: i64) -> Result<Option<Levels>> {
         let now = Moment::before(time_ns);
         match &mut self.usage {
-            Some(usage) => usage.run(&mut self.walk, now, &mut ())?,
+            Some(usage) => usage.run(&mut self.walk, now)?,
             None => self.walk.run(now, &mut ())?,
         }
         let Some(pool) = self.walk.pools_mut().get_mut(self.index) else {
@@ -80,9 +70,7 @@ impl Sweep {
     #[inline]
     fn enter(
         &mut self,
-        name: StrId,
-        (start_ns, end_ns): (i64, i64),
-        thread: i64,
+        ranges::Row { name, start_ns, end_ns, thread, .. }: ranges::Row,
         ended: &mut impl FnMut(&Sweep, RangeLevels),
     ) -> Result<()> {
         self.leave_until(start_ns, ended)?;
@@ -109,75 +97,48 @@ impl Sweep {
         }
         Ok(())
     }
-
-    /// Takes the next batch of ranges. Returns false once they have all ended.
-    fn step(
-        &mut self,
-        ranges: &mut Ordered,
-        ended: &mut impl FnMut(&Sweep, RangeLevels),
-    ) -> Result<bool> {
-        let Some(batch) = ranges.next().transpose()? else {
-            return self.leave_until(i64::MAX, ended).map(|()| false);
-        };
-        let (starts, ends) =
-            (batch.column(ranges::col::start_ns), batch.column(ranges::col::end_ns));
-        for row in 0..batch.rows {
-            let (name, thread) =
-                (batch.get(ranges::col::name, row), batch.get(ranges::col::thread, row));
-            self.enter(name, (starts[row], ends[row]), thread, ended)?;
-        }
-        Ok(true)
-    }
 }
 
 /// A stream of frames with a row for each device and range, in the order that the ranges end.
-pub struct RangeMemory {
-    trace: Trace,
-    summaries: std::vec::IntoIter<PoolSummary>,
-    current: Option<(PoolKey, Sweep, Ordered)>,
-}
-
-impl RangeMemory {
-    pub fn new(trace: &Trace, layer: Option<&str>) -> Result<Self> {
-        let summaries = pool_summaries(trace, layer)?.into_iter();
-        if trace.scan(ranges::TABLE, &[]).most_rows() == 0 {
-            return Err(trace.missing("ranges", "Mark them with `gpuscope.range()` or NVTX."));
-        }
-        Ok(RangeMemory { trace: trace.clone(), summaries, current: None })
+pub fn by_range(
+    trace: &Trace,
+    layer: Option<&str>,
+) -> Result<impl Iterator<Item = Result<Frame>> + use<>> {
+    let mut summaries = pool_summaries(trace, layer)?.into_iter();
+    if trace.scan(ranges::TABLE, &[]).most_rows() == 0 {
+        return Err(trace.missing("ranges", "Mark them with `gpuscope.range()` or NVTX."));
     }
-
-    fn next_frame(&mut self) -> Result<Option<Frame>> {
-        let (key, sweep, ranges) = match &mut self.current {
+    let (trace, mut current) = (trace.clone(), None::<(PoolKey, Sweep, Ordered)>);
+    let mut next_frame = move || {
+        let (key, sweep, batches) = match &mut current {
             Some(current) => current,
             None => {
-                let Some(summary) = self.summaries.next() else { return Ok(None) };
-                let (trace, rank) = (&self.trace, summary.key.rank);
-                let mut sweep = Sweep::new(trace, &summary, earliest_ns(trace, rank)?)?;
+                let Some(summary) = summaries.next() else { return Ok(None) };
+                let rank = summary.key.rank;
+                let mut sweep = Sweep::new(&trace, &summary, earliest_ns(&trace, rank)?)?;
                 let columns = [ranges::col::end_ns, ranges::col::name, ranges::col::thread];
-                let ranges = trace.scan(ranges::TABLE, &columns).ordered(rank);
-                sweep.usage = Some(DeviceUsage::new(&self.trace, &sweep.walk)?);
-                self.current.insert((summary.key, sweep, ranges))
+                let batches = trace.scan(ranges::TABLE, &columns).ordered(rank);
+                sweep.usage = Some(DeviceUsage::new(&trace, &sweep.walk)?);
+                current.insert((summary.key, sweep, batches))
             }
         };
-        let mut rows = Vec::new();
-        let more = sweep.step(ranges, &mut |sweep, range| {
-            let found = sweep.usage.as_ref().zip(sweep.pool());
+        let (key, mut rows) = (*key, Vec::new());
+        let ended = &mut |sweep: &Sweep, range| {
+            let found = sweep.usage.as_ref().zip(sweep.walk.pools().get(sweep.index));
             let ledger = found.map(|(usage, pool)| usage.ledger(sweep.walk.pools(), pool));
             let empty = Ledger { requested: sweep.at_first, ..Ledger::default() };
             rows.push((range, ledger.unwrap_or(empty)));
-        })?;
-        let frame = frame(&rows, *key);
-        self.current.take_if(|_| !more);
-        Ok(Some(frame))
-    }
-}
-
-impl Iterator for RangeMemory {
-    type Item = Result<Frame>;
-
-    fn next(&mut self) -> Option<Result<Frame>> {
-        self.next_frame().transpose()
-    }
+        };
+        match batches.next().transpose()? {
+            Some(batch) => batch.records().try_for_each(|range| sweep.enter(range, ended))?,
+            None => {
+                sweep.leave_until(i64::MAX, ended)?;
+                current = None;
+            }
+        }
+        Ok(Some(frame(&rows, key)))
+    };
+    Ok(std::iter::from_fn(move || next_frame().transpose()))
 }
 
 fn frame(rows: &[(RangeLevels, Ledger)], key: PoolKey) -> Frame {
@@ -189,7 +150,7 @@ fn frame(rows: &[(RangeLevels, Ledger)], key: PoolKey) -> Frame {
         .cells("requested_bytes", |(_, ledger)| ledger.requested)
         .cells("free_bytes", |(range, ledger)| range.exit.map(|_| ledger.cached))
         .cells("reserved_bytes", |(range, ledger)| range.exit.map(|_| ledger.held + ledger.cached))
-        .cells("change_bytes", |(range, _)| range.change())
+        .cells("change_bytes", |(range, _)| Some(range.exit? - range.entry?))
         .cells("peak_allocated_bytes", |(range, _)| range.exit.map(|_| range.peak.allocated))
         .cells("peak_reserved_bytes", |(range, _)| range.exit.map(|_| range.peak.reserved))
         .cells("device_used_bytes", |(_, ledger)| ledger.device_used)
@@ -218,21 +179,21 @@ pub fn by_range_name(trace: &Trace) -> Result<Frame> {
 }
 
 /// The peak of allocated bytes on a device between each of the rising `edges_ns` and the next.
-/// It is `None` as a whole if the device has no memory events. For the edges of the steps,
+/// It is empty if the device has no memory events. For the edges of the steps,
 /// the answer is already at hand.
 pub fn peaks_between(
     trace: &Trace,
     rank: i64,
     device: Option<i64>,
     edges_ns: &[i64],
-) -> Result<Option<Vec<Option<i64>>>> {
+) -> Result<Vec<Option<i64>>> {
     let mut summaries = match pool_summaries(trace, None) {
         Err(Error::MissingData(_)) => Vec::new(),
         found => found?,
     };
     let same = |other: Option<i64>| device.zip(other).is_none_or(|(one, other)| one == other);
     summaries.retain(|summary| summary.key.rank == rank && same(summary.key.device));
-    let [summary] = &summaries[..] else { return Ok(None) };
+    let [summary] = &summaries[..] else { return Ok(Vec::new()) };
     let history = History::of(trace, rank)?;
     let first = history.step_edges.partition_point(|edge_ns| Some(edge_ns) < edges_ns.first());
     let shared = history.step_edges[first..].iter().zip(edges_ns).take_while(|(a, b)| a == b);
@@ -240,13 +201,16 @@ pub fn peaks_between(
     let step_peaks = &history.profiles[summary.index].step_peaks;
     let mut peaks: Vec<_> = step_peaks.iter().skip(first).take(known).copied().collect();
     let edges_ns = &edges_ns[known..];
-    let [start_ns, _, ..] = *edges_ns else { return Ok(Some(peaks)) };
+    let [start_ns, _, ..] = *edges_ns else { return Ok(peaks) };
     let mut sweep = Sweep::new(trace, summary, start_ns)?;
     let ended =
         &mut |_: &Sweep, range: RangeLevels| peaks.push(range.exit.map(|_| range.peak.allocated));
     for span in edges_ns.windows(2) {
-        sweep.enter(word::UNKNOWN, (span[0], span[1]), NULL, ended)?;
+        sweep.enter(
+            ranges::Row { start_ns: span[0], end_ns: span[1], ..Default::default() },
+            ended,
+        )?;
     }
     sweep.leave_until(i64::MAX, ended)?;
-    Ok(Some(peaks))
+    Ok(peaks)
 }

@@ -3,14 +3,14 @@
 use gpuscope_format::schema::memory_events::{Row, TABLE};
 use gpuscope_format::{Batch, word};
 
-use super::each_rank;
 use super::state::{BLOCK_COLUMNS, Walk};
+use crate::threads::par_concat;
 use crate::{Frame, Result, Trace};
 
 /// Rows of `memory_events`, timed just before the window. With those inside it, they make a
 /// trace that has the same levels. There are none unless the window has a start.
 pub fn events_before_window(trace: &Trace) -> Result<Frame> {
-    let rows = each_rank(trace, |rank| {
+    let rows = par_concat(trace.ranks(), |rank| {
         let Some(time_ns) = trace.window().start_ns.checked_sub(1) else { return Ok(Vec::new()) };
         let walk = Walk::in_window(trace, rank, &BLOCK_COLUMNS)?;
         let mut pools: Vec<_> =

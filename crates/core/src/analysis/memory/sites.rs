@@ -7,6 +7,7 @@ use gpuscope_format::schema::stacks;
 use gpuscope_format::{NULL, StrId};
 
 use super::kinds::Phase;
+use crate::analysis::host::Location;
 use crate::{ByName, Frame, Result, Strings, Trace};
 
 /// Code under these paths was installed, and is not the user's to edit.
@@ -202,15 +203,12 @@ fn describe(frame: &stacks::Row, strings: &Strings) -> String {
     if let Some(node) = text(frame.function).and_then(autograd_node) {
         return node.to_owned();
     }
-    let place = match (text(frame.file), frame.line, text(frame.library), frame.offset) {
-        (Some(file), Some(line @ 1..), ..) => Some(format!("{file}:{line}")),
-        (.., Some(library), Some(offset)) => Some(format!("{library}+{offset:#x}")),
-        (file, _, library, _) => library.or(file).map(str::to_owned),
+    let (file, line) = match (text(frame.file), frame.line, text(frame.library), frame.offset) {
+        (Some(file), line @ Some(1..), ..) => (Some(file.to_owned()), line),
+        (.., Some(library), Some(offset)) => (Some(format!("{library}+{offset:#x}")), None),
+        (file, _, library, _) => (library.or(file).map(str::to_owned), None),
     };
-    match (place, text(frame.function)) {
-        (Some(place), Some(function)) => format!("{place} ({function})"),
-        (place, function) => place.unwrap_or_else(|| function.unwrap_or("(unknown)").to_owned()),
-    }
+    Location { file, line, function: text(frame.function).map(str::to_owned) }.describe()
 }
 
 /// The names of the call sites, in the order of their numbers.

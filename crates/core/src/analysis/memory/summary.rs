@@ -6,7 +6,8 @@ use gpuscope_format::schema::memory_events::{TABLE, col};
 use gpuscope_format::{StrId, word};
 
 use super::state::{History, Levels, Moment, PoolState, main_pools};
-use super::{PoolKey, choose_layer, each_rank, no_device_events, with_pool_columns};
+use super::{PoolKey, choose_layer, no_device_events, with_pool_columns};
+use crate::threads::par_concat;
 use crate::{Frame, Result, Trace};
 
 /// What one pass finds out about a pool, within the window.
@@ -52,7 +53,7 @@ fn summarize_rank(trace: &Trace, rank: i64) -> Result<Vec<PoolSummary>> {
 }
 
 fn all_summaries(trace: &Trace) -> Result<Arc<Vec<PoolSummary>>> {
-    trace.memo("memory survey", || each_rank(trace, |rank| summarize_rank(trace, rank)))
+    trace.memo("memory survey", || par_concat(trace.ranks(), |rank| summarize_rank(trace, rank)))
 }
 
 /// The pools that `layer` stands for, by rank and device. There is at least one.
@@ -92,7 +93,7 @@ pub fn summary(trace: &Trace, layer: Option<&str>) -> Result<Frame> {
 /// Notes on the trace whatever the memory analyses have to skip or assume.
 pub(crate) fn audit(trace: &Trace) -> Result<()> {
     all_summaries(trace)?;
-    each_rank(trace, |rank| {
+    par_concat(trace.ranks(), |rank| {
         let message = "memory events were stored after later ones of the same layer and device, \
                        and were put in order of time";
         trace.note(word::INFO, rank, "memory-out-of-order", out_of_order(trace, rank)?, message);

@@ -4,7 +4,8 @@ use gpuscope_format::schema::memory_events::col;
 use gpuscope_format::{StrId, word};
 
 use super::state::{Levels, Moment, Observer, PoolState, Walk};
-use super::{PoolKey, choose_layer, each_rank, no_device_events, with_pool_columns};
+use super::{PoolKey, choose_layer, no_device_events, with_pool_columns};
+use crate::threads::par_concat;
 use crate::{Error, Frame, Result, Trace};
 
 const MAX_BUCKETS: i64 = 10_000_000;
@@ -42,7 +43,7 @@ fn sample<T: Clone + Send>(
     read: impl Fn(&mut PoolState, Moment) -> T + Sync,
 ) -> Result<Vec<Series<T>>> {
     let layer = choose_layer(trace, layer)?;
-    let series = each_rank(trace, |rank| {
+    let series = par_concat(trace.ranks(), |rank| {
         let mut walk = Walk::in_window(trace, rank, &[col::stream])?;
         let mut readings: Vec<Vec<Option<T>>> = Vec::new();
 

@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 
 use gpuscope_format::StrId;
-use rayon::prelude::*;
 
 use crate::model::{Launch, Union, Work, WorkStream, for_each};
+use crate::threads::par_concat;
 use crate::{ByName, Frame, Result, Trace, grown};
 
 /// Of a name's launches, where no times divide them. It must be even.
@@ -102,9 +102,8 @@ fn of_ranges(trace: &Trace, rank: i64, edges: &Edges) -> Result<Vec<Row>> {
     Ok(names.flat_map(|(name, (_, series))| series.rows(false, name)).collect())
 }
 
-fn frame(trace: &Trace, of_rank: impl Fn(i64) -> Result<Vec<Row>> + Send + Sync) -> Result<Frame> {
-    let found = trace.ranks().into_par_iter().map(of_rank);
-    let rows: Vec<Row> = found.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+fn frame(trace: &Trace, of_rank: impl Fn(i64) -> Result<Vec<Row>> + Sync) -> Result<Frame> {
+    let rows = par_concat(trace.ranks(), of_rank)?;
     Ok(Frame::of(&rows)
         .cells("is_kernel", |row| row.is_kernel)
         .cells("name", |row| row.name)

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use rayon::prelude::*;
-
 use super::Gpu;
 use super::idle::Cause;
 use super::step_times::GpuStep;
@@ -12,7 +10,8 @@ use crate::analysis::memory::peaks_between;
 use crate::analysis::pass::{self, Rank};
 use crate::frame::Builder;
 use crate::model::{Category, Phase, Step, began_ns};
-use crate::{Frame, Result, Trace};
+use crate::threads::par_concat;
+use crate::{Frame, Result, Selection, Trace};
 
 /// The steps of one rank and device.
 struct Steps {
@@ -23,7 +22,7 @@ struct Steps {
 }
 
 fn of_ranks(trace: &Trace, ranks: Vec<i64>) -> Result<Vec<Steps>> {
-    let meter = StepMeter::read(trace, ranks.clone())?;
+    let meter = StepMeter::read(trace, &ranks)?;
     let mut found = Vec::new();
     for rank in ranks {
         let Rank { steps, gpus, .. } = &*pass::of_rank(trace, rank)?;
@@ -52,8 +51,7 @@ fn of_ranks(trace: &Trace, ranks: Vec<i64>) -> Result<Vec<Steps>> {
 }
 
 fn all(trace: &Trace) -> Result<Vec<Steps>> {
-    let groups = energy::sharing(trace)?.into_par_iter().map(|ranks| of_ranks(trace, ranks));
-    let mut found: Vec<_> = groups.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+    let mut found = par_concat(energy::sharing(trace)?, |ranks| of_ranks(trace, ranks))?;
     found.sort_by_key(|steps| (steps.rank, steps.device));
     Ok(found)
 }
@@ -71,7 +69,7 @@ pub fn iterations(trace: &Trace) -> Result<Frame> {
         // Memory is allocated in the host's time.
         let mut edges_ns: Vec<i64> = steps.rows.iter().map(|row| row.step.start_ns).collect();
         edges_ns.extend(steps.rows.last().map(|last| last.end_ns.max(last.step.end_ns)));
-        let peaks = peaks_between(trace, steps.rank, steps.device, &edges_ns)?.unwrap_or_default();
+        let peaks = peaks_between(trace, steps.rank, steps.device, &edges_ns)?;
         rows.extend(
             steps.rows.iter().enumerate().map(|(at, row)| {
                 (steps, at, row, steps.joules[at], peaks.get(at).copied().flatten())
@@ -177,10 +175,7 @@ fn keyed<'a, R>(rows: &'a [R], summary: impl Fn(&R) -> &Summary) -> Builder<'a, 
 pub fn step_summary(trace: &Trace) -> Result<Frame> {
     let startup_ns = |row: &Summary| {
         let first = row.steps.rows.iter().find(|row| row.step.is_steady())?;
-        let own = trace.select(crate::Selection {
-            ranks: Some(vec![row.steps.rank]),
-            ..crate::Selection::ALL
-        });
+        let own = trace.select(Selection { ranks: Some(vec![row.steps.rank]), ..Selection::ALL });
         let began_ns = own.span()?.0.max(began_ns(trace, row.steps.rank).ok()??);
         Some((first.start_ns - began_ns).max(0))
     };

@@ -27,12 +27,11 @@ struct Durations {
     min: u64,
     max: u64,
     probe: Probe,
-    median: Option<f64>,
 }
 
 impl Durations {
     fn new(probe: Probe) -> Self {
-        Durations { count: 0, total: 0, squares: 0, min: u64::MAX, max: 0, probe, median: None }
+        Durations { count: 0, total: 0, squares: 0, min: u64::MAX, max: 0, probe }
     }
 
     #[inline(always)]
@@ -109,7 +108,7 @@ fn pass(
     scan.fold(ByName::default, add, |all, more| all.merge(more, Durations::merge))
 }
 
-fn durations(scan: &Scan, key: Column) -> Result<Vec<(StrId, Durations)>> {
+fn durations(scan: &Scan, key: Column) -> Result<Vec<(StrId, Durations, f64)>> {
     let (stride, mut intervals) = (scan.most_rows().div_ceil(SAMPLE), ByName::default());
     if stride > 1 {
         let add = |values: &mut ByName<Vec<u64>>, batch: &Batch| {
@@ -129,15 +128,10 @@ fn durations(scan: &Scan, key: Column) -> Result<Vec<(StrId, Durations)>> {
     while unlisted.is_some() || !intervals.entries().is_empty() {
         let found = pass(scan, key, &std::mem::take(&mut intervals), unlisted.take())?;
         for (name, mut group) in found.into_entries() {
-            match group.probe.finish(group.count, group.min, group.max) {
-                Ok(median) => rows.push((
-                    name,
-                    Durations {
-                        median: Some(median),
-                        probe: Probe::new(Interval::all(0), 1),
-                        ..group
-                    },
-                )),
+            // A row must not keep the values that its probe holds.
+            let mut probe = std::mem::replace(&mut group.probe, Probe::new(Interval::all(0), 1));
+            match probe.finish(group.count, group.min, group.max) {
+                Ok(median) => rows.push((name, group, median)),
                 Err(narrower) => _ = intervals.get_or(name, || narrower),
             }
         }
@@ -148,13 +142,13 @@ fn durations(scan: &Scan, key: Column) -> Result<Vec<(StrId, Durations)>> {
 /// A row for each value of the column `key` of a table of intervals, the longest total first.
 pub fn by_name(trace: &Trace, table: &'static Table, key: Column) -> Result<Frame> {
     let mut rows = durations(&trace.scan(table, &[key]).durations().unsampled(), key)?;
-    rows.sort_by_key(|(name, group)| (Reverse(group.total), trace.strings().get(*name)));
+    rows.sort_by_key(|(name, group, _)| (Reverse(group.total), trace.strings().get(*name)));
     Ok(Frame::of(&rows)
         .cells(table.columns[key].name, |row| row.0)
         .cells("count", |row| row.1.count as i64)
         .cells("total_ns", |row| i64::try_from(row.1.total).ok())
         .cells("mean_ns", |row| row.1.mean())
-        .cells("median_ns", |row| row.1.median)
+        .cells("median_ns", |row| row.2)
         .cells("min_ns", |row| row.1.min as i64)
         .cells("max_ns", |row| row.1.max as i64)
         .cells("stddev_ns", |row| row.1.stddev())

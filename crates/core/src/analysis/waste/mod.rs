@@ -31,7 +31,8 @@ use self::operations::Operations;
 use self::rows::{PeakNeeded, Row};
 pub use self::tracks::{Track, for_each_track};
 use super::memory::sites::Sites;
-use super::memory::{PoolKey, choose_layer, each_rank, with_pool_columns};
+use super::memory::{PoolKey, choose_layer, with_pool_columns};
+use crate::threads::par_concat;
 use crate::{Error, Frame, Result, Trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -174,7 +175,7 @@ pub fn findings(trace: &Trace, search: &Search, by_object: bool) -> Result<Frame
     let query = Query::new(trace, search, by_object)?;
     let (leaked, mut rows): (Vec<_>, Vec<_>) =
         examine(trace, &query)?.0.iter().cloned().partition(|row| row.rule == Rule::Leak);
-    rows.extend(each_rank(trace, |rank| leaks::leaks(trace, rank, &query, &leaked))?);
+    rows.extend(par_concat(trace.ranks(), |rank| leaks::leaks(trace, rank, &query, &leaked))?);
     rows.sort_by_key(|row| {
         let saving = row.saving_bytes.unwrap_or(0);
         Reverse((saving, row.weight().0, row.total_bytes, row.evidence.distance))

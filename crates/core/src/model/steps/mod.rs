@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 pub use gpuscope_format::marks::Phase;
 use gpuscope_format::word;
-use rayon::prelude::*;
 
+use crate::threads::par_concat;
 use crate::{Frame, Result, Trace};
 
 /// Later turns of a loop are not listed, so that memory stays bounded.
@@ -79,7 +79,7 @@ pub fn steps(trace: &Trace, rank: i64) -> Result<Arc<Vec<Step>>> {
         steps.truncate(MOST_STEPS);
         steps.shrink_to_fit();
         shapes::label(trace, rank, &mut steps)?;
-        let unpaced_ns = unpaced_until(trace, rank)?;
+        let unpaced_ns = unpaced_until(trace, &[rank])?;
         steps.iter_mut().for_each(|step| step.paced = step.end_ns > unpaced_ns);
         Phase::ALL.into_iter().for_each(|phase| find_warmup(&mut steps, phase));
         if super::is_continuous(trace, rank)? {
@@ -93,8 +93,8 @@ pub fn steps(trace: &Trace, rank: i64) -> Result<Arc<Vec<Step>>> {
 
 /// A row for each rank, with the number of its steps.
 pub fn step_counts(trace: &Trace) -> Result<Frame> {
-    let counts = trace.ranks().into_par_iter().map(|rank| Ok(steps(trace, rank)?.len() as i64));
-    Ok(Frame::of(&counts.collect::<Result<Vec<_>>>()?).cells("count", |&count| count).done())
+    let counts = par_concat(trace.ranks(), |rank| Ok(vec![steps(trace, rank)?.len() as i64]))?;
+    Ok(Frame::of(&counts).cells("count", |&count| count).done())
 }
 
 fn find_warmup(steps: &mut [Step], phase: Phase) {
@@ -109,8 +109,8 @@ fn find_warmup(steps: &mut [Step], phase: Phase) {
 }
 
 /// When `--separate-energy` began to delay launches. What follows is not the job's own pace.
-pub(super) fn unpaced_until(trace: &Trace, rank: i64) -> Result<i64> {
-    let own = trace.metadata("paced_from_ns")?.into_iter().filter(|found| found.0 == rank);
+pub fn unpaced_until(trace: &Trace, ranks: &[i64]) -> Result<i64> {
+    let own = trace.metadata("paced_from_ns")?.into_iter().filter(|found| ranks.contains(&found.0));
     let times = own.filter_map(|(_, row)| trace.strings().get(row.value?).parse().ok());
     Ok(times.min().unwrap_or(i64::MAX))
 }

@@ -1,6 +1,6 @@
 //! The launches of a rank as the search for steps sees them, with a CUDA graph as one launch.
 
-use gpuscope_format::{StrId, word};
+use gpuscope_format::StrId;
 
 use crate::model::category::Words;
 use crate::model::{Category, Launch, Role, Subscriber, launches};
@@ -59,10 +59,6 @@ pub(super) struct Item {
 impl Item {
     pub fn has(&self, hints: u8) -> bool {
         self.hints & hints != 0
-    }
-
-    pub fn is_upload(&self) -> bool {
-        self.copy == Some(word::H2D)
     }
 }
 

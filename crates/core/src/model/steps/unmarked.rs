@@ -102,7 +102,7 @@ impl Splitter {
     /// Where among some items a step most likely begins: at an upload, after a download, or else
     /// after the host's longest pause.
     fn edge(&self, first: usize, last: usize) -> usize {
-        let upload = (first..=last).find(|&at| self.items[at].is_upload());
+        let upload = (first..=last).find(|&at| self.items[at].copy == Some(word::H2D));
         let download = (first..last).rfind(|&at| self.items[at].copy == Some(word::D2H));
         let launched_ns = |at: usize| self.items[at].launched_ns;
         let pause = |&at: &usize| launched_ns(at) - launched_ns(at.max(1) - 1);

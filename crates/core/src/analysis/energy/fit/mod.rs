@@ -6,7 +6,6 @@
 mod adc_sampling;
 mod bounded;
 mod design;
-
 mod prior;
 mod regression;
 mod response;
@@ -17,7 +16,6 @@ use nalgebra::DMatrix;
 use self::adc_sampling::{FINE_STEP, Residuals};
 pub use self::design::AWAKE_S;
 use self::design::{WindowDesign, rasterize};
-
 pub use self::prior::{ClassColumn, IDLE};
 use self::prior::{Levels, Prior};
 use self::regression::{Noise, Row, Solution, inverse};

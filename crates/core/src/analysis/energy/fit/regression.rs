@@ -4,7 +4,6 @@ use nalgebra::{Cholesky, DMatrix, DVector};
 
 use super::super::series::quantile;
 use super::bounded;
-
 use super::prior::{IDLE, Prior};
 
 /// An error of this part of the power above idle is allowed to line up with any one pattern in

@@ -99,8 +99,10 @@ impl Explanation<'_> {
         Some((used - self.failure.levels.reserved).max(0))
     }
 
+    /// Whether the request was more than the allocator could hold, even with nothing else in it.
     fn is_oversized(&self) -> bool {
-        self.failure.exceeds(self.limit.max(self.room.map(|room| room as i64)))
+        let most = self.limit.max(self.room.map(|room| room as i64));
+        most.is_some_and(|most| self.failure.request > most)
     }
 
     fn advice(&self, sites: &Sites, assumed: bool) -> String {

@@ -118,11 +118,6 @@ impl Failure {
         (!self.capped).then(|| (self.levels.reserved + self.device_free.unwrap_or(0)) as u64)
     }
 
-    /// Whether the request was more than the allocator could hold, even with nothing else in it.
-    pub fn exceeds(&self, limit: Option<i64>) -> bool {
-        limit.is_some_and(|limit| self.request > limit)
-    }
-
     /// `room` is what the allocator could hold with the device to itself, and `limit` what it
     /// could hold then. `replay_fits` says that a replay served the request within that limit.
     pub fn cause(&self, room: Option<u64>, limit: Option<i64>, replay_fits: bool) -> Cause {

@@ -229,16 +229,7 @@ impl<A: Allocator> Player<A> {
             }
             Op::ClosePool(pool) => self.allocator.close_pool(*pool),
             Op::Start(start) => self.start(start),
-            &Op::Hold(size) => {
-                _ = self.request(&AllocRequest {
-                    slot: 0,
-                    time_ns: 0,
-                    size,
-                    stream: 0,
-                    pool: 0,
-                    address: 0,
-                });
-            }
+            &Op::Hold(size) => _ = self.request(&AllocRequest { size, ..AllocRequest::default() }),
         }
     }
 

@@ -9,7 +9,7 @@ use super::super::state::{Block, Event, PoolState};
 use super::failure::Failure;
 use super::recorded::Recorded;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct AllocRequest {
     pub slot: u32,
     pub time_ns: i64,
@@ -199,12 +199,11 @@ impl<'a> Script<'a> {
     pub fn failed(&mut self, pool: &PoolState, event: Event) {
         let failure = Failure::new(pool, event, &self.recorded, self.sites);
         let wanted = AllocRequest {
-            slot: 0,
             time_ns: failure.time_ns,
             size: event.bytes(col::requested_bytes).unwrap_or(failure.request) as u64,
             stream: or_zero(failure.stream),
             pool: or_zero(failure.pool),
-            address: 0,
+            ..AllocRequest::default()
         };
         self.attach_activity(pool, &wanted, failure.stack, Some(&failure));
         self.ops.push(Op::Fail(wanted));

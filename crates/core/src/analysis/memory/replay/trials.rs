@@ -5,11 +5,12 @@ use gpuscope_format::word;
 
 use super::super::sites::Sites;
 use super::super::summary::pool_summaries;
-use super::super::{choose_layer, each_rank, no_device_events};
+use super::super::{choose_layer, no_device_events};
 use super::pass::{PassResult, pass};
 use super::player::{Outcome, Plan, Role};
 use super::recorded::{Capacity, Recorded, fraction_cap};
 use super::script::ObservedLimits;
+use crate::threads::par_concat;
 use crate::{Error, Result, Trace};
 
 const BOTH_TIES: [Ties; 2] = [Ties::LowestAddress, Ties::OldestSegment];
@@ -198,7 +199,7 @@ impl ReplayQuery<'_> {
         }
         let layer = choose_layer(trace, self.layer)?;
         let sites = self.of_failures.then(|| Sites::of(trace)).transpose()?;
-        let replays = each_rank(trace, |rank| {
+        let replays = par_concat(trace.ranks(), |rank| {
             let first_plans =
                 |recorded: &Recorded| Some((self.first_plans(recorded), ObservedLimits::default()));
             let firsts = pass(trace, rank, layer, None, &first_plans)?;
@@ -219,18 +220,11 @@ impl ReplayQuery<'_> {
             };
             Ok(firsts.iter().map(replayed).collect())
         })?;
-        for replayed in
-            replays.iter().filter(|replayed| replayed.trials.iter().any(|t| t.capacity.assumed))
-        {
+        for PoolTrials { pass, trials, .. } in &replays {
             let message = "the job ran under a memory cap that the trace does not hold; replays \
                            assume that it was the most that the job was seen to get";
-            trace.note(
-                word::INFO,
-                replayed.pass.recorded.key.rank,
-                "replay-assumed-cap",
-                1,
-                message,
-            );
+            let assumed = trials.iter().any(|trial| trial.capacity.assumed).into();
+            trace.note(word::INFO, pass.recorded.key.rank, "replay-assumed-cap", assumed, message);
         }
         if replays.is_empty() { Err(no_device_events(trace)) } else { Ok(replays) }
     }

@@ -6,7 +6,7 @@ use gpuscope_format::schema::{devices, sensors};
 use gpuscope_format::{StrId, word};
 
 use super::pool_state::PoolState;
-use super::walk::{Moment, Observer, Walk};
+use super::walk::{Moment, Walk};
 use crate::{Result, Rows, Trace, Window};
 
 /// Where a device's used memory is. The parts add up to `device_used`.
@@ -48,15 +48,15 @@ impl DeviceUsage {
         Ok(DeviceUsage { readings, remainders: BTreeMap::new(), totals })
     }
 
-    pub fn run(&mut self, walk: &mut Walk, until: Moment, seen: &mut impl Observer) -> Result<()> {
+    pub fn run(&mut self, walk: &mut Walk, until: Moment) -> Result<()> {
         while let Some(reading) = self.readings.next_until(until.time_ns)? {
             if (0.0..1e18).contains(&reading.value) {
-                walk.run(Moment::after(reading.time_ns).min(until), seen)?;
+                walk.run(Moment::after(reading.time_ns).min(until), &mut ())?;
                 let known = accounted(walk.pools(), reading.device);
                 self.remainders.insert(reading.device, (reading.value as i64 - known).max(0));
             }
         }
-        walk.run(until, seen)
+        walk.run(until, &mut ())
     }
 
     pub fn ledger(&self, pools: &[PoolState], pool: &PoolState) -> Ledger {
