@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _watcher: ContextVar[Callable[[int, int], None] | None] = ContextVar("watcher", default=None)
+current_watcher = _watcher.get
 
 
 @contextmanager
@@ -18,7 +19,3 @@ def watch_progress(watcher: Callable[[int, int], None]) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
-
-
-def current_watcher() -> Callable[[int, int], None] | None:
-    return _watcher.get()

@@ -50,10 +50,6 @@ class Noise:
         """For power, which drifts with the board's temperature."""
         return self.gpu
 
-    def small_sample_error(self, time_ns: float, launches: float) -> float:
-        """The error of a sum of launches that may be too few to show their own spread."""
-        return self.single_sample * time_ns / (launches or 1)
-
     def gpu_floor(self, time_ns: float, launches: float) -> float:
         return self.gpu * time_ns + self.launch_ns * launches
 

@@ -70,10 +70,8 @@ def _explained(changes: list[Change]) -> Iterable[Change]:
 def ranked(changes: list[Change]) -> list[Change]:
     significant = [one for one in changes if one.significant]
     up = [one for one in significant if (one.change or 0) > 0]
-    explained = {
-        *_explained(up),
-        *_explained([one for one in significant if (one.change or 0) <= 0]),
-    }
+    down = [one for one in significant if (one.change or 0) <= 0]
+    explained = {*_explained(up), *_explained(down)}
 
     def order(one: Change) -> tuple[int, float, str, str, str]:
         if one.significant:

@@ -9,7 +9,6 @@ from typing import Any
 
 import polars as pl
 
-from gpuscope._common.expressions import has_rows
 from gpuscope._diff.estimates import Estimate, Key, Measure, Noise
 from gpuscope._diff.gpus import on, working
 from gpuscope._diff.loops import Loop
@@ -58,7 +57,7 @@ class Run:
     @cached_property
     def energy(self) -> pl.DataFrame:
         # Asking a trace that has no sensors would add a warning about them.
-        if has_rows(self.trace.sensors):
+        if self.trace._handle.has("sensors"):
             with suppress(MissingDataError):
                 return on(self.trace.energy_summary(), self.gpu_time).drop_nulls("total_j")
         return pl.DataFrame()
@@ -128,7 +127,8 @@ class Run:
         self, counts: Sequence[int], times_ns: Sequence[float], sizes: Sequence[int] = ()
     ) -> Estimate:
         count, total_ns = sum(counts), sum(times_ns)
-        error = self.noise.small_sample_error(total_ns, count)
+        # The launches may be too few to show their own spread.
+        error = Noise.single_sample * total_ns / (count or 1)
         floor = self.noise.gpu_floor(total_ns, count)
         return Estimate(total_ns, floor, error, count, sizes, times_ns if sizes else ())
 

@@ -1,11 +1,16 @@
-"""Checks the whole numbers that callers pass, before the core sees them."""
+"""Checks the names and whole numbers that callers pass, before the core sees them."""
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import overload
 
 from gpuscope.errors import UsageError
+
+
+def check_name(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise UsageError(f"no {kind} is named {name!r}: choose from {', '.join(known)}")
 
 
 @overload

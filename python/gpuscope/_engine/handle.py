@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import polars as pl
@@ -10,7 +11,7 @@ import polars as pl
 from gpuscope import __version__, _core
 from gpuscope._common.expressions import has_rows
 from gpuscope._engine import limits  # noqa: F401 (it sizes the thread pool)
-from gpuscope._engine.arguments import integer, integers
+from gpuscope._engine.arguments import check_name, integer, integers
 from gpuscope._engine.lazy import Request, lazy_frame
 from gpuscope._engine.schema import SCHEMAS
 from gpuscope.errors import DamagedTraceWarning, DistortedTimingsWarning, UsageError
@@ -20,6 +21,15 @@ _DISTORTED = "timings-distorted"
 
 _built = os.stat(_core.__file__)
 _core.enable_cache(f"{__version__} {_built.st_size} {_built.st_mtime_ns}", least_ms=30)
+
+
+@contextmanager
+def no_trace_warnings() -> Iterator[None]:
+    """For callers that show the diagnostics, which say the same."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DamagedTraceWarning)
+        warnings.simplefilter("ignore", DistortedTimingsWarning)
+        yield
 
 
 class Handle:
@@ -84,8 +94,7 @@ class Handle:
         return lazy_frame(schema, source)
 
     def table(self, name: str) -> pl.LazyFrame:
-        if name not in SCHEMAS:
-            raise UsageError(f"no table is named {name!r}: choose from {', '.join(SCHEMAS)}")
+        check_name("table", name, SCHEMAS)
         if name == "diagnostics":
             return lazy_frame(SCHEMAS[name], lambda _: [self.diagnostics(complete=True)])
         if name == "coverage":

@@ -1,32 +1,24 @@
 """Analyses many traces, each by itself, into one set of Parquet tables."""
 
 import hashlib
-import io
 import os
-import shutil
-import tempfile
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import polars as pl
 
 from gpuscope import __version__, _core
 from gpuscope._common.output import Kind, Output, write_errors
+from gpuscope._engine.handle import no_trace_warnings
 from gpuscope._engine.lazy import lazy_frame
 from gpuscope._io.files import StrPath, of_many_jobs, parts
 from gpuscope._io.load import load
 from gpuscope._trace import Trace
-from gpuscope.errors import (
-    DamagedTraceWarning,
-    DistortedTimingsWarning,
-    GpuscopeError,
-    MissingDataError,
-    ReadError,
-)
+from gpuscope.errors import GpuscopeError, MissingDataError, ReadError
 
 _ANALYSES = (
     "gpu_time",
@@ -93,7 +85,8 @@ def batch(
             raise ReadError(f"cannot read {absent}: no such file. {folder} was left as it is")
         (folder / ".done").mkdir(parents=True, exist_ok=True)
         todo = [trace for trace in traces if not done[trace].is_dir()]
-        outcomes = _here(todo, options) if client is None else _on_dask(client, todo, options)
+        here = ((trace, _analyse(trace.absolute(), options)) for trace in todo)
+        outcomes = here if client is None else _on_dask(client, todo, options)
         with closing(outcomes):
             for count, (trace, outcome) in enumerate(outcomes, len(traces) - len(todo) + 1):
                 if isinstance(outcome, str):
@@ -125,11 +118,6 @@ def _key(trace: Path, options: dict[str, Any]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def _here(traces: list[Path], options: dict[str, Any]) -> _Outcomes:
-    for trace in traces:
-        yield trace, _analyse(trace.absolute(), options)
-
-
 def _on_dask(client: Any, traces: list[Path], options: dict[str, Any]) -> _Outcomes:
     from distributed import as_completed
 
@@ -149,17 +137,16 @@ def _on_dask(client: Any, traces: list[Path], options: dict[str, Any]) -> _Outco
 
 def _analyse(path: Path, options: dict[str, Any]) -> _Outcome:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DamagedTraceWarning)
-            warnings.simplefilter("ignore", DistortedTimingsWarning)
+        with no_trace_warnings():
             tables = _tables(load(path, **options))
     except GpuscopeError as error:
         return str(error)
-    encoded = {name: io.BytesIO() for name in tables}
-    for name, frame in tables.items():
-        # The oldest layout stores a frame's own strings, and not all that they are views of.
-        frame.write_ipc_stream(encoded[name], compat_level=pl.CompatLevel.oldest())
-    return {name: buffer.getvalue() for name, buffer in encoded.items()}
+    # The oldest layout stores a frame's own strings, and not all that they are views of.
+    oldest = pl.CompatLevel.oldest()
+    return {
+        name: frame.write_ipc_stream(None, compat_level=oldest).getvalue()
+        for name, frame in tables.items()
+    }
 
 
 def _tables(trace: Trace) -> dict[str, pl.DataFrame]:
@@ -190,18 +177,15 @@ def _tables(trace: Trace) -> dict[str, pl.DataFrame]:
 
 def _store(tables: dict[str, bytes], place: Path) -> None:
     """A trace's folder appears whole, so one that exists is done."""
-    scratch = Path(tempfile.mkdtemp(dir=place.parent, prefix=".new-"))
-    try:
+    with TemporaryDirectory(dir=place.parent, prefix=".new-", ignore_cleanup_errors=True) as new:
         for name, content in tables.items():
-            (scratch / name).write_bytes(content)
+            Path(new, name).write_bytes(content)
         try:
-            scratch.rename(place)
+            os.rename(new, place)
         except OSError:
             # Another run of the same batch may have got there first.
             if not place.is_dir():
                 raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _merge(

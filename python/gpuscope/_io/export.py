@@ -8,6 +8,7 @@ import polars as pl
 
 from gpuscope._common.output import Kind, Output, write_errors
 from gpuscope._common.sanitize import CONTROLS, escape_formulas
+from gpuscope._engine.arguments import check_name
 from gpuscope._engine.handle import Handle
 from gpuscope._engine.schema import SCHEMAS
 from gpuscope.errors import UsageError, WriteError
@@ -37,8 +38,7 @@ def export(
 ) -> None:
     endings = (kind for end, kind in _BY_ENDING.items() if path.name.lower().endswith(end))
     format = format or next(endings, "parquet")
-    if format not in _FORMATS:
-        raise UsageError(f"no format is named {format!r}: choose from {', '.join(_FORMATS)}")
+    check_name("format", format, _FORMATS)
     if weight is not None and (format != "folded" or weight not in ("time", "idle", "memory")):
         raise UsageError("weight applies to folded stacks, and is 'time', 'idle' or 'memory'")
     if objects and format != "perfetto":

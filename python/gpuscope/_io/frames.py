@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from gpuscope import _core
+from gpuscope._engine.arguments import check_name
 from gpuscope._engine.handle import Handle
 from gpuscope._engine.schema import NEVER_NULL, SCHEMAS
 from gpuscope._trace import Trace
@@ -47,8 +48,7 @@ def build_part(label: str | os.PathLike[str], tables: Mapping[str, pl.LazyFrame]
     builder = _core.Builder(label)
     notes: Counter[tuple[str, str, str]] = Counter()
     for name, frame in tables.items():
-        if name not in SCHEMAS:
-            raise UsageError(f"no table is named {name!r}: choose from {', '.join(SCHEMAS)}")
+        check_name("table", name, SCHEMAS)
         try:
             for batch in _conformed(name, frame, notes):
                 _push(builder, name, _complete_rows(name, batch, notes))
@@ -115,9 +115,8 @@ def _complete_rows(
                 outcome = "show it as (unknown)"
             else:
                 outcome, batch = "were skipped", batch.filter(known)
-            notes["warning", "missing-value", f"rows of {table} with no {name} {outcome}"] += (
-                lacking
-            )
+            message = f"rows of {table} with no {name} {outcome}"
+            notes["warning", "missing-value", message] += lacking
     return batch
 
 

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -80,12 +80,9 @@ class _Child:
 
 
 def run_command(job: Command, env: Mapping[str, str]) -> None:
-    child = _Child(job.command, cwd=job.folder, env={**env, **job.env})
-    try:
+    with closing(_Child(job.command, cwd=job.folder, env={**env, **job.env})) as child:
         if child.within(job.timeout_s, child.process.wait):
             raise child.failure()
-    finally:
-        child.close()
 
 
 class Worker:

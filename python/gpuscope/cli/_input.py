@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 import gpuscope
 from gpuscope._common.sanitize import say
 from gpuscope._common.units import parse_duration
-from gpuscope.cli import _import_options
+from gpuscope._engine.handle import no_trace_warnings
 from gpuscope.cli._limits import add_limits, apply_limits
 from gpuscope.cli._progress import progress_bar
 from gpuscope.reports import info
@@ -68,8 +67,24 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--to", dest="end", type=parse_time, metavar="TIME", help="as for --from")
     group.add_argument("--rank", type=_numbers, metavar="N", help="ranks, such as 0 or 0,2,4-7")
     group.add_argument("--device", type=_numbers, metavar="N", help="devices, as for --rank")
+    add_loading(parser)
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    """The limits, and the options that settle what another tool's file leaves open."""
     add_limits(parser)
-    _import_options.add_arguments(parser)
+    group = parser.add_argument_group("logs of nvidia-smi and dcgmi")
+    group.add_argument(
+        "--timezone",
+        metavar="ZONE",
+        help="the zone of a log's timestamps: UTC, UTC-08:00, Europe/Berlin or local",
+    )
+    group.add_argument(
+        "--interval-ms",
+        type=float,
+        metavar="MS",
+        help="the time between the readings of a log that has no timestamps",
+    )
 
 
 def add_roofs(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +95,8 @@ def add_roofs(parser: argparse.ArgumentParser) -> None:
 def load(args: argparse.Namespace, path: str | None = None) -> gpuscope.Trace:
     """The chosen part of the traces that the arguments name, or of the one at `path`."""
     apply_limits(args)
-    whole = gpuscope.load(args.traces if path is None else path, **_import_options.keywords(args))
+    paths = args.traces if path is None else path
+    whole = gpuscope.load(paths, timezone=args.timezone, interval_ms=args.interval_ms)
     start, end = (time and time.on(whole) for time in (args.start, args.end))
     if start is not None and (span := whole.span_ns) and start > span[1]:
         last = instant(span[1], whole.origin_ns)
@@ -91,9 +107,7 @@ def load(args: argparse.Namespace, path: str | None = None) -> gpuscope.Trace:
 @contextmanager
 def working() -> Iterator[None]:
     """Long work shows a progress bar. Warnings are left to `print_warnings`."""
-    with warnings.catch_warnings(), progress_bar():
-        warnings.simplefilter("ignore", gpuscope.DamagedTraceWarning)
-        warnings.simplefilter("ignore", gpuscope.DistortedTimingsWarning)
+    with no_trace_warnings(), progress_bar():
         yield
 
 

@@ -1,10 +1,10 @@
 """How commands print their results."""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from gpuscope import UsageError
 from gpuscope._common.sanitize import say
+from gpuscope._engine.arguments import check_name
 from gpuscope.reports import formats
 from gpuscope.reports.section import Section
 
@@ -33,16 +33,11 @@ def for_people(args: argparse.Namespace) -> bool:
     return args.format in ("table", "markdown")
 
 
-def check_section(key: str, known: Collection[str]) -> None:
-    if key not in known:
-        raise UsageError(f"no section is named {key!r}: choose from {', '.join(known)}")
-
-
 def emit(sections: Sequence[Section], args: argparse.Namespace) -> None:
     """Print sections to stdout. CSV holds one table: the first, unless another is asked for."""
     keys = [section.key for section in sections]
     if args.section is not None:
-        check_section(args.section, keys)
+        check_name("section", args.section, keys)
         sections = [sections[keys.index(args.section)]]
     match args.format:
         case "table":

@@ -7,8 +7,8 @@ from typing import Any
 
 import gpuscope
 from gpuscope._common.sanitize import say
-from gpuscope.cli import BAD_INPUT, _destination, _import_options, _output
-from gpuscope.cli._limits import add_limits, apply_limits
+from gpuscope.cli import BAD_INPUT, _destination, _input, _output
+from gpuscope.cli._limits import apply_limits
 from gpuscope.cli._progress import progress_bar
 from gpuscope.reports.section import Section
 
@@ -39,8 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         help="run on this Dask scheduler: its address, or its scheduler file",
     )
-    add_limits(parser)
-    _import_options.add_arguments(parser)
+    _input.add_loading(parser)
     _output.add_arguments(parser)
 
 
@@ -70,7 +69,7 @@ def _client(scheduler: str | None) -> Iterator[Any]:
 
 def run(args: argparse.Namespace) -> int:
     apply_limits(args)
-    options = _import_options.keywords(args)
+    options = {"timezone": args.timezone, "interval_ms": args.interval_ms}
     # The bar counts traces here, so the passes within each must not move it.
     quiet = gpuscope.watch_progress(lambda done, total: None)
     with _client(args.scheduler) as client, progress_bar() as update, quiet:

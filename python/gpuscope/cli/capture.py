@@ -17,6 +17,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    capture(args.traces, args.duration, say)
+    capture(args.traces, args.duration)
     say(f"done. Next: gpuscope report {shlex.join(args.traces)}")
     return 0

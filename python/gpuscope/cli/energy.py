@@ -6,6 +6,7 @@ from dataclasses import replace
 import polars as pl
 
 from gpuscope import Trace
+from gpuscope._engine.arguments import check_name
 from gpuscope.cli import _input, _output, _plot
 from gpuscope.reports import energy, operators, series, text
 from gpuscope.reports.catalog import ENERGY
@@ -25,7 +26,7 @@ def _sections(trace: Trace, wanted: str | None, for_people: bool) -> list[Sectio
         return [ENERGY[wanted].build(trace)]
     totals = energy.summary(trace)
     if wanted:
-        _output.check_section(wanted, ENERGY)
+        check_name("section", wanted, ENERGY)
         return [ENERGY[wanted].build(trace)]
     if totals.frame["kernel_j"].is_null().all():
         return [energy.sensors(trace), totals, energy.period(trace)]

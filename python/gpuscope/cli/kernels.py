@@ -3,6 +3,7 @@
 import argparse
 
 from gpuscope import UsageError
+from gpuscope._engine.arguments import check_name
 from gpuscope.cli import _input, _output, _plot
 from gpuscope.reports import performance, series
 from gpuscope.reports.catalog import TIME
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     key = args.section or ("roofline" if args.roofs else "kernels")
-    _output.check_section(key, TIME)
+    check_name("section", key, TIME)
     if args.roofs and key != "roofline":
         raise UsageError(f"--roofs is for the section roofline, and not for {key}")
     with _input.opened(args) as trace:

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from gpuscope import Trace
 from gpuscope._common.units import parse_size
+from gpuscope._engine.arguments import check_name
 from gpuscope.cli import _input, _output, _plot
 from gpuscope.reports import series, text
 from gpuscope.reports.memory import fit, instant, replay, waste
@@ -161,7 +162,7 @@ def run(args: argparse.Namespace) -> int:
         keys += ["heatmap"] * (args.heatmap is not None)
         first: list[Section] = []
         if args.section is not None:
-            _output.check_section(args.section, builders)
+            check_name("section", args.section, builders)
             keys = [args.section]
         elif keys:
             keys += ["failures"] * args.advise

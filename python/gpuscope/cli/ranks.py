@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpuscope import MissingDataError, Trace
+from gpuscope._engine.arguments import check_name
 from gpuscope.cli import _input, _output
 from gpuscope.reports import ranks
 from gpuscope.reports.catalog import RANKS
@@ -34,7 +35,7 @@ def _sections(trace: Trace) -> list[Section]:
 
 def run(args: argparse.Namespace) -> int:
     if args.section:
-        _output.check_section(args.section, RANKS)
+        check_name("section", args.section, RANKS)
     with _input.opened(args) as trace:
         sections = [RANKS[args.section].build(trace)] if args.section else _sections(trace)
     _output.emit(sections, args)

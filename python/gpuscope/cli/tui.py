@@ -3,10 +3,10 @@
 import argparse
 import os
 import sys
-import warnings
 from functools import partial
 
 import gpuscope
+from gpuscope._engine.handle import no_trace_warnings
 from gpuscope.cli import _input
 from gpuscope.tui import jobs
 from gpuscope.tui.app import Explorer
@@ -32,10 +32,8 @@ def _terminal_theme() -> str:
 
 def run(args: argparse.Namespace) -> int:
     load = partial(_input.load, args)
-    with warnings.catch_warnings():
-        # The Overview lists the damage.
-        warnings.simplefilter("ignore", gpuscope.DamagedTraceWarning)
-        warnings.simplefilter("ignore", gpuscope.DistortedTimingsWarning)
+    # The Overview lists the damage.
+    with no_trace_warnings():
         # Textual draws on stderr.
         if not (os.isatty(0) and sys.stderr.isatty()):
             for path in {None, args.against}:

@@ -10,6 +10,7 @@ from pathlib import Path
 from gpuscope._common.units import parse_share
 from gpuscope.cli import _output
 from gpuscope.errors import UsageError
+from gpuscope.recording._job import Supervisor, pass_on
 from gpuscope.reports.tuning import sections
 from gpuscope.tuning import Curve, Report, Run, Tuner
 from gpuscope.tuning._goal import OBJECTIVES, Goal
@@ -82,9 +83,6 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError("name the job to tune: gpuscope tune -- python train.py")
         _output.emit(sections(_from_runs(runs, goal), from_runs=True), args)
         return 0
-
-    # These need Linux, and `--help` should work anywhere.
-    from gpuscope.recording._job import Supervisor, pass_on
 
     tuner = Tuner(
         apply=args.apply,

@@ -7,10 +7,11 @@ import glob
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpuscope._common.sanitize import say
 from gpuscope.errors import UsageError, WriteError
 
 LONGEST_S = 3600
@@ -65,7 +66,7 @@ def _wait(boxes: list[Path], words: set[str], patience_s: float, most: int = 0) 
     return boxes
 
 
-def capture(patterns: Sequence[str], duration_s: float, say: Callable[[str], None]) -> None:
+def capture(patterns: Sequence[str], duration_s: float) -> None:
     """Returns when the window is in the trace."""
     if not 0 < duration_s <= LONGEST_S:
         raise UsageError("--duration takes a time of more than zero and at most 1h")

@@ -7,7 +7,6 @@ import resource
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from types import TracebackType
 
 from gpuscope.errors import UsageError
 
@@ -39,9 +38,7 @@ class Supervisor:
         self._sentinel: subprocess.Popen[bytes] | None = None
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         # What came too late for the job must not replace its exit status with ours.
         while signal.sigtimedwait(_FORWARDED, 0):
             pass

@@ -35,7 +35,7 @@ def launch(command: Sequence[str], output: str, options: _options.Options, *, fo
             target, settings = target.claim(stack, run, force=force, how_to_force="pass --force")
         except OSError as error:
             return unrecorded(f"cannot write {target.given}: {error.strerror}")
-        earlier = target.files()
+        earlier = {file: status.st_mtime_ns for file, status in target.files().items()}
         settings |= options.settings() | {"run_id": run.id}
         if options.sensors_only:
             settings |= {"command": shlex.join(command), "devices": _visible_devices()}
@@ -50,9 +50,8 @@ def launch(command: Sequence[str], output: str, options: _options.Options, *, fo
             env = _options.environment(settings | {"packages": _library.packages(command[0])})
             env["CUDA_INJECTION64_PATH"] = env["NVTX_INJECTION64_PATH"] = collector
             status = supervisor.run(command, hooks.environment(env, collector))
-        sizes = [
-            now.st_size for file, now in target.files().items() if not _same(now, earlier.get(file))
-        ]
+        files = target.files().items()
+        sizes = [now.st_size for file, now in files if now.st_mtime_ns != earlier.get(file)]
         if any(sizes):
             _say_written(target, run, sizes, "energy" if options.sensors_only else "report")
         # Otherwise the collector has said why the file is empty, or the output is a pipe.
@@ -64,10 +63,6 @@ def launch(command: Sequence[str], output: str, options: _options.Options, *, fo
                 f"no trace was written: {_why_no_trace(start_ns, options.duration)}.{kept}"
             )
     return status
-
-
-def _same(now: os.stat_result, before: os.stat_result | None) -> bool:
-    return before is not None and now.st_mtime_ns == before.st_mtime_ns
 
 
 def _visible_devices() -> str | None:

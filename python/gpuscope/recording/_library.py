@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from gpuscope.errors import GpuscopeError
@@ -63,10 +64,8 @@ def other_tool() -> str | None:
 
 def warn(message: str) -> None:
     """Say something on stderr, which the job or its terminal may have closed."""
-    try:
+    with suppress(OSError):
         os.write(2, os.fsencode(f"gpuscope: {message}\n"))
-    except OSError:
-        return
 
 
 def packages(program: str | None = None) -> str:

@@ -149,9 +149,7 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        given = {
-            it.name: it.metadata for it in fields(self) if getattr(self, it.name) != it.default
-        }
+        given = {it.name: it.metadata for it in fields(self) if it.name in self.settings()}
         for about in given.values():
             for other in filter(None, map(given.get, about["excludes"].split())):
                 raise UsageError(f"{about['flag']} cannot be used with {other['flag']}")
@@ -201,6 +199,5 @@ def variables(settings: dict[str, object]) -> dict[str, str]:
 def environment(settings: dict[str, object]) -> dict[str, str]:
     """This process's environment, with these settings in place of an outer recording's."""
     stale = variables(dict.fromkeys([*_DERIVED.split(), *(it.name for it in fields(Options))], ""))
-    return {key: value for key, value in os.environ.items() if key not in stale} | variables(
-        settings
-    )
+    kept = {key: value for key, value in os.environ.items() if key not in stale}
+    return kept | variables(settings)

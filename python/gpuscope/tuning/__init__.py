@@ -2,7 +2,8 @@
 
 from gpuscope.tuning._curve import Curve, Run
 from gpuscope.tuning._search import search
-from gpuscope.tuning._session import Tuner, begin, end, step
+from gpuscope.tuning._session import Tuner, begin, end
+from gpuscope.tuning._steps import step
 from gpuscope.tuning._tuner import Report
 
 __all__ = ["Curve", "Report", "Run", "Tuner", "begin", "end", "search", "step"]

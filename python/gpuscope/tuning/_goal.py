@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from gpuscope._engine.arguments import check_name
 from gpuscope.errors import UsageError
 
 # The cost is energy to the first of these powers, times time to the second.
@@ -17,9 +18,7 @@ class Goal:
     min_saving: float = 0.1
 
     def __post_init__(self) -> None:
-        if self.objective not in _EXPONENTS:
-            choices = ", ".join(OBJECTIVES)
-            raise UsageError(f"no objective is named {self.objective!r}: choose from {choices}")
+        check_name("objective", self.objective, OBJECTIVES)
         if self.max_slowdown is not None and not self.max_slowdown >= 0:
             raise UsageError(f"max_slowdown must be 0 or more, not {self.max_slowdown}")
         if not 0 <= self.min_saving < 1:

@@ -13,11 +13,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpuscope._common.nvml import Gpu as ReadOnlyGpu
 from gpuscope._common.nvml import Nvml, NvmlError
-from gpuscope.tuning._nvml import Gpu
 
 SM, MEMORY = "Gpu", "Memory"
 _PARENT_CHECK_S = 0.1
+
+
+class Gpu(ReadOnlyGpu):
+    """A device whose clocks can be locked. No other code changes a GPU."""
+
+    def lock(self, domain: str, mhz: int) -> None:
+        """`domain` is `Gpu` for the SM clock, or `Memory`, as in NVML's names."""
+        self._nvml.call(f"nvmlDeviceSet{domain}LockedClocks", self._handle, mhz, mhz)
+
+    def reset(self, domain: str) -> None:
+        self._nvml.call(f"nvmlDeviceReset{domain}LockedClocks", self._handle)
 
 
 class Locks:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from statistics import NormalDist
 
+from gpuscope._engine.arguments import check_name
 from gpuscope.errors import UsageError
 from gpuscope.tuning._gaussian_process import GaussianProcess, shortfall
 from gpuscope.tuning._goal import Goal
@@ -190,11 +191,6 @@ def _bisection(probes: Probes, _: float | None) -> int:
 STRATEGIES = {"local": _local, "odpp": _odpp, "bisection": _bisection}
 
 
-def check_strategy(strategy: str) -> None:
-    if strategy not in STRATEGIES:
-        raise UsageError(f"no strategy is named {strategy!r}: choose from {', '.join(STRATEGIES)}")
-
-
 def search(
     clocks_mhz: Iterable[int],
     measure: Measure,
@@ -212,6 +208,6 @@ def search(
     `max_slowdown`, unless it is `None`. `time` is the fastest clock that saves `min_saving`.
     `start_mhz` is a guess to try first.
     """
-    check_strategy(strategy)
+    check_name("strategy", strategy, STRATEGIES)
     goal = Goal(objective, max_slowdown, min_saving)
     return STRATEGIES[strategy](Probes(clocks_mhz, measure, goal), start_mhz)

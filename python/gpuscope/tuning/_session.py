@@ -3,40 +3,23 @@
 import atexit
 import math
 import os
-import sys
 import threading
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpuscope._common.nvml import Nvml, NvmlError
+from gpuscope._common.sanitize import say
+from gpuscope._engine.arguments import check_name
 from gpuscope.errors import UsageError
 from gpuscope.tuning._curve import Curve, Run
 from gpuscope.tuning._goal import Goal
-from gpuscope.tuning._locks import Locks
-from gpuscope.tuning._nvml import Gpu
-from gpuscope.tuning._search import check_strategy
-from gpuscope.tuning._steps import VARIABLE, Steps, step
+from gpuscope.tuning._locks import Gpu, Locks
+from gpuscope.tuning._search import STRATEGIES
+from gpuscope.tuning._steps import VARIABLE, Steps
 from gpuscope.tuning._tuner import Controller, Report, Settings
-
-__all__ = ["Tuner", "begin", "end", "step"]
+from gpuscope.tuning._watch import Timer
 
 _running: "Tuner | None" = None
-
-
-class _RealTime:
-    def __init__(self) -> None:
-        self.stop = threading.Event()
-
-    def now(self) -> float:
-        return time.monotonic()
-
-    def wait(self, seconds: float) -> bool:
-        return not self.stop.wait(seconds)
-
-
-def _say(message: str) -> None:
-    print(f"gpuscope: {message}", file=sys.stderr, flush=True)
 
 
 class Tuner:
@@ -59,14 +42,14 @@ class Tuner:
         window_s: float = 5.0,
         runs: Iterable[Run] | None = None,
     ) -> None:
-        check_strategy(strategy)
+        check_name("strategy", strategy, STRATEGIES)
         if not 0 < window_s < math.inf:
             raise UsageError(f"the window must be above 0 seconds, not {window_s}")
         goal = Goal(objective, max_slowdown, min_saving)
         curve = None if runs is None else Curve.fit(runs)
         self._settings = Settings(apply, goal, strategy, window_s, curve)
         self._devices = devices
-        self._active: tuple[threading.Thread, _RealTime, Steps, int] | None = None
+        self._active: tuple[threading.Thread, Timer, Steps, int] | None = None
         self.report = Report()
 
     def __enter__(self) -> "Tuner":
@@ -78,10 +61,10 @@ class Tuner:
             gpus = [Gpu(nvml, device) for device in nvml.choose(self._devices)]
         except NvmlError as error:
             self.report = Report(notes=[f"nothing is tuned: {error}"])
-            _say(self.report.notes[0])
+            say(self.report.notes[0])
         else:
-            timer, steps = _RealTime(), Steps()
-            loop = Controller(gpus, Locks(gpus), timer, steps.latest, self._settings, _say)
+            timer, steps = Timer(), Steps()
+            loop = Controller(gpus, Locks(gpus), timer, steps.latest, self._settings, say)
             self.report, os.environ[VARIABLE] = loop.report, steps.path
             thread = threading.Thread(target=loop.run, name="gpuscope-tuner", daemon=True)
             self._active = (thread, timer, steps, os.getpid())

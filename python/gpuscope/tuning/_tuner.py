@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from gpuscope._common.nvml import NvmlError
 from gpuscope.tuning._curve import Curve, Run
 from gpuscope.tuning._goal import Goal
-from gpuscope.tuning._locks import MEMORY, SM, Locks
-from gpuscope.tuning._nvml import Gpu
-from gpuscope.tuning._search import search
+from gpuscope.tuning._locks import MEMORY, SM, Gpu, Locks
+from gpuscope.tuning._search import STRATEGIES, Probes
 from gpuscope.tuning._watch import Observation, Timer, observe
 
 # The search starts again when power or speed has moved this far in two windows running.
@@ -189,15 +188,9 @@ class Controller:
             runs[sm] = replace(run, memory_clock_mhz=top_memory)
             return run.seconds, run.joules
 
-        sm = search(
-            self._clocks[top_memory],
-            measure,
-            objective=goal.objective,
-            max_slowdown=goal.max_slowdown,
-            min_saving=goal.min_saving,
-            strategy=self._settings.strategy,
-            start_mhz=report.recommended.sm_clock_mhz if report.recommended else None,
-        )
+        start_mhz = report.recommended.sm_clock_mhz if report.recommended else None
+        search = STRATEGIES[self._settings.strategy]
+        sm = search(Probes(self._clocks[top_memory], measure, goal), start_mhz)
         if sm not in runs:
             measure(sm)
         report.probes = list(runs.values())

@@ -1,10 +1,11 @@
 """Watches GPUs for a while, and says how fast the job went and what it drew."""
 
+import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
-from typing import Protocol
 
 from gpuscope._common.nvml import Gpu, NvmlError
 from gpuscope._core import period
@@ -15,11 +16,16 @@ _LEAST_TRAFFIC_PCT = 10
 _BUSY_PCT = 10
 
 
-class Timer(Protocol):
-    def now(self) -> float: ...
+class Timer:
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+
+    def now(self) -> float:
+        return time.monotonic()
 
     def wait(self, seconds: float) -> bool:
         """Whether to go on."""
+        return not self.stop.wait(seconds)
 
 
 @dataclass(frozen=True)

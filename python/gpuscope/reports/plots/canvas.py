@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from argparse import ArgumentTypeError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from gpuscope import UsageError
 from gpuscope._common.output import Kind, Output
 from gpuscope.reports import text
 
@@ -53,23 +53,23 @@ _STYLE: dict[str, Any] = {
 }
 
 
-def check(path: Path) -> None:
+def parse_path(name: str) -> Path:
     """Refuse, before any long work, a picture that could not be drawn."""
-    if path.suffix.lower() not in _METADATA:
-        raise UsageError(f"cannot draw {path}: end its name with {' or '.join(_METADATA)}")
+    if (path := Path(name)).suffix.lower() not in _METADATA:
+        raise ArgumentTypeError(f"cannot draw {path}: end its name with {' or '.join(_METADATA)}")
     try:
         import_module("matplotlib")
     except (ImportError, ValueError) as error:
-        raise UsageError(
+        raise ArgumentTypeError(
             f"cannot draw {path} without matplotlib ({error}). "
             "Install it with `pip install matplotlib`, or install gpuscope with its `plot` extra"
         ) from None
+    return path
 
 
 @contextmanager
 def panels(output: Output, heights_inches: Sequence[float]) -> Iterator[list["Axes"]]:
     """Panels, one above another. They are saved, whole or not at all, when the block ends."""
-    check(output.path)
     from matplotlib import style
     from matplotlib.figure import Figure
 
