@@ -142,7 +142,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 ctypes.CDLL(None).pthread_mutex_lock(mutex := ctypes.create_string_buffer(64))
 export._write_folded = stuck
-main(["export", "in.bin", "-o", "res/out.folded"])
+sys.exit(main(["export", "in.bin", "-o", "res/out.folded"]))
 """
 SLOW = """
 import gpuscope, time
