@@ -90,7 +90,7 @@ def test_collectives_in_a_graph_have_their_groups(rank_recordings):
 def test_a_kernel_that_runs_on_is_found_and_keeps_its_times(rank_recordings, rank_job, name):
     (row,) = gpuscope.load(rank_recordings / f"ranks_{name}_live.bin").explain_hang().to_dicts()
     assert row["cause"] == "kernel"
-    assert "kernel spin(" in row["message"]
+    assert ("spin.cu:" if name == "spin_queue" else "kernel spin(") in row["message"]
     trace = rank_job(name).trace
     times = trace.kernels.group_by("name").agg(
         pl.len(), (pl.col("end_ns") - pl.col("start_ns")).max()

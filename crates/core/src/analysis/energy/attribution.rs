@@ -308,8 +308,8 @@ impl BoardAnalysis<'_> {
         let usual = if sampled { 0.12 } else { 0.3 };
         // A steady loop can beat against the sensor's own clock, which is no one else's doing.
         let varies = fit.explained_w > 0.05 * mean_w;
-        let cause = if others >= 1.0 {
-            Some(format!("{others} more processes used it than the trace has"))
+        let cause = if others > 0.5 {
+            Some(format!("{others:.0} more processes used it than the trace has"))
         } else if excess_s > 0.03 * (to - from) {
             Some(format!("for {excess_s:.0} s it drew far more power than its work explains"))
         } else {
