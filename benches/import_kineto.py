@@ -3,6 +3,7 @@
     python benches/import_kineto.py TRACE.json.gz --peer-python ENV/bin/python
 
 Both files are the given real trace, played again and again. ENV has HolisticTraceAnalysis.
+The trace must have no `ProfilerStep` ranges, since that tool drops what lies outside them.
 """
 
 import argparse

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from gpuscope._engine.arguments import check_name
 from gpuscope._findings.finding import Edit, Finding, Saving
 from gpuscope._findings.run import STALLED_SHARE, WORTH_SHARE, Run, total
 from gpuscope.errors import MissingDataError, UsageError
@@ -88,8 +89,8 @@ def parse(fixes: Fixes, rules: Collection[str]) -> tuple[set[str], set[tuple[str
                 rows.add((rule, subject))
             case _:
                 raise UsageError(f"a fix is the name of a rule or a row of findings(), not {fix!r}")
-    if unknown := (names | {rule for rule, _ in rows}).difference(rules):
-        raise UsageError(f"no rule is named {min(unknown)!r}: choose from {', '.join(rules)}")
+    for name in sorted(names | {rule for rule, _ in rows}):
+        check_name("rule", name, rules)
     return names, rows
 
 
