@@ -40,7 +40,7 @@ async def test_kernels_sort_filter_and_export(explore, trace, tmp_path, monkeypa
         await user.press("r")
         assert "rare" in user.lines[3]
 
-        await user.press("slash", "M", "enter", "e", "enter")
+        await user.press("slash", "M", "A", "enter", "e", "enter")
         assert "rare" not in user.screen
         assert pl.read_csv(tmp_path / "kernels.csv")["count"].to_list() == [10, 30]
         await user.press("escape")
