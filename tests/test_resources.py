@@ -84,6 +84,18 @@ def test_many_users_can_fill_the_cache_at_once(cache, tmp_path):
     assert len(list(cache.iterdir())) == 1
 
 
+def test_missing_stacks_are_told_without_a_pass_since_an_error_is_not_cached():
+    spans = {"start_ns": [0, 10], "end_ns": [5, 15], "correlation": [1, 2]}
+    calls = spans | {"name": ["cudaLaunchKernel"] * 2}
+    kernels = {"start_ns": [20], "end_ns": [30], "name": ["k"], "correlation": [2]}
+    trace = gpuscope.from_frames(kernels=kernels, api_calls=calls)
+    with pytest.raises(gpuscope.MissingDataError, match="stacks"):
+        trace.host_stalls()
+    assert "untimed-launches" not in trace.known_diagnostics()["code"]
+    trace.gpu_time()
+    assert "untimed-launches" in trace.known_diagnostics()["code"]
+
+
 def test_a_result_from_the_cache_brings_its_diagnostics(cache, tmp_path):
     kernels = {"start_ns": [0, 0], "end_ns": [5, 5], "name": ["ncclA", "ncclB"], "rank": [0, 1]}
     gpuscope.from_frames(kernels=kernels).save(tmp_path / "t.bin")

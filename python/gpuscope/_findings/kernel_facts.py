@@ -169,9 +169,9 @@ def kernels(run: Run) -> Iterator[Kernel]:
     shapes: dict[str, list[Row]] = {}
     small_ns = 0.0
     # Launch shapes take a pass of their own, and matter only if some kernel is worth a finding.
-    worth = run.has("counters") or max(timed.values(), default=0) >= WORTH_SHARE * sum(
-        timed.values()
-    )
+    worth = run.trace._handle.has("counters") or max(
+        timed.values(), default=0
+    ) >= WORTH_SHARE * sum(timed.values())
     for shape in () if run.quick or not worth else run.trace.occupancy().iter_rows(named=True):
         shapes.setdefault(shape["name"], []).append(shape)
         if timed.get(shape["name"]) and fill(shape) < SMALL_FILL:

@@ -17,7 +17,7 @@ _IDLE_SHARE = 0.2
 
 
 def find(run: Run) -> Iterator[Finding]:
-    if not (run.timed and run.has("sensors")):
+    if not (run.timed and run.trace._handle.has("sensors")):
         return
     if total(run.gpu_time, "idle_ns") <= _IDLE_SHARE * run.span_ns:
         return

@@ -73,9 +73,6 @@ class Run:
     def frame(self, analysis: str, *arguments: object) -> pl.DataFrame:
         return self.trace._handle.frame(analysis, *arguments)
 
-    def has(self, table: str) -> bool:
-        return self.trace._handle.has(table)
-
     @cached_property
     def idle_causes(self) -> pl.DataFrame:
         """Those of the steady state: the steps after warm-up, or all of a job with no steps."""

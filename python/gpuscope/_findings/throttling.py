@@ -103,7 +103,7 @@ def _with_causes(states: pl.DataFrame) -> pl.DataFrame:
 
 
 def find(run: Run) -> Iterator[Finding]:
-    if not (run.timed and run.has("sensors") and (parts := list(_all_states(run)))):
+    if not (run.timed and run.trace._handle.has("sensors") and (parts := list(_all_states(run)))):
         return
     rated = run.trace.devices.group_by(_PLACE).agg(rated=pl.max("max_sm_clock_mhz")).collect()
     states = pl.concat(parts).join(rated, _PLACE, "left").sort(*_PLACE, "start_ns")

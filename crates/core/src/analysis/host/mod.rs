@@ -54,13 +54,15 @@ impl Kind {
     }
 }
 
+/// An error is not cached, so this one must come before the pass.
 fn ranks(trace: &Trace) -> Result<Vec<Arc<Rank>>> {
-    let ranks = pass::ranks(trace)?;
-    if ranks.iter().all(|rank| rank.host.is_none()) {
-        let how = "Record with `gpuscope record`, or give PyTorch's profiler with_stack=True.";
-        return Err(trace.missing("stacks of the host's threads", how));
+    for rank in trace.ranks() {
+        if scan::sampling(trace, rank)?.is_some() {
+            return pass::ranks(trace);
+        }
     }
-    Ok(ranks)
+    let how = "Record with `gpuscope record`, or give PyTorch's profiler with_stack=True.";
+    Err(trace.missing("stacks of the host's threads", how))
 }
 
 /// Adds the columns `file`, `line`, `function` and `kind`.
