@@ -70,8 +70,8 @@ def find_loops(traces: Sequence[Trace], gpu_times: Sequence[pl.DataFrame]) -> li
     number = pl.col("iteration")
     used = ~pl.col("warmup") & (usual | (number < number.max().over(GPU_KEY)))
     if shortest >= _FEWEST_TO_CUT:
-        ends = pl.concat(one.filter(used).select(a=number.min(), z=number.max()) for one in found)
-        used &= number.is_between(*ends.select(pl.max("a"), pl.min("z")).row(0))
+        ends = [one.filter(used).select(first=number.min(), last=number.max()) for one in found]
+        used &= number.is_between(*pl.concat(ends).select(pl.max("first"), pl.min("last")).row(0))
     return [_loop(*each, used) for each in zip(found, busy_ns, strict=True)]
 
 

@@ -149,7 +149,8 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        given = {it.name: it.metadata for it in fields(self) if it.name in self.settings()}
+        settings = self.settings()
+        given = {it.name: it.metadata for it in fields(self) if it.name in settings}
         for about in given.values():
             for other in filter(None, map(given.get, about["excludes"].split())):
                 raise UsageError(f"{about['flag']} cannot be used with {other['flag']}")
