@@ -95,6 +95,64 @@ def test_a_window_waits_for_the_end_of_a_launch_before_it_closes(path):
     assert gpuscope.load(path).iterations()["kernel_count"].to_list()[-4:] == [6] * 4
 
 
+def restarts(trace):
+    """How often CUPTI was finalised before the last window."""
+    return trace.kernels.collect()["correlation"].max() >> 32
+
+
+def test_kernels_keep_their_launches_and_memory_its_frees_when_cupti_restarts(path):
+    job = LOOP + "for _ in range(110): step()\ngpu.free(1 << 30, 1 << 20)"
+    done = record(job, path, "--continuous", "--window-every=8")
+    assert (done.returncode, done.stderr.count("\n")) == (0, 1)
+    trace = gpuscope.load(path)
+    assert restarts(trace) == 5
+    assert trace.iterations()["kernel_count"].to_list() == [6] * 52
+    launches = trace.kernels.join(trace.api_calls, on="correlation", validate="1:1").collect()
+    assert launches["name_right"].to_list() == ["cudaLaunchKernel"] * 6 * 52
+    assert trace.api_calls.filter(name="cudaDeviceSynchronize").collect().height == 52
+    assert trace.memory_events.collect()["action"].to_list() == ["alloc", "free"]
+    assert trace.diagnostics.filter(pl.col("severity") != "info").collect().is_empty()
+
+
+@pytest.mark.parametrize(
+    "hazard",
+    [
+        "gpu.instantiate_graph(0)",
+        "gpu.launch(device=1)",
+        "threading.Thread(target=gpu.launch).start()",
+        "gpu.synchronize = lambda: None; gpu.launch(ns=2 * 10**9)",
+    ],
+)
+def test_cupti_is_not_finalised_where_that_could_crash_or_hang_the_job(path, hazard):
+    job = f"""
+import threading
+wait = gpu.synchronize
+for number in range(100):
+    step()
+    if number == 65:
+        {hazard}
+wait()
+"""
+    assert record(LOOP + job, path, "--continuous", "--window-every=8").returncode == 0
+    trace = gpuscope.load(path)
+    assert restarts(trace) == 0
+    assert trace.kernels.filter(name="add").collect().height >= 47
+
+
+def test_calls_are_recorded_after_the_job_takes_the_callbacks(path):
+    job = """
+import ctypes
+cupti, ignore = ctypes.CDLL(os.environ["GPUSCOPE_CUPTI"]), ctypes.CFUNCTYPE(None)(lambda: None)
+assert cupti.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), ignore, None) == 0
+for _ in range(100): step()
+"""
+    done = record(LOOP + job, path, "--continuous", "--window-every=8")
+    assert done.returncode == 0, done.stderr
+    trace = gpuscope.load(path)
+    assert (restarts(trace), trace.iterations()["kernel_count"].unique().item()) == (0, 6)
+    assert trace.kernels.join(trace.api_calls, on="correlation", how="anti").collect().is_empty()
+
+
 def test_a_block_can_be_continuous_and_the_next_one_is_not(path):
     job = f"""
 with gpuscope.record({str(path)!r}, continuous=True, keep=2**20):

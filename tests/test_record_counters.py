@@ -238,7 +238,7 @@ def test_the_profilers_layouts_are_nvidias(release):
         "CAPTURE_INVALIDATED": "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
         "CAPTURE_UNJOINED": "CUDA_ERROR_STREAM_CAPTURE_UNJOINED",
     }
-    ours = constants("nvidia/profiler.rs")
+    ours = constants("nvidia/profiler.rs") | constants("nvidia/driver.rs")
     for file in ("reading", "launch", "exclusive"):
         ours |= constants(f"sources/counters/{file}.rs")
     facts += [f"{theirs} == {ours[name]}" for name, theirs in names.items()]

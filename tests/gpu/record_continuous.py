@@ -14,8 +14,8 @@ from record import JOBS, WORKLOADS, run
 
 GPUSCOPE = [sys.executable, "-m", "gpuscope"]
 JOB = [sys.executable, JOBS / "continuous.py"]
-# A thousand windows, and the rest of the last one.
-STEPS = "8006"
+# A window has every eighth step, and the last one is whole.
+STEPS = {"eager": 8006, "graph": 8006, "late_graph": 806, "threads": 806, "ranks": 2406}
 
 
 def recorded(folder, name, *flags):
@@ -60,10 +60,10 @@ def main(folder, *names):
     folder = Path(folder).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     jobs = {}
-    for mode in ("eager", "graph"):
+    for mode, steps in STEPS.items():
         name = f"continuous_{mode}"
-        jobs[name] = [*recorded(folder, name, "--window-every=8"), *JOB, mode, STEPS]
-        jobs[f"{name}_plain"] = [*JOB, mode, STEPS]
+        jobs[name] = [*recorded(folder, name, "--window-every=8"), *JOB, mode, str(steps)]
+        jobs[f"{name}_plain"] = [*JOB, mode, str(steps)]
     with ThreadPoolExecutor(len(jobs)) as pool:
         chosen = [name for name in jobs if name in names or not names]
         for job in [pool.submit(run, folder, name, jobs[name], "") for name in chosen]:

@@ -6,18 +6,25 @@ import pytest
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_a_thousand_windows_leave_every_loss_as_it_was(continuous_job, mode):
+@pytest.mark.parametrize(
+    ("mode", "restarts"),
+    [("eager", 990), ("graph", 0), ("late_graph", 40), ("threads", 0), ("ranks", 290)],
+)
+def test_windows_and_restarts_of_cupti_leave_every_loss_as_it_was(continuous_job, mode, restarts):
     job = continuous_job(mode)
-    assert job.said == continuous_job(f"{mode}_plain").said
+    assert job.said["digest"] == continuous_job(f"{mode}_plain").said["digest"]
     assert job.trace.progress.collect()["step"].max() >= job.said["steps"]
+    counted = job.trace.kernels.collect()["correlation"].max() >> 32
+    assert counted == pytest.approx(restarts, rel=0.1)
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_kernels_that_outlast_their_window_are_kept(continuous_job, mode):
+@pytest.mark.parametrize(
+    ("mode", "steps"), [("eager", 1900), ("graph", 1900), ("late_graph", 80), ("ranks", 500)]
+)
+def test_kernels_that_outlast_their_window_are_kept(continuous_job, mode, steps):
     trace = continuous_job(mode).trace
-    counts = trace.iterations().filter(~pl.col("warmup"))["kernel_count"].tail(1900)
-    assert (counts.len(), counts.n_unique(), counts.null_count()) == (1900, 1, 0)
+    counts = trace.iterations().filter(~pl.col("warmup"))["kernel_count"].tail(steps)
+    assert (counts.len(), counts.n_unique(), counts.null_count()) == (steps, 1, 0)
     launches = trace.kernels.join(trace.api_calls, on="correlation", how="anti")
     assert launches.collect().is_empty()
     lost = pl.col("code").is_in(["untimed-launches", "untimed-work", "cupti-dropped", "queue-full"])

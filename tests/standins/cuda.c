@@ -10,7 +10,8 @@ static const Tool *tool;
 static _Atomic int started, has_context;
 static _Atomic uint32_t correlations;
 static uint64_t busy_until_ns;
-static int capturing, shape[6] = {1, 2, 3, 32, 4, 5};
+static _Thread_local uint64_t current = 1;
+static int has_graph, capturing, shape[6] = {1, 2, 3, 32, 4, 5};
 /* The nodes of the latest capture are numbered from `base` + 1, and their clones follow. */
 static uint64_t base, nodes, next_node;
 
@@ -45,6 +46,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 
 int cuCtxGetDevice(int *device) { return *device = 0; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *active = has_context && !device, 0; }
+int cuCtxGetCurrent(uint64_t *context) { return *context = current, 0; }
 int cuCtxSetCurrent(void *context) { return 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &capturing, 0; }
 
@@ -54,6 +56,17 @@ int cuCtxRecordEvent(void *context, uint64_t *event) { return capturing ? abort(
 int cuStreamIsCapturing(void *stream, int *status) { return *status = capturing, 0; }
 int cuEventQuery(uint64_t *event) { return now_ns() > *event ? 0 : 600; }
 int cuEventDestroy_v2(uint64_t *event) { return free(event), 0; }
+
+/* Finalising CUPTI waits for the GPU, kills a job that has a graph, and starts the ids again. */
+void standin_detach(void) {
+  while (now_ns() <= busy_until_ns) usleep(100);
+  if (has_graph) abort();
+  correlations = 0;
+}
+
+static void tell_runtime(uint32_t id, uint32_t site, uint32_t correlation) {
+  if (tool) tool->notify(IN_RUNTIME + id, site, correlation, NULL, NULL);
+}
 
 static void announce(uint32_t id) {
   const uint32_t correlation = ++correlations;
@@ -65,6 +78,7 @@ void gpu_add_node(void) { nodes++; if (tool) tool->add_node(base + nodes, 0); }
 
 /* The kernels of graphs that follow are the clones, in turn. */
 void gpu_instantiate(int64_t flags) {
+  has_graph = 1;
   if (!tool) return;
   tool->notify(CU_GRAPH_INSTANTIATE, 0, ++correlations, (int64_t[]){0, 0, flags}, NULL);
   for (uint64_t node = base + 1; node <= base + nodes; node++) tool->add_node(nodes + node, 0), tool->add_node(nodes + node, node);
@@ -99,12 +113,13 @@ void gpu_start(void) { cuInit(0), has_context = 1, emit(record_of(CONTEXT), 0); 
 /* `name` must outlive the process. Through the runtime, a launch nests a driver call.
  * STANDIN_INSERT_AT gives the record another layout: its fields from that offset move on by 8 bytes. */
 void gpu_launch(const char *name, int64_t count, int64_t duration_ns, int64_t device, int64_t through_runtime, int64_t graph) {
-  while (count--) {
+  for (current = 1 + device; count--;) {
     const uint64_t start = now_ns();
     if (through_runtime) call(RUNTIME, CUDA_GET_DEVICE, ++correlations, start);
     const uint32_t correlation = ++correlations;
     uint32_t params[14] = {[8] = 24};
     memcpy(params + 2, shape, sizeof shape);
+    if (through_runtime) tell_runtime(CUDA_LAUNCH_KERNEL, 0, correlation);
     if (tool) tool->notify(CU_LAUNCH_KERNEL, 0, correlation, params, name);
     const uint64_t entered = now_ns(); /* A call's own record leaves its callbacks out. */
     if (tool) tool->run(name, duration_ns);
@@ -122,7 +137,7 @@ void gpu_launch(const char *name, int64_t count, int64_t duration_ns, int64_t de
     emit(kernel, busy_until_ns);
     call(DRIVER, CU_LAUNCH_KERNEL, correlation, entered);
     if (tool) tool->notify(CU_LAUNCH_KERNEL, 1, correlation, params, name);
-    if (through_runtime) call(RUNTIME, CUDA_LAUNCH_KERNEL, correlation, start);
+    if (through_runtime) call(RUNTIME, CUDA_LAUNCH_KERNEL, correlation, start), tell_runtime(CUDA_LAUNCH_KERNEL, 1, correlation);
   }
 }
 
@@ -162,10 +177,11 @@ void gpu_trim_pool(int64_t bytes) {
 void gpu_synchronize(void) {
   const uint64_t start = now_ns();
   const uint32_t correlation = ++correlations;
+  tell_runtime(CUDA_SYNCHRONIZE, 0, correlation);
   if (tool) tool->notify(CU_SYNCHRONIZE, 0, correlation, NULL, NULL);
   while (now_ns() <= busy_until_ns) usleep(100);
   if (tool) tool->notify(CU_SYNCHRONIZE, 1, correlation, NULL, NULL);
-  call(RUNTIME, CUDA_SYNCHRONIZE, correlation, start);
+  call(RUNTIME, CUDA_SYNCHRONIZE, correlation, start), tell_runtime(CUDA_SYNCHRONIZE, 1, correlation);
 }
 
 /* A module's kernels run for as many nanoseconds as their first argument says. With

@@ -78,13 +78,16 @@ static void emit(const Record *record, uint64_t ends_ns) {
   pthread_mutex_unlock(&lock);
 }
 
+int cuCtxGetCurrent(uint64_t *context);
 static void notify(uint32_t id, uint32_t site, uint32_t correlation, const void *params, const char *kernel) {
   Record data = record_of(site);
   PUT(data, 8, const char *, "cu"), PUT(data, 16, const void *, params), PUT(data, 24, int *, &(int){0}), PUT(data, 32, const char *, kernel);
   PUT(data, 64, uint32_t, correlation);
+  cuCtxGetCurrent((uint64_t *)(data.bytes + 40));
+  const uint32_t domain = 1 + id / IN_RUNTIME;
   Callback subscriber = callback;
   launches -= id == CU_LAUNCH_KERNEL && site;
-  if (subscriber && callbacks[1][id]) subscriber(NULL, 1, id, &data);
+  if (subscriber && callbacks[domain][id % IN_RUNTIME]) subscriber(NULL, domain, id % IN_RUNTIME, &data);
   launches += id == CU_LAUNCH_KERNEL && !site;
 }
 
@@ -186,3 +189,12 @@ int cuptiSubscribe(void **handle, Callback subscriber, void *data) {
 }
 int cuptiUnsubscribe(void *handle) { return callback = NULL, memset(callbacks, 0, sizeof callbacks), 0; }
 int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) { return callbacks[domain][id] = on, 0; }
+
+/* As in the real one, it crashes if a thread is inside a launch. */
+void standin_detach(void);
+int cuptiFinalize(void) {
+  standin_detach();
+  if (launches) abort();
+  requested = NULL, completed = NULL, memset(kinds, 0, sizeof kinds), memset(calls, 0, sizeof calls);
+  return cuptiUnsubscribe(NULL);
+}

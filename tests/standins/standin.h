@@ -31,12 +31,12 @@ static inline long setting(const char *name, long fallback) {
 /* How the driver reaches CUPTI, once someone has loaded it. */
 typedef struct {
   void (*emit)(const Record *record, uint64_t ends_ns);
-  /* `site` is 0 as a call starts, and 1 as it ends. */
-  void (*notify)(uint32_t driver_call, uint32_t site, uint32_t correlation, const void *params, const char *kernel);
+  /* `site` is 0 as a call starts, and 1 as it ends. A call of the runtime has IN_RUNTIME added. */
+  void (*notify)(uint32_t call, uint32_t site, uint32_t correlation, const void *params, const char *kernel);
   void (*run)(const char *kernel, uint64_t duration_ns);
   /* `original` is 0 unless the node is a clone. */
   void (*add_node)(uint64_t node, uint64_t original);
 } Tool;
 
 enum { CU_SYNCHRONIZE = 17, CU_STREAM_CREATE = 124, CU_MEM_ALLOC = 243, CU_LAUNCH_KERNEL = 307, CU_END_CAPTURE = 497, CU_BEGIN_CAPTURE = 539, CU_GRAPH_INSTANTIATE = 643 };
-enum { CUDA_GET_DEVICE = 17, CUDA_MALLOC = 20, CUDA_SYNCHRONIZE = 165, CUDA_LAUNCH_KERNEL = 211 };
+enum { IN_RUNTIME = 1024, CUDA_GET_DEVICE = 17, CUDA_MALLOC = 20, CUDA_SYNCHRONIZE = 165, CUDA_LAUNCH_KERNEL = 211 };

@@ -336,3 +336,27 @@ def test_a_failure_between_windows_has_its_cause_and_its_lines(job):
     whole = job(source, status=1).trace.explain_oom().row(0, named=True)
     for name in ("cause", "fatal", "request_bytes", "allocated_bytes", "call_site"):
         assert failure[name] == whole[name], name
+
+
+def test_small_tensors_between_windows_have_their_lines_once_there_are_more_of_them(job):
+    source = """
+        import gpu, gpuscope, torch
+        leaked = []
+        for number in range(200):
+            with gpuscope.range("step"):
+                passing = [torch.Tensor(4096) for _ in range(10)]
+                del passing
+                if number >= 100:
+                    leaked.append(torch.Tensor(2048))  # leak
+                gpu.launch()
+        kept = torch.Tensor(2 << 20)  # large
+        import os; os._exit(0)  # so that they are never freed
+        """
+    run = job(source, "--continuous")
+    blocks = run.events("pytorch").filter(action="alloc")
+    leaked = blocks.filter(size_bytes=2048)["stack"]
+    assert leaked.len() == 100
+    assert 0 < leaked.null_count() <= 10 * 4096 / 2048
+    assert run.own_lines(leaked[-1]) == [run.line("leak")]
+    assert run.own_lines(blocks["stack"][-1]) == [run.line("large")]
+    assert run.trace.progress.collect()["peak_allocated_bytes"].max() == 100 * 2048 + (2 << 20)

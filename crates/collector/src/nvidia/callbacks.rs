@@ -1,10 +1,10 @@
 //! CUPTI's one callback subscription, shared by the sources that listen to driver calls.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::{Mutex, OnceLock};
 
-use super::calls::DRIVER;
+use super::calls::{DRIVER, RUNTIME};
 use super::cupti::Cupti;
 use crate::runtime::os;
 
@@ -74,44 +74,67 @@ type NodeHandler = fn(&GraphData, bool) -> Option<()>;
 
 static NODE_HANDLER: OnceLock<NodeHandler> = OnceLock::new();
 
-pub struct Subscription {
-    cupti: &'static Cupti,
-    handle: usize,
+/// Runs before any listener, for each call of either interface that has a callback. It takes the
+/// call's domain and its plain name.
+pub static CALL_HANDLER: OnceLock<fn(u32, &'static str, &CallbackData)> = OnceLock::new();
+
+/// The handle of the subscription, while there is one.
+static SUBSCRIBER: Mutex<Option<usize>> = Mutex::new(None);
+
+/// Does nothing without a subscription.
+fn enable(cupti: &Cupti, domain: u32, ids: impl IntoIterator<Item = u32>) {
+    if let Some(handle) = *os::lock(&SUBSCRIBER) {
+        // SAFETY: the handle is subscribed.
+        ids.into_iter()
+            .for_each(|id| _ = unsafe { cupti.api.cuptiEnableCallback(1, handle, domain, id) });
+    }
 }
+
+/// Gives `CALL_HANDLER` more calls, until the subscription ends.
+pub fn add_calls(cupti: &Cupti, which: fn(&str) -> bool) {
+    for domain in [RUNTIME, DRIVER] {
+        enable(cupti, domain, cupti.calls.ids(domain, which));
+    }
+}
+
+pub struct Subscription(&'static Cupti);
 
 impl Subscription {
     pub fn new(cupti: &'static Cupti) -> Result<Subscription, c_int> {
         let mut handle = 0;
         // SAFETY: `handle` is writable, and `called` has the signature of a callback.
         match unsafe { cupti.api.cuptiSubscribe(&mut handle, called, std::ptr::null_mut()) } {
-            0 => Ok(Subscription { cupti, handle }),
-            status => Err(status),
+            0 => *os::lock(&SUBSCRIBER) = Some(handle),
+            status => return Err(status),
         }
+        Ok(Subscription(cupti))
     }
 
     pub fn listen(&self, listeners: &[Listener], on_node: NodeHandler) {
         NODE_HANDLER.get_or_init(|| on_node);
-        for id in [GRAPHNODE_CREATED, GRAPHNODE_CLONED] {
-            // SAFETY: the handle is subscribed.
-            unsafe { self.cupti.api.cuptiEnableCallback(1, self.handle, RESOURCE, id) };
-        }
         let handlers = |(name, id): (&String, u32)| {
             listeners.iter().filter(|it| (it.wants)(id, name)).map(|it| it.called).collect()
         };
-        let names = self.cupti.calls.of_driver().iter();
-        let table: &mut Vec<Vec<_>> = Box::leak(Box::new(names.zip(0..).map(handlers).collect()));
-        HANDLERS.store(table, SeqCst);
-        for (_, id) in table.iter().zip(0..).filter(|(handlers, _)| !handlers.is_empty()) {
-            // SAFETY: the handle is subscribed.
-            unsafe { self.cupti.api.cuptiEnableCallback(1, self.handle, DRIVER, id) };
-        }
+        let names = self.0.calls.of_driver().iter();
+        let table: Vec<Vec<_>> = names.zip(0..).map(handlers).collect();
+        HANDLERS.store(Box::leak(Box::new(table)), SeqCst);
+        self.enable_listeners();
+    }
+
+    /// Asks CUPTI for the callbacks of the latest `listen`.
+    pub fn enable_listeners(&self) {
+        enable(self.0, RESOURCE, [GRAPHNODE_CREATED, GRAPHNODE_CLONED]);
+        // SAFETY: a table is never freed.
+        let table = unsafe { HANDLERS.load(SeqCst).as_ref() }.into_iter().flatten();
+        enable(self.0, DRIVER, table.zip(0..).filter(|it| !it.0.is_empty()).map(|it| it.1));
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
+        let handle = os::lock(&SUBSCRIBER).take();
         // SAFETY: the handle is subscribed.
-        unsafe { self.cupti.api.cuptiUnsubscribe(self.handle) };
+        handle.map(|handle| unsafe { self.0.api.cuptiUnsubscribe(handle) });
     }
 }
 
@@ -122,10 +145,12 @@ unsafe extern "C" fn called(_: *mut c_void, domain: u32, id: u32, data: *const c
             let graph = unsafe { data.cast::<ResourceData>().as_ref()?.graph.as_ref()? };
             return NODE_HANDLER.get()?(graph, id == GRAPHNODE_CLONED);
         }
-        let name = Cupti::get().filter(|_| domain == DRIVER)?.calls.name(domain, id)?;
-        // SAFETY: a table is never freed, and this is the data of the driver's domain.
+        let name = Cupti::get()?.calls.name(domain, id)?;
+        // SAFETY: a table is never freed, and only a call has a name.
         let (table, data) = unsafe { (HANDLERS.load(SeqCst).as_ref()?, &*data.cast()) };
-        table.get(id as usize)?.iter().for_each(|handler| handler(id, name, data));
+        CALL_HANDLER.get().inspect(|handler| handler(domain, name, data));
+        let handlers = table.get(id as usize).filter(|_| domain == DRIVER)?;
+        handlers.iter().for_each(|handler| handler(id, name, data));
         Some(())
     });
 }

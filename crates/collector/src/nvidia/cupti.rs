@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use super::calls::Calls;
 use super::find;
@@ -37,6 +38,7 @@ functions! {
         cuptiActivityFlushAll(forced: u32);
         cuptiActivityGetNextRecord(buffer: *mut u8, size: usize, record: *mut *const u8);
         cuptiActivityGetNumDroppedRecords(context: *mut c_void, stream: u32, count: *mut usize);
+        cuptiFinalize();
         cuptiSubscribe(subscriber: *mut usize, callback: Callback, data: *mut c_void);
         cuptiUnsubscribe(subscriber: usize);
         cuptiEnableCallback(enable: u32, subscriber: usize, domain: u32, id: u32);
@@ -80,6 +82,12 @@ pub struct Cupti {
 
 /// Resolved once, because a later look-up would find the wrappers of `intercept`.
 static CUPTI: OnceLock<Cupti> = OnceLock::new();
+static FINALISED: AtomicI64 = AtomicI64::new(0);
+
+/// A correlation id as the trace has it. CUPTI counts from 1 again once it has been finalised.
+pub fn correlation(id: u32) -> Option<i64> {
+    (id != 0).then(|| FINALISED.load(Relaxed) << u32::BITS | i64::from(id))
+}
 
 impl Cupti {
     pub fn get() -> Option<&'static Cupti> {
@@ -119,6 +127,14 @@ impl Cupti {
     /// Before 13.1 Update 1, graph launches have wrong correlation ids once tracing has restarted.
     pub fn confuses_graph_launches(&self) -> bool {
         self.number < 130_101
+    }
+
+    /// # Safety
+    /// Every record has been decoded, and no other thread is inside CUPTI.
+    pub unsafe fn finalise(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuptiFinalize() };
+        FINALISED.fetch_add(1, Relaxed);
     }
 
     /// The id that CUPTI's records give a stream. The handles 1 and 2 are the default streams.

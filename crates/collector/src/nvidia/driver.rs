@@ -3,15 +3,20 @@
 use std::ffi::{c_char, c_int};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use gpuscope_format::schema::devices;
 
 use crate::runtime::dynamic::{Library, buffer_text, fetch, functions};
 
 const FILE: &str = "libcuda.so.1";
+const EVENT_DISABLE_TIMING: u32 = 2;
+const NOT_READY: c_int = 600;
 
 functions! {
     Driver {
+        cuCtxGetCurrent(context: *mut usize);
         cuCtxGetDevice(device: *mut c_int);
         cuCtxPopCurrent_v2(context: *mut usize);
         cuCtxPushCurrent_v2(context: usize);
@@ -123,6 +128,29 @@ impl Driver {
         let get =
             |active| unsafe { self.cuDevicePrimaryCtxGetState(device as c_int, &mut 0, active) };
         fetch(get) == Some(1)
+    }
+
+    /// Waits for the work that the current context has so far, and says whether it ended in time.
+    /// A synchronisation would never return from a kernel that waits for this thread's next step.
+    pub fn wait_for(&self, context: usize, patience: Duration) -> Result<bool, c_int> {
+        let (started, mut event) = (Instant::now(), 0);
+        // SAFETY: the event is ours.
+        unsafe {
+            let status = self.cuEventCreate(&mut event, EVENT_DISABLE_TIMING);
+            if status != 0 {
+                return Err(status);
+            }
+            let mut status = self.cuCtxRecordEvent(context, event);
+            if status == 0 {
+                status = self.cuEventQuery(event);
+            }
+            while status == NOT_READY && started.elapsed() < patience {
+                thread::sleep(Duration::from_micros(100));
+                status = self.cuEventQuery(event);
+            }
+            self.cuEventDestroy_v2(event);
+            if [0, NOT_READY].contains(&status) { Ok(status == 0) } else { Err(status) }
+        }
     }
 
     fn describe(&self, ordinal: c_int) -> Option<Device> {

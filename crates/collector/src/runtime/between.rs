@@ -29,6 +29,8 @@ pub struct Between {
     readings: HashMap<(StrId, Option<i64>), (i64, Option<sensors::Row>)>,
     changes: LiveBlocks,
     changes_written_ns: i64,
+    /// The start of the last window before those changes.
+    changes_after_ns: Option<i64>,
     /// The allocated and reserved bytes, and then their peaks.
     levels: HashMap<Pool, [[i64; 2]; 2]>,
     /// The latest ones, and whether each has been written.
@@ -69,12 +71,13 @@ impl Between {
             _ => {}
         }
         *peaks = [0, 1].map(|level| peaks[level].max(levels[level]));
-        if row.action == word::OOM || traced::holds(row.time_ns, row.time_ns) {
+        let window = traced::latest(row.time_ns);
+        let is_kept = row.action == word::OOM || window.is_some_and(|it| it.contains(row.time_ns));
+        let after_ns = window.map(|it| it.start_ns).max(self.changes_after_ns);
+        if std::mem::replace(&mut self.changes_after_ns, after_ns) != after_ns || is_kept {
             self.changes.take_changes().into_iter().for_each(|row| writer.push(row));
-            writer.push(row);
-        } else {
-            self.changes.push(row);
         }
+        if is_kept { writer.push(row) } else { self.changes.push(row) }
     }
 
     /// The peaks of the fullest pool since the last call. Without pools, they are the driver's.

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use gpuscope_format::schema::{coverage, ranges};
 
 use super::os::{self, PerProcess};
+use super::window::Window;
 
 /// No row arrives so late that its window has been forgotten.
 const REMEMBERED: usize = 1 << 10;
@@ -21,6 +22,7 @@ struct Traced {
 
 static IS_CONTINUOUS: AtomicBool = AtomicBool::new(false);
 static IS_OPEN: AtomicBool = AtomicBool::new(false);
+static IS_STEADY: AtomicBool = AtomicBool::new(false);
 static WINDOWS: PerProcess<Mutex<VecDeque<Traced>>> = PerProcess::new();
 
 fn windows() -> MutexGuard<'static, VecDeque<Traced>> {
@@ -31,6 +33,7 @@ fn windows() -> MutexGuard<'static, VecDeque<Traced>> {
 pub fn reset(is_continuous: bool) {
     windows().clear();
     IS_OPEN.store(false, Relaxed);
+    IS_STEADY.store(false, Relaxed);
     IS_CONTINUOUS.store(is_continuous, Relaxed);
 }
 
@@ -41,6 +44,15 @@ pub fn is_continuous() -> bool {
 
 pub fn is_between() -> bool {
     is_continuous() && !IS_OPEN.load(Relaxed)
+}
+
+/// Whether the first windows are over, and the next ones far apart.
+pub fn is_steady() -> bool {
+    IS_STEADY.load(Relaxed)
+}
+
+pub fn set_steady(is_steady: bool) {
+    IS_STEADY.store(is_steady, Relaxed);
 }
 
 pub fn open() {
@@ -58,12 +70,17 @@ pub fn close() {
     IS_OPEN.store(false, Relaxed);
 }
 
+/// The last window that had opened by this time.
+pub fn latest(time_ns: i64) -> Option<Window> {
+    let windows = windows();
+    let &Traced { start_ns, end_ns, .. } = windows.iter().rfind(|it| it.start_ns <= time_ns)?;
+    Some(Window { start_ns, end_ns })
+}
+
 /// Whether a span of the host's time was traced from start to end.
 #[inline]
 pub fn holds(start_ns: i64, end_ns: i64) -> bool {
-    !is_continuous()
-        || (windows().iter().rfind(|window| window.start_ns <= start_ns))
-            .is_some_and(|window| end_ns <= window.end_ns)
+    !is_continuous() || latest(start_ns).is_some_and(|window| end_ns <= window.end_ns)
 }
 
 /// The operators of a graph are described as it is captured, which may be between windows.

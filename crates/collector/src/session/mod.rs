@@ -18,7 +18,7 @@ use crate::runtime::options::{Mode, Options};
 use crate::runtime::writer::WriterThread;
 use crate::runtime::{log, os, queue, traced};
 use crate::sources::accesses::Accesses;
-use crate::sources::activity::{Activity, switch_work};
+use crate::sources::activity::{self, Activity, switch_work};
 use crate::sources::counters::{self, Counters};
 use crate::sources::graphs::{self, Graphs};
 use crate::sources::host::Host;
@@ -27,7 +27,7 @@ use crate::sources::operators::Operators;
 use crate::sources::pacing::Pacing;
 use crate::sources::pools::Pools;
 use crate::sources::sensors::Sensors;
-use crate::sources::windows::Windows;
+use crate::sources::windows::{self, Windows};
 use crate::sources::{Lifetime, Source};
 use crate::stacks;
 use requests::{Request, Running};
@@ -111,7 +111,10 @@ impl Session {
         };
         let activity = Activity::start(cupti, options).map_err(|why| ("no-cupti", why))?;
         // It comes first, so that its last window is closed before the last flush.
-        self.add(traced::is_continuous().then(|| Windows::start(cupti, switch_work, options)));
+        let restart = || _ = requests::ask(Request::Restart);
+        self.add(
+            traced::is_continuous().then(|| Windows::start(cupti, switch_work, restart, options)),
+        );
         self.add(Some(activity));
         if options.raw("host").is_none() && options.raw("accesses").is_none() {
             let failed = |error| log::warn("no-host", format!("stacks are not sampled: {error}"));
@@ -126,7 +129,7 @@ impl Session {
         let listeners: Vec<_> = self.sources.iter().filter_map(|it| it.listener()).collect();
         match &self.subscription {
             Some(subscription) => subscription.listen(&listeners, graphs::add_node),
-            None => self.sources.iter().for_each(|source| source.callbacks_taken()),
+            None => self.sources.iter_mut().for_each(|source| source.callbacks_taken()),
         }
         intercept::other_profilers(cupti.library);
         Ok(())
@@ -168,6 +171,28 @@ impl Session {
             self.writer.iter().for_each(WriterThread::catch_up);
             Request::Checkpoint.answer();
         }
+        if Request::Restart.is_made() {
+            if let Some(Err(why)) = self.restart_cupti() {
+                log::warn("no-cupti", format!("later kernels are not recorded: {why}"));
+                self.end(Lifetime::Activity);
+            }
+            Request::Restart.answer();
+        }
+    }
+
+    /// `None` if that is not safe after all.
+    fn restart_cupti(&mut self) -> Option<Result<(), String>> {
+        let cupti =
+            Cupti::get().filter(|it| self.subscription.is_some() && activity::take_all(it))?;
+        windows::while_job_is_still(|| {
+            self.subscription = None;
+            // SAFETY: the records are decoded, and no thread of the job's is inside CUDA.
+            unsafe { activity::detach(cupti) };
+            let subscription = Subscription::new(cupti).map_err(|status| cupti.explain(status))?;
+            activity::attach(cupti, Mode::Injected)?;
+            self.subscription.insert(subscription).enable_listeners();
+            Ok(())
+        })
     }
 
     /// Says whether there was a subscription to give up.
@@ -175,7 +200,7 @@ impl Session {
         let subscribed = self.subscription.is_some();
         if subscribed {
             self.end(Lifetime::Callbacks);
-            self.sources.iter().for_each(|source| source.callbacks_taken());
+            self.sources.iter_mut().for_each(|source| source.callbacks_taken());
         }
         subscribed
     }

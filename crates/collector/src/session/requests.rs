@@ -23,13 +23,15 @@ pub enum Request {
     Exit = 8,
     /// The recorded block has ended, and its kernels may be running still.
     Stop = 16,
+    /// The job stands still, so CUPTI can be finalised and started again.
+    Restart = 32,
 }
 
 impl Request {
     /// How long to wait for the kernels that are still on the GPU.
     pub fn timeout(self) -> Duration {
         Duration::from_secs(match self {
-            Request::Unsubscribe => 0,
+            Request::Unsubscribe | Request::Restart => 0,
             Request::Checkpoint | Request::Exit => 1,
             Request::StepAside => 5,
             Request::Stop => 30,

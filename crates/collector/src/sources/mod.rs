@@ -54,5 +54,5 @@ pub trait Source: Send {
     fn settle(&self, _timeout: Duration) {}
 
     /// Another tool has CUPTI's callbacks, so the listener is not called from here on.
-    fn callbacks_taken(&self) {}
+    fn callbacks_taken(&mut self) {}
 }

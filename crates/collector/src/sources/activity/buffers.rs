@@ -32,6 +32,8 @@ struct Store {
     lent: HashMap<usize, (u64, Words)>,
     spare: Vec<Words>,
     lendings: u64,
+    /// Those that have come back, and wait to be decoded.
+    filled: usize,
     bytes: usize,
     returned_bytes: usize,
 }
@@ -49,7 +51,7 @@ impl Store {
 
     /// Each buffer costs the job about 35 µs, so they grow as soon as a burst begins.
     fn count_return(&mut self, bytes: usize) {
-        self.returned_bytes += bytes;
+        (self.filled, self.returned_bytes) = (self.filled + 1, self.returned_bytes + bytes);
         self.resize(self.wanted_bytes().max(self.bytes));
     }
 }
@@ -98,6 +100,7 @@ impl Filled {
 impl Drop for Filled {
     fn drop(&mut self) {
         let mut store = store();
+        store.filled = store.filled.saturating_sub((!self.is_copy).into());
         if size_of_val(&*self.words) == store.bytes && store.spare.len() < SPARE_BUFFERS {
             // A copy of a buffer must not show the records of its last use.
             self.words[..self.valid.div_ceil(8)].fill(0);
@@ -206,6 +209,16 @@ pub fn adapt() {
 pub fn all_returned() -> impl Fn() -> bool {
     let latest = store().lendings;
     move || store().lent.values().all(|(order, _)| *order > latest)
+}
+
+pub fn are_decoded() -> bool {
+    let store = store();
+    store.lent.is_empty() && store.filled == 0
+}
+
+/// CUPTI has been finalised, and will return none.
+pub fn forget() {
+    store().lent.clear();
 }
 
 #[cfg(test)]

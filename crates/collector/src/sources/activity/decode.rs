@@ -10,7 +10,7 @@ use gpuscope_format::{StrId, word};
 
 use super::buffers::Filled;
 use crate::nvidia::calls::{self, DRIVER, RUNTIME};
-use crate::nvidia::cupti::{Cupti, Version};
+use crate::nvidia::cupti::{self, Cupti, Version};
 use crate::nvidia::driver;
 use crate::nvidia::records::{
     self, Any, Call, Kernel, Memory, PeerTransfer, Pool, Transfer, kind, memory_kind, prefer,
@@ -123,7 +123,7 @@ fn unfinished_kernel(record: Kernel, out: &mut Output) -> Option<()> {
         name: kernel_name(record, out)?,
         device: Some(record.device()?.into()),
         stream: Some(record.stream()?.into()),
-        correlation: nonzero(record.correlation()?),
+        correlation: cupti::correlation(record.correlation()?),
         node: (record.graph()? != 0).then_some(record.node()?),
     };
     if out.window().contains(row.time_ns) {
@@ -221,7 +221,7 @@ impl Decoder {
                 raw_name: None,
                 device: Some(record.device()?.into()),
                 stream: Some(record.stream()?.into()),
-                correlation: nonzero(record.correlation()?),
+                correlation: cupti::correlation(record.correlation()?),
                 grid_x: Some(record.grid_x()?.into()),
                 grid_y: Some(record.grid_y()?.into()),
                 grid_z: Some(record.grid_z()?.into()),
@@ -279,7 +279,7 @@ impl Decoder {
             size_bytes: Some(record.bytes()?),
             device: Some(record.device()?.into()),
             stream: Some(record.stream()?.into()),
-            correlation: nonzero(correlation),
+            correlation: cupti::correlation(correlation),
             pageable: known.then_some(pageable),
             graph: nonzero(graph),
             node: (graph != 0).then_some(node),
@@ -308,7 +308,7 @@ impl Decoder {
             end_ns,
             name,
             thread: Some(thread.into()),
-            correlation: nonzero(correlation),
+            correlation: cupti::correlation(correlation),
         };
         if let Some((from_ns, to_ns)) = counters::pause(correlation) {
             row.name = out.intern(&format!("{} (counters)", cupti.calls.name(domain, id)?));
@@ -355,7 +355,7 @@ impl Decoder {
             device: (!on_host).then_some(device.into()),
             layer: Some(if on_host { word::HOST } else { word::DRIVER }),
             stream: (record.is_async()? != 0).then_some(record.stream()?.into()),
-            correlation: nonzero(correlation),
+            correlation: cupti::correlation(correlation),
             ..Default::default()
         };
         if record.pool_type()? == records::POOL_LOCAL {
@@ -387,7 +387,7 @@ impl Decoder {
                 device: Some(record.device()?.into()),
                 layer: Some(word::DRIVER),
                 pool: Some(self.pool_number(record.device()?, record.address()?)),
-                correlation: nonzero(record.correlation()?),
+                correlation: cupti::correlation(record.correlation()?),
                 total_reserved_bytes: Some(if destroyed { 0 } else { record.bytes()? }),
                 ..Default::default()
             });

@@ -35,12 +35,18 @@ const ALLOCATING_CALLS: [&str; 6] = [
     "cuMipmappedArrayCreate",
 ];
 
+const CALL_KINDS: [u32; 2] = [kind::RUNTIME, kind::DRIVER];
+/// They are followed during a delay too, to know what is held when the window opens.
+const MEMORY_KINDS: [u32; 3] = [kind::CONTEXT, kind::MEMORY_POOL, kind::MEMORY];
+/// How long a restart waits for the writer, which looks at its queue twice in this time.
+const DECODING: Duration = Duration::from_millis(100);
+
 const GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH: usize = 4;
 
 /// Dropping it leaves CUPTI as it was found.
 pub struct Activity {
     cupti: &'static Cupti,
-    kinds: Vec<u32>,
+    has_all_calls: bool,
     thread_ids: Option<u32>,
     /// When to start on kernels and copies. `None` once they are on.
     work_from_ns: Option<i64>,
@@ -51,47 +57,21 @@ pub struct Activity {
 
 impl Activity {
     pub fn start(cupti: &'static Cupti, options: &Options) -> Result<Activity, String> {
-        let api = &cupti.api;
-        // SAFETY: the pointers are writable, and the callbacks have CUPTI's signatures.
-        let mut activity = unsafe {
-            let thread_ids = fetch(|kind| api.cuptiGetThreadIdType(kind));
-            api.cuptiSetThreadIdType(SYSTEM_THREAD_IDS);
-            // PyTorch's profiler leaves a clock of its own behind, and WSL has another by default.
-            let is_unix = |time: u64| (time as i64 - os::now_ns()).abs() < SECOND_NS;
-            if options.mode == Mode::InProcess
-                || !fetch(|time| api.cuptiGetTimestamp(time)).is_some_and(is_unix)
-            {
-                api.cuptiActivityRegisterTimestampCallback(unix_clock);
-            }
-            Activity {
-                cupti,
-                kinds: Vec::new(),
-                thread_ids,
-                work_from_ns: (!traced::is_continuous()).then_some(options.window.start_ns),
-                started: Instant::now(),
-                flushed: Instant::now(),
-                withheld: buffers::Withheld::default(),
-            }
+        let mut activity = Activity {
+            cupti,
+            has_all_calls: false,
+            // SAFETY: the pointer is writable.
+            thread_ids: fetch(|kind| unsafe { cupti.api.cuptiGetThreadIdType(kind) }),
+            work_from_ns: (!traced::is_continuous()).then_some(options.window.start_ns),
+            started: Instant::now(),
+            flushed: Instant::now(),
+            withheld: buffers::Withheld::default(),
         };
-        // SAFETY: as above.
-        let status = match unsafe {
-            api.cuptiActivityRegisterCallbacks(buffers::requested, buffers::completed)
-        } {
-            0 => activity.enable(kind::MEMORY),
-            status => status,
-        };
-        if status != 0 {
-            let (version, error) = (cupti.version, cupti.explain(status));
-            return Err(format!(
-                "CUPTI {version} does not start ({error}). Try `gpuscope doctor`."
-            ));
+        attach(cupti, options.mode)?;
+        // A continuous recording has its calls from callbacks.
+        if !traced::is_continuous() {
+            activity.enable_calls(options.mode == Mode::Injected);
         }
-        // Memory is followed during a delay too, to know what is held when the window opens.
-        activity.enable(kind::MEMORY_POOL);
-        activity.enable(kind::CONTEXT);
-        // SAFETY: it takes no pointer.
-        unsafe { api.cuptiActivityEnableAllocationSource(1) };
-        activity.enable_calls(options.mode == Mode::Injected);
         activity.enable_work();
         static TRACED_BEFORE: AtomicBool = AtomicBool::new(false);
         let restarted = TRACED_BEFORE.swap(true, Relaxed);
@@ -108,21 +88,12 @@ impl Activity {
         Ok(activity)
     }
 
-    fn enable(&mut self, kind: u32) -> c_int {
-        // SAFETY: it takes no pointer.
-        let status = unsafe { self.cupti.api.cuptiActivityEnable(kind) };
-        if status == 0 {
-            self.kinds.push(kind);
-        }
-        status
-    }
-
     /// Once CUDA is running, enabling calls one by one has no effect, so all are enabled and the
     /// others disabled. CUPTI then slows every call, even after the recording.
     fn enable_calls(&mut self, cuda_start: bool) {
         if !(cuda_start && switch_calls(self.cupti, 1, calls::is_recorded)) {
-            self.enable(kind::RUNTIME);
-            self.enable(kind::DRIVER);
+            self.has_all_calls = true;
+            switch(self.cupti, true, CALL_KINDS);
             switch_calls(self.cupti, 0, |call| !call.is_empty() && !calls::is_recorded(call));
         }
     }
@@ -139,18 +110,6 @@ impl Activity {
             queue::submit(0, |out| out.cover_from(i64::MAX));
             let error = self.cupti.explain(status);
             log::warn("no-cupti", format!("kernels are not recorded: CUPTI refuses ({error})"));
-        }
-    }
-
-    fn collect(&self, forced: u32) {
-        let api = &self.cupti.api;
-        // SAFETY: this is none of CUPTI's callbacks, and the count is writable.
-        let dropped = unsafe {
-            api.cuptiActivityFlushAll(forced);
-            fetch(|count| api.cuptiActivityGetNumDroppedRecords(ptr::null_mut(), 0, count))
-        };
-        if let Some(count @ 1..) = dropped {
-            log::note(word::WARNING, "cupti-dropped", count as i64, "CUPTI dropped records".into());
         }
     }
 }
@@ -192,15 +151,21 @@ impl Source for Activity {
         }
     }
 
+    fn callbacks_taken(&mut self) {
+        if traced::is_continuous() {
+            self.enable_calls(false);
+        }
+    }
+
     /// Synchronising the device would wait too, but it breaks a graph capture, and never returns
     /// from a kernel that waits for another rank.
     fn settle(&self, timeout: Duration) {
         let (now_ns, started) = (os::now_ns(), Instant::now());
         let settled = buffers::all_returned();
-        self.collect(0);
+        collect(self.cupti, 0);
         while !settled() && started.elapsed() < timeout {
             thread::sleep(Duration::from_millis(5));
-            self.collect(0);
+            collect(self.cupti, 0);
         }
         if settled() {
             queue::submit(0, move |out| out.cover_to(now_ns));
@@ -212,18 +177,79 @@ impl Drop for Activity {
     fn drop(&mut self) {
         let api = &self.cupti.api;
         switch_work(self.cupti, false);
-        for &kind in self.kinds.iter().rev() {
-            // SAFETY: it takes no pointer.
-            unsafe { api.cuptiActivityDisable(kind) };
+        if self.has_all_calls {
+            switch(self.cupti, false, CALL_KINDS);
         }
+        switch(self.cupti, false, MEMORY_KINDS);
         switch_calls(self.cupti, 0, calls::is_recorded);
-        self.collect(1);
+        collect(self.cupti, 1);
         // SAFETY: neither takes a pointer.
         unsafe {
             api.cuptiActivityEnableAllocationSource(0);
             self.thread_ids.map(|kind| api.cuptiSetThreadIdType(kind));
         }
     }
+}
+
+/// Starts CUPTI, on memory alone.
+pub fn attach(cupti: &Cupti, mode: Mode) -> Result<(), String> {
+    let api = &cupti.api;
+    // SAFETY: the pointer is writable, and the callbacks have CUPTI's signatures.
+    let status = unsafe {
+        api.cuptiSetThreadIdType(SYSTEM_THREAD_IDS);
+        // PyTorch's profiler leaves a clock of its own behind, and WSL has another by default.
+        let is_unix = |time: u64| (time as i64 - os::now_ns()).abs() < SECOND_NS;
+        if mode == Mode::InProcess
+            || !fetch(|time| api.cuptiGetTimestamp(time)).is_some_and(is_unix)
+        {
+            api.cuptiActivityRegisterTimestampCallback(unix_clock);
+        }
+        api.cuptiActivityRegisterCallbacks(buffers::requested, buffers::completed)
+    };
+    let status = if status == 0 { switch(cupti, true, MEMORY_KINDS) } else { status };
+    if status != 0 {
+        let (version, error) = (cupti.version, cupti.explain(status));
+        return Err(format!("CUPTI {version} does not start ({error}). Try `gpuscope doctor`."));
+    }
+    // SAFETY: it takes no pointer.
+    unsafe { api.cuptiActivityEnableAllocationSource(1) };
+    Ok(())
+}
+
+/// Takes all of CUPTI's records, and says whether they were decoded in time. The GPU must be idle.
+pub fn take_all(cupti: &Cupti) -> bool {
+    collect(cupti, 1);
+    os::wait_until(DECODING, buffers::are_decoded)
+}
+
+/// # Safety
+/// As for `Cupti::finalise`.
+pub unsafe fn detach(cupti: &Cupti) {
+    switch(cupti, false, MEMORY_KINDS);
+    // SAFETY: the caller's promise.
+    unsafe { cupti.finalise() };
+    buffers::forget();
+}
+
+fn collect(cupti: &Cupti, forced: u32) {
+    // SAFETY: this is none of CUPTI's callbacks, and the count is writable.
+    let dropped = unsafe {
+        cupti.api.cuptiActivityFlushAll(forced);
+        fetch(|count| cupti.api.cuptiActivityGetNumDroppedRecords(ptr::null_mut(), 0, count))
+    };
+    if let Some(count @ 1..) = dropped {
+        log::note(word::WARNING, "cupti-dropped", count as i64, "CUPTI dropped records".into());
+    }
+}
+
+/// Gives CUPTI's status for the last kind.
+fn switch<const N: usize>(cupti: &Cupti, on: bool, kinds: [u32; N]) -> c_int {
+    let api = &cupti.api;
+    // SAFETY: neither takes a pointer.
+    let switch = |kind| unsafe {
+        if on { api.cuptiActivityEnable(kind) } else { api.cuptiActivityDisable(kind) }
+    };
+    kinds.map(switch)[N - 1]
 }
 
 /// Returns false before CUPTI 12.5, which records all calls or none.
@@ -240,17 +266,9 @@ fn switch_calls(cupti: &Cupti, on: u8, which: fn(&str) -> bool) -> bool {
 /// Starts or stops the records of kernels and copies, and gives CUPTI's status for the kernels.
 ///
 /// Calls stay enabled: a thread that is inside one as it is disabled gives all its later kernels
-/// that call's correlation id. Nor is CUPTI finalised. That waits for every running kernel, and
-/// kills a job that has a CUDA graph, even one that was captured while CUPTI was away.
+/// that call's correlation id.
 pub fn switch_work(cupti: &Cupti, on: bool) -> c_int {
-    let api = &cupti.api;
-    // SAFETY: neither takes a pointer.
-    let switch = |kind| unsafe {
-        if on { api.cuptiActivityEnable(kind) } else { api.cuptiActivityDisable(kind) }
-    };
-    let kinds = [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET, kind::CONCURRENT_KERNEL];
-    let [.., status] = kinds.map(switch);
-    status
+    switch(cupti, on, [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET, kind::CONCURRENT_KERNEL])
 }
 
 /// With `--accesses`, allocations and their stacks come from that source.

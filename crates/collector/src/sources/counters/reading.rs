@@ -2,8 +2,7 @@
 //! kernels run as they would, and other processes on the GPU can have their turn.
 
 use std::ffi::c_int;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::metrics::Name;
 use super::plan::{self, Pass};
@@ -11,33 +10,12 @@ use crate::nvidia::cupti::Cupti;
 use crate::nvidia::profiler::{self, Failure, Profiler};
 use crate::nvidia::records::kind;
 
-const EVENT_DISABLE_TIMING: u32 = 2;
-const NOT_READY: c_int = 600;
-
 pub fn checked(function: &'static str, status: c_int) -> Result<(), Failure> {
     if status == 0 { Ok(()) } else { Err(Failure(function, status)) }
 }
 
-/// Waits for the work that a context has so far, and says whether it ended in time. A
-/// synchronisation would never return from a kernel that waits for this thread's next step.
 pub fn drain(profiler: &Profiler, context: usize, patience: Duration) -> Result<bool, Failure> {
-    let (driver, started, mut event) = (profiler.driver, Instant::now(), 0);
-    // SAFETY: the context is current, and the event is ours.
-    unsafe {
-        checked("cuEventCreate", driver.cuEventCreate(&mut event, EVENT_DISABLE_TIMING))?;
-        let recorded = checked("cuCtxRecordEvent", driver.cuCtxRecordEvent(context, event));
-        let ended = recorded.and_then(|()| {
-            loop {
-                match driver.cuEventQuery(event) {
-                    NOT_READY if started.elapsed() >= patience => return Ok(false),
-                    NOT_READY => thread::sleep(Duration::from_micros(100)),
-                    status => return checked("cuEventQuery", status).map(|()| true),
-                }
-            }
-        });
-        driver.cuEventDestroy_v2(event);
-        ended
-    }
+    profiler.driver.wait_for(context, patience).map_err(|it| Failure("cuCtxRecordEvent", it))
 }
 
 /// CUPTI times kernels by adding code to them, which would be counted, and which the profiler's

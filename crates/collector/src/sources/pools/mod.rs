@@ -8,6 +8,7 @@ mod event;
 mod inbox;
 mod late_hook_install;
 mod rows;
+mod small_blocks;
 mod torch;
 
 use super::Source;

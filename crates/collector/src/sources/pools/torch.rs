@@ -15,6 +15,7 @@ use object::{Object, ObjectSymbol};
 use super::api::enter;
 use super::event::{Memory, PYTORCH, has_stack};
 use super::inbox::{self, Inbox};
+use super::small_blocks::{SmallBlocks, needs_stack};
 use crate::runtime::dynamic::Library;
 use crate::runtime::{elf, os, queue};
 use crate::stacks;
@@ -58,6 +59,7 @@ static FOLLOWING: AtomicBool = AtomicBool::new(false);
 #[derive(Default)]
 pub struct State {
     pools: HashMap<PoolId, u32>,
+    small: SmallBlocks,
     start: Option<Start>,
     /// Whether the hook has started in this recording.
     started: bool,
@@ -108,8 +110,8 @@ unsafe extern "C" fn track(_storage: *const c_void, entry: *const Entry) {
     };
     os::guard((), || match action(entry.action) {
         Some(action) => {
-            let capture = has_stack(action).then(|| stacks::capture(entry.size));
-            let stack = capture.and_then(stacks::intern);
+            let is_wanted = has_stack(action) && (action != word::ALLOC || needs_stack(entry.size));
+            let stack = is_wanted.then(|| stacks::capture(entry.size)).and_then(stacks::intern);
             inbox::with(|inbox| note(inbox, action, entry, pool, stack));
         }
         None if entry.action == SNAPSHOT => enter(pass_device),
@@ -124,6 +126,9 @@ fn note(
     pool: PoolId,
     stack: Option<stacks::StackId>,
 ) {
+    if let word::ALLOC | word::FREE = action {
+        inbox.torch.small.count(entry.size, if action == word::ALLOC { 1 } else { -1 });
+    }
     if !inbox.torch.started
         || action == word::FREE && inbox.complete_free(entry.device.into(), entry.address)
     {

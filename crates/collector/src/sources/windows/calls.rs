@@ -3,6 +3,7 @@
 //! If kernel records are disabled while a thread is inside a launch, CUPTI may give none again.
 //! These counts have no lock, as CUPTI's callbacks change them.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -22,32 +23,40 @@ pub fn is_capturing() -> bool {
     CAPTURES.load(SeqCst) > 0
 }
 
-pub fn is_counted(name: &str) -> bool {
-    [BEGIN_CAPTURE, END_CAPTURE, "cuLaunch", "cuGraphLaunch", "cuMemcpy", "cuMemset"]
-        .iter()
-        .any(|start| name.starts_with(start))
+pub fn begins_or_ends_capture(name: &str) -> bool {
+    name.starts_with(BEGIN_CAPTURE) || name == END_CAPTURE
 }
 
-/// Says whether a switch has been put off until the end of this call.
-pub fn count(name: &str, data: &CallbackData) -> bool {
-    let lower = |count: &AtomicU32| count.fetch_update(SeqCst, SeqCst, |it| it.checked_sub(1));
+fn lower(count: &AtomicU32) -> Result<u32, u32> {
+    count.fetch_update(SeqCst, SeqCst, |it| it.checked_sub(1))
+}
+
+pub fn count_capture(name: &str, data: &CallbackData) {
     // SAFETY: a call that is leaving has a result, if any is given.
     let failed = || unsafe { data.call.result.as_ref() }.is_some_and(|&code| code != 0);
-    let begins = name.starts_with(BEGIN_CAPTURE);
-    match (data.call.is_entering(), begins || name == END_CAPTURE) {
-        (true, true) => _ = CAPTURES.fetch_add(begins.into(), SeqCst),
-        (false, true) if begins && !failed() => {}
-        (false, true) => _ = lower(&CAPTURES),
-        (true, false) => {
-            LAUNCHES.fetch_add(1, SeqCst);
-            if SWITCHER.load(SeqCst) != 0 && SWITCHER.load(SeqCst) != os::thread_id() {
-                os::wait_until(Duration::from_secs(1), || SWITCHER.load(SeqCst) == 0);
-            }
-        }
-        (false, false) => {
-            let is_last = lower(&LAUNCHES) == Ok(1);
-            return is_last && IS_PUT_OFF.load(SeqCst) && IS_PUT_OFF.swap(false, SeqCst);
-        }
+    match (data.call.is_entering(), name.starts_with(BEGIN_CAPTURE)) {
+        (true, begins) => _ = CAPTURES.fetch_add(begins.into(), SeqCst),
+        (false, true) if !failed() => {}
+        (false, _) => _ = lower(&CAPTURES),
+    }
+}
+
+/// Takes any driver call, and says whether a switch has been put off until its end.
+pub fn count_launch(name: &str, data: &CallbackData) -> bool {
+    // The callback may have been enabled in the middle of the call.
+    thread_local!(static IS_COUNTED: Cell<bool> = const { Cell::new(false) });
+    if !["cuLaunch", "cuGraphLaunch", "cuMemcpy", "cuMemset"].iter().any(|it| name.starts_with(it))
+    {
+        return false;
+    }
+    let was_counted = IS_COUNTED.replace(data.call.is_entering());
+    if !data.call.is_entering() {
+        let is_last = was_counted && lower(&LAUNCHES) == Ok(1);
+        return is_last && IS_PUT_OFF.load(SeqCst) && IS_PUT_OFF.swap(false, SeqCst);
+    }
+    LAUNCHES.fetch_add((!was_counted).into(), SeqCst);
+    if SWITCHER.load(SeqCst) != 0 && SWITCHER.load(SeqCst) != os::thread_id() {
+        os::wait_until(Duration::from_secs(1), || SWITCHER.load(SeqCst) == 0);
     }
     false
 }

@@ -2,8 +2,10 @@
 //!
 //! The thread that marks a step switches CUPTI, so that a window holds whole steps' launches.
 
+mod api_calls;
 mod calls;
 mod mailbox;
+mod restart;
 mod schedule;
 
 use std::hash::BuildHasher;
@@ -14,7 +16,8 @@ use gpuscope_format::marks::{self, Label};
 use gpuscope_format::word;
 
 use super::{Lifetime, Source, host};
-use crate::nvidia::callbacks::{CallbackData, Listener};
+use crate::nvidia::callbacks::{self, CallbackData, Listener};
+use crate::nvidia::calls::{DRIVER, is_recorded};
 use crate::nvidia::cupti::Cupti;
 use crate::runtime::options::Options;
 use crate::runtime::os::{self, PerProcess, SECOND_NS};
@@ -35,6 +38,8 @@ type Switch = fn(&Cupti, bool) -> std::ffi::c_int;
 struct State {
     /// `None` once there can be no more windows.
     cupti: Option<(&'static Cupti, Switch)>,
+    /// Has the session's thread restart CUPTI, and waits for that.
+    restart: Option<fn()>,
     schedule: Schedule,
     /// Stands for the one kind of mark that is counted.
     followed: Option<u64>,
@@ -50,7 +55,12 @@ impl State {
         if !on {
             traced::close();
             switch(cupti, false);
-        } else if let status @ 1.. = switch(cupti, true) {
+            return;
+        }
+        if restart::note_tracing() {
+            callbacks::add_calls(cupti, is_recorded);
+        }
+        if let status @ 1.. = switch(cupti, true) {
             switch(cupti, false);
             self.cupti = None;
             let error = cupti.explain(status);
@@ -78,14 +88,26 @@ fn mark(name: &[u8], is_end: bool) -> Option<()> {
     let stem = if source >= marks::Source::Named { marks::stem(name) } else { "" };
     let kind = FixedState::default().hash_one((source, stem));
     host::follow(os::thread_id() as u32);
-    with_state(|State { schedule, followed, .. }, now_ns| {
+    restart::note_mark();
+    let ask = with_state(|State { schedule, followed, restart, .. }, now_ns| {
         if source == marks::Source::Optimizer && !is_end {
             schedule.steps_resume();
         } else if followed.is_none_or(|it| it == kind) || schedule.is_silent(now_ns) {
             *followed = Some(kind);
             schedule.mark(now_ns);
+            traced::set_steady(schedule.is_steady());
+            return restart.filter(|_| traced::is_steady());
         }
-    })
+        None
+    })??;
+    restart::if_due(ask);
+    Some(())
+}
+
+/// Runs `restart` on the session's thread, unless the job has moved since it asked for that.
+pub fn while_job_is_still<T>(restart: impl FnOnce() -> T) -> Option<T> {
+    let _no_switch = os::lock_or_give_up(STATE.get())?;
+    restart::if_safe(restart)
 }
 
 /// Runs before the range is given its start.
@@ -103,10 +125,15 @@ pub fn optimizer_ends(name: &[u8]) {
     }
 }
 
-fn count_call(_: u32, name: &str, data: &CallbackData) {
-    if calls::count(name, data) {
+fn on_call(domain: u32, name: &'static str, data: &CallbackData) {
+    if !traced::is_continuous() {
+        return;
+    }
+    restart::note_call(name, data);
+    if domain == DRIVER && calls::count_launch(name, data) {
         with_state(|_, _| ());
     }
+    api_calls::note(name, data);
 }
 
 pub struct Windows {
@@ -114,7 +141,12 @@ pub struct Windows {
 }
 
 impl Windows {
-    pub fn start(cupti: &'static Cupti, switch: Switch, options: &Options) -> Windows {
+    pub fn start(
+        cupti: &'static Cupti,
+        switch: Switch,
+        restart: fn(),
+        options: &Options,
+    ) -> Windows {
         queue::submit(0, |out| out.metadata("mode", "continuous", None, None));
         let message = "only a few steps were traced. Counts and totals of kernels, copies, calls, \
                        ranges and allocations are of those, and not of the whole run";
@@ -124,9 +156,11 @@ impl Windows {
             log::warn("no-windows", message.into());
         }
         calls::forget();
+        restart::reset(cupti, options);
+        callbacks::CALL_HANDLER.get_or_init(|| on_call);
         let schedule = Schedule::new(os::now_ns(), options.get("window_every"));
         let cupti = (!cupti.is_unstable()).then_some((cupti, switch));
-        *os::lock(STATE.get()) = State { cupti, schedule, ..State::default() };
+        *os::lock(STATE.get()) = State { cupti, restart: Some(restart), schedule, followed: None };
         Windows { polled_ns: os::monotonic_ns() }
     }
 }
@@ -203,7 +237,10 @@ impl Source for Windows {
     }
 
     fn listener(&self) -> Option<Listener> {
-        Some(Listener { wants: |_, name| calls::is_counted(name), called: count_call })
+        Some(Listener {
+            wants: |_, name| calls::begins_or_ends_capture(name),
+            called: |_, name, data| calls::count_capture(name, data),
+        })
     }
 
     fn poll(&mut self) {
@@ -212,14 +249,16 @@ impl Source for Windows {
         with_state(|state, now_ns| state.schedule.poll(now_ns, was_stopped));
     }
 
-    fn callbacks_taken(&self) {
+    fn callbacks_taken(&mut self) {
         calls::forget();
+        restart::forbid();
     }
 }
 
 impl Drop for Windows {
     /// Steps go on being counted.
     fn drop(&mut self) {
+        restart::forbid();
         if let Some(mut state) = os::lock_or_give_up(STATE.get()) {
             state.switch(false);
             state.cupti = None;

@@ -10,8 +10,8 @@ use gpuscope_format::schema::progress;
 use crate::runtime::os::SECOND_NS;
 
 const WINDOW_STEPS: i64 = 4;
-/// Windows open after these steps, and then after each multiple of `EVERY`: 0.8% of the steps.
-const FIRST: [i64; 4] = [4, 16, 64, 256];
+/// Windows open after these steps, and then after each multiple of `EVERY`.
+const FIRST: [i64; 3] = [4, 16, 64];
 const EVERY: i64 = 512;
 /// Switching takes time too, so each such part of the day has at most one window of each kind.
 const SLOT_NS: i64 = 30 * SECOND_NS;
@@ -75,6 +75,10 @@ impl Schedule {
 
     pub fn is_tracing(&self) -> bool {
         self.plan.is_some()
+    }
+
+    pub fn is_steady(&self) -> bool {
+        self.step >= FIRST[2] + WINDOW_STEPS
     }
 
     /// Whether a capture is yet to begin, and whether one is under way.
@@ -222,14 +226,14 @@ mod tests {
             let noisy = |seed: i64| move |step: i64| pace_ns + pace_ns / 50 * ((step + seed) % 5);
             let (first, share) = windows(SECOND_NS, 100_000, noisy(0));
             assert_eq!(first, windows(SECOND_NS + 1000, 100_000, noisy(2)).0);
-            assert!(first.starts_with(&[4, 16, 64, 256]) && share < 0.01, "{share}");
+            assert!(first.starts_with(&[4, 16, 64, 512]) && share < 0.01, "{share}");
         }
     }
 
     #[test]
     fn a_lasting_slowdown_opens_one_window_and_a_slow_step_opens_none() {
         let slower = |step| if step > 300 { 15_000_000 } else { 10_000_000 };
-        assert_eq!(windows(0, 500, slower).0, [4, 16, 64, 256, 304]);
+        assert_eq!(windows(0, 500, slower).0, [4, 16, 64, 304]);
         let spiky = |step| if step % 10 == 0 { SECOND_NS } else { 10_000_000 };
         assert_eq!(windows(0, 500, spiky).0, FIRST);
     }
