@@ -1,16 +1,17 @@
 """How much recording slows a job, beside other profilers. It needs a GPU, PyTorch and nvcc.
 
-Plain runs alone vary by over 10%. So several copies of each variant stay alive, and take turns
-at short blocks of work in a shuffled order, while the others are stopped. Each copy is compared
-with its own copy of the baseline, and the interval is Student's over the copies. A launch-bound
-job leaves the GPU nearly idle, so four of its copies run at a time.
+Plain runs alone vary by over 10%, and the host's speed drifts within a second. So several copies of
+each variant stay alive, and take turns of a few steps in a shuffled order, while the others are
+stopped. Each copy is compared with its own copy of the baseline, and the interval is Student's over
+the copies. A launch-bound job leaves the GPU nearly idle, so all its copies run at a time.
 
-A copy takes a few hundred steps. Windows, of operators or of `--continuous`, are denser in those
-than later, so a long run pays a little less.
+The figures are those of a long run: `--continuous` is timed after its first three windows. Work
+that goes by the clock, such as a flush or a window, is denser than in a job that is never stopped.
 """
 
 import argparse
 import contextlib
+import itertools
 import math
 import os
 import random
@@ -31,6 +32,9 @@ WORKLOADS = Path(__file__).parent / "workloads"
 STUDENT = [math.nan, 12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26]
 # These cost so much more that a few copies show it.
 PEERS = ["torch.profiler", "Nsight Systems"]
+
+# By then `--continuous` has had its first windows.
+STEADY_STEPS = 80
 
 Command = list[str]
 
@@ -69,6 +73,12 @@ class Copy:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
+    def take_turn(self, amount: int) -> float:
+        self.send(signal.SIGCONT)
+        seconds = self.work(amount)
+        self.send(signal.SIGSTOP)
+        return seconds
+
 
 def measure(
     variants: dict[str, Command],
@@ -77,35 +87,45 @@ def measure(
     copies: int,
     seconds: float,
     lanes: int = 1,
-    at_once: bool = True,
+    rounds_resident: int = 0,
 ) -> dict[str, list[Copy]]:
+    """With `rounds_resident`, each set of copies holds its GPU memory for only so many rounds."""
+
     def start(command: Command) -> Copy:
         pipe = subprocess.PIPE
         return Copy(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
 
+    def warm_up(copy: Copy) -> None:
+        copy.work(STEADY_STEPS if "--continuous" in str(copy.process.args) else 4 * block)
+        if rounds_resident:
+            copy.work(0)
+        copy.pids = family(copy.process.pid)
+        copy.send(signal.SIGSTOP)
+
     def take_turns(lane: int, deadline: float) -> None:
         shuffle = random.Random(lane).shuffle
-        while time.monotonic() < deadline:
-            for index in range(lane, copies, lanes):
-                turn = [group[index] for group in running.values() if index < len(group)]
+        for index in itertools.cycle(range(lane, copies, lanes)):
+            turn = [group[index] for group in running.values() if index < len(group)]
+            if time.monotonic() > deadline and turn[0].seconds:
+                return
+            for copy in turn * bool(rounds_resident):
+                copy.take_turn(block)
+            for _ in range(rounds_resident or 1):
                 shuffle(turn)
                 for copy in turn:
-                    copy.send(signal.SIGCONT)
-                    copy.work(max(block // 8, 2))
-                    copy.seconds.append(copy.work(block))
-                    copy.send(signal.SIGSTOP)
+                    copy.seconds.append(copy.take_turn(block))
+            for copy in turn * bool(rounds_resident):
+                copy.take_turn(0)
 
+    lanes = min(lanes, copies)
     running = {
         name: [start(command) for _ in range(min(copies, 4) if name in PEERS else copies)]
         for name, command in variants.items()
     }
     everyone = [copy for group in running.values() for copy in group]
     try:
-        with ThreadPoolExecutor(len(everyone) if at_once else 1) as pool:
-            list(pool.map(lambda copy: copy.work(max(block // 4, 3)), everyone))
-        for copy in everyone:
-            copy.pids = family(copy.process.pid)
-            copy.send(signal.SIGSTOP)
+        with ThreadPoolExecutor(lanes + 1) as pool:
+            list(pool.map(warm_up, everyone))
         with ThreadPoolExecutor(lanes) as pool:
             list(pool.map(take_turns, range(lanes), [time.monotonic() + seconds] * lanes))
     finally:
@@ -187,21 +207,21 @@ def launch_bound(folder: Path, args: argparse.Namespace) -> None:
         "torch.profiler": [*job, "--profiler"],
         **under_nsys(folder, job),
     }
-    results = measure(
-        variants, block=16, copies=args.copies * 3 // 2, seconds=args.seconds, lanes=4
-    )
+    results = measure(variants, block=5, copies=args.copies, seconds=args.seconds, lanes=8)
     report("Launch-bound PyTorch, a step", results, ["CUPTI alone", *PEERS])
 
 
 def gpt2(folder: Path, args: argparse.Namespace) -> None:
-    job = [sys.executable, str(WORKLOADS / "train.py"), "gpt2", "--share"]
+    job = [sys.executable, str(WORKLOADS / "train.py"), "gpt2"]
     variants = {
         "plain": job,
         "gpuscope": recorded(folder, job),
         "gpuscope --continuous": recorded(folder, job, "--continuous"),
     }
-    # A step takes 16 GB, so the copies warm up in turn, and each frees its cache after a block.
-    results = measure(variants, block=10, copies=args.copies, seconds=args.seconds, at_once=False)
+    # A step takes 16 GB.
+    results = measure(
+        variants, block=3, copies=args.copies, seconds=args.seconds, rounds_resident=10
+    )
     report("GPT-2 training, a step", results, [])
 
 

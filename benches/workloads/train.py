@@ -1,7 +1,7 @@
 """Training steps on random data.
 
 Each line on stdin is a number of steps. The reply is their mean seconds, the process's resident
-megabytes, and then the seconds of each step.
+megabytes, and then the seconds of each step. A line of 0 empties the allocator's cache.
 """
 
 import argparse
@@ -50,7 +50,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--profiler", action="store_true", help="run under torch.profiler")
-    parser.add_argument("--share", action="store_true", help="empty the cache after 3+ steps")
     parser.add_argument("--host-time", action="store_true", help="do not time the final wait")
     args = parser.parse_args()
     torch.manual_seed(0)
@@ -71,11 +70,11 @@ def main() -> None:
     with torch.profiler.profile() if args.profiler else contextlib.nullcontext():
         for line in sys.stdin:
             seconds = [step() for _ in range(int(line))]
-            if args.share and len(seconds) > 2:
+            if not seconds:
                 torch.cuda.empty_cache()
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             resident_mb = pages * os.sysconf("SC_PAGESIZE") / 1e6
-            print(sum(seconds) / len(seconds), resident_mb, *seconds, flush=True)
+            print(sum(seconds) / max(len(seconds), 1), resident_mb, *seconds, flush=True)
         if args.profiler:
             # Its cost is in the steps. Digesting its events at the end would take minutes.
             os._exit(0)

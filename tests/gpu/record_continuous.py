@@ -56,6 +56,13 @@ def storm(folder, name):
     path.with_suffix(".json").write_text(json.dumps(done))
 
 
+def loading(folder, name):
+    """Windows open and close while another thread loads modules and fills CUPTI's buffers."""
+    program = folder / "loading"
+    subprocess.run(["nvcc", "-arch=native", JOBS / "loading.cu", "-lcuda", "-ldl", "-o", program])
+    run(folder, name, [*recorded(folder, name, "--window-every=8"), program], "")
+
+
 def main(folder, *names):
     folder = Path(folder).absolute()
     folder.mkdir(parents=True, exist_ok=True)
@@ -68,10 +75,9 @@ def main(folder, *names):
         chosen = [name for name in jobs if name in names or not names]
         for job in [pool.submit(run, folder, name, jobs[name], "") for name in chosen]:
             job.result()
-    if "continuous_capture" in names or not names:
-        capture(folder, "continuous_capture")
-    if "continuous_storm" in names or not names:
-        storm(folder, "continuous_storm")
+    for job in (capture, storm, loading):
+        if (name := f"continuous_{job.__name__}") in names or not names:
+            job(folder, name)
 
 
 if __name__ == "__main__":

@@ -47,3 +47,8 @@ def test_windows_by_the_clock_keep_every_launch_of_a_storm(continuous_job):
     # A launch may straddle each edge of a window.
     missing = calls.join(trace.kernels, on="correlation", how="anti").collect()
     assert missing.height <= 2 * trace.coverage.collect().height < calls.collect().height / 100
+
+
+def test_windows_do_not_deadlock_with_a_thread_that_loads_modules(continuous_job):
+    job = continuous_job("loading")
+    assert min(job.said["loads"], job.trace.coverage.collect().height) >= 200

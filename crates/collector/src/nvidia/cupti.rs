@@ -3,13 +3,14 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 
 use super::calls::Calls;
 use super::find;
 use super::records::kind;
 use crate::runtime::dynamic::{Library, fetch, functions, text};
+use crate::runtime::os;
 
 const NOT_COMPATIBLE: c_int = 14;
 
@@ -82,6 +83,9 @@ pub struct Cupti {
 
 /// Resolved once, because a later look-up would find the wrappers of `intercept`.
 static CUPTI: OnceLock<Cupti> = OnceLock::new();
+/// Switching a kind deadlocks if CUPTI's worker thread, which every flush and every full buffer
+/// wakes, is then waiting for a thread that loads a module. So no switch runs during a flush.
+static FLUSH_OR_SWITCH: Mutex<()> = Mutex::new(());
 static FINALISED: AtomicI64 = AtomicI64::new(0);
 
 /// A correlation id as the trace has it. CUPTI counts from 1 again once it has been finalised.
@@ -127,6 +131,22 @@ impl Cupti {
     /// Before 13.1 Update 1, graph launches have wrong correlation ids once tracing has restarted.
     pub fn confuses_graph_launches(&self) -> bool {
         self.number < 130_101
+    }
+
+    /// Returns once the worker thread is idle. It must not run in one of CUPTI's callbacks.
+    pub fn flush(&self, forced: bool) {
+        let _alone = os::lock(&FLUSH_OR_SWITCH);
+        // SAFETY: it takes no pointer.
+        unsafe { self.api.cuptiActivityFlushAll(forced.into()) };
+    }
+
+    /// Starts or stops some kinds of record, and gives CUPTI's status for the last.
+    pub fn switch(&self, on: bool, kinds: &[u32]) -> c_int {
+        let (api, _alone) = (&self.api, os::lock(&FLUSH_OR_SWITCH));
+        // SAFETY: neither takes a pointer.
+        kinds.iter().fold(0, |_, &kind| unsafe {
+            if on { api.cuptiActivityEnable(kind) } else { api.cuptiActivityDisable(kind) }
+        })
     }
 
     /// # Safety

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 pub const SECOND_NS: i64 = 1_000_000_000;
+const LONGEST_NAP: Duration = Duration::from_millis(2);
 
 /// Zero if there is no such clock.
 pub fn clock_ns(clock: libc::clockid_t) -> i64 {
@@ -117,12 +118,12 @@ pub fn spawn(
 /// Polls until `done` holds, and says whether it did. It neither locks nor allocates, so it
 /// may run in a signal handler.
 pub fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + patience;
+    let started = Instant::now();
     while !done() {
-        if Instant::now() >= deadline {
+        if started.elapsed() >= patience {
             return false;
         }
-        thread::sleep(Duration::from_millis(2));
+        thread::sleep((Duration::from_micros(20) + started.elapsed() / 4).min(LONGEST_NAP));
     }
     true
 }
@@ -153,22 +154,24 @@ impl<T: Default + Sync> PerProcess<T> {
         PerProcess(AtomicPtr::new(ptr::null_mut()))
     }
 
+    #[inline]
     pub fn get(&self) -> &T {
-        loop {
-            let current = self.0.load(Ordering::Acquire);
-            // SAFETY: a published pointer comes from a box that is never freed.
-            if let Some((forks, value)) = unsafe { current.as_ref() }
-                && *forks == fork_count()
-            {
-                return value;
-            }
-            watch_forks();
-            let fresh = Box::into_raw(Box::new((fork_count(), T::default())));
-            if self.0.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire).is_err()
-            {
-                // SAFETY: `fresh` was never published.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
+        let current = self.0.load(Ordering::Acquire);
+        // SAFETY: a published pointer comes from a box that is never freed.
+        match unsafe { current.as_ref() } {
+            Some((forks, value)) if *forks == fork_count() => value,
+            _ => self.replace(current),
         }
+    }
+
+    #[cold]
+    fn replace(&self, current: *mut (u32, T)) -> &T {
+        watch_forks();
+        let fresh = Box::into_raw(Box::new((fork_count(), T::default())));
+        if self.0.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            // SAFETY: `fresh` was never published.
+            drop(unsafe { Box::from_raw(fresh) });
+        }
+        self.get()
     }
 }

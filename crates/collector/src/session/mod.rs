@@ -143,7 +143,7 @@ impl Session {
             }
             self.serve();
             self.sources.iter_mut().for_each(|source| source.poll());
-            thread::sleep(POLL);
+            thread::park_timeout(POLL);
         }
     }
 

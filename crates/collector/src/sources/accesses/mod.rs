@@ -136,6 +136,7 @@ impl Drop for Accesses {
 }
 
 /// A block of a pool comes, with its size, or goes.
+#[inline]
 pub fn pool_block(layer: u32, device: i32, address: u64, bytes: Option<u64>) {
     if is_on() {
         let (objects, layer) = (&mut state().objects, Layer::Pool(layer));

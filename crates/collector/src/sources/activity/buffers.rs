@@ -211,6 +211,10 @@ pub fn all_returned() -> impl Fn() -> bool {
     move || store().lent.values().all(|(order, _)| *order > latest)
 }
 
+pub fn has_lent() -> bool {
+    store().lendings > 0
+}
+
 pub fn are_decoded() -> bool {
     let store = store();
     store.lent.is_empty() && store.filled == 0

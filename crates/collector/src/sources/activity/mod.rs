@@ -93,7 +93,7 @@ impl Activity {
     fn enable_calls(&mut self, cuda_start: bool) {
         if !(cuda_start && switch_calls(self.cupti, 1, calls::is_recorded)) {
             self.has_all_calls = true;
-            switch(self.cupti, true, CALL_KINDS);
+            self.cupti.switch(true, &CALL_KINDS);
             switch_calls(self.cupti, 0, |call| !call.is_empty() && !calls::is_recorded(call));
         }
     }
@@ -162,10 +162,10 @@ impl Source for Activity {
     fn settle(&self, timeout: Duration) {
         let (now_ns, started) = (os::now_ns(), Instant::now());
         let settled = buffers::all_returned();
-        collect(self.cupti, 0);
+        collect(self.cupti, false);
         while !settled() && started.elapsed() < timeout {
             thread::sleep(Duration::from_millis(5));
-            collect(self.cupti, 0);
+            collect(self.cupti, false);
         }
         if settled() {
             queue::submit(0, move |out| out.cover_to(now_ns));
@@ -178,11 +178,11 @@ impl Drop for Activity {
         let api = &self.cupti.api;
         switch_work(self.cupti, false);
         if self.has_all_calls {
-            switch(self.cupti, false, CALL_KINDS);
+            self.cupti.switch(false, &CALL_KINDS);
         }
-        switch(self.cupti, false, MEMORY_KINDS);
+        self.cupti.switch(false, &MEMORY_KINDS);
         switch_calls(self.cupti, 0, calls::is_recorded);
-        collect(self.cupti, 1);
+        collect(self.cupti, true);
         // SAFETY: neither takes a pointer.
         unsafe {
             api.cuptiActivityEnableAllocationSource(0);
@@ -206,7 +206,7 @@ pub fn attach(cupti: &Cupti, mode: Mode) -> Result<(), String> {
         }
         api.cuptiActivityRegisterCallbacks(buffers::requested, buffers::completed)
     };
-    let status = if status == 0 { switch(cupti, true, MEMORY_KINDS) } else { status };
+    let status = if status == 0 { cupti.switch(true, &MEMORY_KINDS) } else { status };
     if status != 0 {
         let (version, error) = (cupti.version, cupti.explain(status));
         return Err(format!("CUPTI {version} does not start ({error}). Try `gpuscope doctor`."));
@@ -218,38 +218,27 @@ pub fn attach(cupti: &Cupti, mode: Mode) -> Result<(), String> {
 
 /// Takes all of CUPTI's records, and says whether they were decoded in time. The GPU must be idle.
 pub fn take_all(cupti: &Cupti) -> bool {
-    collect(cupti, 1);
+    collect(cupti, true);
     os::wait_until(DECODING, buffers::are_decoded)
 }
 
 /// # Safety
 /// As for `Cupti::finalise`.
 pub unsafe fn detach(cupti: &Cupti) {
-    switch(cupti, false, MEMORY_KINDS);
+    cupti.switch(false, &MEMORY_KINDS);
     // SAFETY: the caller's promise.
     unsafe { cupti.finalise() };
     buffers::forget();
 }
 
-fn collect(cupti: &Cupti, forced: u32) {
-    // SAFETY: this is none of CUPTI's callbacks, and the count is writable.
-    let dropped = unsafe {
-        cupti.api.cuptiActivityFlushAll(forced);
-        fetch(|count| cupti.api.cuptiActivityGetNumDroppedRecords(ptr::null_mut(), 0, count))
-    };
+fn collect(cupti: &Cupti, forced: bool) {
+    cupti.flush(forced);
+    // SAFETY: the count is writable.
+    let count = |it| unsafe { cupti.api.cuptiActivityGetNumDroppedRecords(ptr::null_mut(), 0, it) };
+    let dropped = fetch(count);
     if let Some(count @ 1..) = dropped {
         log::note(word::WARNING, "cupti-dropped", count as i64, "CUPTI dropped records".into());
     }
-}
-
-/// Gives CUPTI's status for the last kind.
-fn switch<const N: usize>(cupti: &Cupti, on: bool, kinds: [u32; N]) -> c_int {
-    let api = &cupti.api;
-    // SAFETY: neither takes a pointer.
-    let switch = |kind| unsafe {
-        if on { api.cuptiActivityEnable(kind) } else { api.cuptiActivityDisable(kind) }
-    };
-    kinds.map(switch)[N - 1]
 }
 
 /// Returns false before CUPTI 12.5, which records all calls or none.
@@ -268,7 +257,11 @@ fn switch_calls(cupti: &Cupti, on: u8, which: fn(&str) -> bool) -> bool {
 /// Calls stay enabled: a thread that is inside one as it is disabled gives all its later kernels
 /// that call's correlation id.
 pub fn switch_work(cupti: &Cupti, on: bool) -> c_int {
-    switch(cupti, on, [kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET, kind::CONCURRENT_KERNEL])
+    if buffers::has_lent() && !cupti.is_unstable() {
+        // A full buffer may have woken the worker thread.
+        cupti.flush(false);
+    }
+    cupti.switch(on, &[kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET, kind::CONCURRENT_KERNEL])
 }
 
 /// With `--accesses`, allocations and their stacks come from that source.

@@ -24,16 +24,14 @@ struct Untraced(&'static Cupti);
 
 impl Untraced {
     fn new(cupti: &'static Cupti) -> Untraced {
-        // SAFETY: it takes no pointer.
-        unsafe { cupti.api.cuptiActivityDisable(kind::CONCURRENT_KERNEL) };
+        cupti.switch(false, &[kind::CONCURRENT_KERNEL]);
         Untraced(cupti)
     }
 }
 
 impl Drop for Untraced {
     fn drop(&mut self) {
-        // SAFETY: it takes no pointer.
-        unsafe { self.0.api.cuptiActivityEnable(kind::CONCURRENT_KERNEL) };
+        self.0.switch(true, &[kind::CONCURRENT_KERNEL]);
     }
 }
 

@@ -57,6 +57,7 @@ impl Inbox {
         Some(name)
     }
 
+    #[inline(always)]
     pub fn push(&mut self, event: Event) {
         if self.events.len() < MAX_EVENTS {
             self.events.push(event);

@@ -4,7 +4,9 @@
 //! These counts have no lock, as CUPTI's callbacks change them.
 
 use std::cell::Cell;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::SeqCst};
+use std::thread::Thread;
 use std::time::Duration;
 
 use crate::nvidia::callbacks::CallbackData;
@@ -12,12 +14,16 @@ use crate::runtime::os;
 
 const BEGIN_CAPTURE: &str = "cuStreamBeginCapture";
 const END_CAPTURE: &str = "cuStreamEndCapture";
+/// How long the last launch waits, as it ends, for the switch that it has put off.
+const HANDOVER: Duration = Duration::from_millis(50);
 
 static CAPTURES: AtomicU32 = AtomicU32::new(0);
 static LAUNCHES: AtomicU32 = AtomicU32::new(0);
 /// The thread that is switching CUPTI, or 0, and whether a switch has been put off.
 static SWITCHER: AtomicI64 = AtomicI64::new(0);
 static IS_PUT_OFF: AtomicBool = AtomicBool::new(false);
+/// The thread that tries again when it is woken.
+pub static POLLER: Mutex<Option<Thread>> = Mutex::new(None);
 
 pub fn is_capturing() -> bool {
     CAPTURES.load(SeqCst) > 0
@@ -41,24 +47,28 @@ pub fn count_capture(name: &str, data: &CallbackData) {
     }
 }
 
-/// Takes any driver call, and says whether a switch has been put off until its end.
-pub fn count_launch(name: &str, data: &CallbackData) -> bool {
+/// Takes any driver call.
+pub fn count_launch(name: &str, data: &CallbackData) {
     // The callback may have been enabled in the middle of the call.
     thread_local!(static IS_COUNTED: Cell<bool> = const { Cell::new(false) });
     if !["cuLaunch", "cuGraphLaunch", "cuMemcpy", "cuMemset"].iter().any(|it| name.starts_with(it))
     {
-        return false;
+        return;
     }
     let was_counted = IS_COUNTED.replace(data.call.is_entering());
     if !data.call.is_entering() {
-        let is_last = was_counted && lower(&LAUNCHES) == Ok(1);
-        return is_last && IS_PUT_OFF.load(SeqCst) && IS_PUT_OFF.swap(false, SeqCst);
+        // A switch begins with a flush, which cannot run in a callback.
+        if was_counted && lower(&LAUNCHES) == Ok(1) && IS_PUT_OFF.load(SeqCst) {
+            os::lock(&POLLER).iter().for_each(Thread::unpark);
+            os::wait_until(HANDOVER, || !IS_PUT_OFF.load(SeqCst));
+            IS_PUT_OFF.store(false, SeqCst);
+        }
+        return;
     }
     LAUNCHES.fetch_add((!was_counted).into(), SeqCst);
     if SWITCHER.load(SeqCst) != 0 && SWITCHER.load(SeqCst) != os::thread_id() {
         os::wait_until(Duration::from_secs(1), || SWITCHER.load(SeqCst) == 0);
     }
-    false
 }
 
 /// Runs `switch` unless such a call is under way, and keeps new launches waiting meanwhile.

@@ -130,8 +130,8 @@ fn on_call(domain: u32, name: &'static str, data: &CallbackData) {
         return;
     }
     restart::note_call(name, data);
-    if domain == DRIVER && calls::count_launch(name, data) {
-        with_state(|_, _| ());
+    if domain == DRIVER {
+        calls::count_launch(name, data);
     }
     api_calls::note(name, data);
 }
@@ -244,6 +244,7 @@ impl Source for Windows {
     }
 
     fn poll(&mut self) {
+        *os::lock(&calls::POLLER) = Some(std::thread::current());
         let polled_ns = std::mem::replace(&mut self.polled_ns, os::monotonic_ns());
         let was_stopped = self.polled_ns - polled_ns > SECOND_NS;
         with_state(|state, now_ns| state.schedule.poll(now_ns, was_stopped));

@@ -13,8 +13,10 @@ const WINDOW_STEPS: i64 = 4;
 /// Windows open after these steps, and then after each multiple of `EVERY`.
 const FIRST: [i64; 3] = [4, 16, 64];
 const EVERY: i64 = 512;
-/// Switching takes time too, so each such part of the day has at most one window of each kind.
-const SLOT_NS: i64 = 30 * SECOND_NS;
+/// A window ends with a restart of CUPTI, which takes time and leaks memory. So each such part of
+/// the day has at most one routine window, or one at slow steps.
+const ROUTINE_SLOT_NS: i64 = 600 * SECOND_NS;
+const SLOW_SLOT_NS: i64 = 30 * SECOND_NS;
 /// Steps have turned slow if the median of so many is this much over the usual one.
 const BLOCK: usize = 8;
 const SLOW_RATIO: f64 = 1.25;
@@ -55,7 +57,7 @@ pub struct Schedule {
     lengths_ns: VecDeque<i64>,
     traced_step: i64,
     usual_ns: Option<f64>,
-    slot: i64,
+    slot: Option<i64>,
     /// The step and the slot of the last window at slow steps.
     slow: Option<(i64, i64)>,
     timed_due_ns: i64,
@@ -121,7 +123,7 @@ impl Schedule {
             self.lengths_ns.push_back(length_ns);
         }
         (self.step, self.marked_ns, self.quiet_ns) = (self.step + 1, now_ns, now_ns);
-        let (step, slot) = (self.step, now_ns / SLOT_NS);
+        let (step, slot) = (self.step, now_ns / ROUTINE_SLOT_NS);
         if self.plan.is_some() {
             self.traced_step = step;
         }
@@ -129,10 +131,10 @@ impl Schedule {
         self.plan.take_if(|plan| plan.last_step.is_some_and(|last| step >= last));
         let is_routine = match self.every {
             Some(every) => step % every == 0,
-            None if step % EVERY == 0 => std::mem::replace(&mut self.slot, slot) != slot,
+            None if step % EVERY == 0 => self.slot.replace(slot) != Some(slot),
             None => FIRST.contains(&step),
         };
-        if (self.has_turned_slow(slot) || is_routine) && self.plan.is_none() {
+        if (self.has_turned_slow(now_ns / SLOW_SLOT_NS) || is_routine) && self.plan.is_none() {
             self.plan_steps(now_ns, step + WINDOW_STEPS, false);
         }
         if self.capture.is_some_and(|(capture, _)| step >= capture.step) {
