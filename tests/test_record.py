@@ -192,6 +192,18 @@ def test_a_later_cupti_is_read(tmp_path, env):
     assert counts(gpuscope.load(tmp_path / "trace.bin").kernels) == {"kernel": 1}
 
 
+@pytest.mark.parametrize("flags", [[], ["--continuous"]])
+def test_threads_share_a_buffer_since_flushing_their_own_corrupts_memory(tmp_path, flags):
+    job = """
+    import ctypes
+    gpu.start()
+    for _ in range(80):
+        with gpuscope.range("step"): gpu.launch()
+    print(ctypes.c_int.in_dll(ctypes.CDLL("libcupti.so.13"), "standin_per_thread").value)
+    """
+    assert record(job, tmp_path / "trace.bin", *flags).stdout == "0\n"
+
+
 def test_the_cupti_that_can_crash_in_a_flush_is_not_flushed_while_the_job_runs(tmp_path):
     job = """
     import ctypes

@@ -19,7 +19,7 @@ static Buffer *oldest, *newest;
 static Callback callback;
 static uint8_t kinds[64], calls[3][1024], callbacks[4][1024];
 static size_t dropped;
-int standin_flushes;
+int standin_flushes, standin_per_thread = 1;
 static uint32_t thread_id_type;
 
 static size_t size_of(const uint8_t *record) {
@@ -116,6 +116,11 @@ int cuptiGetStreamIdEx(void *context, void *stream, uint8_t per_thread, uint32_t
 int cuptiGetThreadIdType(uint32_t *type) { return *type = thread_id_type, 0; }
 int cuptiSetThreadIdType(uint32_t type) { return thread_id_type = type, 0; }
 
+/* It comes too late once there are callbacks. */
+int cuptiActivitySetAttribute(uint32_t attribute, size_t *size, uint8_t *value) {
+  return attribute != 9 || *size != 1 || requested || (standin_per_thread = *value, 0);
+}
+
 int cuptiActivityDisable(uint32_t kind) {
   is_broken |= kind == KERNEL && kinds[KERNEL] && launches;
   if (kind == DRIVER || kind == RUNTIME) memset(calls[kind - 3], 0, sizeof calls[0]), calls_disabled_ns = now_ns();
@@ -190,11 +195,11 @@ int cuptiSubscribe(void **handle, Callback subscriber, void *data) {
 int cuptiUnsubscribe(void *handle) { return callback = NULL, memset(callbacks, 0, sizeof callbacks), 0; }
 int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) { return callbacks[domain][id] = on, 0; }
 
-/* As in the real one, it crashes if a thread is inside a launch. */
+/* As in the real one, no thread may be inside a launch. */
 void standin_detach(void);
 int cuptiFinalize(void) {
   standin_detach();
   if (launches) abort();
-  requested = NULL, completed = NULL, memset(kinds, 0, sizeof kinds), memset(calls, 0, sizeof calls);
+  standin_per_thread = 1, requested = NULL, completed = NULL, memset(kinds, 0, sizeof kinds), memset(calls, 0, sizeof calls);
   return cuptiUnsubscribe(NULL);
 }

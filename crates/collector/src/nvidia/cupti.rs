@@ -30,6 +30,7 @@ functions! {
         cuptiSetThreadIdType(kind: u32);
         cuptiActivityRegisterCallbacks(requested: Requested, completed: Completed);
         cuptiActivityRegisterTimestampCallback(clock: extern "C" fn() -> u64);
+        cuptiActivitySetAttribute(attribute: u32, size: *mut usize, value: *mut u8);
         cuptiActivityEnable(kind: u32);
         cuptiActivityDisable(kind: u32);
         cuptiActivityEnableRuntimeApi(id: u32, enable: u8);

@@ -23,6 +23,7 @@ use crate::runtime::{log, queue, traced};
 use crate::stacks;
 
 const SYSTEM_THREAD_IDS: u32 = 1;
+const PER_THREAD_BUFFERS: u32 = 9;
 /// It is shorter at first, so that a job that is killed early still leaves a trace.
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
 /// How the names start of the driver calls whose stacks are kept.
@@ -194,8 +195,10 @@ impl Drop for Activity {
 /// Starts CUPTI, on memory alone.
 pub fn attach(cupti: &Cupti, mode: Mode) -> Result<(), String> {
     let api = &cupti.api;
-    // SAFETY: the pointer is writable, and the callbacks have CUPTI's signatures.
+    // SAFETY: the pointers are writable, and the callbacks have CUPTI's signatures.
     let status = unsafe {
+        // With a buffer for each thread, a flush can send that thread's next record to a wild address.
+        api.cuptiActivitySetAttribute(PER_THREAD_BUFFERS, &mut 1, &mut 0);
         api.cuptiSetThreadIdType(SYSTEM_THREAD_IDS);
         // PyTorch's profiler leaves a clock of its own behind, and WSL has another by default.
         let is_unix = |time: u64| (time as i64 - os::now_ns()).abs() < SECOND_NS;
