@@ -204,6 +204,7 @@ def launch_bound(folder: Path, args: argparse.Namespace) -> None:
         "CUPTI alone": [*build_floor(folder, args.floor[0]), *job],
         "gpuscope": recorded(folder, job),
         "gpuscope --continuous": recorded(folder, job, "--continuous"),
+        "the same, --no-tensors": recorded(folder, job, "--continuous", "--no-tensors"),
         "torch.profiler": [*job, "--profiler"],
         **under_nsys(folder, job),
     }

@@ -70,6 +70,15 @@ def test_windows_hold_whole_steps_and_every_step_is_counted(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_sensors_are_read_seldom_between_windows_and_the_energy_stays_whole(path):
+    job = "for _ in range(15): step(1, ns=200_000_000)"
+    record(LOOP + job, path, "--continuous", "--window-every=1000")
+    trace = gpuscope.load(path)
+    counts = dict(trace.sensors.group_by("sensor").len().collect().rows())
+    assert (3 <= counts["energy_j"] <= 5, "power_sample_w" in counts) == (True, False)
+    assert trace.energy_summary()["total_j"].item() == pytest.approx(100 * 3, rel=0.25)
+
+
 def test_untraced_work_is_not_idle_time_when_the_host_is_far_ahead(path):
     job = """
 for _ in range(80):

@@ -4,15 +4,14 @@ use std::collections::VecDeque;
 use std::io::Write;
 
 use foldhash::HashMap;
-use gpuscope_format::schema::{collective_calls, memory_events, sensors};
+use gpuscope_format::schema::{collective_calls, memory_events};
 use gpuscope_format::{StrId, Writer, word};
 
 use super::os::{self, SECOND_NS};
 use super::traced;
 use super::window::LiveBlocks;
 
-/// How often each sensor keeps a reading, and the net changes of memory are written.
-const READING_NS: i64 = 2 * SECOND_NS;
+/// How often the net changes of memory are written.
 const MEMORY_NS: i64 = 60 * SECOND_NS;
 /// A window's work, and the sensors' response to it, last about this much longer than the window.
 pub const LAG_NS: i64 = SECOND_NS / 2;
@@ -25,8 +24,6 @@ type Pool = (Option<StrId>, Option<i64>);
 
 #[derive(Default)]
 pub struct Between {
-    /// By sensor and device: the time of the last reading kept, and a newer one that was not.
-    readings: HashMap<(StrId, Option<i64>), (i64, Option<sensors::Row>)>,
     changes: LiveBlocks,
     changes_written_ns: i64,
     /// The start of the last window before those changes.
@@ -37,20 +34,13 @@ pub struct Between {
     calls: VecDeque<(collective_calls::Row, bool)>,
 }
 
-impl Between {
-    pub fn keeps_reading(&mut self, row: sensors::Row) -> bool {
-        let near = [0, LAG_NS / 4, LAG_NS / 2, LAG_NS].map(|lag_ns| row.time_ns - lag_ns);
-        let is_traced = near.into_iter().any(|time_ns| traced::holds(time_ns, time_ns));
-        // The energy counter measures the gaps in these, which a few of them would hide.
-        if row.sensor == word::POWER_SAMPLE_W {
-            return is_traced;
-        }
-        let last = self.readings.entry((row.sensor, row.device)).or_default();
-        let is_kept = is_traced || row.time_ns - last.0 >= READING_NS;
-        *last = if is_kept { (row.time_ns, None) } else { (last.0, Some(row)) };
-        is_kept
-    }
+/// Whether the sensors still show a window's work. Without windows, they always do.
+pub fn is_near_window(time_ns: i64) -> bool {
+    !traced::is_continuous()
+        || traced::latest(time_ns).is_some_and(|it| time_ns - LAG_NS <= it.end_ns)
+}
 
+impl Between {
     pub fn add_call(&mut self, row: collective_calls::Row) {
         if self.calls.len() == MOST_CALLS {
             self.calls.pop_front();
@@ -104,9 +94,6 @@ impl Between {
             if is_wanted && !std::mem::replace(is_written, true) {
                 writer.push(*row);
             }
-        }
-        if is_last {
-            self.readings.values().filter_map(|last| last.1).for_each(|row| writer.push(row));
         }
     }
 }

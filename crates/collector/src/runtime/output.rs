@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use gpuscope_format::schema::{
-    collective_calls, coverage, memory_events, metadata, progress, ranges, sensors,
+    collective_calls, coverage, memory_events, metadata, progress, ranges,
 };
 use gpuscope_format::{Compression, Record, StrId, Writer};
 
@@ -68,12 +68,6 @@ impl Output {
     pub fn push(&mut self, row: impl Record) {
         self.spares_earlier = false;
         self.writer.push(row);
-    }
-
-    pub fn sensor(&mut self, row: sensors::Row) {
-        if self.between.as_mut().is_none_or(|between| between.keeps_reading(row)) {
-            self.push(row);
-        }
     }
 
     pub fn collective(&mut self, row: collective_calls::Row, is_captured: bool) {

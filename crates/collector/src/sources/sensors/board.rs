@@ -6,6 +6,7 @@ use gpuscope_format::schema::sensors::Row;
 use gpuscope_format::{StrId, word};
 
 use crate::nvidia::nvml::{CLOCK_MEMORY, CLOCK_SM, GpmSample, Gpu};
+use crate::runtime::between::is_near_window;
 use crate::runtime::os::{self, SECOND_NS};
 use crate::runtime::queue;
 
@@ -61,7 +62,8 @@ impl Board {
     /// Reads what changes slowly, and the samples that the driver keeps for two seconds.
     pub fn read_slow(&mut self) {
         for (time_ns, watts) in self.gpu.power_samples(self.sampled_ns) {
-            self.add(time_ns, word::POWER_SAMPLE_W, Some(watts));
+            // The energy counter measures the gaps in these, which a few of them would hide.
+            self.add(time_ns, word::POWER_SAMPLE_W, is_near_window(time_ns).then_some(watts));
             self.sampled_ns = self.sampled_ns.max(time_ns);
         }
         let (now_ns, busy) = (os::now_ns(), self.gpu.utilization_pct());
@@ -92,7 +94,7 @@ impl Board {
     pub fn send(&mut self, device: i64) {
         let rows = std::mem::take(&mut self.rows);
         queue::submit(rows.len() * size_of::<Row>(), move |out| {
-            rows.into_iter().for_each(|row| out.sensor(Row { device: Some(device), ..row }));
+            rows.into_iter().for_each(|row| out.push(Row { device: Some(device), ..row }));
         });
     }
 }

@@ -13,6 +13,7 @@ use gpuscope_format::schema::devices;
 use super::{Lifetime, Source};
 use crate::nvidia::driver::{Device, Driver, USED, is_used, mark_used};
 use crate::nvidia::nvml::Nvml;
+use crate::runtime::between::is_near_window;
 use crate::runtime::options::{Mode, Options};
 use crate::runtime::os::{self, SECOND_NS};
 use crate::runtime::window::Window;
@@ -22,9 +23,11 @@ pub use board::Board;
 /// NVML's values change this often.
 const PERIOD: Duration = Duration::from_millis(100);
 const PERIOD_NS: i64 = PERIOD.as_nanos() as i64;
-/// In periods: how often to read the slow sensors, and a GPU that the job has not used so far.
+/// In periods: how often to read the slow sensors, a GPU that the job has not used so far, and
+/// anything between the windows of a continuous recording.
 const SLOW_EVERY: u64 = 5;
 const STANDBY_EVERY: u64 = 10;
+const BETWEEN_EVERY: u64 = 20;
 
 /// Dropping it takes the last readings.
 pub struct Sensors {
@@ -138,7 +141,8 @@ impl Sampler {
 
     fn read(&mut self, turn: u64) {
         let lead_ns = self.window.start_ns - os::now_ns();
-        if lead_ns > 2 * PERIOD_NS {
+        let is_due = is_near_window(os::now_ns()) || turn.is_multiple_of(BETWEEN_EVERY);
+        if lead_ns > 2 * PERIOD_NS || !is_due {
             return;
         }
         for index in 0..self.boards.len() {
