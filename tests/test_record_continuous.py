@@ -127,6 +127,7 @@ def test_kernels_keep_their_launches_and_memory_its_frees_when_cupti_restarts(pa
     "hazard",
     [
         "gpu.instantiate_graph(0)",
+        "gpu.add_node()",
         "gpu.launch(device=1)",
         "threading.Thread(target=gpu.launch).start()",
         "gpu.synchronize = lambda: None; gpu.launch(ns=2 * 10**9)",
@@ -160,6 +161,19 @@ for _ in range(100): step()
     trace = gpuscope.load(path)
     assert (restarts(trace), trace.iterations()["kernel_count"].unique().item()) == (0, 6)
     assert trace.kernels.join(trace.api_calls, on="correlation", how="anti").collect().is_empty()
+
+
+def test_a_window_waits_for_a_launch_that_began_before_the_first_one(path):
+    job = """
+import threading
+thread = threading.Thread(target=gpu.launch, args=["blocked"], kwargs={"ns": 3 * 10**8})
+thread.start(); time.sleep(0.1)
+for _ in range(10): step()
+thread.join()
+for _ in range(12): step()
+"""
+    assert record(LOOP + job, path, "--continuous").returncode == 0
+    assert gpuscope.load(path).iterations()["kernel_count"].to_list()[-4:] == [6] * 4
 
 
 def test_a_block_can_be_continuous_and_the_next_one_is_not(path):

@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 
 use super::calls::{DRIVER, RUNTIME};
 use super::cupti::Cupti;
-use crate::runtime::os;
+use crate::runtime::os::{self, PerProcess};
 
 const ENTER: u32 = 0;
 const RESOURCE: u32 = 3;
@@ -79,11 +79,11 @@ static NODE_HANDLER: OnceLock<NodeHandler> = OnceLock::new();
 pub static CALL_HANDLER: OnceLock<fn(u32, &'static str, &CallbackData)> = OnceLock::new();
 
 /// The handle of the subscription, while there is one.
-static SUBSCRIBER: Mutex<Option<usize>> = Mutex::new(None);
+static SUBSCRIBER: PerProcess<Mutex<Option<usize>>> = PerProcess::new();
 
 /// Does nothing without a subscription.
 fn enable(cupti: &Cupti, domain: u32, ids: impl IntoIterator<Item = u32>) {
-    if let Some(handle) = *os::lock(&SUBSCRIBER) {
+    if let Some(handle) = *os::lock(SUBSCRIBER.get()) {
         // SAFETY: the handle is subscribed.
         ids.into_iter()
             .for_each(|id| _ = unsafe { cupti.api.cuptiEnableCallback(1, handle, domain, id) });
@@ -104,7 +104,7 @@ impl Subscription {
         let mut handle = 0;
         // SAFETY: `handle` is writable, and `called` has the signature of a callback.
         match unsafe { cupti.api.cuptiSubscribe(&mut handle, called, std::ptr::null_mut()) } {
-            0 => *os::lock(&SUBSCRIBER) = Some(handle),
+            0 => *os::lock(SUBSCRIBER.get()) = Some(handle),
             status => return Err(status),
         }
         Ok(Subscription(cupti))
@@ -132,7 +132,7 @@ impl Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let handle = os::lock(&SUBSCRIBER).take();
+        let handle = os::lock(SUBSCRIBER.get()).take();
         // SAFETY: the handle is subscribed.
         handle.map(|handle| unsafe { self.0.api.cuptiUnsubscribe(handle) });
     }

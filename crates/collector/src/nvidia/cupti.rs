@@ -10,7 +10,7 @@ use super::calls::Calls;
 use super::find;
 use super::records::kind;
 use crate::runtime::dynamic::{Library, fetch, functions, text};
-use crate::runtime::os;
+use crate::runtime::os::{self, PerProcess};
 
 const NOT_COMPATIBLE: c_int = 14;
 
@@ -86,7 +86,7 @@ pub struct Cupti {
 static CUPTI: OnceLock<Cupti> = OnceLock::new();
 /// Switching a kind deadlocks if CUPTI's worker thread, which every flush and every full buffer
 /// wakes, is then waiting for a thread that loads a module. So no switch runs during a flush.
-static FLUSH_OR_SWITCH: Mutex<()> = Mutex::new(());
+static FLUSH_OR_SWITCH: PerProcess<Mutex<()>> = PerProcess::new();
 static FINALISED: AtomicI64 = AtomicI64::new(0);
 
 /// A correlation id as the trace has it. CUPTI counts from 1 again once it has been finalised.
@@ -136,14 +136,14 @@ impl Cupti {
 
     /// Returns once the worker thread is idle. It must not run in one of CUPTI's callbacks.
     pub fn flush(&self, forced: bool) {
-        let _alone = os::lock(&FLUSH_OR_SWITCH);
+        let _alone = os::lock(FLUSH_OR_SWITCH.get());
         // SAFETY: it takes no pointer.
         unsafe { self.api.cuptiActivityFlushAll(forced.into()) };
     }
 
     /// Starts or stops some kinds of record, and gives CUPTI's status for the last.
     pub fn switch(&self, on: bool, kinds: &[u32]) -> c_int {
-        let (api, _alone) = (&self.api, os::lock(&FLUSH_OR_SWITCH));
+        let (api, _alone) = (&self.api, os::lock(FLUSH_OR_SWITCH.get()));
         // SAFETY: neither takes a pointer.
         kinds.iter().fold(0, |_, &kind| unsafe {
             if on { api.cuptiActivityEnable(kind) } else { api.cuptiActivityDisable(kind) }

@@ -129,7 +129,10 @@ impl Session {
         let listeners: Vec<_> = self.sources.iter().filter_map(|it| it.listener()).collect();
         match &self.subscription {
             Some(subscription) => subscription.listen(&listeners, graphs::add_node),
-            None => self.sources.iter_mut().for_each(|source| source.callbacks_taken()),
+            None => {
+                self.sources.iter_mut().for_each(|source| source.replace_callbacks());
+                self.sources.iter().for_each(|source| source.callbacks_taken());
+            }
         }
         intercept::other_profilers(cupti.library);
         Ok(())
@@ -149,7 +152,9 @@ impl Session {
 
     fn serve(&mut self) {
         if Request::Unsubscribe.is_made() {
-            if self.give_up_callbacks() {
+            if self.subscription.is_some() {
+                self.sources.iter_mut().for_each(|source| source.replace_callbacks());
+                self.give_up_callbacks();
                 let message = "the job subscribed to CUPTI's callbacks, so later driver \
                                allocations have no stack";
                 log::note(word::INFO, "subscriber-taken", 1, message.into());
@@ -182,9 +187,9 @@ impl Session {
 
     /// `None` if that is not safe after all.
     fn restart_cupti(&mut self) -> Option<Result<(), String>> {
-        let cupti =
-            Cupti::get().filter(|it| self.subscription.is_some() && activity::take_all(it))?;
-        windows::while_job_is_still(|| {
+        let cupti = Cupti::get().filter(|_| self.subscription.is_some())?;
+        let prepare = || activity::take_all(cupti);
+        windows::while_job_is_still(prepare, || {
             self.subscription = None;
             // SAFETY: the records are decoded, and no thread of the job's is inside CUDA.
             unsafe { activity::detach(cupti) };
@@ -195,14 +200,11 @@ impl Session {
         })
     }
 
-    /// Says whether there was a subscription to give up.
-    fn give_up_callbacks(&mut self) -> bool {
-        let subscribed = self.subscription.is_some();
-        if subscribed {
+    fn give_up_callbacks(&mut self) {
+        if self.subscription.is_some() {
             self.end(Lifetime::Callbacks);
-            self.sources.iter_mut().for_each(|source| source.callbacks_taken());
+            self.sources.iter().for_each(|source| source.callbacks_taken());
         }
-        subscribed
     }
 
     fn leave_gpu(&mut self, reason: Request) {

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use foldhash::HashMap;
 use gpuscope_format::schema::graph_nodes::Row;
 
-use super::{Lifetime, Source};
+use super::{Lifetime, Source, windows};
 use crate::nvidia::callbacks::{GraphData, Listener};
 use crate::nvidia::cupti::Cupti;
 use crate::runtime::dynamic::fetch;
@@ -54,6 +54,7 @@ fn id(node: usize) -> Option<i64> {
 
 /// A node has been created, or cloned from `data.original_node`.
 pub fn add_node(data: &GraphData, is_clone: bool) -> Option<()> {
+    windows::forbid_restart();
     if !queue::is_open() || (!is_clone && IS_CLONING.get()) {
         return None;
     }

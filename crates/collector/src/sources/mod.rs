@@ -53,6 +53,9 @@ pub trait Source: Send {
     /// Waits, for at most `timeout`, until the GPU work launched so far has been queued as rows.
     fn settle(&self, _timeout: Duration) {}
 
+    /// Another tool is about to have CUPTI's callbacks, and the recording goes on without them.
+    fn replace_callbacks(&mut self) {}
+
     /// Another tool has CUPTI's callbacks, so the listener is not called from here on.
-    fn callbacks_taken(&mut self) {}
+    fn callbacks_taken(&self) {}
 }

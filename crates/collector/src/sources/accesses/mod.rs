@@ -120,7 +120,7 @@ impl Source for Accesses {
     }
 
     /// Any object may be used from here on.
-    fn callbacks_taken(&mut self) {
+    fn callbacks_taken(&self) {
         follow::mark_unrecorded();
         let message = "the job took CUPTI's callbacks, so later accesses and driver allocations \
                        are not recorded";

@@ -94,7 +94,7 @@ impl Activity {
     fn enable_calls(&mut self, cuda_start: bool) {
         if !(cuda_start && switch_calls(self.cupti, 1, calls::is_recorded)) {
             self.has_all_calls = true;
-            self.cupti.switch(true, &CALL_KINDS);
+            switch(self.cupti, true, &CALL_KINDS);
             switch_calls(self.cupti, 0, |call| !call.is_empty() && !calls::is_recorded(call));
         }
     }
@@ -152,7 +152,7 @@ impl Source for Activity {
         }
     }
 
-    fn callbacks_taken(&mut self) {
+    fn replace_callbacks(&mut self) {
         if traced::is_continuous() {
             self.enable_calls(false);
         }
@@ -260,11 +260,15 @@ fn switch_calls(cupti: &Cupti, on: u8, which: fn(&str) -> bool) -> bool {
 /// Calls stay enabled: a thread that is inside one as it is disabled gives all its later kernels
 /// that call's correlation id.
 pub fn switch_work(cupti: &Cupti, on: bool) -> c_int {
+    switch(cupti, on, &[kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET, kind::CONCURRENT_KERNEL])
+}
+
+fn switch(cupti: &Cupti, on: bool, kinds: &[u32]) -> c_int {
     if buffers::has_lent() && !cupti.is_unstable() {
         // A full buffer may have woken the worker thread.
         cupti.flush(false);
     }
-    cupti.switch(on, &[kind::MEMCPY, kind::MEMCPY_PEER, kind::MEMSET, kind::CONCURRENT_KERNEL])
+    cupti.switch(on, kinds)
 }
 
 /// With `--accesses`, allocations and their stacks come from that source.

@@ -10,7 +10,7 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use crate::nvidia::callbacks::CallbackData;
-use crate::runtime::os;
+use crate::runtime::os::{self, PerProcess};
 
 const BEGIN_CAPTURE: &str = "cuStreamBeginCapture";
 const END_CAPTURE: &str = "cuStreamEndCapture";
@@ -23,7 +23,7 @@ static LAUNCHES: AtomicU32 = AtomicU32::new(0);
 static SWITCHER: AtomicI64 = AtomicI64::new(0);
 static IS_PUT_OFF: AtomicBool = AtomicBool::new(false);
 /// The thread that tries again when it is woken.
-pub static POLLER: Mutex<Option<Thread>> = Mutex::new(None);
+pub static POLLER: PerProcess<Mutex<Option<Thread>>> = PerProcess::new();
 
 pub fn is_capturing() -> bool {
     CAPTURES.load(SeqCst) > 0
@@ -59,7 +59,7 @@ pub fn count_launch(name: &str, data: &CallbackData) {
     if !data.call.is_entering() {
         // A switch begins with a flush, which cannot run in a callback.
         if was_counted && lower(&LAUNCHES) == Ok(1) && IS_PUT_OFF.load(SeqCst) {
-            os::lock(&POLLER).iter().for_each(Thread::unpark);
+            os::lock(POLLER.get()).iter().for_each(Thread::unpark);
             os::wait_until(HANDOVER, || !IS_PUT_OFF.load(SeqCst));
             IS_PUT_OFF.store(false, SeqCst);
         }

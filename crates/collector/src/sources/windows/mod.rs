@@ -25,6 +25,7 @@ use crate::runtime::writer::{Drain, Round};
 use crate::runtime::{destination, log, queue, traced};
 pub use calls::is_capturing;
 use mailbox::{Mailbox, Message};
+pub use restart::forbid as forbid_restart;
 use schedule::Schedule;
 
 const MAIL_NS: i64 = SECOND_NS / 5;
@@ -58,6 +59,7 @@ impl State {
             return;
         }
         if restart::note_tracing() {
+            // A restart has turned them off.
             callbacks::add_calls(cupti, is_recorded);
         }
         if let status @ 1.. = switch(cupti, true) {
@@ -100,14 +102,18 @@ fn mark(name: &[u8], is_end: bool) -> Option<()> {
         }
         None
     })??;
-    restart::if_due(ask);
-    Some(())
+    let stalled_ns = restart::if_due(ask)?;
+    with_state(|state, _| state.schedule.leave_out(stalled_ns))
 }
 
-/// Runs `restart` on the session's thread, unless the job has moved since it asked for that.
-pub fn while_job_is_still<T>(restart: impl FnOnce() -> T) -> Option<T> {
+/// Runs `restart` on the session's thread, if `prepare` agrees and the job has not moved meanwhile.
+pub fn while_job_is_still<T>(
+    prepare: impl FnOnce() -> bool,
+    restart: impl FnOnce() -> T,
+) -> Option<T> {
+    (restart::is_awaited() && prepare()).then_some(())?;
     let _no_switch = os::lock_or_give_up(STATE.get())?;
-    restart::if_safe(restart)
+    restart::if_safe(restart).inspect(|_| calls::forget())
 }
 
 /// Runs before the range is given its start.
@@ -158,6 +164,7 @@ impl Windows {
         calls::forget();
         restart::reset(cupti, options);
         callbacks::CALL_HANDLER.get_or_init(|| on_call);
+        callbacks::add_calls(cupti, is_recorded);
         let schedule = Schedule::new(os::now_ns(), options.get("window_every"));
         let cupti = (!cupti.is_unstable()).then_some((cupti, switch));
         *os::lock(STATE.get()) = State { cupti, restart: Some(restart), schedule, followed: None };
@@ -238,19 +245,23 @@ impl Source for Windows {
 
     fn listener(&self) -> Option<Listener> {
         Some(Listener {
-            wants: |_, name| calls::begins_or_ends_capture(name),
-            called: |_, name, data| calls::count_capture(name, data),
+            wants: |_, name| calls::begins_or_ends_capture(name) || restart::is_watched(name),
+            called: |_, name, data| {
+                if calls::begins_or_ends_capture(name) {
+                    calls::count_capture(name, data);
+                }
+            },
         })
     }
 
     fn poll(&mut self) {
-        *os::lock(&calls::POLLER) = Some(std::thread::current());
+        *os::lock(calls::POLLER.get()) = Some(std::thread::current());
         let polled_ns = std::mem::replace(&mut self.polled_ns, os::monotonic_ns());
         let was_stopped = self.polled_ns - polled_ns > SECOND_NS;
         with_state(|state, now_ns| state.schedule.poll(now_ns, was_stopped));
     }
 
-    fn callbacks_taken(&mut self) {
+    fn callbacks_taken(&self) {
         calls::forget();
         restart::forbid();
     }

@@ -1,13 +1,13 @@
 //! When CUPTI may be finalised and started again.
 //!
 //! Once it has traced a kernel, CUPTI slows every launch until it is finalised. But finalising
-//! kills a job that has a CUDA graph, can crash one whose other threads are inside CUDA, and waits
-//! for every running kernel. So the thread that marks the steps stops for it, and only if the GPU
-//! has gone idle and the process has been seen to have neither graphs nor such threads.
+//! kills a job that has a CUDA graph, waits for every running kernel, and must not overlap another
+//! thread's submissions. So the thread that marks the steps stops for it, and only if the GPU has
+//! gone idle and the process has been seen to have neither graphs nor such threads.
 
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::nvidia::callbacks::CallbackData;
 use crate::nvidia::cupti::{Cupti, Version};
@@ -18,9 +18,9 @@ use crate::runtime::os::{self, SECOND_NS};
 use crate::runtime::traced;
 use crate::stacks;
 
-/// Each leaks a little of the host's memory.
+/// Each leaks about 0.1 MB of the host's memory.
 const MOST_RESTARTS: u32 = 2048;
-/// How long no other thread must have called CUDA.
+/// How long no other thread must have copied, allocated, loaded or waited. None may ever launch.
 const QUIET_NS: i64 = 60 * SECOND_NS;
 /// The same for the threads of autograd, which rest between steps.
 const AUTOGRAD_QUIET: Duration = Duration::from_millis(10);
@@ -68,6 +68,11 @@ pub fn note_mark() {
     }
 }
 
+/// Calls that always have a callback, since a thread may stay long in one. So do those that allocate.
+pub fn is_watched(name: &str) -> bool {
+    ["cuModuleLoad", "cuLibraryLoad", "cuCtxCreate"].iter().any(|start| name.starts_with(start))
+}
+
 pub fn note_call(name: &str, data: &CallbackData) {
     if NOT_BEFORE_NS.load(SeqCst) == i64::MAX {
         return;
@@ -81,19 +86,22 @@ pub fn note_call(name: &str, data: &CallbackData) {
     if ![0, os::thread_id()].contains(&MARKER.load(SeqCst))
         && (IS_WAITING.load(SeqCst) || !stacks::is_autograd_thread())
     {
-        put_off(QUIET_NS);
+        put_off(if name.starts_with("cuLaunch") { i64::MAX } else { QUIET_NS });
     }
 }
 
-/// Runs on the thread that has marked a step. `ask` has the session's thread call `if_safe`.
-pub fn if_due(ask: fn()) {
-    let Some(driver) = Driver::get().filter(|_| is_due()) else { return };
+/// Runs on the thread that has marked a step, and gives the time that it lost, apart from its wait
+/// for the GPU. `ask` has the session's thread call `if_safe`.
+pub fn if_due(ask: fn()) -> Option<i64> {
+    let driver = Driver::get().filter(|_| is_due())?;
     IS_WAITING.store(true, SeqCst);
     thread::sleep(AUTOGRAD_QUIET);
     // SAFETY: the pointer is writable.
     let current = fetch(|context| unsafe { driver.cuCtxGetCurrent(context) });
     let context = current.filter(|&it| it == CONTEXT.load(SeqCst) && is_due());
-    if context.is_some_and(|context| driver.wait_for(context, PATIENCE) == Ok(true)) {
+    let is_idle = context.is_some_and(|context| driver.wait_for(context, PATIENCE) == Ok(true));
+    let asked = Instant::now();
+    if is_idle {
         ask();
     }
     IS_WAITING.store(false, SeqCst);
@@ -102,11 +110,16 @@ pub fn if_due(ask: fn()) {
     if is_due() {
         put_off(RETRY_NS);
     }
+    Some((AUTOGRAD_QUIET + asked.elapsed()).as_nanos() as i64)
+}
+
+pub fn is_awaited() -> bool {
+    IS_WAITING.load(SeqCst) && is_due()
 }
 
 pub fn if_safe<T>(restart: impl FnOnce() -> T) -> Option<T> {
     IS_RESTARTING.store(true, SeqCst);
-    let result = (IS_WAITING.load(SeqCst) && is_due()).then(|| {
+    let result = is_awaited().then(|| {
         IS_DUE.store(false, SeqCst);
         if RESTARTS.fetch_add(1, SeqCst) + 1 == MOST_RESTARTS {
             forbid();

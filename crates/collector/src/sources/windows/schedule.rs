@@ -142,6 +142,11 @@ impl Schedule {
         }
     }
 
+    /// The collector has held the job up, which is no part of its step.
+    pub fn leave_out(&mut self, stalled_ns: i64) {
+        self.marked_ns += stalled_ns;
+    }
+
     fn has_turned_slow(&mut self, slot: i64) -> bool {
         if self.step % BLOCK as i64 != 0 || self.step - self.traced_step.max(1) < BLOCK as i64 {
             return false;
