@@ -219,7 +219,7 @@ def gpt2(folder: Path, args: argparse.Namespace) -> None:
         "gpuscope": recorded(folder, job),
         "gpuscope --continuous": recorded(folder, job, "--continuous"),
     }
-    # A step takes 16 GB.
+    # A step takes 16 GB, and eight sets of copies need an H200.
     results = measure(
         variants, block=3, copies=args.copies, seconds=args.seconds, rounds_resident=10
     )

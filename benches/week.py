@@ -1,7 +1,7 @@
 """A week of `record --continuous` in two minutes, on the stand-ins: memory, disk and report time.
 
-The job's clock runs fast, and it traces more of its steps than a real one, so that it writes as
-many windows as a real week would. Its kernels compress far better than real ones, so 24M here
+The job's clock runs fast, and it traces more of its steps than a real one, so that it writes more
+windows than a real week would. Its kernels compress far better than real ones, so 24M here
 holds about as many as the default `--keep` does. Sensors and `progress` have far fewer rows.
 """
 
