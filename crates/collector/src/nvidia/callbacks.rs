@@ -84,9 +84,10 @@ static SUBSCRIBER: PerProcess<Mutex<Option<usize>>> = PerProcess::new();
 /// Does nothing without a subscription.
 fn enable(cupti: &Cupti, domain: u32, ids: impl IntoIterator<Item = u32>) {
     if let Some(handle) = *os::lock(SUBSCRIBER.get()) {
-        // SAFETY: the handle is subscribed.
-        ids.into_iter()
-            .for_each(|id| _ = unsafe { cupti.api.cuptiEnableCallback(1, handle, domain, id) });
+        for id in ids {
+            // SAFETY: the handle is subscribed.
+            unsafe { cupti.api.cuptiEnableCallback(1, handle, domain, id) };
+        }
     }
 }
 
