@@ -5,8 +5,8 @@ each variant stay alive, and take turns of a few steps in a shuffled order, whil
 stopped. Each copy is compared with its own copy of the baseline, and the interval is Student's over
 the copies. A launch-bound job leaves the GPU nearly idle, so all its copies run at a time.
 
-The figures are those of a long run: `--continuous` is timed after its first three windows. Work
-that goes by the clock, such as a flush or a window, is denser than in a job that is never stopped.
+`--continuous` is timed after its first three windows. Work that goes by the clock, such as a flush
+or a window of operators, is denser here than in a job that is never stopped.
 """
 
 import argparse
@@ -108,14 +108,17 @@ def measure(
             turn = [group[index] for group in running.values() if index < len(group)]
             if time.monotonic() > deadline and turn[0].seconds:
                 return
-            for copy in turn * bool(rounds_resident):
-                copy.take_turn(block)
+            if rounds_resident:
+                # Untimed, as it allocates the memory again.
+                for copy in turn:
+                    copy.take_turn(block)
             for _ in range(rounds_resident or 1):
                 shuffle(turn)
                 for copy in turn:
                     copy.seconds.append(copy.take_turn(block))
-            for copy in turn * bool(rounds_resident):
-                copy.take_turn(0)
+            if rounds_resident:
+                for copy in turn:
+                    copy.take_turn(0)
 
     lanes = min(lanes, copies)
     running = {

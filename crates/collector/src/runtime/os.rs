@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 pub const SECOND_NS: i64 = 1_000_000_000;
-const LONGEST_NAP: Duration = Duration::from_millis(2);
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 
 /// Zero if there is no such clock.
 pub fn clock_ns(clock: libc::clockid_t) -> i64 {
@@ -123,7 +123,7 @@ pub fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
         if started.elapsed() >= patience {
             return false;
         }
-        thread::sleep((Duration::from_micros(20) + started.elapsed() / 4).min(LONGEST_NAP));
+        thread::sleep((Duration::from_micros(20) + started.elapsed() / 4).min(LONGEST_SLEEP));
     }
     true
 }

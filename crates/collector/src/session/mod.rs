@@ -110,8 +110,8 @@ impl Session {
             subscription => subscription.ok(),
         };
         let activity = Activity::start(cupti, options).map_err(|why| ("no-cupti", why))?;
-        // It comes first, so that its last window is closed before the last flush.
         let restart = || _ = requests::ask(Request::Restart);
+        // It comes first, so that its last window is closed before the last flush.
         self.add(
             traced::is_continuous().then(|| Windows::start(cupti, switch_work, restart, options)),
         );

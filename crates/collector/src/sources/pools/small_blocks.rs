@@ -11,6 +11,7 @@ use gpuscope_format::word;
 
 use crate::runtime::{log, traced};
 
+/// Bounds what a failed allocation's report can lack lines for.
 const MOST_BYTES: i64 = 256 << 20;
 /// `backward` is known by the stack of the loss's gradient, which is no larger than this.
 const SCALAR_BYTES: u64 = 8;
@@ -48,6 +49,7 @@ impl SmallBlocks {
 
 #[cold]
 fn tell(bytes: i64) {
+    // Rounded up, with room for the one block that crosses the limit.
     let mib = (bytes >> 20) + 2;
     let message = format!("up to {mib} MiB of small tensors from between windows have no stack");
     log::note(word::INFO, "small-tensors", 1, message);

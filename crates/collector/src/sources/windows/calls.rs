@@ -12,7 +12,7 @@ use std::time::Duration;
 use crate::nvidia::callbacks::CallbackData;
 use crate::runtime::os::{self, PerProcess};
 
-const BEGIN_CAPTURE: &str = "cuStreamBeginCapture";
+pub const BEGIN_CAPTURE: &str = "cuStreamBeginCapture";
 const END_CAPTURE: &str = "cuStreamEndCapture";
 /// How long the last launch waits, as it ends, for the switch that it has put off.
 const HANDOVER: Duration = Duration::from_millis(50);

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicUsize, Ordering:
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::calls::BEGIN_CAPTURE;
 use crate::nvidia::callbacks::CallbackData;
 use crate::nvidia::cupti::{Cupti, Version};
 use crate::nvidia::driver::Driver;
@@ -34,7 +35,7 @@ static NOT_BEFORE_NS: AtomicI64 = AtomicI64::new(i64::MAX);
 static RESTARTS: AtomicU32 = AtomicU32::new(0);
 /// The process's one context, and the thread that marked the last step, or 0.
 static CONTEXT: AtomicUsize = AtomicUsize::new(0);
-static MARKER: AtomicI64 = AtomicI64::new(0);
+static MARKING_THREAD: AtomicI64 = AtomicI64::new(0);
 static IS_WAITING: AtomicBool = AtomicBool::new(false);
 static IS_RESTARTING: AtomicBool = AtomicBool::new(false);
 
@@ -63,12 +64,12 @@ pub fn note_tracing() -> bool {
 }
 
 pub fn note_mark() {
-    if ![0, os::thread_id()].contains(&MARKER.swap(os::thread_id(), SeqCst)) {
+    if ![0, os::thread_id()].contains(&MARKING_THREAD.swap(os::thread_id(), SeqCst)) {
         put_off(QUIET_NS);
     }
 }
 
-/// Calls that always have a callback, since a thread may stay long in one. So do those that allocate.
+/// The slow calls that keep their callbacks between windows, so that another thread is seen in them.
 pub fn is_watched(name: &str) -> bool {
     ["cuModuleLoad", "cuLibraryLoad", "cuCtxCreate"].iter().any(|start| name.starts_with(start))
 }
@@ -79,11 +80,11 @@ pub fn note_call(name: &str, data: &CallbackData) {
     }
     let is_new_context = data.context != 0 && data.context != CONTEXT.load(SeqCst);
     if is_new_context && CONTEXT.swap(data.context, SeqCst) != 0
-        || ["cuGraph", "cuStreamBeginCapture"].iter().any(|start| name.starts_with(start))
+        || ["cuGraph", BEGIN_CAPTURE].iter().any(|start| name.starts_with(start))
     {
         forbid();
     }
-    if ![0, os::thread_id()].contains(&MARKER.load(SeqCst))
+    if ![0, os::thread_id()].contains(&MARKING_THREAD.load(SeqCst))
         && (IS_WAITING.load(SeqCst) || !stacks::is_autograd_thread())
     {
         put_off(if name.starts_with("cuLaunch") { i64::MAX } else { QUIET_NS });
